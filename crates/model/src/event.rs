@@ -1,0 +1,56 @@
+//! Kubernetes events, before they are counted and sent.
+
+use crate::{PodName, PodUid};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Event {
+    pub subject: Subject,
+    pub severity: Severity,
+    pub reason: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Subject {
+    Node,
+    Pod {
+        uid: PodUid,
+        name: PodName,
+        /// For example `spec.containers{main}`.
+        field_path: Option<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Severity {
+    Normal,
+    Warning,
+}
+
+impl Event {
+    pub fn about_node(severity: Severity, reason: &str, message: impl Into<String>) -> Self {
+        Self { subject: Subject::Node, severity, reason: reason.to_owned(), message: message.into() }
+    }
+
+    pub fn about_pod(pod: &crate::Pod, severity: Severity, reason: &str, message: impl Into<String>) -> Self {
+        let subject = Subject::Pod { uid: pod.uid().clone(), name: pod.full_name().clone(), field_path: None };
+        Self { subject, severity, reason: reason.to_owned(), message: message.into() }
+    }
+
+    /// Narrows a pod's event to one of its containers.
+    #[must_use]
+    pub fn in_container(mut self, pod: &crate::Pod, container: &str) -> Self {
+        let list = match pod.container(container) {
+            Some((crate::Role::Init | crate::Role::Sidecar, _)) => "initContainers",
+            Some((crate::Role::Ephemeral, _)) => "ephemeralContainers",
+            _ => "containers",
+        };
+        if let Subject::Pod { field_path, .. } = &mut self.subject {
+            *field_path = Some(format!("spec.{list}{{{container}}}"));
+        }
+        self
+    }
+}
+
+/// Where an executor sends a warning that does not fail its work, such as a pull secret that is missing.
+pub type EventSink = std::sync::Arc<dyn Fn(Event) + Send + Sync>;

@@ -1,0 +1,41 @@
+//! The vocabulary that the core and the executors share: ids, exact quantities, pods, and what is known about them.
+//!
+//! Nothing here does I/O. The traits name what one executor needs from another, so that neither depends on the other.
+
+#![forbid(unsafe_code)]
+
+pub mod event;
+mod failure;
+pub mod fields;
+pub mod hash;
+mod id;
+pub mod launch;
+pub mod node;
+pub mod objects;
+pub mod observation;
+mod pod;
+pub mod probe;
+mod quantity;
+pub mod resources;
+pub mod text;
+pub mod view;
+
+pub use failure::{Failure, FailureKind};
+pub use id::{ContainerId, InvalidUid, PodName, PodUid, SandboxId};
+pub use jiff::Timestamp;
+/// The `core/v1` API types.
+pub use k8s_openapi::api::core::v1 as api;
+/// The `meta/v1` API types.
+pub use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
+pub use pod::{InvalidPod, Pod, RestartPolicy, Role, Source, annotation};
+pub use quantity::{ApiQuantity, Format, InvalidQuantity, Quantity};
+
+/// The Kubernetes release whose behaviour keelet follows, as nodes report it.
+pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));
+/// keelet's own version.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Reads an optional API list as a slice: absent and empty mean the same.
+pub fn items<T>(list: &Option<Vec<T>>) -> &[T] {
+    list.as_deref().unwrap_or_default()
+}

@@ -1,0 +1,77 @@
+//! The API objects that a pod refers to, as executors read them.
+
+use std::{fmt, net::IpAddr, sync::Arc};
+
+use async_trait::async_trait;
+
+use crate::{Failure, Pod, Timestamp, api};
+
+/// Reading an object on behalf of a pod also subscribes the pod to it, found or not: from then until the pod is
+/// released, the core hears whenever the object appears, changes or goes, and whenever a token is due for renewal.
+///
+/// `Ok(None)` means that the API server says there is no such object. Names are in the pod's namespace.
+#[async_trait]
+pub trait Objects: Send + Sync {
+    async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure>;
+
+    async fn secret(&self, pod: &Pod, name: &str) -> Result<Option<Secret>, Failure>;
+
+    /// A token of the pod's service account, bound to the pod. It is cached until it is due for renewal, and for as
+    /// long as it is valid if renewal fails.
+    async fn token(&self, pod: &Pod, audiences: &[String], lifetime_seconds: Option<i64>) -> Result<Token, Failure>;
+
+    /// The services that a pod's environment describes: the API server's, and unless `enableServiceLinks` is off,
+    /// those of its namespace that have a cluster IP. No subscription.
+    async fn services(&self, pod: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure>;
+
+    /// The handler of a RuntimeClass.
+    async fn runtime_handler(&self, pod: &Pod, class: &str) -> Result<Option<String>, Failure>;
+
+    async fn volume_claim(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::PersistentVolumeClaim>>, Failure>;
+
+    /// No subscription.
+    async fn persistent_volume(&self, name: &str) -> Result<Option<Arc<api::PersistentVolume>>, Failure>;
+
+    /// No subscription.
+    async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure>;
+}
+
+/// A Secret that `Debug` does not show.
+#[derive(Clone, PartialEq)]
+pub struct Secret(pub Arc<api::Secret>);
+
+/// A bearer token that `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Token {
+    pub value: Arc<str>,
+    pub expires_at: Timestamp,
+}
+
+/// The little of a Service that environment variables need: a cluster can have thousands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceLink {
+    pub name: Box<str>,
+    pub ip: IpAddr,
+    pub ports: Box<[ServicePort]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    /// Empty if it has none.
+    pub name: Box<str>,
+    pub port: u16,
+    /// `tcp`, `udp` or `sctp`.
+    pub protocol: &'static str,
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secret").field("name", &self.0.metadata.name).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Token").field("expires_at", &self.expires_at).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,277 @@
+//! A pod that is known to have a usable UID, name and spec, and is cheap to share.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{InvalidUid, PodName, PodUid, api, items, meta::ObjectMeta};
+
+/// The annotations through which the kubelet records where a pod came from.
+pub mod annotation {
+    pub const SOURCE: &str = "kubernetes.io/config.source";
+    pub const SEEN: &str = "kubernetes.io/config.seen";
+    pub const HASH: &str = "kubernetes.io/config.hash";
+    pub const MIRROR: &str = "kubernetes.io/config.mirror";
+}
+
+/// Pods at or above this priority are `system-cluster-critical` or `system-node-critical`.
+const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+
+/// `Debug` shows the name only: a spec's environment can hold secrets.
+#[derive(Clone, PartialEq)]
+pub struct Pod(Arc<Parts>);
+
+#[derive(Clone, PartialEq)]
+struct Parts {
+    uid: PodUid,
+    name: PodName,
+    meta: ObjectMeta,
+    spec: api::PodSpec,
+    /// `spec.ephemeralContainers` in the shape of ordinary ones.
+    ephemeral: Vec<api::Container>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Api,
+    File,
+    Http,
+}
+
+/// A container's part in its pod's life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Init,
+    /// An init container with `restartPolicy: Always`.
+    Sidecar,
+    App,
+    Ephemeral,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RestartPolicy {
+    Always,
+    OnFailure,
+    Never,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidPod {
+    #[error("metadata.uid: {0}")]
+    Uid(#[from] InvalidUid),
+    #[error("{0}: is required")]
+    Missing(&'static str),
+    #[error("{field}: {value:?} cannot be part of a path")]
+    UnsafeName { field: &'static str, value: String },
+}
+
+impl Pod {
+    /// Drops the status and `managedFields`. Every name that reaches a path is checked to be one plain component.
+    pub fn new(object: api::Pod) -> Result<Self, InvalidPod> {
+        let mut meta = object.metadata;
+        meta.managed_fields = None;
+        let mut spec = object.spec.ok_or(InvalidPod::Missing("spec"))?;
+        shrink(&mut spec);
+        let pod = Self(Arc::new(Parts {
+            uid: PodUid::new(meta.uid.as_deref().ok_or(InvalidPod::Missing("metadata.uid"))?)?,
+            name: PodName {
+                namespace: meta.namespace.clone().ok_or(InvalidPod::Missing("metadata.namespace"))?,
+                name: meta.name.clone().ok_or(InvalidPod::Missing("metadata.name"))?,
+            },
+            ephemeral: items(&spec.ephemeral_containers).iter().map(as_container).collect(),
+            meta,
+            spec,
+        }));
+        check_component("metadata.namespace", pod.namespace())?;
+        check_component("metadata.name", pod.name())?;
+        pod.containers().try_for_each(|(_, container)| check_component("spec.containers[].name", &container.name))?;
+        pod.volumes().iter().try_for_each(|volume| check_component("spec.volumes[].name", &volume.name))?;
+        Ok(pod)
+    }
+
+    pub fn uid(&self) -> &PodUid {
+        &self.0.uid
+    }
+
+    pub fn full_name(&self) -> &PodName {
+        &self.0.name
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0.name.name
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.0.name.namespace
+    }
+
+    pub fn meta(&self) -> &ObjectMeta {
+        &self.0.meta
+    }
+
+    pub fn spec(&self) -> &api::PodSpec {
+        &self.0.spec
+    }
+
+    pub fn to_object(&self, status: Option<api::PodStatus>) -> api::Pod {
+        api::Pod { metadata: self.0.meta.clone(), spec: Some(self.0.spec.clone()), status }
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.0.meta.annotations.as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn source(&self) -> Source {
+        Source::from_annotation(self.annotation(annotation::SOURCE))
+    }
+
+    pub fn is_static(&self) -> bool {
+        self.source() != Source::Api
+    }
+
+    /// For a mirror pod, the UID of the static pod that it shows.
+    pub fn mirror_of(&self) -> Option<&str> {
+        self.annotation(annotation::MIRROR)
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.0.spec.priority.unwrap_or_default()
+    }
+
+    /// Critical pods are never evicted, and may preempt others.
+    pub fn is_critical(&self) -> bool {
+        self.is_static() || self.priority() >= CRITICAL_PRIORITY
+    }
+
+    pub fn is_node_critical(&self) -> bool {
+        self.is_critical() && self.0.spec.priority_class_name.as_deref() == Some("system-node-critical")
+    }
+
+    pub fn host_network(&self) -> bool {
+        self.0.spec.host_network == Some(true)
+    }
+
+    pub fn restart_policy(&self) -> RestartPolicy {
+        match self.0.spec.restart_policy.as_deref() {
+            Some("Never") => RestartPolicy::Never,
+            Some("OnFailure") => RestartPolicy::OnFailure,
+            _ => RestartPolicy::Always,
+        }
+    }
+
+    pub fn termination_grace(&self) -> Duration {
+        Duration::from_secs(self.0.spec.termination_grace_period_seconds.unwrap_or(30).max(0).unsigned_abs())
+    }
+
+    pub fn volumes(&self) -> &[api::Volume] {
+        items(&self.0.spec.volumes)
+    }
+
+    /// Every container in starting order: init containers and sidecars, apps, then ephemeral ones.
+    pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &api::Container)> + Clone {
+        let init = items(&self.0.spec.init_containers).iter().map(|container| {
+            let sidecar = container.restart_policy.as_deref() == Some("Always");
+            (if sidecar { Role::Sidecar } else { Role::Init }, container)
+        });
+        let apps = self.0.spec.containers.iter().map(|container| (Role::App, container));
+        init.chain(apps).chain(self.0.ephemeral.iter().map(|container| (Role::Ephemeral, container)))
+    }
+
+    pub fn container(&self, name: &str) -> Option<(Role, &api::Container)> {
+        self.containers().find(|(_, container)| container.name == name)
+    }
+
+    /// The container whose namespaces an ephemeral container asks to join.
+    pub fn target_of(&self, ephemeral: &str) -> Option<&str> {
+        let container = items(&self.0.spec.ephemeral_containers).iter().find(|each| each.name == ephemeral)?;
+        container.target_container_name.as_deref().filter(|name| !name.is_empty())
+    }
+}
+
+impl fmt::Debug for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pod({} {})", self.0.name, self.0.uid)
+    }
+}
+
+impl Source {
+    pub fn from_annotation(value: Option<&str>) -> Self {
+        match value {
+            Some("file") => Self::File,
+            Some("http") => Self::Http,
+            _ => Self::Api,
+        }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Api => "api",
+            Self::File => "file",
+            Self::Http => "http",
+        }
+    }
+}
+
+fn check_component(field: &'static str, value: &str) -> Result<(), InvalidPod> {
+    if matches!(value, "" | "." | "..") || value.contains(|c: char| c == '/' || c.is_control()) {
+        return Err(InvalidPod::UnsafeName { field, value: value.to_owned() });
+    }
+    Ok(())
+}
+
+/// A deserialized list has room for at least four elements, and these elements are kilobytes each.
+fn shrink(spec: &mut api::PodSpec) {
+    spec.containers.shrink_to_fit();
+    spec.init_containers.iter_mut().for_each(Vec::shrink_to_fit);
+    spec.volumes.iter_mut().for_each(Vec::shrink_to_fit);
+    for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
+        container.env.iter_mut().for_each(Vec::shrink_to_fit);
+        container.volume_mounts.iter_mut().for_each(Vec::shrink_to_fit);
+    }
+}
+
+fn as_container(ephemeral: &api::EphemeralContainer) -> api::Container {
+    macro_rules! copy {
+        ($($field:ident)*) => { api::Container { $($field: ephemeral.$field.clone()),* } };
+    }
+    copy!(
+        args command env env_from image image_pull_policy lifecycle liveness_probe name ports readiness_probe
+        resize_policy resources restart_policy restart_policy_rules security_context startup_probe stdin stdin_once
+        termination_message_path termination_message_policy tty volume_devices volume_mounts working_dir
+    )
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    pub(crate) fn try_pod(spec: Value) -> Result<Pod, InvalidPod> {
+        let metadata = json!({"name": "p", "namespace": "ns", "uid": "u1", "labels": {"b": "2", "a": "say \"hi\"\n"}});
+        Pod::new(serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap())
+    }
+
+    #[test]
+    fn containers_come_in_starting_order_with_their_roles() {
+        let pod = try_pod(json!({
+            "ephemeralContainers": [{"name": "debug", "targetContainerName": "app"}],
+            "containers": [{"name": "app"}],
+            "initContainers": [{"name": "proxy", "restartPolicy": "Always"}, {"name": "init"}],
+        }))
+        .unwrap();
+        let found: Vec<_> = pod.containers().map(|(role, container)| (role, container.name.as_str())).collect();
+        assert_eq!(
+            found,
+            [(Role::Sidecar, "proxy"), (Role::Init, "init"), (Role::App, "app"), (Role::Ephemeral, "debug")]
+        );
+        assert_eq!(pod.target_of("debug"), Some("app"));
+    }
+
+    #[test]
+    fn names_that_would_leave_a_folder_are_refused() {
+        let error = try_pod(json!({"containers": [{"name": "c"}], "volumes": [{"name": "../v"}]})).unwrap_err();
+        assert_eq!(error.to_string(), r#"spec.volumes[].name: "../v" cannot be part of a path"#);
+    }
+}

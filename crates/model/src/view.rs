@@ -1,0 +1,27 @@
+//! Read-only copies of the core's records, for the node API and the statistics.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+
+use crate::{Pod, PodName, PodUid, api, launch::Volume, observation::Observation};
+
+#[derive(Clone, Debug)]
+pub struct PodView {
+    pub pod: Pod,
+    /// The UID under which the API server knows a static pod.
+    pub mirror_uid: Option<PodUid>,
+    pub status: api::PodStatus,
+    pub observation: Observation,
+    /// The volumes that are set up, by name.
+    pub volumes: BTreeMap<String, Volume>,
+}
+
+#[async_trait]
+pub trait PodDirectory: Send + Sync {
+    /// Every pod that the node has a record of, terminating and finished ones too.
+    async fn pods(&self) -> Vec<PodView>;
+
+    /// Of several pods with this name, the one that the API server shows.
+    async fn pod(&self, name: &PodName) -> Option<PodView>;
+}
