@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! identifier {
     ($(#[$attribute:meta])* $name:ident) => {
-        $(#[$attribute])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        $(#[$attribute])*
         pub struct $name(Arc<str>);
 
         impl $name {
