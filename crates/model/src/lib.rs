@@ -18,6 +18,8 @@ pub mod probe;
 mod quantity;
 pub mod resources;
 pub mod text;
+pub mod topology;
+pub mod usage;
 pub mod view;
 
 pub use failure::{Failure, FailureKind};

@@ -1,0 +1,223 @@
+//! Files and folders. Every call blocks, and every error names its path.
+
+mod walk;
+
+use std::{
+    collections::HashSet,
+    ffi::CStr,
+    fs::{File, Permissions},
+    io::{self, Write},
+    os::{fd::BorrowedFd, unix::fs::PermissionsExt},
+    path::Path,
+};
+
+use keelet_model::text::printable;
+pub use keelet_model::usage::DiskUsage;
+use keelet_model::usage::{Filesystem, Supply};
+use rustix::{
+    fs::{AtFlags, FileType, Mode, OFlags, Stat},
+    io::Errno,
+};
+
+use self::walk::{Folder, Visitor};
+
+/// Replaces the file in one step, so that a reader or a crash finds the old content or the new. It is on the disk when
+/// this returns. The folder must exist. `mode` is applied exactly, whatever the umask.
+pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    replace(path, bytes, mode, true).map_err(|error| failed("write", path, error))
+}
+
+/// As [`write_atomic`], for content that need not survive a power cut.
+pub fn write_atomic_unsynced(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    replace(path, bytes, mode, false).map_err(|error| failed("write", path, error))
+}
+
+/// Removes a file, or a folder with all that is in it. A path that is absent is fine.
+///
+/// No symbolic link at or under `path` is followed. If something is mounted at or under it, this stops with
+/// [`io::ErrorKind::ResourceBusy`] and what is mounted stays untouched.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    let fail = |error: io::Error| failed("remove", path, error);
+    let name = path.file_name().ok_or_else(|| fail(io::ErrorKind::InvalidInput.into()))?;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let parent = match rustix::fs::open(folder_of(path), flags, Mode::empty()) {
+        Err(Errno::NOENT) => return Ok(()),
+        opened => opened.map_err(io::Error::from).and_then(Folder::new).map_err(fail)?,
+    };
+    let flags = match Folder::open(parent.fd(), name).map_err(fail)? {
+        Some(top) if !top.shares_mount_with(&parent) => return Err(fail(mounted())),
+        Some(top) => walk::walk(top, path, "remove", &mut Remover).map(|()| AtFlags::REMOVEDIR)?,
+        None => AtFlags::empty(),
+    };
+    unless_gone(rustix::fs::unlinkat(parent.fd(), name, flags)).map_err(fail)
+}
+
+/// Adds up a tree as `du -x` does: blocks in use, a file with several links once, and nothing that is mounted inside.
+pub fn disk_usage(path: &Path) -> io::Result<DiskUsage> {
+    let fail = |error: io::Error| failed("measure", path, error);
+    let stat = rustix::fs::lstat(path).map_err(|error| fail(error.into()))?;
+    let mut counter = Counter { device: stat.st_dev, usage: DiskUsage::default(), linked: HashSet::new() };
+    match Folder::open(rustix::fs::CWD, path).map_err(fail)? {
+        Some(top) => walk::walk(top, path, "measure", &mut counter)?,
+        None => counter.add(&stat),
+    }
+    Ok(counter.usage)
+}
+
+/// The size and free space of the filesystem that `path` is on.
+pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
+    let fail = |error: Errno| failed("measure the filesystem of", path, error.into());
+    let found = rustix::fs::statvfs(path).map_err(fail)?;
+    let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
+    Ok(Filesystem {
+        device: rustix::fs::stat(path).map_err(fail)?.st_dev,
+        bytes: Supply { available: bytes(found.f_bavail), capacity: bytes(found.f_blocks) },
+        used_bytes: bytes(found.f_blocks.saturating_sub(found.f_bfree)),
+        inodes: (found.f_files > 0).then_some(Supply { available: found.f_ffree, capacity: found.f_files }),
+    })
+}
+
+/// Keeps the error's kind, and says what could not be done to which path.
+pub(crate) fn failed(verb: &str, path: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", printable(&path.to_string_lossy())))
+}
+
+fn replace(path: &Path, bytes: &[u8], mode: u32, synced: bool) -> io::Result<()> {
+    let folder = folder_of(path);
+    let mut draft = tempfile::Builder::new().prefix(".keelet-").tempfile_in(folder)?;
+    draft.write_all(bytes)?;
+    draft.as_file().set_permissions(Permissions::from_mode(mode))?;
+    if synced {
+        draft.as_file().sync_all()?;
+    }
+    draft.persist(path)?;
+    if synced { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn mounted() -> io::Error {
+    io::Error::new(io::ErrorKind::ResourceBusy, "something is mounted there")
+}
+
+fn unless_gone(result: rustix::io::Result<()>) -> io::Result<()> {
+    match result {
+        Ok(()) | Err(Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+struct Remover;
+
+impl Visitor for Remover {
+    /// The kernel refuses to unlink a file that something is mounted on.
+    fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+        unless_gone(rustix::fs::unlinkat(parent, name, AtFlags::empty()))
+    }
+
+    fn mount(&mut self) -> io::Result<()> {
+        Err(mounted())
+    }
+
+    fn left(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+        unless_gone(rustix::fs::unlinkat(parent, name, AtFlags::REMOVEDIR))
+    }
+}
+
+struct Counter {
+    device: u64,
+    usage: DiskUsage,
+    /// The inodes with several links that have been counted.
+    linked: HashSet<u64>,
+}
+
+impl Counter {
+    fn add(&mut self, stat: &Stat) {
+        let has_other_names = stat.st_nlink > 1 && !FileType::from_raw_mode(stat.st_mode).is_dir();
+        if stat.st_dev != self.device || (has_other_names && !self.linked.insert(stat.st_ino)) {
+            return;
+        }
+        let bytes = u64::try_from(stat.st_blocks).unwrap_or_default().saturating_mul(512);
+        self.usage.bytes = self.usage.bytes.saturating_add(bytes);
+        self.usage.inodes += 1;
+    }
+}
+
+impl Visitor for Counter {
+    fn entered(&mut self, folder: &Stat) {
+        self.add(folder);
+    }
+
+    fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+        unless_gone(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| self.add(&stat)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use super::*;
+
+    #[test]
+    fn a_write_replaces_the_file_and_leaves_nothing_else() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state");
+        write_atomic(&path, b"old", 0o600).unwrap();
+        write_atomic_unsynced(&path, b"new", 0o666).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"new");
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o666);
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+
+        let error = write_atomic(&dir.path().join("absent/state"), b"", 0o600).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::NotFound);
+        assert!(error.to_string().contains("absent/state"), "{error}");
+    }
+
+    #[test]
+    fn removal_follows_no_link() {
+        let dir = tempfile::tempdir().unwrap();
+        let [kept, tree, link] = ["kept", "tree", "link"].map(|name| dir.path().join(name));
+        fs::create_dir_all(tree.join("a/b")).unwrap();
+        fs::create_dir(&kept).unwrap();
+        fs::write(kept.join("data"), "precious").unwrap();
+        symlink(&kept, tree.join("a/out")).unwrap();
+        symlink(&kept, &link).unwrap();
+        for path in [&tree, &link, &tree, &tree.join("a/b")] {
+            remove_tree(path).unwrap();
+        }
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        assert_eq!(fs::read_to_string(kept.join("data")).unwrap(), "precious");
+    }
+
+    #[test]
+    fn depth_is_no_obstacle() {
+        let dir = tempfile::tempdir().unwrap();
+        let tree = dir.path().join("tree");
+        fs::create_dir(&tree).unwrap();
+        let mut folder = Folder::open(rustix::fs::CWD, &tree).unwrap().unwrap();
+        for _ in 0..1500 {
+            for name in ["deeper", "beside"] {
+                rustix::fs::mkdirat(folder.fd(), name, Mode::RWXU).unwrap();
+            }
+            folder = Folder::open(folder.fd(), "deeper").unwrap().unwrap();
+        }
+        assert_eq!(disk_usage(&tree).unwrap().inodes, 3001);
+        remove_tree(&tree).unwrap();
+        assert!(!tree.exists());
+    }
+
+    #[test]
+    fn usage_counts_blocks_and_each_inode_once() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("data"), vec![1; 1 << 20]).unwrap();
+        fs::hard_link(dir.path().join("data"), dir.path().join("again")).unwrap();
+        File::create(dir.path().join("sparse")).unwrap().set_len(1 << 30).unwrap();
+        let usage = disk_usage(dir.path()).unwrap();
+        assert_eq!(usage.inodes, 3);
+        assert!((1 << 20..2 << 20).contains(&usage.bytes), "{usage:?}");
+        assert_eq!(disk_usage(&dir.path().join("absent")).unwrap_err().kind(), io::ErrorKind::NotFound);
+    }
+}

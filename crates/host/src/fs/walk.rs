@@ -1,0 +1,165 @@
+//! A depth-first walk by descriptor, which a process that rearranges the tree meanwhile cannot lead out of it.
+
+use std::{
+    ffi::{CStr, CString, OsStr},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+};
+
+use rustix::{
+    fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, StatxFlags},
+    io::Errno,
+};
+
+use super::failed;
+
+/// Folders below this depth are closed on the way down and found again through `..`, so descriptors never run out.
+const KEPT_OPEN: usize = 32;
+
+pub(super) trait Visitor {
+    fn entered(&mut self, _folder: &Stat) {}
+
+    /// Anything but a folder.
+    fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()>;
+
+    /// A folder that something is mounted on. It is not entered.
+    fn mount(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// After all that is in a folder, for each but the top one.
+    fn left(&mut self, _parent: BorrowedFd<'_>, _name: &CStr) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Folder {
+    fd: OwnedFd,
+    stat: Stat,
+    mount: u64,
+}
+
+/// A folder above the current one.
+struct Ancestor {
+    open: Option<Folder>,
+    identity: (u64, u64, u64),
+    /// The child that the walk went into, and those that it has yet to.
+    child: CString,
+    pending: Vec<CString>,
+}
+
+impl Folder {
+    pub(super) fn new(fd: OwnedFd) -> io::Result<Self> {
+        Ok(Self { stat: rustix::fs::fstat(&fd)?, mount: mount_id(fd.as_fd())?, fd })
+    }
+
+    /// `None` if it is absent, or no folder.
+    pub(super) fn open(parent: BorrowedFd<'_>, name: impl rustix::path::Arg) -> io::Result<Option<Self>> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        match rustix::fs::openat(parent, name, flags, Mode::empty()) {
+            Ok(fd) => Self::new(fd).map(Some),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+
+    pub(super) fn shares_mount_with(&self, other: &Self) -> bool {
+        self.mount == other.mount
+    }
+
+    fn identity(&self) -> (u64, u64, u64) {
+        (self.mount, self.stat.st_dev, self.stat.st_ino)
+    }
+
+    /// Shows the visitor this folder and its files, and returns the names of what may be folders.
+    fn scan(&self, visitor: &mut dyn Visitor) -> Result<Vec<CString>, Fault> {
+        visitor.entered(&self.stat);
+        let mut folders = Vec::new();
+        for entry in Dir::new(self.fd.try_clone()?).map_err(io::Error::from)? {
+            let entry = entry.map_err(io::Error::from)?;
+            let name = entry.file_name();
+            match entry.file_type() {
+                _ if name == c"." || name == c".." => {}
+                FileType::Directory | FileType::Unknown => folders.push(name.to_owned()),
+                _ => visitor.file(self.fd(), name).map_err(Fault::at(name))?,
+            }
+        }
+        Ok(folders)
+    }
+}
+
+/// An error in the current folder, or at one of its entries.
+struct Fault(Option<CString>, io::Error);
+
+impl Fault {
+    fn at(name: &CStr) -> impl Fn(io::Error) -> Self {
+        move |error| Self(Some(name.to_owned()), error)
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self(None, error)
+    }
+}
+
+/// `path` and `verb` are for the error.
+pub(super) fn walk(top: Folder, path: &Path, verb: &str, visitor: &mut dyn Visitor) -> io::Result<()> {
+    let mut ancestors = Vec::new();
+    descend(top, &mut ancestors, visitor).map_err(|Fault(entry, error)| {
+        let names = ancestors.iter().map(|ancestor| &ancestor.child).chain(&entry);
+        let mut at = PathBuf::from(path);
+        at.extend(names.map(|name| OsStr::from_bytes(name.to_bytes())));
+        failed(verb, &at, error)
+    })
+}
+
+fn descend(mut here: Folder, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn Visitor) -> Result<(), Fault> {
+    let mut pending = here.scan(visitor)?;
+    loop {
+        if let Some(name) = pending.pop() {
+            match Folder::open(here.fd(), &name).map_err(Fault::at(&name))? {
+                None => visitor.file(here.fd(), &name).map_err(Fault::at(&name))?,
+                Some(child) if !child.shares_mount_with(&here) => visitor.mount().map_err(Fault::at(&name))?,
+                Some(child) => {
+                    let parent = std::mem::replace(&mut here, child);
+                    let identity = parent.identity();
+                    let open = (ancestors.len() < KEPT_OPEN).then_some(parent);
+                    ancestors.push(Ancestor { open, identity, child: name, pending });
+                    pending = here.scan(visitor)?;
+                }
+            }
+        } else if let Some(parent) = ancestors.pop() {
+            here = match parent.open {
+                Some(open) => open,
+                None => Folder::open(here.fd(), c"..")?
+                    .filter(|found| found.identity() == parent.identity)
+                    .ok_or_else(|| Fault::at(&parent.child)(io::Error::other("it was moved meanwhile")))?,
+            };
+            visitor.left(here.fd(), &parent.child).map_err(Fault::at(&parent.child))?;
+            pending = parent.pending;
+        } else {
+            return Ok(());
+        }
+    }
+}
+
+/// Unlike the device number, this tells a bind mount from the filesystem that it is on.
+fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
+    match rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID) {
+        Ok(found) if found.stx_mask & StatxFlags::MNT_ID.bits() != 0 => Ok(found.stx_mnt_id),
+        // Before Linux 5.8.
+        _ => std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd.as_raw_fd()))?
+            .lines()
+            .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())
+            .ok_or_else(|| io::Error::other("the kernel does not say which mount it is on")),
+    }
+}

@@ -1,0 +1,82 @@
+//! What the node and its pods use at one moment, for eviction. `None`, or a missing entry, could not be measured.
+
+use std::collections::BTreeMap;
+
+/// The readings behind the eviction signals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NodeUsage {
+    /// `memory.available`, in bytes: the machine's memory less its working set.
+    pub memory: Option<Supply>,
+    /// `allocatableMemory.available`, in bytes: the limit of the pods' cgroup less its working set.
+    pub pods_memory: Option<Supply>,
+    pub node_fs: Option<Filesystem>,
+    pub image_fs: Option<Filesystem>,
+    /// Where the containers' writable layers are.
+    pub container_fs: Option<Filesystem>,
+    /// `pid.available`
+    pub pids: Option<Supply>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Supply {
+    pub available: u64,
+    pub capacity: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Filesystem {
+    /// Equal for two readings of the same filesystem.
+    pub device: u64,
+    /// What is available leaves out the blocks that are reserved for root.
+    pub bytes: Supply,
+    pub used_bytes: u64,
+    /// `None` where the filesystem has no fixed number of them.
+    pub inodes: Option<Supply>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PodUsage {
+    pub working_set_bytes: Option<u64>,
+    pub processes: Option<u64>,
+    /// By container name.
+    pub containers: BTreeMap<String, ContainerUsage>,
+    /// The volumes that count as the pod's local ephemeral storage, by name.
+    pub local_volumes: BTreeMap<String, DiskUsage>,
+    /// The `emptyDir` volumes in memory, by name. They count against their own `sizeLimit` only.
+    pub memory_volumes: BTreeMap<String, DiskUsage>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ContainerUsage {
+    pub writable_layer: Option<DiskUsage>,
+    pub logs: Option<DiskUsage>,
+}
+
+/// What some files take up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DiskUsage {
+    pub bytes: u64,
+    pub inodes: u64,
+}
+
+impl PodUsage {
+    /// What counts against the pod's `ephemeral-storage`: writable layers, logs and local volumes.
+    pub fn ephemeral_storage(&self) -> DiskUsage {
+        self.containers.values().map(ContainerUsage::total).chain(self.local_volumes.values().copied()).sum()
+    }
+}
+
+impl ContainerUsage {
+    pub fn total(&self) -> DiskUsage {
+        self.writable_layer.into_iter().chain(self.logs).sum()
+    }
+}
+
+impl std::iter::Sum for DiskUsage {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            bytes: sum.bytes.saturating_add(part.bytes),
+            inodes: sum.inodes.saturating_add(part.inodes),
+        })
+    }
+}
