@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod device;
 pub mod event;
 mod failure;
 pub mod fields;
@@ -17,6 +18,7 @@ mod pod;
 pub mod probe;
 mod quantity;
 pub mod resources;
+pub mod storage;
 pub mod text;
 pub mod topology;
 pub mod usage;

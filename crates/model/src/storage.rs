@@ -1,0 +1,35 @@
+//! What the volume kinds need from CSI drivers.
+
+use async_trait::async_trait;
+
+use crate::{Failure, Pod, PodUid, api, launch::Volume};
+
+#[derive(Clone, Copy, Debug)]
+pub enum CsiSource<'a> {
+    /// A bound claim whose volume has `spec.csi`.
+    Persistent {
+        volume: &'a api::PersistentVolume,
+        claim: &'a api::PersistentVolumeClaim,
+        read_only: bool,
+    },
+    Inline(&'a api::CSIVolumeSource),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Published {
+    pub volume: Volume,
+    /// The caller is to give the content the pod's `fsGroup`: the driver's policy allows it and the driver did not.
+    pub needs_ownership: bool,
+}
+
+/// Both calls can be repeated, or dropped half-way and repeated.
+#[async_trait]
+pub trait CsiVolumes: Send + Sync {
+    /// Stages and publishes the pod's volume of this name. On a volume that is in place, it republishes or expands it
+    /// if that is due. The core hears when it is worth calling again.
+    async fn publish(&self, pod: &Pod, name: &str, source: CsiSource<'_>) -> Result<Published, Failure>;
+
+    /// Undoes every `publish` that may have happened for the pod, going by what is on disk, and unstages the volumes
+    /// that no other pod has.
+    async fn withdraw(&self, pod: &PodUid) -> Result<(), Failure>;
+}
