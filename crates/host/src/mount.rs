@@ -5,7 +5,7 @@ mod table;
 use std::{
     ffi::CString,
     io,
-    path::Path,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
 
@@ -22,10 +22,16 @@ use crate::fs::failed;
 /// Whether something is mounted at the path, by the mount table: what is mounted is not touched, so this is safe with a
 /// dead server. Links are followed up to the last component. A path that is absent is no mount point.
 pub fn is_mount_point(path: &Path) -> io::Result<bool> {
-    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(path == Path::new("/")) };
+    let Some(path) = resolve_parent(path)? else { return Ok(false) };
+    Ok(MountTable::read()?.at(&path).is_some())
+}
+
+/// The path as the mount table would spell it, found without touching its last component. `None` if its folder is absent.
+pub fn resolve_parent(path: &Path) -> io::Result<Option<PathBuf>> {
+    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(Some(path.to_owned())) };
     match parent.canonicalize() {
-        Ok(parent) => Ok(MountTable::read()?.at(&parent.join(name)).is_some()),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Ok(parent) => Ok(Some(parent.join(name))),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) => Err(failed("resolve", parent, error)),
     }
 }
@@ -89,6 +95,19 @@ pub fn unmount(point: &Path) -> io::Result<()> {
             Err(error) => return Err(cannot("unmount", point)(error)),
         }
     }
+}
+
+/// Removes all that is mounted at or beneath the path, which may be absent. Links are followed up to the last component.
+pub fn unmount_tree(path: &Path) -> io::Result<()> {
+    let Some(path) = resolve_parent(path)? else { return Ok(()) };
+    let table = MountTable::read()?;
+    let mounts = table.beneath(&path);
+    // Under a shared bind, an unmount would propagate to the tree that was bound, which is somebody else's.
+    for outer in mounts.iter().filter(|outer| outer.shared && table.beneath(&outer.point).len() > 1) {
+        rustix::mount::mount_change(&outer.point, MountPropagationFlags::PRIVATE)
+            .map_err(cannot("stop sharing the mount at", &outer.point))?;
+    }
+    mounts.iter().try_for_each(|mount| unmount(&mount.point))
 }
 
 /// Sees to it that mounts made beneath the folder propagate, binding it onto itself if need be.
@@ -161,6 +180,22 @@ mod tests {
         unmount(&target).unwrap();
         unmount(&target).unwrap();
         assert_eq!(seen(), (false, false));
+    }
+
+    #[test]
+    fn unmounting_a_bound_tree_leaves_the_original() {
+        let Ok(()) = isolate_thread() else { return };
+        let dir = tempfile::tempdir().unwrap();
+        let [source, inner, target] = ["source", "source/inner", "target"].map(|name| dir.path().join(name));
+        fs::create_dir_all(&inner).unwrap();
+        fs::create_dir(&target).unwrap();
+        ensure_shared(&source).unwrap();
+        bind(&source, &target).unwrap();
+        tmpfs(&inner, None).unwrap();
+        assert!(is_mount_point(&target.join("inner")).unwrap());
+        unmount_tree(&target).unwrap();
+        assert!(!is_mount_point(&target).unwrap() && is_mount_point(&inner).unwrap());
+        unmount_tree(dir.path()).unwrap();
     }
 
     #[test]

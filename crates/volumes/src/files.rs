@@ -1,0 +1,81 @@
+//! Small blocking file operations whose failures name their path.
+
+use std::{
+    fs::{self, DirBuilder, DirEntry, Permissions},
+    io::{self, ErrorKind},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::{DirBuilderExt, PermissionsExt},
+    },
+    path::{Path, PathBuf},
+};
+
+use keelet_host::mount;
+use keelet_model::{Failure, text::printable};
+
+pub(crate) trait OrCannot<T> {
+    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure>;
+}
+
+impl<T, E: Into<io::Error>> OrCannot<T> for Result<T, E> {
+    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure> {
+        self.map_err(|error| Failure::failed(format_args!("cannot {verb} {}: {}", shown(path), error.into())))
+    }
+}
+
+pub(crate) fn shown(path: &Path) -> String {
+    printable(&path.to_string_lossy()).into_owned()
+}
+
+/// Counts one kind of error as success.
+pub(crate) fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
+}
+
+/// The agent's own folders, closed to other users.
+pub(crate) fn make_folders(path: &Path) -> Result<(), Failure> {
+    make_folders_with(path, 0o750)
+}
+
+pub(crate) fn make_folders_with(path: &Path, mode: u32) -> Result<(), Failure> {
+    DirBuilder::new().recursive(true).mode(mode).create(path).or_cannot("create", path)
+}
+
+pub(crate) fn make_parent(path: &Path) -> Result<(), Failure> {
+    path.parent().map_or(Ok(()), make_folders)
+}
+
+pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<(), Failure> {
+    fs::set_permissions(path, Permissions::from_mode(mode)).or_cannot("set the mode of", path)
+}
+
+pub(crate) fn remove_file(path: &Path) -> Result<(), Failure> {
+    unless(ErrorKind::NotFound, fs::remove_file(path)).or_cannot("remove", path)
+}
+
+pub(crate) fn remove_tree(path: &Path) -> Result<(), Failure> {
+    keelet_host::fs::remove_tree(path).map_err(Failure::failed)
+}
+
+pub(crate) fn is_mounted(path: &Path) -> Result<bool, Failure> {
+    mount::is_mount_root(path).map_err(Failure::failed)
+}
+
+/// A folder that is absent has no entries.
+pub(crate) fn entries(folder: &Path) -> Result<Vec<DirEntry>, Failure> {
+    match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        listing => listing.and_then(Iterator::collect).or_cannot("list", folder),
+    }
+}
+
+/// Links to folders are left out, and nothing that is mounted on an entry is touched.
+pub(crate) fn subfolders(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
+    let is_folder = |entry: &&DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    Ok(entries(folder)?.iter().filter(is_folder).map(DirEntry::path).collect())
+}
+
+/// A path to just the file that is open, however names have changed since.
+pub(crate) fn path_of(file: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}

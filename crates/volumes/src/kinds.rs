@@ -1,0 +1,130 @@
+//! The kinds of volume, and which one a spec asks for.
+
+mod affinity;
+mod claim;
+mod config_map;
+mod csi;
+mod downward_api;
+mod empty_dir;
+mod generated;
+mod host_path;
+pub(crate) mod local;
+pub(crate) mod nfs;
+mod projected;
+mod secret;
+
+use std::path::PathBuf;
+
+use keelet_model::{Failure, Pod, api, items, launch::Volume};
+
+use crate::{Context, Shared, layout};
+
+/// One volume of one pod.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) shared: &'a Shared,
+    pub(crate) pod: &'a Pod,
+    pub(crate) name: &'a str,
+    pub(crate) context: &'a Context,
+}
+
+impl Request<'_> {
+    pub(crate) fn pod_folder(self) -> PathBuf {
+        self.shared.layout.pod(self.pod.uid())
+    }
+
+    fn folder(self, plugin: &str, name: &str) -> PathBuf {
+        self.shared.layout.volume(self.pod.uid(), plugin, name)
+    }
+}
+
+/// Whether setting the volume up again can change it: its content, its size, or what a CSI driver has to renew.
+pub fn is_refreshable(volume: &api::Volume) -> bool {
+    volume.config_map.is_some()
+        || volume.secret.is_some()
+        || volume.downward_api.is_some()
+        || volume.projected.is_some()
+        || volume.csi.is_some()
+        || volume.persistent_volume_claim.is_some()
+        || volume.ephemeral.is_some()
+        || volume.empty_dir.as_ref().is_some_and(|source| source.medium.as_deref() == Some(empty_dir::MEMORY))
+}
+
+/// The first in-tree driver that keelet lacks among the fields of a pod's volume or a persistent one.
+macro_rules! legacy_driver {
+    ($source:expr) => {
+        [
+            ("awsElasticBlockStore", $source.aws_elastic_block_store.is_some()),
+            ("azureDisk", $source.azure_disk.is_some()),
+            ("azureFile", $source.azure_file.is_some()),
+            ("cephfs", $source.cephfs.is_some()),
+            ("cinder", $source.cinder.is_some()),
+            ("fc", $source.fc.is_some()),
+            ("flexVolume", $source.flex_volume.is_some()),
+            ("flocker", $source.flocker.is_some()),
+            ("gcePersistentDisk", $source.gce_persistent_disk.is_some()),
+            ("glusterfs", $source.glusterfs.is_some()),
+            ("iscsi", $source.iscsi.is_some()),
+            ("photonPersistentDisk", $source.photon_persistent_disk.is_some()),
+            ("portworxVolume", $source.portworx_volume.is_some()),
+            ("quobyte", $source.quobyte.is_some()),
+            ("rbd", $source.rbd.is_some()),
+            ("scaleIO", $source.scale_io.is_some()),
+            ("storageos", $source.storageos.is_some()),
+            ("vsphereVolume", $source.vsphere_volume.is_some()),
+        ]
+        .into_iter()
+        .find_map(|(name, is_set)| is_set.then_some(name))
+    };
+}
+use legacy_driver;
+
+/// The API's name for the volume's kind, if keelet cannot provide it.
+pub fn unsupported_kind(volume: &api::Volume) -> Option<&'static str> {
+    let projections = volume.projected.as_ref().map(|projected| items(&projected.sources)).unwrap_or_default();
+    legacy_driver!(volume)
+        .or(volume.git_repo.as_ref().map(|_| "gitRepo"))
+        .or_else(|| projections.iter().find_map(projected::unsupported_source))
+}
+
+pub(crate) async fn set_up(request: Request<'_>) -> Result<Volume, Failure> {
+    let Request { pod, name, .. } = request;
+    let volume = pod.volumes().iter().find(|volume| volume.name == name);
+    let volume = volume.ok_or_else(|| Failure::failed(format_args!("the pod has no volume {name:?}")))?;
+    if let Some(kind) = unsupported_kind(volume) {
+        return Err(unsupported(kind));
+    }
+    match volume {
+        api::Volume { projected: Some(source), .. } => {
+            generated::set_up(request, layout::PROJECTED, projected::content(request, source).await).await
+        }
+        api::Volume { config_map: Some(source), .. } => {
+            generated::set_up(request, layout::CONFIG_MAP, config_map::content(request, source.into()).await).await
+        }
+        api::Volume { secret: Some(source), .. } => {
+            generated::set_up(request, layout::SECRET, secret::content(request, source.into()).await).await
+        }
+        api::Volume { downward_api: Some(source), .. } => {
+            let content = downward_api::content(request, items(&source.items), source.default_mode);
+            generated::set_up(request, layout::DOWNWARD_API, content).await
+        }
+        api::Volume { empty_dir: Some(source), .. } => empty_dir::set_up(request, source).await,
+        api::Volume { host_path: Some(source), .. } => host_path::set_up(request, source, false).await,
+        // The rarer kinds are boxed, so that their state does not weigh on every volume's future.
+        api::Volume { nfs: Some(source), .. } => {
+            Box::pin(nfs::set_up(request, name, source, source.read_only == Some(true), Vec::new())).await
+        }
+        api::Volume { csi: Some(source), .. } => Box::pin(csi::set_up_inline(request, source)).await,
+        api::Volume { persistent_volume_claim: Some(source), .. } => {
+            Box::pin(claim::set_up(request, Some(source))).await
+        }
+        api::Volume { ephemeral: Some(_), .. } => Box::pin(claim::set_up(request, None)).await,
+        api::Volume { image: Some(_), .. } => Err(Failure::failed("an image volume is mounted by the runtime")),
+        // Defaulting makes a volume with no source an emptyDir, so this one is of a kind newer than the API types.
+        _ => Err(unsupported("unknown")),
+    }
+}
+
+fn unsupported(kind: &str) -> Failure {
+    Failure::failed(format_args!("keelet does not support {kind} volumes"))
+}

@@ -1,0 +1,107 @@
+//! What the kinds that hold files made from API objects have in common.
+
+use std::path::{Component, Path, PathBuf};
+
+use keelet_model::{Failure, FailureKind, Pod, api, items, launch::Volume, text::printable};
+
+use super::{
+    Request,
+    empty_dir::{self, Medium, Scratch},
+};
+use crate::{
+    atomic::{self, Content, File},
+    files, layout,
+};
+
+/// Which keys of which ConfigMap or Secret become files.
+#[derive(Clone, Copy)]
+pub(super) struct Selection<'a> {
+    pub(super) object: &'a str,
+    pub(super) items: &'a [api::KeyToPath],
+    pub(super) optional: bool,
+    pub(super) default_mode: Option<i32>,
+}
+
+impl<'a> Selection<'a> {
+    pub(super) fn new(
+        object: &'a str,
+        keys: &'a Option<Vec<api::KeyToPath>>,
+        optional: Option<bool>,
+        default_mode: Option<i32>,
+    ) -> Self {
+        Self { object, items: items(keys), optional: optional == Some(true), default_mode }
+    }
+
+    /// What a `kind` of object that does not exist comes to.
+    pub(super) fn absent(self, kind: &str) -> Result<Content, Failure> {
+        if self.optional {
+            return Ok(Content::default());
+        }
+        Err(Failure::failed(format_args!("{kind} {:?} not found", self.object)))
+    }
+
+    pub(super) fn pick(self, data: &[(&str, &[u8])], missing_key: &str) -> Result<Content, Failure> {
+        let mut content = Content::default();
+        if self.items.is_empty() {
+            data.iter().try_for_each(|(key, bytes)| content.add(key, file(*bytes, self.default_mode)))?;
+        }
+        for item in self.items {
+            match data.iter().find(|(key, _)| *key == item.key) {
+                Some((_, bytes)) => content.add(&item.path, file(*bytes, item.mode.or(self.default_mode)))?,
+                None if self.optional => {}
+                None => {
+                    let key = printable(&item.key);
+                    return Err(Failure::failed(format_args!("{missing_key}: {key} (in {:?})", self.object)));
+                }
+            }
+        }
+        Ok(content)
+    }
+}
+
+pub(super) fn file(bytes: impl Into<Vec<u8>>, mode: Option<i32>) -> File {
+    File { bytes: bytes.into(), mode: mode.map_or(0o644, |mode| mode.cast_unsigned() & 0o777), user: None }
+}
+
+pub(super) async fn set_up(
+    request: Request<'_>,
+    plugin: &str,
+    content: Result<Content, Failure>,
+) -> Result<Volume, Failure> {
+    let medium = if plugin == layout::CONFIG_MAP { Medium::Disk } else { empty_dir::memory(request, None) };
+    let scratch = Scratch::new(request, plugin, medium);
+    let nested = nested_mount_points(request.pod, request.name);
+    let lock = request.shared.locks.lock(&scratch.path).await;
+    lock.run(move || {
+        match content {
+            Ok(content) => {
+                scratch.ensure()?;
+                nested.iter().try_for_each(|point| files::make_folders_with(&scratch.path.join(point), 0o755))?;
+                atomic::write(&scratch.path, &content, scratch.ownership)?;
+            }
+            Err(failure) if failure.kind != FailureKind::Failed && atomic::settle(&scratch.path)? => {
+                tracing::debug!(volume = %scratch.path.display(), %failure, "keeping the content that is in place");
+            }
+            Err(failure) => return Err(failure),
+        }
+        Ok(Volume::Path { path: scratch.path, read_only: true, relabel: true })
+    })
+    .await
+}
+
+/// Where containers mount other volumes directly inside this one. It is read-only, so the runtime cannot make them.
+fn nested_mount_points(pod: &Pod, volume: &str) -> Vec<PathBuf> {
+    let is_plain = |path: &&Path| path.components().all(|part| matches!(part, Component::Normal(_)));
+    let mut points = Vec::new();
+    for mounts in pod.containers().map(|(_, container)| items(&container.volume_mounts)) {
+        for outer in mounts.iter().filter(|mount| mount.name == volume) {
+            let inside =
+                mounts.iter().filter_map(|inner| Path::new(&inner.mount_path).strip_prefix(&outer.mount_path).ok());
+            let mut inside: Vec<_> = inside.filter(|path| !path.as_os_str().is_empty()).filter(is_plain).collect();
+            inside.sort();
+            inside.dedup_by(|later, earlier| later.starts_with(earlier));
+            points.extend(inside.into_iter().map(Path::to_owned));
+        }
+    }
+    points
+}

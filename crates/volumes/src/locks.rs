@@ -1,0 +1,90 @@
+//! One piece of work at a time for each part of the file tree.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use keelet_model::Failure;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+#[derive(Default)]
+pub(crate) struct Locks {
+    held: Mutex<Vec<PathBuf>>,
+    released: Notify,
+}
+
+/// Covers a path with all that is beneath it, until the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct Lock(Arc<Held>);
+
+struct Held {
+    locks: Arc<Locks>,
+    path: PathBuf,
+}
+
+impl Locks {
+    pub(crate) async fn lock(self: &Arc<Self>, path: &Path) -> Lock {
+        loop {
+            let released = self.released.notified();
+            {
+                let mut held = self.held.lock();
+                if !held.iter().any(|other| other.starts_with(path) || path.starts_with(other)) {
+                    held.push(path.to_owned());
+                    return Lock(Arc::new(Held { locks: self.clone(), path: path.to_owned() }));
+                }
+            }
+            released.await;
+        }
+    }
+}
+
+impl Lock {
+    /// The lock is held until the work ends, even if this future is dropped.
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let held = self.0.clone();
+        blocking(move || {
+            let _held = held;
+            work()
+        })
+        .await
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.locks.held.lock().retain(|path| *path != self.path);
+        self.locks.released.notify_waiters();
+    }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    // Boxed, so that tokio's task machinery is compiled once for each result type and not for each closure.
+    let work: Box<dyn FnOnce() -> Result<T, Failure> + Send> = Box::new(work);
+    tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn abandoned_work_holds_up_its_own_path_only() {
+        let locks = Arc::<Locks>::default();
+        let (finish, stuck) = std::sync::mpsc::channel::<()>();
+        let work = async { locks.lock("/pods/a/v".as_ref()).await.run(move || Ok(stuck.recv())).await };
+        assert!(work.now_or_never().is_none());
+        let is_free = |path: &str| locks.lock(path.as_ref()).now_or_never().is_some();
+        assert_eq!(["/pods/a/v", "/pods/a", "/pods/a/w", "/pods/b"].map(is_free), [false, false, true, true]);
+        drop(finish);
+        locks.lock("/pods/a".as_ref()).await;
+    }
+}

@@ -1,0 +1,111 @@
+//! `fsGroup`: handing a volume's files to a group. The walk is by descriptor, as other pods may be writing meanwhile.
+
+use std::{ffi::CStr, os::fd::OwnedFd, path::Path};
+
+use keelet_model::{Failure, Pod};
+use rustix::{
+    fs::{AtFlags, Dir, FileType, Gid, Mode, OFlags, Stat},
+    io::{Errno, Result as Attempt},
+};
+
+use crate::files::{self, OrCannot};
+
+pub(crate) const SET_GROUP_ID: u32 = 0o2000;
+/// Each level takes two descriptors.
+const DEEPEST: usize = 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ownership {
+    pub(crate) group: u32,
+    access: u32,
+    trust_root: bool,
+}
+
+impl Ownership {
+    /// For a volume that ends with the pod, where `fsGroupChangePolicy` has no say.
+    pub(crate) fn of(pod: &Pod, read_only: bool) -> Option<Self> {
+        let group = pod.spec().security_context.as_ref()?.fs_group?;
+        let group = i32::try_from(group).ok()?.try_into().ok()?;
+        Some(Self { group, access: if read_only { 0o440 } else { 0o660 }, trust_root: false })
+    }
+
+    pub(crate) fn with_policy(self, pod: &Pod) -> Self {
+        let policy = pod.spec().security_context.as_ref().and_then(|context| context.fs_group_change_policy.as_deref());
+        Self { trust_root: policy == Some("OnRootMismatch"), ..self }
+    }
+
+    pub(crate) fn file_mode(self, mode: u32) -> u32 {
+        mode | self.access
+    }
+
+    pub(crate) fn folder_mode(self, mode: u32) -> u32 {
+        mode | self.access | 0o110 | SET_GROUP_ID
+    }
+
+    /// A folder changes after its content, so a root that matches means that a walk got to its end. As with the
+    /// kubelet, files that refuse the change do not keep the pod from starting.
+    pub(crate) fn apply(self, root: &Path) -> Result<(), Failure> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let top = rustix::fs::open(root, flags, Mode::empty()).or_cannot("open", root)?;
+        if self.trust_root && self.is_met(&rustix::fs::fstat(&top).or_cannot("inspect", root)?) {
+            return Ok(());
+        }
+        let mut open = vec![(list(&top).or_cannot("list", root)?, top)];
+        let (mut refusals, mut last) = (0_u64, None);
+        while let Some((listing, folder)) = open.last_mut() {
+            let step = match listing.next() {
+                Some(entry) => entry.and_then(|entry| self.visit(folder, entry.file_name())),
+                None => open.pop().map_or(Ok(()), |(_, folder)| self.change(&folder)).map(|()| None),
+            };
+            match step {
+                Ok(Some(_)) if open.len() >= DEEPEST => (refusals, last) = (refusals + 1, Some(Errno::NAMETOOLONG)),
+                Ok(deeper) => open.extend(deeper),
+                Err(Errno::NOENT) => {}
+                Err(error) => (refusals, last) = (refusals + 1, Some(error)),
+            }
+        }
+        if let Some(error) = last {
+            tracing::warn!(volume = %files::shown(root), refusals, %error, "fsGroup could not be applied to every file");
+        }
+        Ok(())
+    }
+
+    /// Changes a file, or returns a folder to go into.
+    fn visit(self, folder: &OwnedFd, name: &CStr) -> Attempt<Option<(Dir, OwnedFd)>> {
+        if name == c"." || name == c".." {
+            return Ok(None);
+        }
+        let file = rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        match list(&file) {
+            Ok(listing) => Ok(Some((listing, file))),
+            Err(Errno::NOTDIR | Errno::LOOP) => self.change(&file).map(|()| None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn change(self, file: &OwnedFd) -> Attempt<()> {
+        let stat = rustix::fs::fstat(file)?;
+        if self.is_met(&stat) {
+            return Ok(());
+        }
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+        let owned = rustix::fs::chownat(file, c"", None, Some(Gid::from_raw(self.group)), flags);
+        if !FileType::from_raw_mode(stat.st_mode).is_symlink() {
+            rustix::fs::chmod(files::path_of(file), Mode::from_raw_mode(self.wanted_mode(&stat)))?;
+        }
+        owned
+    }
+
+    fn wanted_mode(self, stat: &Stat) -> u32 {
+        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
+        if is_folder { self.folder_mode(stat.st_mode) } else { self.file_mode(stat.st_mode) }
+    }
+
+    fn is_met(self, stat: &Stat) -> bool {
+        stat.st_gid == self.group && stat.st_mode == self.wanted_mode(stat)
+    }
+}
+
+fn list(folder: &OwnedFd) -> Attempt<Dir> {
+    Dir::new(rustix::fs::openat(folder, c".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+}

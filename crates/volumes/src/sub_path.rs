@@ -1,0 +1,202 @@
+//! `subPath`: one part of a volume, pinned by a bind mount that no container can redirect.
+//!
+//! Links are resolved by name first, because an absolute link that stays inside a host path is allowed. That result is
+//! not trusted: it is then opened beneath the volume with no link followed, and the open file is what gets mounted.
+
+use std::{
+    fs::{self, File},
+    os::fd::OwnedFd,
+    path::{Component, Path, PathBuf},
+};
+
+use async_trait::async_trait;
+use keelet_host::mount;
+use keelet_model::{
+    Failure,
+    launch::{SubPath, SubPaths},
+};
+use rustix::{
+    fs::{FileType, Mode, OFlags, ResolveFlags},
+    io::{Errno, Result as Attempt},
+};
+
+use crate::{
+    Volumes,
+    files::{self, OrCannot},
+    layout, tear_down,
+};
+
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+#[async_trait]
+impl SubPaths for Volumes {
+    async fn bind(&self, request: SubPath<'_>) -> Result<PathBuf, Failure> {
+        let pod = self.pod_folder(request.pod);
+        // The kubelet files a claim's binds under the persistent volume's name, which is also its folder's.
+        let inner =
+            request.volume_path.strip_prefix(pod.join(layout::VOLUMES)).ok().and_then(|rest| rest.iter().nth(1));
+        let folder = pod.join(layout::SUB_PATHS).join(inner.unwrap_or(request.volume.as_ref()));
+        let target = folder.join(request.container).join(request.index.to_string());
+        let (volume, part) = (request.volume_path.to_owned(), PathBuf::from(request.sub_path));
+        let lock = self.0.locks.lock(&target).await;
+        lock.run(move || pin(&open(&volume, &part)?, &target).map(|()| target)).await.map_err(|failure| {
+            let SubPath { volume, container, .. } = request;
+            failure
+                .context(format_args!(
+                    "failed to prepare subPath for volumeMount {volume:?} of container {container:?}"
+                ))
+                .with_reason("CreateContainerConfigError")
+        })
+    }
+}
+
+/// Opens the part, making the folders that are missing with the mode of the volume's root.
+pub(crate) fn open(volume: &Path, part: &Path) -> Result<OwnedFd, Failure> {
+    let refuse = |fault: &str| Failure::failed(format_args!("subPath `{}` {fault}", files::shown(part)));
+    // One message for every bad link, so that a pod learns nothing of what exists on the node.
+    let astray = || refuse("does not lead to a place inside the volume");
+    if part.is_absolute() {
+        return Err(refuse("must not be an absolute path"));
+    }
+    if part.components().any(|step| step == Component::ParentDir) {
+        return Err(refuse("must not contain '..'"));
+    }
+    let volume = volume.canonicalize().or_cannot("resolve", volume)?;
+    let root = rustix::fs::open(&volume, HANDLE, Mode::empty()).or_cannot("open", &volume)?;
+    let mode = Mode::from_raw_mode(rustix::fs::fstat(&root).or_cannot("inspect", &volume)?.st_mode);
+
+    let whole = volume.join(part);
+    let (existing, resolved) =
+        whole.ancestors().find_map(|prefix| Some((prefix, prefix.canonicalize().ok()?))).ok_or_else(astray)?;
+    let inside = resolved.strip_prefix(&volume).map_err(|_| astray())?;
+    let mut file = open_beneath(root, inside).map_err(|_| astray())?;
+    for name in whole.strip_prefix(existing).map_err(|_| astray())? {
+        let made = rustix::fs::mkdirat(&file, name, mode);
+        if made != Err(Errno::EXIST) {
+            made.or_cannot("create", part)?;
+        }
+        let flags = HANDLE | OFlags::DIRECTORY | OFlags::NOFOLLOW;
+        file = rustix::fs::openat(&file, name, flags, Mode::empty()).map_err(|_| astray())?;
+        if made.is_ok() {
+            rustix::fs::chmod(files::path_of(&file), mode).or_cannot("set the mode of", part)?;
+        }
+    }
+    Ok(file)
+}
+
+/// `path` has plain names only.
+fn open_beneath(root: OwnedFd, path: &Path) -> Attempt<OwnedFd> {
+    if path.as_os_str().is_empty() {
+        return Ok(root);
+    }
+    match rustix::fs::openat2(&root, path, HANDLE, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS) {
+        // Before Linux 5.6, or under a filter that does not know the call.
+        Err(Errno::NOSYS | Errno::PERM) => open_stepwise(root, path),
+        opened => opened,
+    }
+}
+
+fn open_stepwise(root: OwnedFd, path: &Path) -> Attempt<OwnedFd> {
+    path.iter().try_fold(root, |folder, name| {
+        let file = rustix::fs::openat(&folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+        if FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode).is_symlink() {
+            Err(Errno::LOOP)
+        } else {
+            Ok(file)
+        }
+    })
+}
+
+/// An earlier bind is kept only if it shows the same file: the volume may have been updated since.
+fn pin(source: &OwnedFd, target: &Path) -> Result<(), Failure> {
+    let wanted = rustix::fs::fstat(source).or_cannot("inspect the source of", target)?;
+    if rustix::fs::lstat(target).is_ok_and(|found| (found.st_dev, found.st_ino) == (wanted.st_dev, wanted.st_ino)) {
+        return Ok(());
+    }
+    tear_down::discard(target)?;
+    files::make_parent(target)?;
+    let is_folder = FileType::from_raw_mode(wanted.st_mode).is_dir();
+    if is_folder { fs::create_dir(target) } else { File::create(target).map(drop) }.or_cannot("create", target)?;
+    mount::bind(&files::path_of(source), target).map_err(Failure::failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        os::unix::fs::symlink,
+        sync::atomic::{AtomicBool, Ordering},
+    };
+
+    use rustix::fs::{CWD, RenameFlags};
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::tests::{mode, names};
+
+    fn scene() -> (TempDir, PathBuf, PathBuf) {
+        let dir = tempfile::tempdir().unwrap();
+        let [volume, outside] = ["volume", "outside"].map(|name| dir.path().canonicalize().unwrap().join(name));
+        fs::create_dir_all(volume.join("real")).unwrap();
+        fs::create_dir(&outside).unwrap();
+        symlink(&outside, volume.join("absolute")).unwrap();
+        (dir, volume, outside)
+    }
+
+    fn place(file: &OwnedFd) -> PathBuf {
+        fs::read_link(files::path_of(file)).unwrap()
+    }
+
+    #[test]
+    fn links_are_followed_only_within_the_volume() {
+        let (_dir, volume, outside) = scene();
+        symlink("real", volume.join("inward")).unwrap();
+        symlink(volume.join("real"), volume.join("round")).unwrap();
+        symlink("../outside", volume.join("relative")).unwrap();
+        symlink("../outside/new", volume.join("dangling")).unwrap();
+        symlink("loop", volume.join("loop")).unwrap();
+        for part in ["real", "./inward/", "round"] {
+            assert_eq!(place(&open(&volume, part.as_ref()).unwrap()), volume.join("real"));
+        }
+        for part in ["absolute", "absolute/new", "relative", "dangling", "dangling/x", "loop", "..", "real/../..", "/"]
+        {
+            assert!(open(&volume, part.as_ref()).is_err(), "{part}");
+        }
+        assert!(names(&outside).is_empty());
+    }
+
+    #[test]
+    fn missing_folders_get_the_volumes_mode() {
+        let (_dir, volume, _) = scene();
+        files::set_mode(&volume, 0o2777).unwrap();
+        open(&volume, "a/b".as_ref()).unwrap();
+        assert_eq!([mode(volume.join("a")), mode(volume.join("a/b"))], [0o2777; 2]);
+    }
+
+    #[test]
+    fn both_ways_to_open_refuse_a_link() {
+        let (_dir, volume, outside) = scene();
+        fs::write(outside.join("file"), "").unwrap();
+        for way in [open_beneath, open_stepwise] {
+            let attempt = |path: &str| way(File::open(&volume).unwrap().into(), path.as_ref()).is_ok();
+            assert_eq!(["real", "absolute", "absolute/file"].map(attempt), [true, false, false]);
+        }
+    }
+
+    #[test]
+    fn swapping_a_folder_for_a_link_meanwhile_gains_nothing() {
+        let (_dir, volume, outside) = scene();
+        let done = AtomicBool::new(false);
+        let places: Vec<_> = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let (folder, link) = (volume.join("real"), volume.join("absolute"));
+                while !done.load(Ordering::Relaxed) {
+                    rustix::fs::renameat_with(CWD, &folder, CWD, &link, RenameFlags::EXCHANGE).unwrap();
+                }
+            });
+            let places = (0..2000).filter_map(|_| Some(place(&open(&volume, "real/new".as_ref()).ok()?))).collect();
+            done.store(true, Ordering::Relaxed);
+            places
+        });
+        assert!(places.iter().all(|place| place.starts_with(&volume)) && names(&outside).is_empty());
+    }
+}
