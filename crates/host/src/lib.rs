@@ -1,3 +1,15 @@
 //! The machine under keelet: files, mounts, cgroups, hardware, the process itself, and logind.
+//!
+//! [`logind::start`] spawns the one task here, which reports shutdowns on a channel. Each D-Bus connection has a reader
+//! of its own. [`process::keep_iptables_chains`] and [`cgroup::MemoryAlarm`] are futures for the caller to drive.
 
+mod bus;
+pub mod cgroup;
 pub mod fs;
+mod kernel;
+pub mod logind;
+pub mod machine;
+pub mod mount;
+pub mod process;
+#[cfg(test)]
+mod testing;

@@ -1,0 +1,139 @@
+//! The mounted hierarchies, and the folders that a cgroup has in them.
+
+use std::{
+    collections::BTreeSet,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use crate::{fs::failed, kernel};
+
+/// The v2 controllers that pods are limited or measured by.
+const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "pids", "io", "hugetlb"];
+
+pub(super) struct Tree {
+    host_root: PathBuf,
+    mount: PathBuf,
+    /// On v1, the folders under `mount`: `memory`, `cpu,cpuacct`, `systemd`, `unified`… On v2, one empty name.
+    hierarchies: Vec<String>,
+}
+
+impl Tree {
+    pub(super) fn find(host_root: &Path) -> io::Result<Self> {
+        let mount = host_root.join("sys/fs/cgroup");
+        let mut hierarchies = vec![String::new()];
+        if !mount.join("cgroup.controllers").exists() {
+            hierarchies = kernel::folders(&mount).map_err(|error| failed("list", &mount, error))?;
+            hierarchies.retain(|name| mount.join(name).join("cgroup.procs").exists());
+        }
+        let tree = Self { host_root: host_root.to_owned(), mount, hierarchies };
+        match ["cpu", "memory"].into_iter().find(|needed| tree.folder(needed, "/").is_none()) {
+            Some(missing) => Err(failed("use", &tree.mount, io::Error::other(format!("no {missing} controller")))),
+            None => Ok(tree),
+        }
+    }
+
+    pub(super) fn host_root(&self) -> &Path {
+        &self.host_root
+    }
+
+    pub(super) fn is_v2(&self) -> bool {
+        self.hierarchies.first().is_some_and(String::is_empty)
+    }
+
+    /// The cgroup's folder in the hierarchy that has this controller.
+    pub(super) fn folder(&self, controller: &str, path: &str) -> Option<PathBuf> {
+        let has = |name: &&String| name.is_empty() || name.split(',').any(|each| each == controller);
+        self.hierarchies.iter().find(has).map(|hierarchy| self.inside(hierarchy, path))
+    }
+
+    /// One of the cgroup's files. Its name starts with its controller's.
+    pub(super) fn file(&self, path: &str, name: &str) -> Option<PathBuf> {
+        let mut file = self.folder(name.split('.').next()?, path)?;
+        file.push(name);
+        Some(file)
+    }
+
+    /// The cgroup's folder in every hierarchy, whether it exists or not.
+    pub(super) fn folders(&self, path: &str) -> impl Iterator<Item = PathBuf> {
+        self.hierarchies.iter().map(move |hierarchy| self.inside(hierarchy, path))
+    }
+
+    /// The names of the children that these cgroups have in any hierarchy.
+    pub(super) fn children(&self, paths: &[String]) -> io::Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for folder in paths.iter().flat_map(|path| self.folders(path)) {
+            match kernel::folders(&folder) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                found => names.extend(found.map_err(|error| failed("list", &folder, error))?),
+            }
+        }
+        Ok(names)
+    }
+
+    /// Makes the cgroup in every hierarchy, ready for processes.
+    pub(super) fn create(&self, path: &str) -> io::Result<()> {
+        for hierarchy in &self.hierarchies {
+            let has = |controller| hierarchy.split(',').any(|each| each == controller);
+            let made = if self.is_v2() || has("cpuset") {
+                self.create_by_steps(hierarchy, path)
+            } else {
+                let folder = self.inside(hierarchy, path);
+                std::fs::create_dir_all(&folder).map_err(|error| failed("create", &folder, error))
+            };
+            match made {
+                // In a container, a hierarchy that pods can do without may be out of reach.
+                Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem && !self.is_v2() && !has("memory") => {}
+                made => made?,
+            }
+        }
+        Ok(())
+    }
+
+    fn create_by_steps(&self, hierarchy: &str, path: &str) -> io::Result<()> {
+        let mut parent = self.inside(hierarchy, "/");
+        for step in path.split('/').filter(|step| !step.is_empty()) {
+            let folder = parent.join(step);
+            if self.is_v2() {
+                hand_down_controllers(&parent);
+            }
+            match std::fs::create_dir(&folder) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(failed("create", &folder, error)),
+                _ if self.is_v2() => {}
+                _ => inherit_cpuset(&parent, &folder)?,
+            }
+            parent = folder;
+        }
+        Ok(())
+    }
+
+    fn inside(&self, hierarchy: &str, path: &str) -> PathBuf {
+        let mut folder = PathBuf::with_capacity(256);
+        folder.extend([self.mount.as_path(), Path::new(hierarchy), Path::new(path.trim_start_matches('/'))]);
+        folder
+    }
+}
+
+/// A controller that cannot be handed down matters only once a limit needs it, and writing that limit then fails.
+fn hand_down_controllers(parent: &Path) {
+    let control = parent.join("cgroup.subtree_control");
+    let [offered, enabled] = [&parent.join("cgroup.controllers"), &control].map(kernel::read);
+    let lists = |list: &Option<String>, name| list.iter().flat_map(|list| list.split_whitespace()).any(|it| it == name);
+    for name in CONTROLLERS.into_iter().filter(|name| lists(&offered, *name) && !lists(&enabled, *name)) {
+        if let Err(error) = kernel::write(&control, format_args!("+{name}")) {
+            tracing::debug!(%error, "a cgroup controller is not available");
+        }
+    }
+}
+
+/// On v1 a new cpuset has no CPU, and takes no process.
+fn inherit_cpuset(parent: &Path, folder: &Path) -> io::Result<()> {
+    for name in ["cpuset.cpus", "cpuset.mems"] {
+        if kernel::read(folder.join(name)).is_some_and(|own| own.trim().is_empty())
+            && let Some(inherited) = kernel::read(parent.join(name))
+        {
+            kernel::write(&folder.join(name), inherited.trim())?;
+        }
+    }
+    Ok(())
+}

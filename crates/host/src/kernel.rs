@@ -1,0 +1,64 @@
+//! The small text files of `/proc`, `/sys` and cgroupfs.
+
+use std::{
+    fmt::Display,
+    fs::{File, OpenOptions},
+    io::{self, Read, Write},
+    path::Path,
+};
+
+use crate::fs::failed;
+
+/// Unlike `read_to_string`, this does not ask for a size that these files do not have.
+pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
+    let mut file = File::open(path).ok()?;
+    let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
+    loop {
+        match file.read(&mut buffer).ok()? {
+            0 => break,
+            count => bytes.extend_from_slice(buffer.get(..count)?),
+        }
+    }
+    Some(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+}
+
+pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
+    read(path)?.trim().parse().ok()
+}
+
+/// The kernel takes a value in one write, and the file is never created.
+pub(crate) fn write(path: &Path, value: impl Display) -> io::Result<()> {
+    let value = value.to_string();
+    let written = OpenOptions::new().write(true).truncate(true).open(path);
+    written
+        .and_then(|mut file| file.write_all(value.as_bytes()))
+        .map_err(|error| failed(&format!("write {value:?} to"), path, error))
+}
+
+/// The number on the line that starts with the word `key`.
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
+    let rest = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix([' ', '\t']))?;
+    rest.split_ascii_whitespace().next()?.parse().ok()
+}
+
+/// A [`field`] in kB, as bytes.
+pub(crate) fn kibibytes(text: &str, key: &str) -> Option<u64> {
+    field(text, key).map(|amount| amount.saturating_mul(1024))
+}
+
+/// The names of the folders in `path`, without links to folders.
+pub(crate) fn folders(path: &Path) -> io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in path.read_dir()? {
+        let entry = entry?;
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            names.extend(entry.file_name().into_string());
+        }
+    }
+    Ok(names)
+}
+
+/// Clock ticks, as `/proc` counts CPU time.
+pub(crate) fn ticks_to_nanos(ticks: u64) -> u64 {
+    ticks.saturating_mul(1_000_000_000 / rustix::param::clock_ticks_per_second().max(1))
+}
