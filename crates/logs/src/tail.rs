@@ -7,7 +7,10 @@ use std::{
     path::Path,
 };
 
-use crate::record::{MAX_RECORD, Record};
+use crate::{
+    files,
+    record::{MAX_RECORD, Record},
+};
 
 const BLOCK: u64 = 16 << 10;
 const MESSAGE_LINES: u64 = 80;
@@ -15,7 +18,7 @@ const MESSAGE_BYTES: usize = 2048;
 
 /// The termination message under `FallbackToLogsOnError`: the last 80 lines, cut to their last 2,048 bytes. Blocks.
 pub fn tail_for_message(path: &Path) -> io::Result<String> {
-    let mut file = File::open(path)?;
+    let mut file = files::open_newest(path)?;
     file.seek(SeekFrom::Start(start_of_last_lines(&file, MESSAGE_LINES)?))?;
     let mut reader = BufReader::new(file);
     let (mut line, mut message) = (Vec::new(), Vec::new());

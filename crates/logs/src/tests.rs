@@ -1,0 +1,239 @@
+//! Reading and rotating real files, with a stand-in for the runtime that writes them.
+
+use std::{
+    fs::{self, File},
+    io::{Read, Write},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use keelet_model::{ContainerId, Failure};
+use parking_lot::Mutex;
+use proptest::{prelude::*, test_runner::RngSeed};
+use tempfile::TempDir;
+use tokio::{sync::oneshot, time::timeout};
+
+use crate::{files::LogFiles, record::MAX_RECORD, render::Renderer, *};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const SAMPLE: &str = "2025-01-01T00:00:01Z stdout F one\n\
+    damaged\n\
+    2025-01-01T00:00:02.5Z stderr P t\n\
+    2025-01-01T00:00:02.6Z stderr F wo\n\
+    {\"log\":\"three\\n\",\"stream\":\"stdout\",\"time\":\"2025-01-01T01:00:03+01:00\"}\n";
+
+struct Runtime {
+    folder: TempDir,
+    file: Mutex<File>,
+    reopens: AtomicUsize,
+    refusals: AtomicUsize,
+}
+
+impl Runtime {
+    fn new() -> Arc<Self> {
+        let folder = TempDir::new().unwrap();
+        let file = Mutex::new(append_to(&folder.path().join("0.log")));
+        Arc::new(Self { folder, file, reopens: 0.into(), refusals: 0.into() })
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.path().join("0.log")
+    }
+
+    fn say(&self, text: &str) {
+        self.file.lock().write_all(format!("2025-01-01T00:00:00Z stdout F {text}\n").as_bytes()).unwrap();
+    }
+
+    fn reopen(&self) -> Result<(), Failure> {
+        if self.refusals.load(SeqCst) > 0 {
+            self.refusals.fetch_sub(1, SeqCst);
+            return Err(Failure::failed("refused"));
+        }
+        *self.file.lock() = append_to(&self.path());
+        self.reopens.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    fn rotator(self: &Arc<Self>, max_size: u64) -> Rotator {
+        let settings =
+            RotationSettings { max_size, max_files: 3, max_workers: 1, monitor_interval: Duration::from_millis(50) };
+        let runtime = self.clone();
+        let rotator = Rotator::new(settings, Box::new(move |_| std::future::ready(runtime.reopen()).boxed()));
+        rotator.watch(ContainerId::new("c"), self.path());
+        rotator
+    }
+
+    fn files(&self) -> Vec<PathBuf> {
+        let mut files: Vec<_> = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        files.sort();
+        files
+    }
+}
+
+fn append_to(path: &Path) -> File {
+    File::options().create(true).append(true).open(path).unwrap()
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    let poll = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    timeout(PATIENCE, poll).await.unwrap();
+}
+
+async fn text(stream: LogStream) -> String {
+    let chunks: Vec<_> = timeout(PATIENCE, stream.try_collect()).await.unwrap().unwrap();
+    String::from_utf8(chunks.concat()).unwrap()
+}
+
+async fn shown(content: &str, options: Options) -> String {
+    let runtime = Runtime::new();
+    fs::write(runtime.path(), content).unwrap();
+    text(read(runtime.path(), options).await.unwrap()).await
+}
+
+async fn followed(runtime: &Runtime) -> (LogStream, oneshot::Sender<()>) {
+    let (running, stopped) = oneshot::channel();
+    (follow(runtime.path(), Options::default(), stopped.map(drop)).await.unwrap(), running)
+}
+
+#[tokio::test]
+async fn options_cut_the_log() {
+    let all = Options::default;
+    for (options, expected) in [
+        (all(), "one\ntwo\nthree\n"),
+        (Options { tail_lines: Some(0), ..all() }, ""),
+        (Options { tail_lines: Some(2), ..all() }, "two\nthree\n"),
+        (Options { tail_lines: Some(99), limit_bytes: Some(6), ..all() }, "one\ntw"),
+        (Options { since: "2025-01-01T00:00:03Z".parse().ok(), ..all() }, "three\n"),
+        (Options { only: Some(Output::Stderr), ..all() }, "two\n"),
+        (
+            Options { tail_lines: Some(2), timestamps: true, ..all() },
+            "2025-01-01T00:00:02.500000000Z two\n2025-01-01T00:00:03.000000000Z three\n",
+        ),
+    ] {
+        assert_eq!(shown(SAMPLE, options.clone()).await, expected, "{options:?}");
+    }
+}
+
+#[tokio::test]
+async fn huge_and_unfinished_records_are_kept_and_huge_junk_is_not() {
+    let huge = "x".repeat(3 * MAX_RECORD);
+    let content = format!("{huge}\n2025-01-01T00:00:01Z stdout F {huge}\n2025-01-01T00:00:01Z stdout P cut");
+    assert!(shown(&content, Options::default()).await == format!("{huge}\ncut"));
+}
+
+#[test]
+fn termination_message_is_the_end_of_the_log_even_half_rotated() {
+    let runtime = Runtime::new();
+    (0..100).for_each(|number| runtime.say(&number.to_string()));
+    LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    assert_eq!(tail_for_message(&runtime.path()).unwrap(), (20..100).map(|n| format!("{n}\n")).collect::<String>());
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn output_does_not_depend_on_how_the_file_is_read(junk: Vec<u8>, size in 1..80_usize) {
+        let content = [SAMPLE.as_bytes(), &junk, b"\n", SAMPLE.as_bytes()].concat();
+        let mut renderer = Renderer::new(Options::default());
+        let output: Vec<u8> = content.chunks(size).flat_map(|piece| renderer.feed(piece)).collect();
+        prop_assert_eq!(output, b"one\ntwo\nthree\n".repeat(2));
+    }
+}
+
+#[tokio::test]
+async fn busy_log_is_followed_across_rotations_by_a_prompt_and_a_stalled_reader() {
+    let runtime = Runtime::new();
+    let _rotator = runtime.rotator(20_000);
+    let ((prompt, running), (stalled, also_running)) = (followed(&runtime).await, followed(&runtime).await);
+    let prompt = tokio::spawn(text(prompt));
+    let writer = runtime.clone();
+    let expected = blocking(move || {
+        let lines = (0..).take_while(|_| writer.reopens.load(SeqCst) < 12).map(|number: u64| {
+            writer.say(&number.to_string());
+            format!("{number}\n")
+        });
+        Ok(lines.collect::<String>())
+    });
+    let expected = timeout(PATIENCE, expected).await.unwrap().unwrap();
+    drop((running, also_running));
+    assert!(prompt.await.unwrap() == expected);
+    assert!(text(stalled).await == expected);
+    until(|| runtime.files().len() == 3).await;
+}
+
+#[tokio::test]
+async fn follower_waits_for_late_writes_to_the_old_file() {
+    let runtime = Runtime::new();
+    let (mut stream, running) = followed(&runtime).await;
+    LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    fs::write(runtime.path(), "2025-01-01T00:00:01Z stdout F new\n").unwrap();
+    for line in ["late", "later"] {
+        runtime.say(line);
+        assert_eq!(stream.next().await.unwrap().unwrap(), format!("{line}\n"));
+    }
+    runtime.reopen().unwrap();
+    assert_eq!(stream.next().await.unwrap().unwrap(), "new\n");
+    drop(running);
+    assert_eq!(text(stream).await, "");
+}
+
+#[tokio::test]
+async fn rotation_keeps_the_newest_files_and_compresses_the_older() {
+    let runtime = Runtime::new();
+    let _rotator = runtime.rotator(10);
+    for round in 1..=4 {
+        runtime.say(&format!("round {round}"));
+        until(|| runtime.reopens.load(SeqCst) == round).await;
+        let compressed = |files: &[PathBuf]| files.len() == 3 && files[1].extension().unwrap() == "gz";
+        until(|| round == 1 || compressed(&runtime.files())).await;
+    }
+    let (files, mut older) = (runtime.files(), String::new());
+    flate2::read::GzDecoder::new(File::open(&files[1]).unwrap()).read_to_string(&mut older).unwrap();
+    assert!(older.ends_with("round 3\n"));
+    assert!(fs::read_to_string(&files[2]).unwrap().ends_with("round 4\n"));
+    assert_eq!(files[2].file_name().unwrap().len(), "0.log.20250101-000000".len());
+}
+
+#[tokio::test]
+async fn rotation_cut_short_by_a_crash_is_finished() {
+    let runtime = Runtime::new();
+    for name in ["0.log.20200101-000000", "0.log.20200101-000000.tmp"] {
+        fs::write(runtime.folder.path().join(name), "old").unwrap();
+    }
+    let rotated = LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    let _rotator = runtime.rotator(1000);
+    let expected = [runtime.path(), runtime.folder.path().join("0.log.20200101-000000.gz"), rotated];
+    until(|| runtime.files() == expected).await;
+}
+
+#[tokio::test]
+async fn failed_reopen_puts_the_file_back_and_is_tried_again() {
+    let runtime = Runtime::new();
+    runtime.refusals.store(usize::MAX, SeqCst);
+    runtime.say("kept");
+    let _rotator = runtime.rotator(10);
+    until(|| runtime.refusals.load(SeqCst) < usize::MAX && runtime.files() == [runtime.path()]).await;
+    runtime.refusals.store(0, SeqCst);
+    until(|| runtime.reopens.load(SeqCst) == 1).await;
+    assert!(fs::read_to_string(&runtime.files()[1]).unwrap().ends_with("kept\n"));
+}
+
+#[tokio::test]
+async fn forgetting_a_container_ends_its_task() {
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let runtime = Runtime::new();
+    let rotator = runtime.rotator(10);
+    assert_eq!(tasks(), 2);
+    rotator.forget(&ContainerId::new("c"));
+    until(|| tasks() == 1).await;
+}
