@@ -1,1 +1,112 @@
+//! Runs one probe or one lifecycle hook, and says how it went. Schedules and thresholds are the core's.
+//!
+//! There are no channels and no lasting tasks. An HTTP/2 exchange has helper tasks, which end with it.
 
+#![forbid(unsafe_code)]
+
+mod exec;
+pub mod fetch;
+mod grpc;
+mod socket;
+mod tls;
+mod url;
+mod web;
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+pub use exec::{Exec, ExecOutcome};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult};
+
+/// How much of an application's answer is kept.
+const OUTPUT_LIMIT: usize = 10 << 10;
+
+/// The running container that a probe or hook is about.
+#[derive(Clone, Copy)]
+pub struct Target<'a> {
+    pub container: &'a api::Container,
+    pub id: &'a ContainerId,
+    pub pod_ip: Option<IpAddr>,
+}
+
+#[derive(Clone)]
+pub struct Prober {
+    exec: Arc<dyn Exec>,
+}
+
+impl Prober {
+    pub fn new(exec: Arc<dyn Exec>) -> Self {
+        Self { exec }
+    }
+
+    /// Takes at most the probe's timeout, except that an exec probe relies on [`Exec`] to enforce it.
+    pub async fn probe(&self, probe: &api::Probe, target: Target<'_>) -> Result<ProbeResult, Failure> {
+        let timeout = Duration::from_secs(probe.timeout_seconds.unwrap_or(1).max(1).unsigned_abs().into());
+        if let Some(action) = &probe.exec {
+            exec::probe(&*self.exec, action, target, timeout).await
+        } else if let Some(action) = &probe.http_get {
+            web::probe(action, target, timeout).await
+        } else if let Some(action) = &probe.tcp_socket {
+            Ok(socket::probe(&target.address(action.host.as_deref(), &action.port)?, timeout).await)
+        } else if let Some(action) = &probe.grpc {
+            let address = target.address(None, &IntOrString::Int(action.port))?;
+            Ok(grpc::probe(&address, action.service.as_deref().unwrap_or_default(), timeout).await)
+        } else {
+            Err(Failure::failed(format_args!("missing probe handler for container {:?}", target.container.name)))
+        }
+    }
+
+    /// Has no deadline of its own. The message can hold the hook's output, so it does not belong in an event.
+    pub async fn hook(&self, handler: &api::LifecycleHandler, target: Target<'_>) -> Result<(), Failure> {
+        if let Some(action) = &handler.exec {
+            exec::hook(&*self.exec, action, target).await
+        } else if let Some(action) = &handler.http_get {
+            web::hook(action, target).await.map_err(|failure| {
+                let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
+                failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
+            })
+        } else if let Some(action) = &handler.sleep {
+            tokio::time::sleep(Duration::from_secs(action.seconds.max(0).unsigned_abs())).await;
+            Ok(())
+        } else {
+            Err(Failure::failed("Cannot run handler: invalid handler: a hook takes exec, httpGet or sleep"))
+        }
+    }
+}
+
+impl Target<'_> {
+    fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<socket::Address, Failure> {
+        let host = match (host.filter(|host| !host.is_empty()), self.pod_ip) {
+            (Some(host), _) => host.to_owned(),
+            (None, Some(ip)) => ip.to_string(),
+            (None, None) => return Err(Failure::failed("the pod has no IP address")),
+        };
+        let number = match port {
+            IntOrString::Int(number) => *number,
+            IntOrString::String(name) => items(&self.container.ports)
+                .iter()
+                .find(|port| port.name.as_ref() == Some(name))
+                .map(|port| port.container_port)
+                .or_else(|| name.parse().ok())
+                .ok_or_else(|| Failure::failed(format_args!("the container has no port named {name:?}")))?,
+        };
+        match u16::try_from(number) {
+            Ok(port @ 1..) => Ok(socket::Address { host, port }),
+            _ => Err(Failure::failed(format_args!("invalid port number: {number}"))),
+        }
+    }
+}
+
+/// A `User-Agent` such as `kube-probe/1.34`.
+fn user_agent(role: &str) -> String {
+    let mut version = keelet_model::KUBERNETES_VERSION.trim_start_matches('v').split('.');
+    format!("kube-{role}/{}.{}", version.next().unwrap_or_default(), version.next().unwrap_or_default())
+}
+
+/// The part of an application's answer that is kept, as text.
+fn excerpt(output: &[u8]) -> String {
+    String::from_utf8_lossy(output.get(..OUTPUT_LIMIT).unwrap_or(output)).into_owned()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,83 @@
+//! Probes and hooks that run a command in the container.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult, text};
+
+use crate::{Target, excerpt};
+
+/// The runtime's `ExecSync`.
+#[async_trait]
+pub trait Exec: Send + Sync {
+    /// An error means that the runtime could not run the command, which says nothing about the application.
+    async fn exec(
+        &self,
+        id: &ContainerId,
+        command: Vec<String>,
+        timeout: Option<Duration>,
+    ) -> Result<ExecOutcome, Failure>;
+}
+
+pub enum ExecOutcome {
+    /// `output` is standard output followed by standard error.
+    Exited {
+        code: i32,
+        output: Vec<u8>,
+    },
+    TimedOut,
+}
+
+pub(crate) async fn probe(
+    runtime: &dyn Exec,
+    action: &api::ExecAction,
+    target: Target<'_>,
+    timeout: Duration,
+) -> Result<ProbeResult, Failure> {
+    let command = || items(&action.command).iter().map(|word| expand(word, target.container)).collect::<Vec<_>>();
+    Ok(match runtime.exec(target.id, command(), Some(timeout)).await? {
+        ExecOutcome::Exited { code: 0, .. } => ProbeResult::Passed,
+        ExecOutcome::Exited { output, .. } => ProbeResult::Failed(excerpt(&output)),
+        ExecOutcome::TimedOut => ProbeResult::Failed(format!(
+            "command timed out: {} timed out after {}",
+            text::quote(&command().join(" ")),
+            text::duration(timeout)
+        )),
+    })
+}
+
+pub(crate) async fn hook(runtime: &dyn Exec, action: &api::ExecAction, target: Target<'_>) -> Result<(), Failure> {
+    let command = items(&action.command);
+    let line = command.join(" ");
+    let failure = match runtime.exec(target.id, command.to_vec(), None).await {
+        Ok(ExecOutcome::Exited { code: 0, .. }) => return Ok(()),
+        Ok(ExecOutcome::Exited { code, output }) => Failure::failed(format_args!(
+            "command '{line}' exited with {code}, message: {}",
+            text::quote(&excerpt(&output))
+        )),
+        Ok(ExecOutcome::TimedOut) => Failure::unknown("command timed out"),
+        Err(failure) => failure,
+    };
+    let name = &target.container.name;
+    Err(failure.context(format_args!("Exec lifecycle hook ([{line}]) for Container {name:?} failed - error")))
+}
+
+/// Replaces `$(NAME)` by the variable's literal value, which is empty for one with `valueFrom`, and `$$` by `$`.
+fn expand(mut word: &str, container: &api::Container) -> String {
+    let variable = |name: &str| items(&container.env).iter().rfind(|variable| variable.name == name);
+    let mut expanded = String::with_capacity(word.len());
+    while let Some((before, after)) = word.split_once('$') {
+        expanded.push_str(before);
+        if let Some((name, rest)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
+            match variable(name) {
+                Some(variable) => expanded.push_str(variable.value.as_deref().unwrap_or_default()),
+                None => expanded.extend(["$(", name, ")"]),
+            }
+            word = rest;
+        } else {
+            expanded.push('$');
+            word = after.strip_prefix('$').unwrap_or(after);
+        }
+    }
+    expanded + word
+}
