@@ -1,0 +1,168 @@
+//! From the bytes of a manifest to pods that are ready to run on this node.
+
+use keelet_model::{Pod, Source, Timestamp, annotation, api};
+use keelet_yaml::Outline;
+use serde_json::Value;
+
+use crate::{
+    Problem, Settings,
+    conform::{Conformer, canonicalize},
+    field::{Field, child_path},
+    problem::Findings,
+    references, uid, validate,
+};
+
+/// A pod's objects take far more memory than their text.
+const MOST_PODS: usize = 1000;
+const MOST_ITEMS: usize = 10_000;
+const LONGEST_NAME: usize = 253;
+
+#[derive(Clone)]
+pub(crate) struct StaticPod {
+    pub pod: Pod,
+    /// Of the manifest's meaning. It is the UID, unless the manifest sets one.
+    hash: String,
+}
+
+pub(crate) struct Decoder<'a> {
+    pub settings: &'a Settings,
+    pub source: Source,
+    /// The file or the URL, as messages name it.
+    pub origin: &'a str,
+    /// A pod whose meaning has not changed is taken from here.
+    pub earlier: &'a [StaticPod],
+}
+
+impl Decoder<'_> {
+    /// One error refuses the whole document.
+    pub(crate) fn decode(&self, bytes: &[u8]) -> (Option<Vec<StaticPod>>, Vec<Problem>) {
+        let document = match keelet_yaml::parse(bytes) {
+            Ok(document) => document,
+            Err(error) => {
+                return (None, vec![Problem { line: error.line(), ..Problem::error(self.origin, error.cause()) }]);
+            }
+        };
+        let (outline, mut findings) = (Outline::of(bytes), Findings::default());
+        outline.repeated().iter().for_each(|path| findings.warning(path, "is written twice: the last one counts"));
+        let spellings = bytes.trim_ascii_start().starts_with(b"{").then_some(&outline);
+        let pods = (self.split(document, &mut findings).into_iter())
+            .map(|(path, pod)| self.pod(pod, &path, spellings, &mut findings))
+            .collect::<Option<_>>()
+            .filter(|_| !findings.has_errors());
+        (pods, findings.locate(self.origin, &outline).collect())
+    }
+
+    /// Each pod with its path. As for the kubelet, only a URL may serve a list.
+    fn split(&self, mut document: Value, findings: &mut Findings) -> Vec<(String, Value)> {
+        let lists = self.source == Source::Http;
+        match (document["apiVersion"].as_str(), document["kind"].as_str()) {
+            _ if document.is_null() => findings.error("", "is empty"),
+            _ if !document.is_object() => {
+                findings.error("", "is not a manifest: it must be a map with apiVersion and kind")
+            }
+            (Some("v1"), Some("Pod")) => return vec![(String::new(), document)],
+            (Some("v1"), Some("PodList")) if lists => match document["items"].take() {
+                Value::Null => {}
+                Value::Array(pods) if pods.len() <= MOST_PODS => {
+                    return pods.into_iter().enumerate().map(|(index, pod)| (format!("items[{index}]"), pod)).collect();
+                }
+                _ => findings.error("items", format_args!("must be a list of at most {MOST_PODS} pods")),
+            },
+            (_, Some("Pod")) => findings.error("apiVersion", "must be v1"),
+            _ if lists => findings.error("kind", "must be Pod or PodList, with apiVersion v1"),
+            _ => findings.error("kind", "must be Pod: a file holds one pod"),
+        }
+        Vec::new()
+    }
+
+    fn pod(
+        &self,
+        mut pod: Value,
+        path: &str,
+        spellings: Option<&Outline>,
+        findings: &mut Findings,
+    ) -> Option<StaticPod> {
+        if list_items(&pod) > MOST_ITEMS {
+            findings.error(path, format_args!("is too large: a pod's lists may hold {MOST_ITEMS} items in all"));
+            return None;
+        }
+        let [.., status] = ["apiVersion", "kind", "status"].map(|name| pod.as_object_mut()?.remove(name));
+        let mut pod = Conformer { findings, spellings }.fit(pod, "Pod", path);
+        if findings.has_errors() {
+            return None;
+        }
+        let root = Field { value: &pod, path: path.to_owned() };
+        validate::pod(&root, findings);
+        references::refuse(&root.get("spec"), self.settings.allow_api_references, findings);
+        let name = root.get("metadata").get("name");
+        if name.text().len() + 1 + self.settings.node_name.len() > LONGEST_NAME {
+            findings.error(&name.path, format_args!("with the node's name, is longer than {LONGEST_NAME} characters"));
+        }
+        if findings.has_errors() {
+            return None;
+        }
+        let exported = status.is_some_and(|status| status.as_object().is_some_and(|status| !status.is_empty()))
+            || !root.find("metadata.creationTimestamp|deletionTimestamp|managedFields").is_empty();
+        if exported && root.find("metadata.uid").is_empty() {
+            let cause = "is not set, and with a status, timestamp or managedFields the kubelet would compute another";
+            findings.warning(&child_path(path, "metadata.uid"), cause);
+        }
+
+        let hash = match self.source {
+            Source::Http => uid::of_url(&pod, &self.settings.url),
+            _ => uid::of_file(&pod, &self.settings.node_name, self.origin),
+        };
+        if let Some(unchanged) = self.earlier.iter().find(|earlier| earlier.hash == hash) {
+            return Some(unchanged.clone());
+        }
+        canonicalize(&mut pod, "Pod");
+        let pod = self.bind(&pod, &hash).map_err(|cause| findings.error(path, cause)).ok()?;
+        Some(StaticPod { pod, hash })
+    }
+
+    /// Adds what ties the pod to this node and to its source.
+    fn bind(&self, pod: &Value, hash: &str) -> Result<Pod, Box<dyn std::error::Error>> {
+        let mut pod: api::Pod = serde_json::from_slice(&serde_json::to_vec(pod)?)?;
+        let (meta, spec, node) = (&mut pod.metadata, pod.spec.get_or_insert_default(), &self.settings.node_name);
+        let uid = meta.uid.get_or_insert_with(|| hash.to_owned()).clone();
+        meta.name = meta.name.take().map(|name| format!("{name}-{}", node.to_lowercase()));
+        meta.namespace.get_or_insert_with(|| "default".to_owned());
+        let notes = [
+            (annotation::HASH, uid),
+            (annotation::SOURCE, self.source.as_str().to_owned()),
+            (annotation::SEEN, format!("{:.9}", Timestamp::now())),
+        ];
+        meta.annotations.get_or_insert_default().extend(notes.map(|(key, value)| (key.to_owned(), value)));
+        spec.node_name = Some(node.clone());
+        if self.source == Source::File {
+            tolerate_no_execute(spec.tolerations.get_or_insert_default());
+        }
+        Ok(Pod::new(pod)?)
+    }
+}
+
+fn tolerate_no_execute(tolerations: &mut Vec<api::Toleration>) {
+    let forever =
+        api::Toleration { operator: Some("Exists".into()), effect: Some("NoExecute".into()), ..Default::default() };
+    for toleration in tolerations.iter_mut() {
+        if forever == (api::Toleration { toleration_seconds: None, ..toleration.clone() }) {
+            toleration.toleration_seconds = None;
+        }
+    }
+    if !tolerations.contains(&forever) {
+        tolerations.push(forever);
+    }
+}
+
+fn list_items(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.len() + items.iter().map(list_items).sum::<usize>(),
+        Value::Object(members) => members.values().map(list_items).sum(),
+        _ => 0,
+    }
+}
+
+/// Whether only one of the two can run.
+pub(crate) fn clash(one: &Pod, other: &Pod) -> bool {
+    one.full_name() == other.full_name() || one.uid() == other.uid()
+}

@@ -1,0 +1,19 @@
+mod decoding;
+mod watching;
+
+use super::*;
+
+const PLAIN: &str = "\
+apiVersion: v1
+kind: Pod
+metadata:
+  name: web
+spec:
+  containers:
+  - name: main
+    image: app:1
+";
+
+fn settings() -> Settings {
+    Settings { node_name: "node1".into(), ..Settings::default() }
+}

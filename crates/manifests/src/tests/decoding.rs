@@ -1,0 +1,149 @@
+use std::{fs, path::Path};
+
+use keelet_model::{annotation, items};
+use proptest::{prelude::*, test_runner::RngSeed};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::decode::Decoder;
+
+fn decode_as(settings: &Settings, source: Source, origin: &str, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
+    let (pods, problems) = Decoder { settings, source, origin, earlier: &[] }.decode(bytes);
+    (pods.into_iter().flatten().map(|each| each.pod).collect(), problems.iter().map(Problem::to_string).collect())
+}
+
+fn decode(bytes: impl AsRef<[u8]>) -> (Vec<Pod>, Vec<String>) {
+    decode_as(&settings(), Source::File, "web.yaml", bytes.as_ref())
+}
+
+fn testdata(name: &str) -> String {
+    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata").join(name)).unwrap()
+}
+
+/// `uids.txt` lists what kubelet 1.34.3 computed on `node1`.
+#[test]
+fn uids_are_the_kubelets() {
+    let recorded = testdata("uids.txt");
+    let line = |name: &str| {
+        let origin = format!("/etc/kubernetes/manifests/{name}");
+        let (pods, problems) = decode_as(&settings(), Source::File, &origin, testdata(name).as_bytes());
+        assert_eq!(problems, [""; 0]);
+        format!("{} {name}\n", pods[0].uid())
+    };
+    assert_eq!(recorded.lines().map(|each| line(each.split_once(' ').unwrap().1)).collect::<String>(), recorded);
+}
+
+#[test]
+fn url_serves_a_list_whose_uids_are_the_kubelets() {
+    let pod = |name| json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a:1"}]}});
+    let list = json!({"apiVersion": "v1", "kind": "PodList", "items": [pod("a"), pod("b")]}).to_string();
+    let settings = Settings { url: "http://127.0.0.1:8123/pods".into(), ..settings() };
+    let (pods, _) = decode_as(&settings, Source::Http, "url", list.as_bytes());
+    let uids: Vec<_> = pods.iter().map(|pod| pod.uid().as_str()).collect();
+    assert_eq!(uids, ["5c726478db92c7edac0669bfac8311cc", "e589153b97609cd615da801aee375337"]);
+    assert!(pods[0].source() == Source::Http && pods[0].spec().tolerations.is_none());
+    assert_eq!(decode(list).1, ["web.yaml: line 1: kind: must be Pod: a file holds one pod"]);
+}
+
+#[test]
+fn pod_is_bound_to_the_node_with_canonical_quantities() {
+    let pod = decode(format!("{PLAIN}    resources: {{limits: {{cpu: 0.0005, memory: 1e8}}}}")).0.remove(0);
+    assert_eq!(pod.full_name().to_string(), "default/web-node1");
+    assert_eq!((pod.source(), pod.annotation(annotation::HASH)), (Source::File, Some(pod.uid().as_str())));
+    assert!(pod.annotation(annotation::SEEN).unwrap().parse::<keelet_model::Timestamp>().is_ok());
+    let spec = serde_json::to_value(pod.spec()).unwrap();
+    assert_eq!(spec["nodeName"], "node1");
+    assert_eq!(spec["tolerations"], json!([{"operator": "Exists", "effect": "NoExecute"}]));
+    assert_eq!(spec["containers"][0]["resources"]["requests"], json!({"cpu": "1m", "memory": "100M"}));
+
+    let rich = decode(testdata("rich.yaml").replace("name: rich", "name: rich\n  uid: mine")).0.remove(0);
+    let limits: Vec<_> = items(&rich.spec().tolerations).iter().map(|each| each.toleration_seconds).collect();
+    assert_eq!((rich.uid().as_str(), limits), ("mine", vec![None, None]));
+}
+
+#[test]
+fn spelling_does_not_change_the_pod() {
+    let uid = decode(PLAIN).0[0].uid().clone();
+    for saved in [
+        PLAIN.replace('\n', "\r\n").into_bytes(),
+        format!("\u{feff}# généré\n---\n{PLAIN}---\n").into_bytes(),
+        format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        serde_json::to_vec_pretty(&keelet_yaml::parse(PLAIN.as_bytes()).unwrap()).unwrap(),
+        format!("{PLAIN}    env:\n    resources: {{}}\n    tty: no\n  restartPolicy: Always\nstatus: {{}}")
+            .into_bytes(),
+    ] {
+        let (pods, problems) = decode(saved);
+        assert_eq!((pods[0].uid(), problems), (&uid, vec![]));
+    }
+}
+
+#[test]
+fn unknown_field_is_named_and_cannot_forge_a_log_line() {
+    let (pods, problems) = decode(format!("{PLAIN}    \"Image\\n\": x"));
+    assert_eq!(pods[0].uid(), decode(PLAIN).0[0].uid());
+    assert_eq!(problems, [r"web.yaml: line 9: spec.containers[0].Image\n: unknown field, ignored"]);
+}
+
+#[test]
+fn errors_name_the_line_the_field_and_the_cause() {
+    for (added, expected) in [
+        ("  hostNetwork: [1]", "spec.hostNetwork: must be true or false"),
+        ("  restartPolicy: always", r#"spec.restartPolicy: "always" is not one of Always, OnFailure, Never"#),
+        ("  - {name: main, image: x}", r#"spec.containers[1].name: "main" is used twice"#),
+        ("  - {name: second}", "spec.containers[1].image: is required"),
+        ("    env: [{name: A, value: 1234}]", "spec.containers[0].env[0].value: must be a string: put it in quotes"),
+        ("    ports: [{containerPort: 70000}]", "spec.containers[0].ports[0].containerPort: 70000 is not between"),
+        ("    volumeMounts: [{name: v, mountPath: /v}]", "spec.containers[0].volumeMounts[0].name: there is no volume"),
+        ("    livenessProbe: {}", "spec.containers[0].livenessProbe: must have exactly one of exec"),
+        ("    resources: {limits: {cpu: 1x}}", r#"spec.containers[0].resources.limits.cpu: "1x" is not a quantity"#),
+        (
+            "    resources: {limits: {cpu: 1}, requests: {cpu: 2}}",
+            "spec.containers[0].resources.requests.cpu: must not",
+        ),
+        ("  volumes: [{name: v, hostPath: {path: /a/../b}}]", r#"spec.volumes[0].hostPath.path: "/a/../b" is not"#),
+        ("  volumes: [{name: v, configMap: {name: c}}]", "spec.volumes[0].configMap: static pods may not reference"),
+        ("  serviceAccount: robot", "static pods may not reference serviceaccounts"),
+        ("\thostPID: true", "invalid syntax"),
+    ] {
+        let (pods, problems) = decode(format!("{PLAIN}{added}\n"));
+        assert!(pods.is_empty() && problems[0].contains(expected), "{added}: {problems:?}");
+        assert!(problems[0].starts_with("web.yaml: line "), "{problems:?}");
+    }
+    let (_, problems) = decode(PLAIN.replace("web", "Not_A_Name"));
+    assert!(problems[0].starts_with("web.yaml: line 4: metadata.name: "), "{problems:?}");
+    assert!(decode(format!("{PLAIN}    args: [{}]", "a,".repeat(10_001))).1[0].contains("too large"));
+}
+
+#[test]
+fn feature_gate_lets_references_through() {
+    let lenient = Settings { allow_api_references: true, ..settings() };
+    let text = format!("{PLAIN}  imagePullSecrets: [{{name: s}}]");
+    assert_eq!((decode(&text).0.len(), decode_as(&lenient, Source::File, "f", text.as_bytes()).0.len()), (0, 1));
+}
+
+fn pointers(value: &Value, here: String, all: &mut Vec<String>) {
+    value.as_object().into_iter().flatten().for_each(|(key, inner)| pointers(inner, format!("{here}/{key}"), all));
+    (value.as_array().into_iter().flatten().enumerate())
+        .for_each(|(at, inner)| pointers(inner, format!("{here}/{at}"), all));
+    all.push(here);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+
+    #[test]
+    fn any_value_anywhere_gives_a_pod_or_a_problem(place: prop::sample::Index, choice: prop::sample::Index) {
+        let values = json!([null, "", "..", -1, 1e300, u64::MAX, true, [], [null], {}, {"a": null}]);
+        let (mut pod, mut all) = (keelet_yaml::parse(testdata("rich.yaml").as_bytes()).unwrap(), Vec::new());
+        pointers(&pod, String::new(), &mut all);
+        *pod.pointer_mut(place.get::<String>(&all)).unwrap() = choice.get(values.as_array().unwrap()).clone();
+        let (pods, problems) = decode(pod.to_string());
+        prop_assert!(!pods.is_empty() || !problems.is_empty());
+    }
+
+    #[test]
+    fn any_quantity_gives_a_pod(text in r"[0-9]{1,45}(\.[0-9]{0,45})?([numkMGTPE]|[KMGTPE]i|e-?[0-9]{1,9})?") {
+        let (pods, problems) = decode(format!("{PLAIN}    resources: {{limits: {{memory: '{text}'}}}}"));
+        prop_assert_eq!((pods.len(), problems), (1, vec![]));
+    }
+}

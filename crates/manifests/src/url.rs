@@ -1,0 +1,124 @@
+//! The pods of `staticPodURL`.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use http::StatusCode;
+use keelet_model::{Pod, Source};
+use keelet_probes::fetch::{self, Get, Url};
+use md5::{Digest, Md5};
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+use tokio::{sync::mpsc, time::Instant};
+
+use crate::{
+    Problem, Publisher, SHORTEST_PERIOD, Settings, Update,
+    decode::{Decoder, StaticPod, clash},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// Where distributions keep their trusted certificates.
+const BUNDLES: [&str; 5] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// Polls `settings.url`. Sends nothing until the URL has given a valid answer.
+pub async fn watch_url(settings: Settings, channel: mpsc::Sender<Update>) {
+    let url: Url = match settings.url.parse() {
+        Ok(url) => url,
+        Err(cause) => return tracing::error!("static pods: staticPodURL: {cause}"),
+    };
+    // A query can hold a token.
+    let origin: Arc<str> = url.to_string().split('?').next().unwrap_or_default().into();
+    let settings = Arc::new(settings);
+    let roots = Arc::new(tokio::task::spawn_blocking(system_roots).await.unwrap_or_else(|_| RootCertStore::empty()));
+    let mut publisher = Publisher::new(Source::Http, channel);
+    let (mut current, mut digest) = (Arc::<[StaticPod]>::default(), None);
+    loop {
+        match download(&settings, &url, &roots).await {
+            Ok(body) if digest == Some(Md5::digest(&body)) => {}
+            Ok(body) => {
+                digest = Some(Md5::digest(&body));
+                let (settings, name, earlier) = (settings.clone(), origin.clone(), current.clone());
+                let decoding = tokio::task::spawn_blocking(move || decode(&settings, &name, &earlier, &body));
+                let (decoded, mut problems) =
+                    decoding.await.unwrap_or_else(|error| (None, vec![Problem::error(&origin, error)]));
+                let pods = decoded.map(|decoded| {
+                    current = decoded.into();
+                    distinct(&current, &origin, &mut problems)
+                });
+                publisher.publish(pods, problems).await;
+            }
+            Err(cause) => {
+                digest = None;
+                publisher.publish(None, vec![Problem::error(&origin, cause)]).await;
+            }
+        }
+        let period = settings.http_check_frequency.max(SHORTEST_PERIOD);
+        if tokio::time::timeout(period, publisher.channel.closed()).await.is_ok() {
+            return;
+        }
+    }
+}
+
+fn decode(
+    settings: &Settings,
+    origin: &str,
+    earlier: &[StaticPod],
+    body: &[u8],
+) -> (Option<Vec<StaticPod>>, Vec<Problem>) {
+    // That is how a server tells the kubelet that there are no pods.
+    if body.is_empty() {
+        return (Some(Vec::new()), Vec::new());
+    }
+    Decoder { settings, source: Source::Http, origin, earlier }.decode(body)
+}
+
+fn distinct(all: &[StaticPod], origin: &str, problems: &mut Vec<Problem>) -> Vec<Pod> {
+    let mut pods = Vec::new();
+    for (index, StaticPod { pod, .. }) in all.iter().enumerate() {
+        if pods.iter().any(|chosen| clash(chosen, pod)) {
+            let cause =
+                format!("items[{index}]: is ignored: an earlier item has the name or UID of {}", pod.full_name());
+            problems.push(Problem::warning(origin, cause));
+        } else {
+            pods.push(pod.clone());
+        }
+    }
+    pods
+}
+
+async fn download(settings: &Settings, url: &Url, roots: &Arc<RootCertStore>) -> Result<Vec<u8>, String> {
+    let given = settings
+        .url_headers
+        .iter()
+        .flat_map(|(name, values)| values.iter().map(|value| (name.as_str(), value.as_str())));
+    let mut headers = fetch::headers(given).map_err(|failure| format!("staticPodURLHeader: {failure}"))?;
+    if let Some(credentials) = fetch::basic_authorization(&settings.url).and_then(|value| value.try_into().ok()) {
+        headers.entry(http::header::AUTHORIZATION).or_insert(credentials);
+    }
+    let tls = move || {
+        let builder = ClientConfig::builder_with_provider(fetch::crypto());
+        Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots.clone()).with_no_client_auth())
+    };
+    let deadline = Some(Instant::now() + TIMEOUT);
+    let mut get =
+        Get { url: url.clone(), headers, tls: &tls, leave_host: true, body_limit: keelet_yaml::MAX_BYTES, deadline };
+    let reply = get.send().await.map_err(|error| error.to_string())?;
+    if reply.status == StatusCode::OK { reply.body } else { Err(format!("the server answered {}", reply.status)) }
+}
+
+fn system_roots() -> RootCertStore {
+    let chosen = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
+    let bundle = chosen.as_ref().map(Path::new).or_else(|| BUNDLES.iter().map(Path::new).find(|path| path.exists()));
+    let mut roots = RootCertStore::empty();
+    if let Some(Ok(certificates)) = bundle.map(CertificateDer::pem_file_iter) {
+        roots.add_parsable_certificates(certificates.map_while(Result::ok));
+    }
+    roots
+}
