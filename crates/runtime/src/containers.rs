@@ -1,0 +1,167 @@
+//! Makes, starts, resizes, stops and removes containers.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use keelet_model::{
+    ContainerId, Failure, FailureKind, Pod, api, items,
+    launch::{ContainerLaunch, Placement, SubPath, Volume},
+};
+
+use crate::{
+    Runtime,
+    config::{self, Environment, Prepared, path_text},
+    cri,
+    files::{self, ContainerFiles},
+    rpc::{self, found},
+};
+
+impl Runtime {
+    pub async fn create_container(
+        &self,
+        pod: &Pod,
+        launch: &ContainerLaunch,
+        cgroup_parent: &str,
+    ) -> Result<ContainerId, Failure> {
+        let request = self.creation(pod, launch, cgroup_parent).await;
+        let request = request.map_err(|failure| failure.with_reason("CreateContainerConfigError"))?;
+        match self.0.runtime.call::<cri::Text>(rpc::CREATE_CONTAINER, &request).await {
+            Ok(id) => Ok(ContainerId::new(&id.value)),
+            Err(error) => Err(Failure::from(error).with_reason("CreateContainerError")),
+        }
+    }
+
+    /// Also links the log of this attempt where log collectors look for it.
+    pub async fn start_container(&self, pod: &Pod, name: &str, attempt: u32, id: &ContainerId) -> Result<(), Failure> {
+        // First, so that a crash cannot leave a running container whose log nobody collects.
+        let log = self.0.settings.log_dir(pod).join(config::log_name(name, attempt));
+        let link = files::log_link(&self.0.settings, pod.name(), pod.namespace(), name, id);
+        if let Err(failure) = self.blocking(move |_| files::make_link(&log, &link)).await {
+            tracing::warn!(?pod, error = failure.message, "cannot link a container's log");
+        }
+        let started = self.0.runtime.call(rpc::START_CONTAINER, &cri::Text::of(id)).await;
+        started.map_err(|error| Failure::from(error).with_reason("RunContainerError"))
+    }
+
+    /// Returns once the container has ended. The runtime kills it after `grace`.
+    pub async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<(), Failure> {
+        let request = cri::StopContainerRequest { container_id: id.to_string(), timeout: rpc::seconds(grace) };
+        let patience = grace.saturating_add(self.0.settings.request_timeout);
+        found::<()>(self.0.runtime.call_within(patience, rpc::STOP_CONTAINER, &request).await).map(drop)
+    }
+
+    /// Its logs, their link and its termination message go too.
+    pub async fn remove_container(&self, id: &ContainerId) -> Result<(), Failure> {
+        let status = match self.container_status(id.as_str()).await {
+            // A record too damaged to show can still be removed. Its files go with the pod.
+            Err(failure) if failure.kind == FailureKind::Failed => None,
+            status => status?,
+        };
+        found::<()>(self.0.runtime.call(rpc::REMOVE_CONTAINER, &cri::Text::of(id)).await)?;
+        let (Some(status), id) = (status, id.clone()) else { return Ok(()) };
+        self.blocking(move |shared| files::remove_traces(&shared.settings, &id, &status)).await
+    }
+
+    /// Gives a running container the resources that it has in `pod`.
+    pub async fn update_container(
+        &self,
+        pod: &Pod,
+        name: &str,
+        id: &ContainerId,
+        placement: &Placement,
+    ) -> Result<(), Failure> {
+        self.update(id, config::container_resources(&self.0.settings, pod, spec(pod, name)?, placement)).await
+    }
+
+    /// Moves a container to other CPUs and memory nodes. Its limits stay.
+    pub async fn set_cpus(&self, id: &ContainerId, placement: &Placement) -> Result<(), Failure> {
+        let (cpuset_cpus, cpuset_mems) = (placement.cpus.clone(), placement.memory_nodes.clone());
+        self.update(id, cri::LinuxContainerResources { cpuset_cpus, cpuset_mems, ..Default::default() }).await
+    }
+
+    /// `None` if the runtime does not know the container.
+    pub async fn log_path(&self, id: &ContainerId) -> Result<Option<PathBuf>, Failure> {
+        Ok(self.container_status(id.as_str()).await?.map(|status| status.log_path.into()))
+    }
+
+    pub async fn reopen_log(&self, id: &ContainerId) -> Result<(), Failure> {
+        Ok(self.0.runtime.call(rpc::REOPEN_LOG, &cri::Text::of(id)).await?)
+    }
+
+    /// Has the runtime write the container's state to the archive at `location`.
+    pub async fn checkpoint(
+        &self,
+        id: &ContainerId,
+        location: &Path,
+        timeout: Option<Duration>,
+    ) -> Result<(), Failure> {
+        let timeout = timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(self.0.settings.request_timeout);
+        let request = cri::CheckpointContainerRequest {
+            container_id: id.to_string(),
+            location: path_text(location),
+            timeout: rpc::seconds(timeout),
+        };
+        Ok(self.0.runtime.call_within(timeout, rpc::CHECKPOINT, &request).await?)
+    }
+
+    async fn update(&self, id: &ContainerId, resources: cri::LinuxContainerResources) -> Result<(), Failure> {
+        let request = cri::UpdateContainerResourcesRequest { container_id: id.to_string(), linux: Some(resources) };
+        Ok(self.0.runtime.call(rpc::UPDATE_CONTAINER, &request).await?)
+    }
+
+    async fn creation(
+        &self,
+        pod: &Pod,
+        launch: &ContainerLaunch,
+        cgroup_parent: &str,
+    ) -> Result<cri::CreateContainerRequest, Failure> {
+        let (settings, container) = (&self.0.settings, spec(pod, &launch.name)?);
+        let allocatable = self.0.allocatable.lock().clone();
+        let environment = Environment::gather(&*self.0.objects, pod, container, launch, &allocatable).await?;
+        let sub_paths = self.sub_paths(pod, container, launch, &environment).await?;
+        let files = ContainerFiles::plan(settings, pod, container, launch);
+        let own_mounts = files.mounts(settings, container);
+        let facts = self.facts(pod, Some(files)).await?;
+        let prepared = Prepared { environment, sub_paths, own_mounts };
+        Ok(cri::CreateContainerRequest {
+            pod_sandbox_id: launch.sandbox.to_string(),
+            config: Some(config::container(settings, pod, container, launch, &facts, prepared)?),
+            sandbox_config: Some(config::sandbox(settings, pod, &facts, launch.sandbox_attempt, cgroup_parent)?.0),
+        })
+    }
+
+    /// See [`Prepared::sub_paths`].
+    async fn sub_paths(
+        &self,
+        pod: &Pod,
+        container: &api::Container,
+        launch: &ContainerLaunch,
+        environment: &Environment,
+    ) -> Result<Vec<Option<String>>, Failure> {
+        let mut resolved = Vec::new();
+        for (index, mount) in items(&container.volume_mounts).iter().enumerate() {
+            resolved.push(match (config::sub_path(mount, environment)?, launch.volumes.get(&mount.name)) {
+                (Some(sub_path), Some(Volume::Path { path, .. })) => {
+                    let (container, volume) = (container.name.as_str(), mount.name.as_str());
+                    let wanted =
+                        SubPath { pod: pod.uid(), container, index, volume, volume_path: path, sub_path: &sub_path };
+                    let bound = self.0.sub_paths.bind(wanted).await.map_err(|failure| {
+                        Failure::failed(format_args!(
+                            "failed to prepare subPath for volumeMount {volume:?} of container {container:?}: {failure}"
+                        ))
+                    })?;
+                    Some(path_text(&bound))
+                }
+                (sub_path, _) => sub_path,
+            });
+        }
+        Ok(resolved)
+    }
+}
+
+fn spec<'a>(pod: &'a Pod, name: &str) -> Result<&'a api::Container, Failure> {
+    let container = pod.container(name).map(|(_, container)| container);
+    container.ok_or_else(|| Failure::failed(format_args!("pod {} has no container {name:?}", pod.full_name())))
+}

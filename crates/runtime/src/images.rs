@@ -1,0 +1,119 @@
+//! Finds, pulls, lists and removes images, and measures what they and containers take on the disk.
+
+mod credentials;
+mod providers;
+mod pulls;
+mod reference;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use keelet_model::{ContainerId, Failure, Pod, observation::Image, usage::DiskUsage};
+
+use self::reference::Reference;
+pub(crate) use self::{providers::Providers, pulls::Pulls};
+use crate::{
+    Runtime, cri,
+    rpc::{self, found},
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ImageFilesystems {
+    pub images: Option<Store>,
+    /// Where writable layers are. It is the same as `images` unless the runtime keeps them apart.
+    pub containers: Option<Store>,
+}
+
+/// A folder of the runtime's, and what the runtime keeps in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Store {
+    pub mountpoint: PathBuf,
+    pub used: DiskUsage,
+}
+
+impl Runtime {
+    /// `image` is the name as the pod's spec has it. `None` if it is not on the node.
+    pub async fn find_image(&self, pod: &Pod, image: &str) -> Result<Option<Image>, Failure> {
+        let spec = spec(pod, &Reference::parse(image)?, image);
+        self.image_status(spec).await.map_err(|failure| {
+            failure.context(format_args!("Failed to inspect image {image:?}")).with_reason("ImageInspectError")
+        })
+    }
+
+    pub async fn images(&self) -> Result<Vec<Image>, Failure> {
+        let reply: cri::ListImagesResponse = self.0.images.call(rpc::LIST_IMAGES, &()).await?;
+        Ok(reply.images.into_iter().map(image).collect())
+    }
+
+    pub async fn remove_image(&self, id: &str) -> Result<(), Failure> {
+        let request = cri::ImageRequest { image: Some(by_id(id)) };
+        found::<()>(self.0.images.call(rpc::REMOVE_IMAGE, &request).await).map(drop)
+    }
+
+    /// The ids of the images that some container was made from, or mounts. It costs a call for each container.
+    pub async fn images_in_use(&self) -> Result<BTreeSet<String>, Failure> {
+        let listing: cri::BriefImageUsers = self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?;
+        let mut used = BTreeSet::new();
+        for container in listing.containers {
+            let mounts = self.container_status(&container.id).await?.unwrap_or_default().mounts;
+            used.extend(mounts.into_iter().filter_map(|mount| mount.image).chain(container.image).map(|it| it.image));
+            used.extend([container.image_id, container.image_ref]);
+        }
+        // Depending on the runtime, each of those fields holds an id or a name.
+        let is_used = |image: &Image| used.contains(&image.id) || image.names.iter().any(|name| used.contains(name));
+        Ok(self.images().await?.into_iter().filter(is_used).map(|image| image.id).collect())
+    }
+
+    pub async fn image_filesystems(&self) -> Result<ImageFilesystems, Failure> {
+        let reply: cri::ImageFsInfoResponse = self.0.images.call(rpc::IMAGE_FS_INFO, &()).await?;
+        let first = |list: &[cri::FilesystemUsage]| {
+            let filesystem = list.first()?;
+            Some(Store { mountpoint: filesystem.mountpoint.as_ref()?.value.clone().into(), used: usage(filesystem) })
+        };
+        let images = first(&reply.image_filesystems);
+        Ok(ImageFilesystems { containers: first(&reply.container_filesystems).or_else(|| images.clone()), images })
+    }
+
+    /// The size of each container's writable layer, as the runtime last measured it.
+    pub async fn container_disk_usage(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure> {
+        let request = cri::ListContainerStatsRequest { filter: Some(cri::Empty {}) };
+        let reply: cri::ListContainerStatsResponse = self.0.runtime.call(rpc::LIST_STATS, &request).await?;
+        let layer = |it: cri::ContainerStats| Some((ContainerId::new(&it.attributes?.id), usage(&it.writable_layer?)));
+        Ok(reply.stats.into_iter().filter_map(layer).collect())
+    }
+
+    async fn image_status(&self, spec: cri::ImageSpec) -> Result<Option<Image>, Failure> {
+        let reply = found(self.0.images.call(rpc::IMAGE_STATUS, &cri::ImageRequest { image: Some(spec) }).await)?;
+        Ok(reply.and_then(|reply: cri::ImageStatusResponse| reply.image).map(image))
+    }
+}
+
+fn spec(pod: &Pod, reference: &Reference, written: &str) -> cri::ImageSpec {
+    cri::ImageSpec {
+        image: reference.tagged.clone(),
+        annotations: pod.meta().annotations.clone().unwrap_or_default(),
+        user_specified_image: written.to_owned(),
+    }
+}
+
+fn by_id(id: &str) -> cri::ImageSpec {
+    cri::ImageSpec { image: id.to_owned(), ..Default::default() }
+}
+
+fn image(image: cri::Image) -> Image {
+    Image {
+        id: image.id,
+        names: image.repo_digests.into_iter().chain(image.repo_tags).collect(),
+        size_bytes: image.size,
+        pinned: image.pinned,
+        uid: image.uid.map(|uid| uid.value),
+        username: image.username,
+    }
+}
+
+fn usage(filesystem: &cri::FilesystemUsage) -> DiskUsage {
+    let [bytes, inodes] = [filesystem.used_bytes, filesystem.inodes_used].map(|count| count.unwrap_or_default().value);
+    DiskUsage { bytes, inodes }
+}

@@ -1,0 +1,222 @@
+//! The client against a runtime that the test plays.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use keelet_model::{
+    ContainerId, FailureKind, PodUid, SandboxId,
+    launch::Volume,
+    observation::{Observation, RunState, RuntimeHealth, RuntimeNews},
+};
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::{join, sync::mpsc};
+use tonic::Code;
+
+use crate::{
+    Runtime, Settings, cri, keys,
+    testing::{Cluster, FakeRuntime, launch, pod},
+};
+
+fn client(request_timeout: Duration) -> (Runtime, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = Settings {
+        endpoint: folder.path().join("cri.sock").display().to_string(),
+        request_timeout,
+        root_dir: folder.path().join("root"),
+        pod_logs_dir: folder.path().join("pods"),
+        container_logs_dir: folder.path().join("links"),
+        resolv_conf: None,
+        max_parallel_pulls: None,
+        ..Settings::default()
+    };
+    (Runtime::new(settings, Arc::new(Cluster), Arc::new(Cluster), Arc::new(drop)).unwrap(), folder)
+}
+
+async fn connected() -> (Runtime, FakeRuntime, TempDir) {
+    let (runtime, folder) = client(Duration::from_secs(60));
+    let mut fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
+    let (health, ()) = join!(runtime.health(), introduce(&mut fake));
+    assert!(matches!(health, RuntimeHealth::Up(info) if info.name == "fake" && info.systemd_cgroups.is_none()));
+    (runtime, fake, folder)
+}
+
+async fn introduce(fake: &mut FakeRuntime) {
+    fake.next("Version").await.answer(cri::VersionResponse { runtime_name: "fake".into(), ..Default::default() });
+    fake.next("RuntimeConfig").await.refuse(Code::Unimplemented);
+    let ready = |kind: &str| cri::RuntimeCondition { r#type: kind.into(), status: true, ..Default::default() };
+    let status = Some(cri::RuntimeStatus { conditions: vec![ready("RuntimeReady"), ready("NetworkReady")] });
+    fake.next("Status").await.answer(cri::StatusResponse { status, ..Default::default() });
+}
+
+async fn list(fake: &mut FakeRuntime, ids: &[&str]) {
+    let container = |id: &&str| cri::BriefContainer {
+        id: (*id).into(),
+        state: cri::ContainerState::ContainerExited.into(),
+        labels: vec![cri::BriefLabel { key: keys::POD_UID.into(), value: "u".into() }],
+        ..Default::default()
+    };
+    fake.next("ListPodSandbox").await.answer(());
+    fake.next("ListContainers").await.answer(cri::BriefContainers { containers: ids.iter().map(container).collect() });
+}
+
+#[tokio::test]
+async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
+    let (runtime, mut fake, _folder) = connected().await;
+    let id = SandboxId::new("s");
+    let stop = async || runtime.stop_sandbox(&id).await.map_err(|failure| failure.kind);
+    for (code, expected) in [
+        (Code::NotFound, Ok(())),
+        (Code::Unknown, Err(FailureKind::Failed)),
+        (Code::DeadlineExceeded, Err(FailureKind::Unknown)),
+    ] {
+        assert_eq!(join!(stop(), async { fake.next("StopPodSandbox").await.refuse(code) }).0, expected);
+    }
+    let die = async move {
+        let call = fake.next("StopPodSandbox").await;
+        drop(fake);
+        call
+    };
+    assert_eq!(join!(stop(), die).0, Err(FailureKind::Unavailable));
+    assert_eq!(stop().await, Err(FailureKind::Unavailable));
+    let mut fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
+    assert_eq!(join!(stop(), async { fake.next("StopPodSandbox").await.answer(()) }).0, Ok(()));
+}
+
+#[tokio::test]
+async fn silence_is_an_unknown_outcome() {
+    let (runtime, _folder) = client(Duration::from_millis(20));
+    let _fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
+    assert_eq!(runtime.remove_sandbox(&SandboxId::new("s")).await.unwrap_err().kind, FailureKind::Unknown);
+}
+
+#[tokio::test]
+async fn the_monitor_waits_for_a_late_runtime_and_polls_once_events_end() {
+    let (runtime, _folder) = client(Duration::from_secs(60));
+    let (socket, uid) = (runtime.0.settings.endpoint.clone(), PodUid::new("u").unwrap());
+    let (sender, mut news) = mpsc::unbounded_channel();
+    tokio::spawn(async move { runtime.monitor(sender).await });
+    assert!(matches!(news.recv().await, Some(RuntimeNews::Health(RuntimeHealth::Down(why))) if why.contains(&socket)));
+    let mut fake = FakeRuntime::serve(&socket);
+    introduce(&mut fake).await;
+    assert!(matches!(news.recv().await, Some(RuntimeNews::Health(RuntimeHealth::Up(_)))));
+    let sandbox = cri::BriefSandboxStatus { metadata: Some(cri::BriefSandboxMetadata { uid: "u".into() }) };
+    fake.next("GetContainerEvents").await.answer(cri::BriefEvent { pod_sandbox_status: Some(sandbox) });
+    assert_eq!(news.recv().await, Some(RuntimeNews::Hint(uid.clone())));
+    for _ in 0..2 {
+        list(&mut fake, &["c"]).await;
+        assert!(matches!(news.recv().await, Some(RuntimeNews::Listed(pods)) if pods[&uid].runs.len() == 1));
+    }
+}
+
+#[tokio::test]
+async fn a_container_is_created_read_back_and_removed_with_its_files() {
+    let (runtime, mut fake, folder) = connected().await;
+    let pod = pod(json!({"terminationGracePeriodSeconds": 7, "containers": [{
+        "name": "main", "image": "registry.lab/busybox:1", "terminationMessagePath": "/dev/termination-log",
+        "env": [{"name": "PART", "value": "a"}], "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
+        "volumeMounts": [{"name": "v", "mountPath": "/v", "subPathExpr": "$(PART)/b"}]}]}));
+    let mut launch = launch();
+    launch.volumes.insert("v".into(), Volume::Path { path: "/volume".into(), read_only: false, relabel: false });
+    let (id, request) = join!(runtime.create_container(&pod, &launch, "/kubepods"), async {
+        let call = fake.next("CreateContainer").await;
+        let request: cri::CreateContainerRequest = call.request();
+        call.answer(cri::Text::of("c"));
+        request
+    });
+    let (id, config) = (id.unwrap(), request.config.unwrap());
+    let [volume, hosts, message] = [0, 1, 2].map(|index| config.mounts[index].host_path.clone());
+    assert_eq!(volume, "/volume/a/b");
+    assert!(fs::read_to_string(hosts).unwrap().ends_with("10.0.0.5\tp\nfd00::5\tp\n"));
+    let start = runtime.start_container(&pod, "main", 2, &id);
+    join!(start, async { fake.next("StartContainer").await.answer(()) }).0.unwrap();
+    let link = folder.path().join("links/p_ns_main-c.log");
+    let log = fs::read_link(&link).unwrap();
+    for path in [&log, &log.with_extension("log.20260101-000000.gz"), &log.with_file_name("1.log")] {
+        fs::write(path, "").unwrap();
+    }
+    fs::write(&message, "last words").unwrap();
+    assert_eq!(runtime.highest_logged_attempt(&pod, "main").await, Ok(Some(2)));
+
+    let status = cri::ContainerStatusResponse {
+        status: Some(cri::ContainerStatus {
+            metadata: config.metadata,
+            state: cri::ContainerState::ContainerExited.into(),
+            labels: config.labels,
+            annotations: config.annotations,
+            mounts: config.mounts,
+            log_path: log.display().to_string(),
+            ..Default::default()
+        }),
+    };
+    let nothing = Observation::default();
+    let (seen, ()) = join!(runtime.inspect(pod.uid(), &nothing), async {
+        list(&mut fake, &["c", "vanished"]).await;
+        for _ in 0..2 {
+            let call = fake.next("ContainerStatus").await;
+            if call.request::<cri::Text>().value == "c" {
+                call.answer(status.clone())
+            } else {
+                call.refuse(Code::NotFound)
+            }
+        }
+    });
+    let seen = seen.unwrap();
+    let [run] = seen.runs.as_slice() else { panic!("{seen:?}") };
+    assert!(matches!(&run.state, RunState::Exited(exit) if exit.message == "last words"));
+    assert_eq!((run.attempt, run.crash_streak, run.hash), (2, 1, Some(0xbaa4_7110)));
+    assert_eq!((run.stop_recipe.grace, run.stop_recipe.pre_stop.is_some()), (Some(Duration::from_secs(7)), true));
+    assert_eq!(join!(runtime.inspect(pod.uid(), &seen), list(&mut fake, &["c"])).0.as_ref(), Ok(&seen));
+
+    let id = ContainerId::new("c");
+    let (removed, ()) = join!(runtime.remove_container(&id), async {
+        fake.next("ContainerStatus").await.answer(status);
+        fake.next("RemoveContainer").await.answer(());
+    });
+    assert_eq!((removed, runtime.highest_logged_attempt(&pod, "main").await), (Ok(()), Ok(Some(1))));
+    assert!(!link.is_symlink() && !Path::new(&message).exists());
+    assert_eq!(runtime.log_folder_uids().await, Ok([pod.uid().clone()].into()));
+    runtime.release_pod(pod.uid()).await.unwrap();
+    assert_eq!(runtime.log_folder_uids().await, Ok([].into()));
+}
+
+#[tokio::test]
+async fn a_pull_is_shared_only_with_the_same_logins_and_tries_each() {
+    let (runtime, mut fake, _folder) = connected().await;
+    let pull = |secrets| {
+        let (runtime, pod) = (runtime.clone(), pod(json!({"imagePullSecrets": secrets})));
+        tokio::spawn(async move { runtime.pull_image(&pod, "r.lab/a", "").await })
+    };
+    let secrets = json!([{"name": "login-wrong"}, {"name": "absent"}, {"name": "login-right"}]);
+    let (first, second) = (pull(secrets.clone()), pull(secrets));
+    let user = |call: &crate::testing::Call| call.request::<cri::PullImageRequest>().auth.map(|auth| auth.username);
+    let wrong = fake.next("PullImage").await;
+    let anonymous = pull(json!([]));
+    let mut unwanted = fake.next("PullImage").await;
+    assert_eq!((user(&wrong).as_deref(), user(&unwanted)), (Some("wrong"), None));
+    anonymous.abort();
+    unwanted.reply.closed().await;
+
+    while runtime.0.pulls.waiters() < 2 {
+        tokio::task::yield_now().await;
+    }
+    first.abort();
+    wrong.refuse(Code::Unknown);
+    let right = fake.next("PullImage").await;
+    assert_eq!(user(&right).as_deref(), Some("right"));
+    right.answer(cri::Text::of("sha256:1"));
+    let image = Some(cri::Image { id: "sha256:1".into(), ..Default::default() });
+    fake.next("ImageStatus").await.answer(cri::ImageStatusResponse { image });
+    assert_eq!(second.await.unwrap().unwrap().id, "sha256:1");
+}
+
+#[tokio::test]
+async fn hung_sandbox_creations_do_not_hold_up_the_next() {
+    let (runtime, mut fake, _folder) = connected().await;
+    let mut hung = Vec::new();
+    for attempt in (0..).take(runtime.0.sandbox_turns.available_permits() + 1) {
+        let runtime = runtime.clone();
+        tokio::spawn(async move { runtime.run_sandbox(&pod(json!({})), attempt, "").await });
+        hung.push(fake.next("RunPodSandbox").await);
+    }
+    assert!(hung.iter().all(|call| !call.reply.is_closed()));
+}
