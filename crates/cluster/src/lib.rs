@@ -1,1 +1,64 @@
+//! Everything that talks to the API server: transport, credentials, watches and writes.
+//!
+//! Nothing here exits or spins because the server is away. A call fails as unavailable, and a standing job tries again
+//! about once a second.
+//!
+//! | task | started by | reports through |
+//! | --- | --- | --- |
+//! | one for each connection | the first call that needs it | |
+//! | client certificate bootstrap and rotation | [`Cluster::connect`] | |
+//! | serving certificate reload or rotation | [`serving_certificate`] | a `watch` of the certificate |
+//! | the pod watch | the caller, with [`Cluster::watch_pods`] | an `mpsc` of `PodNews` |
+//! | Node registration, status, watch and lease | the caller, with [`Cluster::run_node`] | a `watch` of `NodeObject` |
+//! | the event writer | [`Cluster::events`] | |
+//! | one for each object that pods use, one for Services, one for tokens | [`ClusterObjects`] | an `mpsc` of `PodUid` |
 
+#![forbid(unsafe_code)]
+
+mod certificates;
+mod client;
+mod credentials;
+mod events;
+mod kubeconfig;
+mod node;
+mod objects;
+mod pace;
+mod pods;
+mod review;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod watch;
+
+use std::path::PathBuf;
+
+pub use certificates::{
+    certificate_expiry,
+    client::{CredentialKind, Description, describe_credentials},
+    serving::{ServingSource, serving_certificate},
+};
+pub use client::{Cluster, Observed, Observer, PatchKind, escape};
+pub use node::Registration;
+pub use objects::{ClusterObjects, Offline};
+pub use pods::Written;
+pub use review::{Access, UserInfo};
+pub use watch::Sighting;
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub node_name: String,
+    pub kubeconfig: PathBuf,
+    pub bootstrap_kubeconfig: Option<PathBuf>,
+    /// `--cert-dir`.
+    pub cert_dir: PathBuf,
+    pub rotate_certificates: bool,
+    /// `kubeAPIQPS`. Zero is no limit.
+    pub qps: u32,
+    pub burst: u32,
+    pub observer: Option<Observer>,
+}
+
+/// A kubeconfig, certificate or key that cannot be used. It names the file, the field and the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct SetupError(String);

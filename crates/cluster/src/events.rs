@@ -1,0 +1,117 @@
+//! Writes events in the background, behind everything else.
+
+mod tally;
+
+use std::{sync::Arc, time::Duration};
+
+use http::StatusCode;
+use keelet_model::{
+    Failure, FailureKind, Timestamp,
+    event::{Event, EventSink, Severity, Subject},
+    text::truncate,
+};
+use serde_json::json;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout_at},
+};
+
+use self::tally::{Series, Tally};
+use crate::{
+    Cluster, PatchKind,
+    client::{Call, Lane, escape},
+    pace::{Limiter, Retry},
+};
+
+/// Events beyond this many are dropped until the queue has room.
+const QUEUE: usize = 1000;
+const LONGEST_MESSAGE: usize = 4096;
+/// How long an event gives way to other calls.
+const COURTESY: Duration = Duration::from_millis(500);
+/// How long an event waits for the server: as long as the server would keep it.
+const SHELF_LIFE: Duration = Duration::from_secs(3600);
+
+struct Queued {
+    event: Event,
+    at: Timestamp,
+    since: Instant,
+}
+
+impl Cluster {
+    /// Starts the writer, which ends with the last clone of the sink. A rate of zero is no limit.
+    pub fn events(&self, per_second: u32, burst: u32) -> EventSink {
+        let (queue, queued) = mpsc::channel(QUEUE);
+        tokio::spawn(self.clone().write_events(queued, Limiter::new(per_second, burst)));
+        Arc::new(move |mut event: Event| {
+            if event.message.len() > LONGEST_MESSAGE {
+                event.message = truncate(&event.message, LONGEST_MESSAGE).into();
+            }
+            if queue.try_send(Queued { event, at: Timestamp::now(), since: Instant::now() }).is_err() {
+                tracing::debug!("dropped an event: {QUEUE} are waiting");
+            }
+        })
+    }
+
+    async fn write_events(self, mut queue: mpsc::Receiver<Queued>, limiter: Limiter) {
+        let (mut tally, mut retry) = (Tally::default(), Retry::new("write an event"));
+        while let Some(Queued { mut event, at, since }) = queue.recv().await {
+            let Some(series) = tally.count(&mut event, at) else { continue };
+            limiter.admit().await;
+            let _ = timeout_at(since + COURTESY, self.idle()).await;
+            while since.elapsed() < SHELF_LIFE {
+                match self.write_event(&event, series, at).await {
+                    Ok(()) => retry.succeeded(),
+                    // Refusals are routine: for one, a namespace that is being deleted takes no events.
+                    Err(failure) if failure.kind == FailureKind::Failed => {
+                        tracing::debug!("the server refused a {} event: {failure}", event.reason);
+                    }
+                    Err(failure) => {
+                        retry.failed(failure).await;
+                        continue;
+                    }
+                }
+                break;
+            }
+        }
+    }
+
+    async fn write_event(&self, event: &Event, series: Series, at: Timestamp) -> Result<(), Failure> {
+        let node = self.node_name();
+        let (namespace, subject, reference) = match &event.subject {
+            Subject::Node => ("default", node, json!({"apiVersion": "v1", "kind": "Node", "name": node, "uid": node})),
+            Subject::Pod { uid, name, field_path } => {
+                let reference = json!({
+                    "apiVersion": "v1", "kind": "Pod", "namespace": name.namespace, "name": name.name, "uid": uid,
+                    "fieldPath": field_path,
+                });
+                (&*name.namespace, &*name.name, reference)
+            }
+        };
+        // A name has at most 253 characters.
+        let name = format!("{}.{:x}", truncate(subject, 236).trim_end_matches(['-', '.']), series.id);
+        let collection = format!("/api/v1/namespaces/{}/events", escape(namespace));
+        let last = format!("{at:.0}");
+        if series.count > 1 {
+            let patch = json!({"count": series.count, "lastTimestamp": last, "message": event.message});
+            let path = format!("{collection}/{}", escape(&name));
+            let answer = self.call(&Call::patch(&path, PatchKind::Strategic, &patch)?.lane(Lane::Exempt)).await?;
+            if answer.unless(StatusCode::NOT_FOUND)?.is_some() {
+                return Ok(());
+            }
+        }
+        let object = json!({
+            "metadata": {"name": name},
+            "involvedObject": reference,
+            "type": if event.severity == Severity::Warning { "Warning" } else { "Normal" },
+            "reason": event.reason,
+            "message": event.message,
+            "count": series.count,
+            "firstTimestamp": format!("{:.0}", Timestamp::from_nanosecond(series.id.into()).unwrap_or(at)),
+            "lastTimestamp": last,
+            "source": {"component": "kubelet", "host": node},
+            "reportingComponent": "kubelet",
+            "reportingInstance": node,
+        });
+        self.call(&Call::post(&collection, &object)?.lane(Lane::Exempt)).await?.unless(StatusCode::CONFLICT).map(drop)
+    }
+}

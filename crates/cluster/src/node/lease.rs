@@ -1,0 +1,51 @@
+//! The lease by which the control plane knows that the node is alive.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use keelet_model::{Failure, Timestamp};
+use serde_json::json;
+use tokio::{sync::watch, time::timeout};
+
+use super::beat;
+use crate::{
+    Cluster, PatchKind,
+    client::{Call, escape},
+    pace::{Retry, jitter},
+};
+
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+
+/// Renews four times in each `duration`, while the Node exists. It returns only when `node_uid` closes.
+pub(super) async fn keep(cluster: &Cluster, duration: Duration, mut node_uid: watch::Receiver<Option<String>>) {
+    let duration = duration.max(Duration::from_secs(1));
+    let mut retry = Retry::new("renew the node's lease");
+    loop {
+        let Ok(Some(uid)) = node_uid.wait_for(Option::is_some).await.map(|uid| uid.clone()) else { return };
+        match renew(cluster, duration, &uid).await {
+            Ok(()) => {
+                retry.succeeded();
+                let _ = timeout(jitter(duration / 4, 1.0, 1.04), node_uid.changed()).await;
+            }
+            Err(failure) => retry.failed(failure).await,
+        }
+    }
+}
+
+async fn renew(cluster: &Cluster, duration: Duration, node_uid: &str) -> Result<(), Failure> {
+    let name = cluster.node_name();
+    let lease = json!({
+        "metadata": {"name": name, "ownerReferences": [cluster.as_owner(node_uid)]},
+        "spec": {
+            "holderIdentity": name,
+            "leaseDurationSeconds": duration.as_secs(),
+            "renewTime": format!("{:.6}", Timestamp::now()),
+        },
+    });
+    let path = format!("{LEASES}/{}", escape(name));
+    let answer = cluster.call(&beat(Call::patch(&path, PatchKind::Merge, &lease)?)).await?;
+    if answer.unless(StatusCode::NOT_FOUND)?.is_none() {
+        cluster.call(&beat(Call::post(LEASES, &lease)?)).await?.success()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! The objects that pods refer to.
+
+mod cache;
+mod offline;
+mod services;
+mod tokens;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use keelet_model::{
+    Failure, Pod, PodUid, api,
+    objects::{Objects, Secret, ServiceLink, Token},
+};
+use serde::Deserialize;
+use tokio::sync::mpsc;
+
+pub use self::offline::Offline;
+use self::{
+    cache::{Cache, Freshness, Kind},
+    services::Services,
+    tokens::Tokens,
+};
+use crate::{
+    Cluster,
+    client::{escape, namespaced},
+};
+
+pub struct ClusterObjects {
+    cluster: Cluster,
+    cache: Cache,
+    tokens: Tokens,
+    services: Services,
+}
+
+impl ClusterObjects {
+    /// `changed` gets each pod whose objects have changed or whose token is due. Call it within the runtime.
+    pub fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+        let (cache, tokens) = (Cache::new(cluster.clone(), changed.clone()), Tokens::new(changed));
+        Self { services: Services::new(cluster.clone()), cluster, cache, tokens }
+    }
+
+    /// Ends the pod's subscriptions, and forgets its tokens and every object that no other pod uses.
+    pub fn release(&self, pod: &PodUid) {
+        self.cache.release(pod);
+        self.tokens.release(pod);
+    }
+}
+
+#[derive(Deserialize)]
+struct RuntimeClass {
+    handler: String,
+}
+
+impl Kind for RuntimeClass {}
+
+impl Kind for api::ConfigMap {
+    fn freshness(&self) -> Freshness {
+        if self.immutable == Some(true) { Freshness::Immutable } else { Freshness::Watched }
+    }
+}
+
+impl Kind for api::Secret {
+    fn freshness(&self) -> Freshness {
+        if self.immutable == Some(true) { Freshness::Immutable } else { Freshness::Watched }
+    }
+}
+
+/// A node may read a claim, but not watch one.
+impl Kind for api::PersistentVolumeClaim {
+    const WHILE_ABSENT: Freshness = Freshness::Awaited;
+
+    fn freshness(&self) -> Freshness {
+        let phase = self.status.as_ref().and_then(|status| status.phase.as_deref());
+        if phase == Some("Bound") { Freshness::Polled } else { Freshness::Awaited }
+    }
+}
+
+fn service_account_path(pod: &Pod) -> String {
+    let name = pod.spec().service_account_name.as_deref().filter(|name| !name.is_empty());
+    namespaced(pod.namespace(), "serviceaccounts", name.unwrap_or("default"))
+}
+
+#[async_trait]
+impl Objects for ClusterObjects {
+    async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure> {
+        self.cache.read(pod.uid(), &namespaced(pod.namespace(), "configmaps", name)).await
+    }
+
+    async fn secret(&self, pod: &Pod, name: &str) -> Result<Option<Secret>, Failure> {
+        Ok(self.cache.read(pod.uid(), &namespaced(pod.namespace(), "secrets", name)).await?.map(Secret))
+    }
+
+    async fn token(&self, pod: &Pod, audiences: &[String], lifetime_seconds: Option<i64>) -> Result<Token, Failure> {
+        self.tokens.get(&self.cluster, pod, audiences, lifetime_seconds).await
+    }
+
+    async fn services(&self, pod: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure> {
+        self.services.of(pod).await
+    }
+
+    async fn runtime_handler(&self, pod: &Pod, class: &str) -> Result<Option<String>, Failure> {
+        let path = format!("/apis/node.k8s.io/v1/runtimeclasses/{}", escape(class));
+        Ok(self.cache.read::<RuntimeClass>(pod.uid(), &path).await?.map(|class| class.handler.clone()))
+    }
+
+    async fn volume_claim(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::PersistentVolumeClaim>>, Failure> {
+        self.cache.read(pod.uid(), &namespaced(pod.namespace(), "persistentvolumeclaims", name)).await
+    }
+
+    async fn persistent_volume(&self, name: &str) -> Result<Option<Arc<api::PersistentVolume>>, Failure> {
+        Ok(self.cluster.get(&format!("/api/v1/persistentvolumes/{}", escape(name))).await?.map(Arc::new))
+    }
+
+    async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
+        Ok(self.cluster.get(&service_account_path(pod)).await?.map(Arc::new))
+    }
+}

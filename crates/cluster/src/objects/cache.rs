@@ -1,0 +1,234 @@
+//! One copy and one watch of each object, shared by the pods that use it.
+
+use std::{
+    any::Any,
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use keelet_model::{Failure, PodUid};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use tokio::{sync::mpsc, time::sleep};
+
+use crate::{
+    Cluster,
+    client::decode,
+    pace::{Task, jitter},
+    watch::Header,
+};
+
+const FASTEST_POLL: Duration = Duration::from_millis(500);
+const SLOWEST_AWAITED_POLL: Duration = Duration::from_secs(5);
+const POLL: Duration = Duration::from_secs(60);
+/// How long a pod waits for a fresh copy of an object before it gets the cached one.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How a cached object is kept up to date.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Freshness {
+    Watched,
+    /// Read again only for a new pod, in case it was deleted and made anew.
+    Immutable,
+    /// Read again on each use, and now and then.
+    Polled,
+    /// Polled often, since a pod is waiting for it to change.
+    Awaited,
+}
+
+pub(super) trait Kind: DeserializeOwned + Send + Sync + 'static {
+    const WHILE_ABSENT: Freshness = Freshness::Watched;
+
+    fn freshness(&self) -> Freshness {
+        Freshness::Watched
+    }
+}
+
+type Object = Arc<dyn Any + Send + Sync>;
+type Decoded = Result<(Object, Freshness), Failure>;
+
+/// A `Kind` without its type, so that the cache's code exists once.
+#[derive(Clone, Copy)]
+struct Codec {
+    decode: fn(&[u8]) -> Decoded,
+    while_absent: Freshness,
+}
+
+pub(super) struct Cache {
+    cluster: Cluster,
+    changed: mpsc::UnboundedSender<PodUid>,
+    /// By path.
+    entries: Mutex<HashMap<String, Arc<Entry>>>,
+}
+
+struct Entry {
+    cluster: Cluster,
+    changed: mpsc::UnboundedSender<PodUid>,
+    path: String,
+    codec: Codec,
+    /// Held during a direct read, so that pods that start together share one.
+    reading: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    pods: BTreeSet<PodUid>,
+    /// `None` until the server has answered.
+    known: Option<Known>,
+    /// Counts changes, so that a slow read does not undo what the watch has brought since.
+    changes: u64,
+    /// A pod was told that the object could not be read.
+    owed: bool,
+    updater: Option<(Freshness, Task)>,
+}
+
+struct Known {
+    object: Option<Object>,
+    version: String,
+    freshness: Freshness,
+}
+
+impl Cache {
+    pub(super) fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+        Self { cluster, changed, entries: Mutex::default() }
+    }
+
+    pub(super) async fn read<T: Kind>(&self, pod: &PodUid, path: &str) -> Result<Option<Arc<T>>, Failure> {
+        let decode = |bytes: &[u8]| {
+            let object: T = decode(bytes)?;
+            let freshness = object.freshness();
+            Ok((Arc::new(object) as Object, freshness))
+        };
+        let entry = self.entry(path, Codec { decode, while_absent: T::WHILE_ABSENT });
+        Ok(entry.read(pod).await?.and_then(|object| object.downcast().ok()))
+    }
+
+    pub(super) fn release(&self, pod: &PodUid) {
+        self.entries.lock().retain(|_, entry| {
+            let pods = &mut entry.state.lock().pods;
+            pods.remove(pod);
+            !pods.is_empty()
+        });
+    }
+
+    fn entry(&self, path: &str, codec: Codec) -> Arc<Entry> {
+        let new = || {
+            let (cluster, changed) = (self.cluster.clone(), self.changed.clone());
+            let (reading, state) = Default::default();
+            Arc::new(Entry { cluster, changed, path: path.into(), codec, reading, state })
+        };
+        self.entries.lock().entry(path.into()).or_insert_with(new).clone()
+    }
+}
+
+impl Entry {
+    async fn read(self: &Arc<Self>, pod: &PodUid) -> Result<Option<Object>, Failure> {
+        let (cached, changes) = {
+            let mut state = self.state.lock();
+            let newcomer = state.pods.insert(pod.clone());
+            if let Some(known) = &state.known {
+                let current = match known.freshness {
+                    // An object is often created just before its pod, and the watch may not have told yet.
+                    Freshness::Watched => known.object.is_some() || !newcomer,
+                    Freshness::Immutable => !newcomer,
+                    Freshness::Polled | Freshness::Awaited => false,
+                };
+                if current {
+                    return Ok(known.object.clone());
+                }
+            }
+            (state.known.is_some(), state.changes)
+        };
+        let outcome = if cached {
+            tokio::time::timeout(PATIENCE, self.fetch(changes, Some(pod))).await.unwrap_or(Ok(()))
+        } else {
+            let _unanswered = Unanswered(self);
+            self.fetch(changes, Some(pod)).await
+        };
+        match &self.state.lock().known {
+            Some(known) => Ok(known.object.clone()),
+            None => outcome.map(|()| None),
+        }
+    }
+
+    /// A direct read, which is quicker than a list. It counts only if nothing has changed since `changes`.
+    async fn fetch(self: &Arc<Self>, changes: u64, reader: Option<&PodUid>) -> Result<(), Failure> {
+        let _alone = self.reading.lock().await;
+        let outdated = || self.state.lock().changes != changes;
+        if outdated() {
+            return Ok(());
+        }
+        let bytes = self.cluster.get_bytes(&self.path).await?;
+        if outdated() { Ok(()) } else { self.store(bytes.as_deref(), reader) }
+    }
+
+    /// Tells the pods of a change, except the one that is about to be given the object.
+    fn store(self: &Arc<Self>, bytes: Option<&[u8]>, reader: Option<&PodUid>) -> Result<(), Failure> {
+        let header = bytes.map(decode::<Header<'_>>).transpose()?.unwrap_or_default();
+        let mut state = self.state.lock();
+        if state.known.as_ref().is_some_and(|known| known.version == header.metadata.resource_version) {
+            return Ok(());
+        }
+        let (object, freshness) = bytes.map(|bytes| (self.codec.decode)(&header.slim(bytes))).transpose()?.unzip();
+        let freshness = freshness.unwrap_or(self.codec.while_absent);
+        let before = state.known.replace(Known { object, version: header.metadata.resource_version, freshness });
+        state.changes += 1;
+        if std::mem::take(&mut state.owed) || before.is_some() {
+            for pod in state.pods.iter().filter(|pod| Some(*pod) != reader) {
+                let _ = self.changed.send(pod.clone());
+            }
+        }
+        self.keep(&mut state, freshness);
+        Ok(())
+    }
+
+    fn keep(self: &Arc<Self>, state: &mut State, freshness: Freshness) {
+        if state.updater.as_ref().is_some_and(|(running, _)| *running == freshness) {
+            return;
+        }
+        let entry = Arc::downgrade(self);
+        let task = match freshness {
+            Freshness::Immutable => None,
+            Freshness::Watched => Some(Task::spawn(watch(entry, self.cluster.clone(), self.path.clone()))),
+            Freshness::Polled => Some(Task::spawn(poll(entry, POLL, POLL))),
+            Freshness::Awaited => Some(Task::spawn(poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL))),
+        };
+        state.updater = task.map(|task| (freshness, task));
+    }
+}
+
+/// If a first read fails or is dropped, the pods still hear when the object can be read.
+struct Unanswered<'a>(&'a Arc<Entry>);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if state.known.is_none() {
+            state.owed = true;
+            self.0.keep(&mut state, self.0.codec.while_absent);
+        }
+    }
+}
+
+async fn watch(entry: Weak<Entry>, cluster: Cluster, path: String) {
+    let mut sink = |bytes: Option<&[u8]>| {
+        if let Some(Err(failure)) = entry.upgrade().map(|entry| entry.store(bytes, None)) {
+            tracing::warn!("ignoring a change of {path}: {failure}");
+        }
+    };
+    cluster.follow_one(&path, &mut sink).await;
+}
+
+async fn poll(entry: Weak<Entry>, mut pause: Duration, longest: Duration) {
+    loop {
+        sleep(jitter(pause, 0.8, 1.2)).await;
+        pause = longest.min(pause * 2);
+        let Some(entry) = entry.upgrade() else { return };
+        let changes = entry.state.lock().changes;
+        if let Err(failure) = entry.fetch(changes, None).await {
+            tracing::debug!("cannot read {}: {failure}", entry.path);
+        }
+    }
+}

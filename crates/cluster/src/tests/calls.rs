@@ -1,0 +1,116 @@
+use keelet_model::{
+    FailureKind, annotation,
+    node::{Condition, NodeReport, PodNews},
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    sync::watch,
+};
+
+use super::*;
+use crate::Registration;
+
+#[tokio::test]
+async fn passing_refusal_is_retried_and_a_lost_call_is_unavailable() {
+    for protocol in ["h2", "http/1.1"] {
+        let mut server = Server::start(protocol).await;
+        let cluster = server.connect();
+        let (found, ()) = tokio::join!(cluster.get::<u8>("/a"), async {
+            server.expect("GET /a").await.answer(403, json!({}));
+            server.expect("GET /a").await.answer(200, json!(7));
+        });
+        assert_eq!(found, Ok(Some(7)));
+        let (lost, ()) = tokio::join!(cluster.get::<u8>("/a"), async { drop(server.expect("GET /a").await) });
+        assert_eq!(lost.unwrap_err().kind, FailureKind::Unavailable);
+        assert_eq!(cluster.get::<u8>("/a/..").await.unwrap_err().message, r#""/a/.." does not name an API object"#);
+    }
+}
+
+#[tokio::test]
+async fn server_with_another_name_is_refused() {
+    let mut server = Server::start("h2").await;
+    server.cluster["tls-server-name"] = "other.test".into();
+    assert!(server.connect().get::<u8>("/a").await.unwrap_err().message.contains("invalid peer certificate"));
+}
+
+#[tokio::test]
+async fn more_watches_than_one_connection_allows_all_run() {
+    let mut server = Server::start("h2").await;
+    let (cluster, mut open) = (server.connect(), Vec::new());
+    for n in 0..110 {
+        let watch = cluster.watch_one::<Value>(&format!("/things/{n}"));
+        server.expect("limit=").await.answer(200, list("1", &[]));
+        open.push((watch, server.expect("watch=true").await));
+    }
+    assert!(open.iter().all(|(watch, _)| *watch.borrow() == crate::Sighting::Absent));
+}
+
+#[tokio::test]
+async fn calls_go_through_the_proxy() {
+    let mut server = Server::start("h2").await;
+    let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    server.cluster["proxy-url"] = format!("http://me:p%40ss@{}", proxy.local_addr().unwrap()).into();
+    let relay = tokio::spawn(async move {
+        let (mut near, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
+        while near.read_line(&mut head).await.unwrap() > 2 {}
+        let mut far = tokio::net::TcpStream::connect(head.split(' ').nth(1).unwrap()).await.unwrap();
+        near.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+        head
+    });
+    let cluster = server.connect();
+    let (found, ()) =
+        tokio::join!(cluster.get::<u8>("/a"), async { drop(server.expect("/a").await.answer(404, json!({}))) });
+    assert_eq!(found, Ok(None));
+    assert!(relay.await.unwrap().contains(&BASE64_STANDARD.encode("me:p@ss")));
+}
+
+#[tokio::test]
+async fn pod_watch_skips_a_bad_pod_resumes_and_lists_again() {
+    let mut server = Server::start("h2").await;
+    let (cluster, (tx, mut news)) = (server.connect(), mpsc::unbounded_channel());
+    let _watch = Task::spawn(async move { cluster.watch_pods(tx).await });
+    let page = json!({"metadata": {"continue": "x="}, "items": [{"spec": 1}]});
+    server.expect("/api/v1/pods?fieldSelector=spec.nodeName%3Dn&limit").await.answer(200, page);
+    server.expect("continue=x%3D").await.answer(200, list("5", &[pod("a")]));
+    let Some(PodNews::Listed(first)) = soon(news.recv()).await else { panic!("no list") };
+    assert_eq!((first.len(), first[0].pod.annotation(annotation::SOURCE)), (1, Some("api")));
+
+    let stream = server.expect("resourceVersion=5").await.answer(200, json!({"type": "BOOKMARK", "object": {}}));
+    let event = format!("{}\n", json!({"type": "DELETED", "object": pod("b")}));
+    event.as_bytes().chunks(9).for_each(|piece| stream.send(Bytes::copy_from_slice(piece)).unwrap());
+    drop(stream);
+    assert!(matches!(soon(news.recv()).await, Some(PodNews::Deleted(gone)) if gone.pod.name() == "b"));
+
+    server.expect("resourceVersion=7").await.answer(200, json!({"type": "ERROR", "object": {"code": 410}}));
+    server.expect("limit=").await.answer(200, list("9", &[pod("a")]));
+    assert_eq!(soon(news.recv()).await, Some(PodNews::Listed(first)));
+}
+
+#[tokio::test]
+async fn node_registers_takes_a_lease_and_is_repaired() {
+    let mut server = Server::start("h2").await;
+    let ready = Condition { kind: "Ready", status: true, reason: "KubeletReady", message: String::new() };
+    let (_report, reports) = watch::channel(NodeReport { conditions: vec![ready], ..NodeReport::default() });
+    let (cluster, (object, objects)) = (server.connect(), watch::channel(None));
+    let hour = Duration::from_secs(3600);
+    let registration =
+        Registration { register: true, report_frequency: hour, lease_duration: hour, ..Default::default() };
+    let _node = Task::spawn(async move { cluster.run_node(registration, reports, object, cluster.events(0, 0)).await });
+
+    let creation = server.expect("POST /api/v1/nodes").await;
+    let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": creation.body["status"]});
+    creation.answer(201, node.clone());
+    server.expect("PATCH /apis/coordination").await.answer(404, json!({}));
+    assert_eq!(server.expect("POST /apis/coordination").await.body["metadata"]["ownerReferences"][0]["uid"], "u");
+    assert_eq!(objects.borrow().as_ref().unwrap().uid, "u");
+    for reason in ["Starting", "NodeReady"] {
+        let event = server.expect("POST /api/v1/namespaces/default/events").await;
+        assert_eq!((&event.body["reason"], &event.body["source"]["component"]), (&json!(reason), &json!("kubelet")));
+        event.answer(201, json!({}));
+    }
+
+    node["status"]["conditions"][0]["status"] = "Unknown".into();
+    server.expect("GET /api/v1/nodes?").await.answer(200, list("2", &[node]));
+    assert_eq!(server.expect("PATCH /api/v1/nodes/n/status").await.body["status"]["conditions"][0]["status"], "True");
+}

@@ -1,0 +1,146 @@
+use std::os::unix::fs::PermissionsExt;
+
+use keelet_model::FailureKind;
+use rcgen::{CertificateParams, Issuer, KeyPair, PublicKeyData, SignatureAlgorithm};
+use x509_parser::{certification_request::X509CertificationRequest, pem::parse_x509_pem, prelude::FromDer};
+
+use super::*;
+use crate::{CredentialKind, ServingSource, describe_credentials, kubeconfig::Url, serving_certificate};
+
+/// The credentials that the next call presents.
+async fn authorization(server: &mut Server, cluster: &Cluster, code: u16) -> Option<http::HeaderValue> {
+    let look = async {
+        let asked = server.expect("GET /a").await;
+        let header = asked.headers.get("authorization").cloned();
+        asked.answer(code, json!(0));
+        header
+    };
+    tokio::join!(cluster.get::<u8>("/a"), look).1
+}
+
+#[tokio::test]
+async fn bad_kubeconfig_is_refused_by_file_and_field() {
+    let mut server = Server::start("h2").await;
+    let refusal = |server: &Server, user| {
+        let error = describe_credentials(&server.settings(user)).unwrap_err().to_string();
+        error.replace(server.folder.path().to_str().unwrap(), "")
+    };
+    let encoded = |pem: String| BASE64_STANDARD.encode(pem);
+    let strangers = json!({
+        "client-certificate-data": encoded(self_signed("a").unwrap().0), "client-key-data": encoded(self_signed("b").unwrap().1),
+    });
+    for (user, expected) in [
+        (json!({"token": 123}), "token: must be a string"),
+        (json!({"tokenFile": "t"}), "tokenFile: /t: No such file or directory (os error 2)"),
+        (json!({"client-certificate-data": "!"}), "client-certificate-data: is not base64"),
+        (json!({"exec": {}}), "exec.apiVersion: is required"),
+        (strangers, "client-key-data: does not belong to the certificate"),
+    ] {
+        assert_eq!(refusal(&server, user), format!("kubeconfig /config: users[0].user.{expected}"));
+    }
+    server.cluster["server"] = "https://a:99999".into();
+    assert!(refusal(&server, json!({})).starts_with("kubeconfig /config: clusters[0].cluster.server: "));
+}
+
+#[test]
+fn no_url_can_forge_a_request_line() {
+    let (mut dice, parts) =
+        (fastrand::Rng::with_seed(1), ["http://", "a", ":", "80", "@", "[::1]", "/", "\r\n", " ", "é", "%"]);
+    for _ in 0..5000 {
+        let text: String = (0..dice.usize(..7)).map(|_| parts[dice.usize(..parts.len())]).collect();
+        if let Ok(url) = Url::parse(&text, true) {
+            assert!(url.authority.bytes().all(|byte| byte.is_ascii_graphic()), "{text:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn token_file_is_read_again_after_a_refusal() {
+    let mut server = Server::start("h2").await;
+    let file = server.folder.path().join("token");
+    fs::write(&file, "old\n").unwrap();
+    let cluster = Cluster::connect(server.settings(json!({"tokenFile": "token"}))).unwrap();
+    assert_eq!(authorization(&mut server, &cluster, 401).await.unwrap(), "Bearer old");
+    fs::write(&file, "new\n").unwrap();
+    soon(async { while authorization(&mut server, &cluster, 401).await.unwrap() != "Bearer new" {} }).await;
+}
+
+#[tokio::test]
+async fn exec_plugin_supplies_the_token() {
+    let mut server = Server::start("h2").await;
+    let script = r#"echo "{apiVersion: client.authentication.k8s.io/v1, status: {token: $WORD}}""#;
+    let exec = json!({
+        "apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script],
+        "env": [{"name": "WORD", "value": "open"}],
+    });
+    let cluster = Cluster::connect(server.settings(json!({"exec": exec}))).unwrap();
+    assert_eq!(authorization(&mut server, &cluster, 200).await.unwrap(), "Bearer open");
+}
+
+struct Applicant(Vec<u8>);
+
+impl PublicKeyData for Applicant {
+    fn der_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+/// Signs the next request with a certificate that is nearly over, and returns the requester's token.
+async fn sign(server: &mut Server) -> Option<http::HeaderValue> {
+    let asked = server.expect("POST /apis/certificates").await;
+    let token = asked.headers.get("authorization").cloned();
+    let (_, pem) =
+        parse_x509_pem(&BASE64_STANDARD.decode(asked.body["spec"]["request"].as_str().unwrap()).unwrap()).unwrap();
+    let request = X509CertificationRequest::from_der(&pem.contents).unwrap().1.certification_request_info;
+    assert_eq!(request.subject.to_string(), "O=system:nodes, CN=system:node:n");
+    let mut parameters = CertificateParams::default();
+    parameters.not_after = (std::time::SystemTime::now() + Duration::from_secs(3600)).into();
+    let issuer = Issuer::new(CertificateParams::default(), KeyPair::generate().unwrap());
+    let issued =
+        parameters.signed_by(&Applicant(request.subject_pki.subject_public_key.data.to_vec()), &issuer).unwrap();
+    asked.answer(201, json!({"metadata": {"name": "csr"}}));
+    let status = json!({"conditions": [{"type": "Approved"}], "certificate": BASE64_STANDARD.encode(issued.pem())});
+    server.expect("metadata.name%3Dcsr&limit").await.answer(200, list("1", &[json!({"status": status})]));
+    token
+}
+
+#[tokio::test]
+async fn bootstrap_token_is_traded_for_a_certificate_that_renews_itself() {
+    let mut server = Server::start("h2").await;
+    let mut settings = Settings { rotate_certificates: true, ..server.settings(json!({"token": "join"})) };
+    settings.bootstrap_kubeconfig = Some(std::mem::replace(&mut settings.kubeconfig, server.folder.path().join("new")));
+    assert_eq!(describe_credentials(&settings).unwrap().kind, CredentialKind::Bootstrap);
+    let cluster = Cluster::connect(settings.clone()).unwrap();
+    assert_eq!(cluster.get::<u8>("/a").await.unwrap_err().kind, FailureKind::Unavailable);
+    assert_eq!(sign(&mut server).await.unwrap(), "Bearer join");
+    assert_eq!(sign(&mut server).await, None);
+
+    let current = settings.cert_dir.join("kubelet-client-current.pem");
+    assert_eq!((current.is_symlink(), current.metadata().unwrap().permissions().mode() & 0o777), (true, 0o600));
+    let written = Settings { rotate_certificates: false, bootstrap_kubeconfig: None, ..settings };
+    assert_eq!(describe_credentials(&written).unwrap().kind, CredentialKind::Certificate);
+}
+
+#[tokio::test]
+async fn self_signed_pair_is_kept_reloaded_and_replaced_when_damaged() {
+    let folder = TempDir::new().unwrap();
+    let start =
+        || serving_certificate(ServingSource::SelfSigned { cert_dir: folder.path().into(), host_name: "n".into() });
+    let chain = |served: &tokio::sync::watch::Receiver<Option<Arc<rustls::sign::CertifiedKey>>>| {
+        served.borrow().as_ref().unwrap().cert.clone()
+    };
+    let mut served = start().unwrap();
+    let first = chain(&served);
+    assert_eq!(chain(&start().unwrap()), first);
+
+    served.mark_unchanged();
+    fs::write(folder.path().join("kubelet.key"), "damaged").unwrap();
+    let second = chain(&start().unwrap());
+    assert_eq!(fs::read(folder.path().join("kubelet.key.damaged")).unwrap(), b"damaged");
+    soon(served.changed()).await.unwrap();
+    assert!(chain(&served) == second && second != first);
+}
