@@ -1,1 +1,52 @@
+//! The node's HTTP endpoints: the API over TLS, the read-only port and the health port. Nothing here changes a pod's
+//! record.
+//!
+//! Tasks and channels:
+//! - One accept loop for each [`Listener`], and one task for each connection and each HTTP/2 stream.
+//! - A streamed reply has a task that feeds it through a channel of one chunk, and gives up on a stalled client.
+//! - An exec, attach or port-forward session is a task that copies bytes to and from the runtime.
+//! - The serving certificate arrives on a `watch` channel. Without connections, nothing runs.
 
+#![forbid(unsafe_code)]
+
+mod admission;
+mod api;
+mod backend;
+mod cache;
+mod client_ca;
+mod gate;
+mod handlers;
+mod listener;
+mod query;
+mod relay;
+mod reply;
+mod routes;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+use std::sync::Arc;
+
+pub use backend::{Agent, Backends, ContainerLog, Containers, Observer, Report, RequestLabels, Reviews, Stdio, User};
+pub use listener::{Listener, Port};
+pub use settings::{Authorization, Limits, Settings, StartError};
+pub use tls::ServingCertificate;
+
+use crate::{api::Api, gate::Gate, tls::Tls};
+
+#[derive(Clone)]
+pub struct Server(Arc<Api>);
+
+impl Server {
+    /// Checks the settings, and reads the client CA file.
+    pub fn new(settings: Settings, certificate: ServingCertificate, backends: Backends) -> Result<Self, StartError> {
+        let (tls, gate) = (Tls::new(&settings, certificate)?, Gate::new(&settings, backends.reviews.as_ref())?);
+        Ok(Self(Arc::new(Api { settings, backends, tls, gate, health: Default::default() })))
+    }
+
+    /// Accepts connections until the future is dropped.
+    pub fn serve(&self, listener: Listener) -> impl Future<Output = ()> + Send + use<> {
+        listener.serve(self.0.clone())
+    }
+}

@@ -1,0 +1,98 @@
+//! The way of every request: authentication, authorization, a pass, and then its handler.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+
+use crate::{
+    Backends, Observer, Port, RequestLabels, Settings,
+    admission::{Pass, Seat},
+    gate::{Gate, Peer},
+    handlers::{self, Call, HealthRecord},
+    query::Query,
+    reply::{Body, Refusal, Reply},
+    routes::Destination,
+    tls::Tls,
+};
+
+const METHOD_LABELS: [&str; 8] = ["OPTIONS", "GET", "HEAD", "POST", "PUT", "DELETE", "TRACE", "CONNECT"];
+
+pub(crate) struct Api {
+    pub settings: Settings,
+    pub backends: Backends,
+    pub tls: Tls,
+    pub gate: Gate,
+    pub health: HealthRecord,
+}
+
+pub(crate) struct Connection {
+    pub port: Port,
+    pub peer: Peer,
+    pub seat: Arc<Seat>,
+}
+
+/// What a request holds until its reply has been sent.
+struct Progress {
+    observed: Option<(Observer, RequestLabels, Instant)>,
+    pass: Option<Pass>,
+    patience: Duration,
+}
+
+impl Api {
+    pub(crate) async fn answer(&self, connection: &Connection, request: Request<Incoming>) -> Response<Body> {
+        let destination = Destination::of(request.uri().path());
+        let observer = self.backends.observer.clone().filter(|_| connection.port != Port::Health);
+        let observed = observer.map(|observer| {
+            let labels = RequestLabels {
+                method: METHOD_LABELS.into_iter().find(|known| request.method() == *known).unwrap_or("other"),
+                path: destination.label(),
+                server_type: if connection.port == Port::Secure { "readwrite" } else { "readonly" },
+                long_running: matches!(destination.label(), "exec" | "attach" | "debug"),
+            };
+            observer(labels, None);
+            (observer, labels, Instant::now())
+        });
+        let mut progress = Progress { observed, pass: None, patience: self.settings.limits.idle };
+        let reply = self.admit_and_handle(connection, destination, request, &mut progress).await;
+        reply.unwrap_or_else(Refusal::into_reply).map(|content| content.into_body(progress.patience, progress))
+    }
+
+    /// Zero means never.
+    pub(crate) fn stream_idle_timeout(&self) -> Duration {
+        Some(self.settings.stream_idle_timeout).filter(|limit| !limit.is_zero()).unwrap_or(Duration::MAX)
+    }
+
+    async fn admit_and_handle(
+        &self,
+        Connection { port, peer, seat }: &Connection,
+        destination: Destination,
+        request: Request<Incoming>,
+        progress: &mut Progress,
+    ) -> Result<Reply, Refusal> {
+        if *port == Port::Secure {
+            let user = self.gate.authenticate(peer, request.headers()).await?;
+            let subresources = destination.subresources(self.settings.fine_grained_authorization);
+            self.gate.authorize(peer, &user, request.method(), subresources).await?;
+        }
+        let (endpoint, arguments) = destination.resolve(request.method(), *port, &self.settings)?;
+        progress.pass = Some(seat.pass(endpoint.is_stream())?);
+        if endpoint.is_stream() {
+            progress.patience = self.stream_idle_timeout();
+        }
+        let query = Query::parse(request.uri().query().unwrap_or_default());
+        // Boxed, so that a request that is refused stays small.
+        Box::pin(handlers::handle(self, endpoint, Call { port: *port, arguments, query, request })).await
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some((observer, labels, start)) = &self.observed {
+            observer(*labels, Some(start.elapsed()));
+        }
+    }
+}

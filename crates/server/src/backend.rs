@@ -1,0 +1,114 @@
+//! What the node API needs from the rest of the agent.
+//!
+//! A [`Failure`]'s message goes to the caller, who has been authorized by then. Any call may be dropped at any await.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelet_model::{ContainerId, Failure, SandboxId, view::PodDirectory};
+
+pub struct Backends {
+    pub pods: Arc<dyn PodDirectory>,
+    pub containers: Arc<dyn Containers>,
+    pub agent: Arc<dyn Agent>,
+    /// Needed for webhook authentication or authorization.
+    pub reviews: Option<Arc<dyn Reviews>>,
+    pub observer: Option<Observer>,
+}
+
+/// The container runtime. Streaming URLs are passed on as the runtime gives them.
+#[async_trait]
+pub trait Containers: Send + Sync {
+    async fn exec_url(&self, id: &ContainerId, command: Vec<String>, stdio: Stdio) -> Result<String, Failure>;
+
+    async fn attach_url(&self, id: &ContainerId, stdio: Stdio) -> Result<String, Failure>;
+
+    async fn port_forward_url(&self, id: &SandboxId, ports: Vec<u16>) -> Result<String, Failure>;
+
+    /// Runs a command to its end. Gives its exit code, and its standard output followed by its standard error.
+    async fn run(&self, id: &ContainerId, command: Vec<String>) -> Result<(i32, Vec<u8>), Failure>;
+
+    async fn checkpoint(&self, id: &ContainerId, archive: &Path, timeout: Option<Duration>) -> Result<(), Failure>;
+
+    /// `None` if the runtime has no such container. It is asked once a second while a log is followed.
+    async fn log(&self, id: &ContainerId) -> Result<Option<ContainerLog>, Failure>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stdio {
+    pub stdin: bool,
+    pub stdout: bool,
+    pub stderr: bool,
+    pub tty: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct ContainerLog {
+    pub path: PathBuf,
+    pub running: bool,
+}
+
+/// What the agent says of itself and of the node.
+#[async_trait]
+pub trait Agent: Send + Sync {
+    /// The whole body of a reply.
+    async fn report(&self, report: Report) -> Result<Bytes, Failure>;
+
+    /// The `syncloop` health check: whether the core makes progress.
+    async fn sync_loop_health(&self) -> Result<(), Failure>;
+
+    /// Changes the level that `-v` set.
+    fn set_verbosity(&self, level: u8);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    /// JSON: `{"kubeletconfig":{…}}`.
+    Config,
+    /// JSON.
+    Summary {
+        only_cpu_and_memory: bool,
+    },
+    /// This and the rest are in Prometheus's text format.
+    AgentMetrics,
+    ResourceMetrics,
+    CadvisorMetrics,
+    ProbeMetrics,
+}
+
+/// The API server's verdicts. An error means that there is none; it must not hold the token.
+#[async_trait]
+pub trait Reviews: Send + Sync {
+    /// A TokenReview. `None` if the token is not valid.
+    async fn review_token(&self, token: &str) -> Result<Option<User>, Failure>;
+
+    /// A SubjectAccessReview of `verb` on a subresource of `nodes` (core group, `v1`) named `node`.
+    async fn review_access(&self, user: &User, verb: &str, node: &str, subresource: &str) -> Result<bool, Failure>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct User {
+    pub name: String,
+    pub uid: String,
+    pub groups: Vec<String>,
+    pub extra: BTreeMap<String, Vec<String>>,
+}
+
+/// Called with `None` when a request arrives, and with its duration when it is over.
+pub type Observer = Arc<dyn Fn(RequestLabels, Option<Duration>) + Send + Sync>;
+
+/// The labels of the `kubelet_http_*` metrics. None holds a caller's text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestLabels {
+    pub method: &'static str,
+    pub path: &'static str,
+    /// `readwrite` or `readonly`.
+    pub server_type: &'static str,
+    pub long_running: bool,
+}

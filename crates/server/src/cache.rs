@@ -1,0 +1,97 @@
+//! A bounded cache of verdicts. It holds digests of the questions, so no token stays in memory.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use ring::digest::{SHA256, digest};
+
+const CAPACITY: usize = 1024;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Key([u8; 32]);
+
+impl Key {
+    pub(crate) fn of(question: &[u8]) -> Self {
+        let mut key = Self::default();
+        key.0.copy_from_slice(digest(&SHA256, question).as_ref());
+        key
+    }
+}
+
+/// Refusals are kept apart, so that a flood of them displaces no grant.
+pub(crate) struct Verdicts<T> {
+    granted: Shelf<T>,
+    refused: Shelf<()>,
+}
+
+impl<T: Clone> Verdicts<T> {
+    pub(crate) fn new(granted_ttl: Duration, refused_ttl: Duration) -> Self {
+        Self { granted: Shelf::new(granted_ttl), refused: Shelf::new(refused_ttl) }
+    }
+
+    /// `Some(None)` is a remembered refusal.
+    pub(crate) fn get(&self, key: Key) -> Option<Option<T>> {
+        self.granted.get(key).map(Some).or_else(|| self.refused.get(key).map(|()| None))
+    }
+
+    pub(crate) fn insert(&self, key: Key, verdict: Option<T>) {
+        match verdict {
+            Some(grant) => self.granted.insert(key, grant),
+            None => {
+                self.granted.entries.lock().remove(&key);
+                self.refused.insert(key, ());
+            }
+        }
+    }
+}
+
+struct Shelf<T> {
+    ttl: Duration,
+    entries: Mutex<BTreeMap<Key, (Instant, T)>>,
+}
+
+impl<T: Clone> Shelf<T> {
+    fn new(ttl: Duration) -> Self {
+        Self { ttl, entries: Mutex::default() }
+    }
+
+    fn get(&self, key: Key) -> Option<T> {
+        self.entries.lock().get(&key).filter(|(at, _)| at.elapsed() < self.ttl).map(|(_, value)| value.clone())
+    }
+
+    fn insert(&self, key: Key, value: T) {
+        let (mut entries, now) = (self.entries.lock(), Instant::now());
+        entries.retain(|_, (at, _)| now.duration_since(*at) < self.ttl);
+        if entries.len() >= CAPACITY
+            && let Some(oldest) = entries.iter().min_by_key(|(_, (at, _))| *at).map(|(key, _)| *key)
+        {
+            entries.remove(&oldest);
+        }
+        entries.insert(key, (now, value));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refusals_are_bounded_and_displace_no_grant() {
+        let verdicts = Verdicts::new(Duration::MAX, Duration::MAX);
+        verdicts.insert(Key::of(b"good"), Some(1));
+        (0..CAPACITY + 10).for_each(|number| verdicts.insert(Key::of(&number.to_be_bytes()), None));
+        assert_eq!(verdicts.refused.entries.lock().len(), CAPACITY);
+        assert_eq!(verdicts.get(Key::of(b"good")), Some(Some(1)));
+    }
+
+    #[test]
+    fn each_kind_expires_on_its_own() {
+        let verdicts = Verdicts::new(Duration::ZERO, Duration::MAX);
+        verdicts.insert(Key::of(b"good"), Some(1));
+        verdicts.insert(Key::of(b"bad"), None);
+        assert_eq!([verdicts.get(Key::of(b"good")), verdicts.get(Key::of(b"bad"))], [None, Some(None)]);
+    }
+}

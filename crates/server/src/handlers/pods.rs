@@ -1,0 +1,46 @@
+//! `/pods` and `/runningpods`, encoded one pod at a time.
+
+use std::io;
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use keelet_model::{api, meta::ObjectMeta, observation::RunState, view::PodView};
+
+use crate::reply::{self, JSON, Reply};
+
+pub(super) fn assigned(views: Vec<PodView>) -> Reply {
+    pod_list(views, |view| Some(view.pod.to_object(Some(view.status))))
+}
+
+/// Names and images only, of what the runtime runs.
+pub(super) fn running(views: Vec<PodView>) -> Reply {
+    pod_list(views, |PodView { pod, observation, .. }| {
+        let runs = observation.runs.into_iter().filter(|run| run.state == RunState::Running);
+        let containers: Vec<_> =
+            runs.map(|run| api::Container { name: run.name, image: Some(run.image), ..Default::default() }).collect();
+        (!containers.is_empty() || observation.sandboxes.iter().any(|sandbox| sandbox.ready)).then(|| api::Pod {
+            metadata: ObjectMeta {
+                name: Some(pod.name().into()),
+                namespace: Some(pod.namespace().into()),
+                uid: Some(pod.uid().to_string()),
+                ..Default::default()
+            },
+            spec: Some(api::PodSpec { containers, ..Default::default() }),
+            status: Some(Default::default()),
+        })
+    })
+}
+
+fn pod_list(views: Vec<PodView>, show: fn(PodView) -> Option<api::Pod>) -> Reply {
+    let items = views.into_iter().filter_map(show).enumerate().map(|(index, pod)| {
+        let mut json = serde_json::to_vec(&pod)?;
+        if index > 0 {
+            json.insert(0, b',');
+        }
+        io::Result::Ok(Bytes::from(json))
+    });
+    let fixed = |text| std::iter::once(Ok(Bytes::from(text)));
+    let chunks =
+        fixed(r#"{"kind":"PodList","apiVersion":"v1","metadata":{},"items":["#).chain(items).chain(fixed("]}\n"));
+    reply::streamed(JSON, stream::iter(chunks).boxed())
+}

@@ -1,0 +1,125 @@
+//! `/logs/`: the files of the node's log folder, and nothing outside it.
+
+use std::{
+    fmt::Write,
+    fs::{self, File},
+    io::{self, ErrorKind, Seek, SeekFrom},
+    ops::Range,
+    os::fd::AsRawFd,
+    path::Path,
+};
+
+use futures::StreamExt;
+use http::{HeaderName, HeaderValue, StatusCode, header};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use rustix::fs::{Mode, OFlags};
+use tokio::io::AsyncReadExt;
+use tokio_util::io::ReaderStream;
+
+use super::Call;
+use crate::{
+    api::Api,
+    reply::{self, Refusal, Reply, TEXT},
+};
+
+const ESCAPED_IN_LINKS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
+const CHUNK: usize = 64 << 10;
+
+enum Entry {
+    File(File, u64),
+    /// A folder's names end with a slash.
+    Folder(Vec<String>),
+}
+
+pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
+    if !api.settings.enable_system_log_handler {
+        return Err(Refusal::disabled("logs endpoint is"));
+    }
+    let (root, relative) = (api.settings.system_log_dir.clone(), call.arguments.join("/"));
+    let entry = keelet_logs::blocking(move || open_beneath(&root, &relative)).await;
+    match entry.map_err(|error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::NotADirectory => Refusal::no_such_page(),
+        ErrorKind::PermissionDenied => Refusal::new(StatusCode::FORBIDDEN, "403 Forbidden\n"),
+        _ => Refusal::internal(error),
+    })? {
+        Entry::File(file, length) => send_file(call, file, length),
+        Entry::Folder(names) if call.request.uri().path().ends_with('/') => Ok(listing(&names)),
+        Entry::Folder(_) => {
+            let name = utf8_percent_encode(call.arguments.last().map_or("logs", String::as_str), ESCAPED_IN_LINKS);
+            with_status(reply::whole(TEXT, ""), StatusCode::MOVED_PERMANENTLY, header::LOCATION, &format!("{name}/"))
+        }
+    }
+}
+
+/// Links are followed, since `containers/` is made of absolute ones. What they lead to is pinned by a descriptor, and
+/// opened only if it lies beneath the root and is no device or pipe. Blocks.
+fn open_beneath(root: &Path, relative: &str) -> io::Result<Entry> {
+    let pinned = rustix::fs::open(root.join(relative), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let path = format!("/proc/self/fd/{}", pinned.as_raw_fd());
+    let metadata = fs::metadata(&path)?;
+    if !fs::read_link(&path)?.starts_with(fs::canonicalize(root)?) || !(metadata.is_file() || metadata.is_dir()) {
+        return Err(ErrorKind::PermissionDenied.into());
+    }
+    if metadata.is_file() {
+        return Ok(Entry::File(File::open(&path)?, metadata.len()));
+    }
+    let mut names = Vec::new();
+    for entry in fs::read_dir(&path)? {
+        let entry = entry?;
+        let slash = if entry.file_type().is_ok_and(|kind| kind.is_dir()) { "/" } else { "" };
+        names.push(format!("{}{slash}", entry.file_name().display()));
+    }
+    names.sort();
+    Ok(Entry::Folder(names))
+}
+
+fn listing(names: &[String]) -> Reply {
+    let mut page = String::from("<!doctype html>\n<meta name=\"viewport\" content=\"width=device-width\">\n<pre>\n");
+    for name in names {
+        let text = name.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        let _ = writeln!(page, r#"<a href="{}">{text}</a>"#, utf8_percent_encode(name, ESCAPED_IN_LINKS));
+    }
+    reply::whole("text/html; charset=utf-8", page + "</pre>\n")
+}
+
+fn send_file(call: &Call, mut file: File, length: u64) -> Result<Reply, Refusal> {
+    let asked = call.request.headers().get(header::RANGE).and_then(|value| byte_range(value.to_str().ok()?, length));
+    let Range { start, end } = asked.clone().unwrap_or(0..length);
+    if asked.as_ref().is_some_and(Range::is_empty) {
+        let reply = reply::whole(TEXT, "invalid range: failed to overlap\n");
+        return with_status(
+            reply,
+            StatusCode::RANGE_NOT_SATISFIABLE,
+            header::CONTENT_RANGE,
+            &format!("bytes */{length}"),
+        );
+    }
+    file.seek(SeekFrom::Start(start)).map_err(Refusal::internal)?;
+    let chunks = ReaderStream::with_capacity(tokio::fs::File::from_std(file).take(end - start), CHUNK);
+    let mut reply = reply::streamed(TEXT, chunks.boxed());
+    reply.headers_mut().insert(header::CONTENT_LENGTH, (end - start).into());
+    if asked.is_none() {
+        return with_status(reply, StatusCode::OK, header::ACCEPT_RANGES, "bytes");
+    }
+    with_status(
+        reply,
+        StatusCode::PARTIAL_CONTENT,
+        header::CONTENT_RANGE,
+        &format!("bytes {start}-{}/{length}", end - 1),
+    )
+}
+
+/// One range. For anything else the whole file is a valid answer.
+fn byte_range(header: &str, length: u64) -> Option<Range<u64>> {
+    Some(match header.strip_prefix("bytes=")?.split_once('-')? {
+        ("", count) => length.saturating_sub(count.parse().ok()?)..length,
+        (first, "") => first.parse().ok()?..length,
+        (first, last) => first.parse().ok()?..length.min(last.parse::<u64>().ok()?.saturating_add(1)),
+    })
+}
+
+fn with_status(mut reply: Reply, status: StatusCode, name: HeaderName, value: &str) -> Result<Reply, Refusal> {
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(name, HeaderValue::from_str(value).map_err(Refusal::internal)?);
+    Ok(reply)
+}
