@@ -187,7 +187,7 @@ impl Log {
         Ok(())
     }
 
-    /// Rotation never waits for compression: a writer can be faster than gzip. The next round takes what this one misses.
+    /// Rotation never waits for this: a writer can be faster than gzip. The next round takes what this one misses.
     fn compress_in_background(&mut self) {
         if self.compressing.as_ref().is_some_and(|task| !task.is_finished()) {
             return;

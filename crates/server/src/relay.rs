@@ -117,7 +117,9 @@ async fn join(caller: impl Transport, runtime: impl Transport, idle: Duration) {
     };
     tokio::select! {
         () = session => {}
-        () = async { while timeout(idle, moved.notified()).await.is_ok() {} } => tracing::debug!("closed an idle stream"),
+        () = async { while timeout(idle, moved.notified()).await.is_ok() {} } => {
+            tracing::debug!("closed an idle stream");
+        }
     }
 }
 
