@@ -220,3 +220,21 @@ async fn hung_sandbox_creations_do_not_hold_up_the_next() {
     }
     assert!(hung.iter().all(|call| !call.reply.is_closed()));
 }
+
+#[tokio::test]
+async fn work_on_other_tasks_fails_as_unavailable_without_a_runtime() {
+    let (runtime, _folder) = client(Duration::from_secs(60));
+    let failures = tokio::spawn(async move {
+        let (pod, id) = (pod(json!({})), ContainerId::new("c"));
+        [
+            runtime.create_container(&pod, &launch(), "").await.err(),
+            runtime.start_container(&pod, "main", 0, &id).await.err(),
+            runtime.remove_container(&id).await.err(),
+            runtime.inspect(pod.uid(), &Observation::default()).await.err(),
+            runtime.exec_sync(&id, &[], None).await.err(),
+            runtime.find_image(&pod, "a").await.err(),
+            runtime.images_in_use().await.err(),
+        ]
+    });
+    assert_eq!(failures.await.unwrap().map(|failure| failure.unwrap().kind), [FailureKind::Unavailable; 7]);
+}
