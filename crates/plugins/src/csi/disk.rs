@@ -1,0 +1,164 @@
+//! What keelet itself puts on disk for a volume. Nothing here removes a tree: a folder that holds data stays.
+
+use std::{fs, io, os::unix::fs::symlink, path::Path, process::Command};
+
+use async_trait::async_trait;
+use keelet_host::mount::{self, MountTable};
+use keelet_model::Failure;
+
+use super::layout::{Layout, RECORD, Record, Slot, Staging};
+use crate::files::{self, cannot, make_folder, remove_empty_folder, remove_file};
+
+/// Each can be repeated.
+#[derive(Debug)]
+pub(crate) enum Change {
+    RecordStaging(Staging, Record),
+    RecordSlot(Slot, Record),
+    /// Marks a published block device as used by its pod.
+    Map(Slot),
+    Unmap(Slot),
+    EraseSlot(Slot),
+    EraseStaging(Staging),
+}
+
+#[async_trait]
+pub(crate) trait Disk: Send + Sync {
+    async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure>;
+}
+
+pub(crate) struct HostDisk;
+
+#[async_trait]
+impl Disk for HostDisk {
+    async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure> {
+        let layout = layout.clone();
+        files::blocking(move || match change {
+            Change::RecordStaging(staging, record) => {
+                write(&layout.staging_record(&staging), &record)?;
+                // Unlike creating it, this does not wait for a mount that is there already.
+                if is_listed(&staging.path)? { Ok(()) } else { make_folder(&staging.path) }
+            }
+            Change::RecordSlot(slot, _) if slot.block => link(&layout, &slot),
+            Change::RecordSlot(slot, record) => write(&layout.slot(&slot).join(RECORD), &record),
+            Change::Map(slot) => map(&layout, &slot),
+            Change::Unmap(slot) => unmap(&layout, &slot),
+            Change::EraseSlot(slot) => erase_slot(&layout, &slot),
+            Change::EraseStaging(staging) => erase_staging(&layout, &staging),
+        })
+        .await
+    }
+}
+
+/// What is at the place where a driver publishes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Target {
+    Missing,
+    /// An empty folder or file on which nothing is mounted, as after a reboot.
+    Vacant,
+    Occupied,
+}
+
+pub(super) fn inspect(target: &Path) -> io::Result<Target> {
+    if !is_listed(target)? {
+        return Ok(Target::Missing);
+    }
+    let vacant = !mount::is_mount_point(target)? && {
+        let facts = fs::symlink_metadata(target).map_err(cannot("inspect", target))?;
+        if facts.is_dir() { files::names(target)?.is_empty() } else { facts.is_file() && facts.len() == 0 }
+    };
+    Ok(if vacant { Target::Vacant } else { Target::Occupied })
+}
+
+/// Whether the filesystem at the path keeps SELinux labels.
+pub(super) fn keeps_labels(path: &Path) -> bool {
+    Path::new("/sys/fs/selinux/enforce").exists()
+        && MountTable::read().is_ok_and(|table| {
+            table.containing(path).is_some_and(|mount| mount.options.split(',').any(|option| option == "seclabel"))
+        })
+}
+
+fn is_listed(path: &Path) -> io::Result<bool> {
+    let siblings = path.parent().map(files::names).transpose()?.unwrap_or_default();
+    Ok(siblings.iter().any(|name| path.ends_with(name)))
+}
+
+fn write(path: &Path, record: &Record) -> io::Result<()> {
+    path.parent().map_or(Ok(()), make_folder)?;
+    keelet_host::fs::write_atomic(path, &serde_json::to_vec(record)?, 0o644)
+}
+
+/// The link comes before the device, and so serves as the record of the call.
+fn link(layout: &Layout, slot: &Slot) -> io::Result<()> {
+    make_folder(&layout.block_targets(&slot.name))?;
+    make_folder(&layout.slots(&slot.pod, true))?;
+    let link = layout.slot(slot);
+    if link.is_symlink() { Ok(()) } else { symlink(layout.target(slot), &link).map_err(cannot("create", &link)) }
+}
+
+fn map(layout: &Layout, slot: &Slot) -> io::Result<()> {
+    let users = layout.block_users(&slot.name);
+    let point = users.join(slot.pod.as_str());
+    if mount::is_mount_point(&point)? {
+        return Ok(());
+    }
+    make_folder(&users)?;
+    fs::File::options().append(true).create(true).open(&point).map_err(cannot("create", &point))?;
+    mount::bind(&layout.target(slot), &point)
+}
+
+/// The kubelet holds a mapped device open through a loop device, which must go first.
+fn unmap(layout: &Layout, slot: &Slot) -> io::Result<()> {
+    let point = layout.block_users(&slot.name).join(slot.pod.as_str());
+    if !is_listed(&point)? {
+        return Ok(());
+    }
+    // Seen from another mount namespace, the backing file's path can differ in its beginning.
+    let own = point.strip_prefix(layout.plugin()).unwrap_or(&point);
+    for device in files::names(Path::new("/sys/block"))? {
+        let backing = fs::read_to_string(format!("/sys/block/{device}/loop/backing_file")).unwrap_or_default();
+        if Path::new(backing.trim_end()).ends_with(own) {
+            let device = Path::new("/dev").join(device);
+            let output = Command::new("losetup").arg("-d").arg(&device).output();
+            let output = output.map_err(cannot("run losetup to detach", &device))?;
+            if !output.status.success() {
+                return Err(cannot("detach", &device)(io::Error::other(
+                    String::from_utf8_lossy(&output.stderr).trim(),
+                )));
+            }
+        }
+    }
+    mount::unmount(&point)?;
+    remove_file(&point)
+}
+
+fn erase_slot(layout: &Layout, slot: &Slot) -> io::Result<()> {
+    let (place, target) = (layout.slot(slot), layout.target(slot));
+    if slot.block {
+        remove_file(&target)?;
+        return remove_file(&place);
+    }
+    // Some drivers publish a link, and leave it.
+    if target.is_symlink() { remove_file(&target) } else { remove_empty_folder(&target) }?;
+    remove_file(&place.join(RECORD))?;
+    // What else a driver kept here goes with the pod's folder.
+    drop(remove_empty_folder(&place));
+    Ok(())
+}
+
+fn erase_staging(layout: &Layout, staging: &Staging) -> io::Result<()> {
+    let record = layout.staging_record(staging);
+    match remove_empty_folder(&staging.path) {
+        // Nothing is mounted, so the volume can be detached.
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
+            tracing::warn!("{error}; its content is kept")
+        }
+        other => other?,
+    }
+    remove_file(&record)?;
+    let name = &staging.name;
+    let of_block = [layout.block_targets(name), layout.block_users(name), layout.devices().join(name)];
+    for folder in record.parent().into_iter().chain(of_block.iter().filter(|_| staging.block).map(AsRef::as_ref)) {
+        drop(remove_empty_folder(folder));
+    }
+    Ok(())
+}

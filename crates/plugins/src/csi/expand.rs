@@ -1,0 +1,177 @@
+//! The node's part in growing a volume, once its controller has done the other.
+
+use std::sync::Arc;
+
+use keelet_cluster::escape;
+use keelet_model::{
+    ApiQuantity, Failure, Pod, Quantity, Timestamp, api,
+    event::{Event, Severity},
+};
+use serde_json::{Value, json};
+use tonic::Code;
+
+use super::{
+    Volumes,
+    driver::{Capability, failed},
+    layout::text,
+    plan::Spec,
+};
+use crate::{proto::csi as wire, tasks::to_the_end};
+
+const PENDING: &str = "NodeResizePending";
+const IN_PROGRESS: &str = "NodeResizeInProgress";
+const INFEASIBLE: &str = "NodeResizeInfeasible";
+const NODE_ERROR: &str = "NodeResizeError";
+const RESIZE_CONDITIONS: [&str; 4] = ["Resizing", "FileSystemResizePending", "ControllerResizeError", NODE_ERROR];
+const NOT_REQUIRED: &str = "volume.kubernetes.io/node-expansion-not-required";
+
+fn storage(sizes: Option<&std::collections::BTreeMap<String, ApiQuantity>>) -> Quantity {
+    sizes.and_then(|sizes| sizes.get("storage")).map(Quantity::of).unwrap_or_default()
+}
+
+impl Volumes {
+    /// A failure here is an event and a later retry: the volume is usable at its old size.
+    pub(super) async fn expand_if_due(
+        self: &Arc<Self>,
+        pod: &Pod,
+        spec: &Spec,
+        volume: &api::PersistentVolume,
+        claim: &api::PersistentVolumeClaim,
+        known_size: u64,
+    ) {
+        if spec.read_only {
+            return;
+        }
+        let size = storage(volume.spec.as_ref().and_then(|spec| spec.capacity.as_ref()));
+        let claimed = storage(claim.status.as_ref().and_then(|status| status.capacity.as_ref()));
+        let requested = storage(claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()));
+        let mut known_size = if known_size == 0 { claimed.bytes() } else { known_size };
+        if size.bytes() > known_size {
+            let name = escape(claim.metadata.name.as_deref().unwrap_or_default());
+            let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{name}", escape(pod.namespace()));
+            let turn = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.alone(&spec.volume).await);
+            let (this, owned) = (self.clone(), spec.clone());
+            let outcome = to_the_end(async move {
+                let _turn = turn;
+                this.expand(&owned, &path, size).await
+            });
+            let (name, node) = (&spec.slot.name, &self.node_name);
+            let tell =
+                |severity, reason, message: String| (self.events)(Event::about_pod(pod, severity, reason, message));
+            match outcome.await {
+                Ok(Progress::NotDue) => {}
+                Ok(Progress::Needless) => known_size = size.bytes(),
+                Ok(Progress::Expanded) => {
+                    known_size = size.bytes();
+                    let message = format!("MountVolume.NodeExpandVolume succeeded for volume {name:?} {node}");
+                    tell(Severity::Normal, "FileSystemResizeSuccessful", message);
+                }
+                Err(failure) => {
+                    let message = format!("NodeExpandVolume.NodeExpandVolume failed for volume {name:?} : {failure}");
+                    tell(Severity::Warning, "VolumeResizeFailed", message);
+                }
+            }
+        }
+        if let Some(in_place) = self.ledger.lock().publications.get_mut(&spec.slot).and_then(|each| each.done.as_mut())
+        {
+            in_place.size = known_size;
+        }
+        // Nothing watches the PersistentVolume, whose new size may come after the claim's last change.
+        if size.bytes().max(requested.bytes()) > known_size {
+            self.reminders.after(pod.uid(), "expand", self.sync_frequency);
+        }
+    }
+
+    async fn expand(&self, spec: &Spec, claim_path: &str, size: Quantity) -> Result<Progress, Failure> {
+        let Some(mut claim) = self.api.get(claim_path).await? else { return Ok(Progress::NotDue) };
+        let status = &claim["status"];
+        let claimed: Quantity =
+            status["capacity"]["storage"].as_str().and_then(|text| text.parse().ok()).unwrap_or_default();
+        let phase = status["allocatedResourceStatuses"]["storage"].as_str().unwrap_or_default().to_owned();
+        let recorded = claimed.bytes() >= size.bytes() && phase.is_empty();
+        if recorded {
+            // Another node may have finished first, and each must grow its own view of a shared volume.
+            let required = claim["metadata"]["annotations"][NOT_REQUIRED].is_null();
+            if !(spec.allows("ReadWriteMany") && required) {
+                return Ok(Progress::Needless);
+            }
+        } else if ![PENDING, IN_PROGRESS].contains(&phase.as_str()) {
+            // A resizer that knows nothing of phases sets neither field.
+            let by_an_old_resizer = phase.is_empty() && status["allocatedResources"].is_null();
+            if !by_an_old_resizer {
+                return Ok(Progress::NotDue);
+            }
+        }
+
+        let driver = self.driver(&spec.volume)?;
+        let capabilities = driver.capabilities().await?;
+        if !capabilities.has(Capability::Expand) {
+            let unable =
+                || Failure::failed(format_args!("driver {} does not support node expansion", spec.volume.driver));
+            return if phase.is_empty() { Ok(Progress::Needless) } else { Err(unable()) };
+        }
+        let staging = self.layout.staging(&spec.volume, &spec.slot.name, spec.slot.block);
+        let request = wire::NodeExpandVolumeRequest {
+            volume_id: spec.volume.handle.clone(),
+            volume_path: text(&self.layout.target(&spec.slot)),
+            capacity_range: Some(wire::CapacityRange { required_bytes: size.units() }),
+            staging_target_path: if capabilities.has(Capability::Stage) { text(&staging.path) } else { String::new() },
+            volume_capability: Some(spec.capability(&capabilities)),
+            secrets: self.secrets(spec.expand_secret.as_ref()).await?,
+        };
+        if phase == PENDING {
+            claim = self
+                .set_status(claim_path, &claim, json!({"allocatedResourceStatuses": {"storage": IN_PROGRESS}}))
+                .await?;
+        }
+        let outcome = driver.call("NodeExpandVolume", &request).await;
+        if !recorded && let Some(status) = status_after(&claim, size, &outcome) {
+            self.set_status(claim_path, &claim, status).await?;
+        }
+        outcome.map(|()| Progress::Expanded).map_err(failed("NodeExpandVolume"))
+    }
+
+    async fn set_status(&self, claim_path: &str, claim: &Value, status: Value) -> Result<Value, Failure> {
+        let patch = json!({"metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]}, "status": status});
+        self.api.merge(&format!("{claim_path}/status"), &patch).await
+    }
+}
+
+enum Progress {
+    NotDue,
+    Needless,
+    Expanded,
+}
+
+/// `None` if there is nothing new to say: each change to the claim brings another attempt.
+fn status_after(claim: &Value, size: Quantity, outcome: &Result<(), tonic::Status>) -> Option<Value> {
+    let conditions = claim["status"]["conditions"].as_array().into_iter().flatten();
+    let Err(error) = outcome else {
+        let kept: Vec<_> =
+            conditions.filter(|each| RESIZE_CONDITIONS.iter().all(|kind| each["type"] != *kind)).collect();
+        let capacity = json!({"storage": size.to_string()});
+        return Some(json!({"capacity": capacity, "conditions": kept, "allocatedResourceStatuses": {"storage": null}}));
+    };
+    let infeasible = match error.code() {
+        Code::InvalidArgument | Code::OutOfRange | Code::NotFound => true,
+        // The call may still be running, or must wait until the volume is next mounted.
+        Code::Cancelled
+        | Code::DeadlineExceeded
+        | Code::Unavailable
+        | Code::ResourceExhausted
+        | Code::Aborted
+        | Code::FailedPrecondition => return None,
+        _ => false,
+    };
+    if !infeasible && conditions.clone().any(|each| each["type"] == NODE_ERROR) {
+        return None;
+    }
+    let mut conditions: Vec<_> = conditions.filter(|each| each["type"] != NODE_ERROR).cloned().collect();
+    let (now, message) = (format!("{:.0}", Timestamp::now()), format!("failed to expand pvc with {}", error.message()));
+    conditions.push(json!({"type": NODE_ERROR, "status": "True", "lastTransitionTime": now, "message": message}));
+    let mut status = json!({"conditions": conditions});
+    if infeasible {
+        status["allocatedResourceStatuses"] = json!({"storage": INFEASIBLE});
+    }
+    Some(status)
+}

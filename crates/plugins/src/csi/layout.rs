@@ -1,0 +1,152 @@
+//! The kubelet's names for CSI volumes, and the places where it keeps them.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use keelet_model::PodUid;
+use serde::{Deserialize, Serialize};
+
+pub(super) const RECORD: &str = "vol_data.json";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct VolumeId {
+    pub(super) driver: String,
+    pub(super) handle: String,
+}
+
+/// One pod's place for one volume.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot {
+    pub(super) pod: PodUid,
+    /// The PersistentVolume's name, or an inline volume's.
+    pub(super) name: String,
+    pub(super) block: bool,
+}
+
+/// The node's place for one volume. A block volume has one even if its driver stages nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Staging {
+    pub(super) volume: VolumeId,
+    /// The PersistentVolume's name. Empty if the record does not say.
+    pub(super) name: String,
+    pub(super) block: bool,
+    pub(super) path: PathBuf,
+}
+
+/// The content of `vol_data.json`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Record {
+    #[serde(rename = "attachmentID", default, skip_serializing_if = "String::is_empty")]
+    attachment_id: String,
+    driver_name: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    node_name: String,
+    #[serde(rename = "specVolID", default)]
+    pub(super) name: String,
+    volume_handle: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    volume_lifecycle_mode: String,
+}
+
+/// The root folder.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout(pub(super) Arc<Path>);
+
+impl VolumeId {
+    pub(super) fn inline(driver: &str, pod: &PodUid, name: &str) -> Self {
+        Self { driver: driver.to_owned(), handle: format!("csi-{}", sha256(&format!("{pod}{name}"))) }
+    }
+
+    /// As the Node's status lists it.
+    pub(super) fn unique_name(&self) -> String {
+        format!("kubernetes.io/csi/{}^{}", self.driver, self.handle)
+    }
+
+    /// The name of its VolumeAttachment.
+    pub(super) fn attachment(&self, node: &str) -> String {
+        format!("csi-{}", sha256(&format!("{}{}{node}", self.handle, self.driver)))
+    }
+}
+
+impl Record {
+    pub(super) fn new(volume: &VolumeId, name: &str, node: &str, lifecycle_mode: &str) -> Self {
+        Self {
+            attachment_id: volume.attachment(node),
+            driver_name: volume.driver.clone(),
+            node_name: node.to_owned(),
+            name: name.to_owned(),
+            volume_handle: volume.handle.clone(),
+            volume_lifecycle_mode: lifecycle_mode.to_owned(),
+        }
+    }
+
+    pub(super) fn volume(&self) -> VolumeId {
+        VolumeId { driver: self.driver_name.clone(), handle: self.volume_handle.clone() }
+    }
+}
+
+impl Layout {
+    pub(super) fn pods(&self) -> PathBuf {
+        self.0.join("pods")
+    }
+
+    pub(super) fn plugin(&self) -> PathBuf {
+        self.0.join("plugins/kubernetes.io/csi")
+    }
+
+    pub(super) fn devices(&self) -> PathBuf {
+        self.plugin().join("volumeDevices")
+    }
+
+    pub(super) fn slots(&self, pod: &PodUid, block: bool) -> PathBuf {
+        self.pods().join(pod.as_str()).join(if block { "volumeDevices" } else { "volumes" }).join("kubernetes.io~csi")
+    }
+
+    /// A folder with the record and the mount, or for a block volume a link to the device.
+    pub(super) fn slot(&self, slot: &Slot) -> PathBuf {
+        self.slots(&slot.pod, slot.block).join(&slot.name)
+    }
+
+    /// Where the driver publishes.
+    pub(super) fn target(&self, slot: &Slot) -> PathBuf {
+        if slot.block { self.block_targets(&slot.name).join(slot.pod.as_str()) } else { self.slot(slot).join("mount") }
+    }
+
+    pub(super) fn block_targets(&self, name: &str) -> PathBuf {
+        self.devices().join("publish").join(name)
+    }
+
+    /// Where a block device is bound once for each pod, which is how the kubelet counts its users.
+    pub(super) fn block_users(&self, name: &str) -> PathBuf {
+        self.devices().join(name).join("dev")
+    }
+
+    pub(super) fn block_record(&self, name: &str) -> PathBuf {
+        self.devices().join(name).join("data").join(RECORD)
+    }
+
+    pub(super) fn staging(&self, volume: &VolumeId, name: &str, block: bool) -> Staging {
+        let path = if block {
+            self.devices().join("staging").join(name)
+        } else {
+            self.plugin().join(&volume.driver).join(sha256(&volume.handle)).join("globalmount")
+        };
+        Staging { volume: volume.clone(), name: name.to_owned(), block, path }
+    }
+
+    pub(super) fn staging_record(&self, staging: &Staging) -> PathBuf {
+        if staging.block { self.block_record(&staging.name) } else { staging.path.with_file_name(RECORD) }
+    }
+}
+
+/// A path as a driver is given it.
+pub(super) fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
+
+fn sha256(text: &str) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
+}

@@ -1,0 +1,150 @@
+//! What may be staged and published. An entry stands for a call that may have worked; `done` says that it did.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
+
+use keelet_model::{PodUid, node::NodeObject};
+use tokio::time::Instant;
+
+use super::{
+    layout::{Slot, Staging, VolumeId},
+    survey::Survey,
+};
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    phase: Phase,
+    pub(super) publications: BTreeMap<Slot, Publication>,
+    /// Slots that hold something, but whose record cannot be read.
+    pub(super) unidentified: BTreeSet<Slot>,
+    pub(super) stagings: BTreeMap<PathBuf, Staged>,
+    /// The volumes that pods wait for or have, and that must be attached.
+    wanted: BTreeSet<(PodUid, VolumeId)>,
+    attachable: BTreeSet<VolumeId>,
+    /// The volumes that a task is trying to unstage.
+    pub(super) sweeping: BTreeSet<VolumeId>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Unsurveyed,
+    /// The disk does not say which volumes are attached.
+    AwaitingNode,
+    Known,
+}
+
+pub(super) struct Publication {
+    pub(super) volume: VolumeId,
+    pub(super) done: Option<InPlace>,
+    /// The pod's own names for the volume.
+    pub(super) names: BTreeSet<String>,
+    /// When unpublishing first found the driver absent.
+    pub(super) driverless_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct InPlace {
+    pub(super) needs_ownership: bool,
+    pub(super) keeps_labels: bool,
+    pub(super) republish: bool,
+    /// The size that this node has seen to, in bytes.
+    pub(super) size: u64,
+}
+
+pub(super) struct Staged {
+    pub(super) staging: Staging,
+    pub(super) done: bool,
+}
+
+impl Ledger {
+    /// Returns the volumes found.
+    pub(super) fn recover(&mut self, survey: Survey) -> BTreeSet<VolumeId> {
+        for (slot, volume) in survey.slots {
+            match volume {
+                Some(volume) => drop(self.publication(&slot, &volume)),
+                None => drop(self.unidentified.insert(slot)),
+            }
+        }
+        for staging in survey.stagings {
+            self.staged(&staging);
+        }
+        let volumes: BTreeSet<_> = self.held().cloned().collect();
+        self.phase = if volumes.is_empty() { Phase::Known } else { Phase::AwaitingNode };
+        volumes
+    }
+
+    pub(super) fn is_surveyed(&self) -> bool {
+        self.phase != Phase::Unsurveyed
+    }
+
+    pub(super) fn learn_attachments(&mut self, node: &NodeObject) {
+        let listed = |name: String| node.volumes_in_use.contains(&name) || node.volumes_attached.contains(&name);
+        let attached: Vec<_> = self.held().filter(|volume| listed(volume.unique_name())).cloned().collect();
+        self.attachable.extend(attached);
+        self.phase = Phase::Known;
+    }
+
+    pub(super) fn want_attached(&mut self, pod: &PodUid, volume: &VolumeId) {
+        self.wanted.insert((pod.clone(), volume.clone()));
+        self.attachable.insert(volume.clone());
+    }
+
+    pub(super) fn want_nothing(&mut self, pod: &PodUid) {
+        self.wanted.retain(|(uid, _)| uid != pod);
+    }
+
+    pub(super) fn in_use(&mut self) -> Option<BTreeSet<String>> {
+        let needed: BTreeSet<_> = self.held().chain(self.wanted.iter().map(|(_, volume)| volume)).collect();
+        self.attachable = self.attachable.iter().filter(|volume| needed.contains(volume)).cloned().collect();
+        (self.phase == Phase::Known).then(|| self.attachable.iter().map(VolumeId::unique_name).collect())
+    }
+
+    /// Adds the entry if there is none.
+    pub(super) fn publication(&mut self, slot: &Slot, volume: &VolumeId) -> &mut Publication {
+        self.unidentified.remove(slot);
+        self.publications.entry(slot.clone()).or_insert_with(|| Publication {
+            volume: volume.clone(),
+            done: None,
+            names: BTreeSet::new(),
+            driverless_since: None,
+        })
+    }
+
+    /// Adds the entry if there is none.
+    pub(super) fn staged(&mut self, staging: &Staging) -> &mut Staged {
+        self.stagings.entry(staging.path.clone()).or_insert_with(|| Staged { staging: staging.clone(), done: false })
+    }
+
+    pub(super) fn in_place(&self, slot: &Slot) -> Option<InPlace> {
+        self.publications.get(slot)?.done
+    }
+
+    pub(super) fn named(&self, pod: &PodUid, name: &str) -> Option<(Slot, VolumeId)> {
+        let (slot, found) =
+            self.publications.iter().find(|(slot, each)| slot.pod == *pod && each.names.contains(name))?;
+        Some((slot.clone(), found.volume.clone()))
+    }
+
+    pub(super) fn users<'a>(&'a self, volume: &'a VolumeId) -> impl Iterator<Item = &'a PodUid> {
+        self.publications.iter().filter(move |(_, each)| each.volume == *volume).map(|(slot, _)| &slot.pod)
+    }
+
+    /// The volume's stagings, if no pod can be using it.
+    pub(super) fn unused_stagings(&self, volume: &VolumeId) -> Vec<Staging> {
+        if self.users(volume).next().is_some() {
+            return Vec::new();
+        }
+        let stagings = self.stagings.values().map(|staged| &staged.staging);
+        // An unidentified slot would have been matched by name, so it can only belong to a staging that has none.
+        let identified = |staging: &Staging| !staging.name.is_empty() || self.unidentified.is_empty();
+        stagings.filter(|staging| staging.volume == *volume && identified(staging)).cloned().collect()
+    }
+
+    pub(super) fn held(&self) -> impl Iterator<Item = &VolumeId> {
+        let published = self.publications.values().map(|each| &each.volume);
+        published.chain(self.stagings.values().map(|each| &each.staging.volume))
+    }
+}

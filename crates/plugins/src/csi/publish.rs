@@ -1,0 +1,225 @@
+//! Waiting for attachment, staging and publishing.
+
+use std::{sync::Arc, time::Duration};
+
+use keelet_model::{
+    Failure, Pod, PodUid,
+    launch::Volume,
+    node::NodeObject,
+    storage::{CsiSource, Published},
+};
+use serde::Deserialize;
+
+use super::{
+    Volumes,
+    disk::{self, Change},
+    driver::{Capability, Driver, failed},
+    layout::{Record, Staging, VolumeId, text},
+    ledger::InPlace,
+    plan::{Spec, Strings},
+};
+use crate::{cluster, proto::csi as wire, tasks::to_the_end};
+
+/// Reporting a volume in use takes a moment, which is not worth a failure and its event.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// All that one publication needs, so that it can go on without its caller.
+struct Job {
+    spec: Spec,
+    driver: Arc<Driver>,
+    staging: Option<Staging>,
+    stages: bool,
+    request: wire::NodePublishVolumeRequest,
+    outcome: InPlace,
+}
+
+impl Volumes {
+    pub(super) async fn publish(
+        self: &Arc<Self>,
+        pod: &Pod,
+        name: &str,
+        source: CsiSource<'_>,
+    ) -> Result<Published, Failure> {
+        let spec = Spec::new(pod, name, source)?;
+        let known = self.check_slot(&spec)?;
+        let in_place = match known {
+            Some(in_place) if !in_place.republish => in_place,
+            _ => {
+                let driver = self.drivers.get(&spec.volume.driver);
+                let outcome = self.put_in_place(pod, &spec).await;
+                outcome.inspect_err(|_| self.remind_of_driver(pod.uid(), &spec.volume, driver))?
+            }
+        };
+        if let Some(publication) = self.ledger.lock().publications.get_mut(&spec.slot) {
+            publication.names.insert(name.to_owned());
+        }
+        if in_place.republish {
+            self.reminders.after(pod.uid(), "republish", self.sync_frequency);
+        }
+        if let CsiSource::Persistent { volume, claim, .. } = source {
+            self.expand_if_due(pod, &spec, volume, claim, in_place.size).await;
+        }
+        let (path, read_only) = (self.layout.target(&spec.slot), spec.read_only);
+        let volume = if spec.slot.block {
+            Volume::Block { device: path, read_only }
+        } else {
+            Volume::Path { path, read_only, relabel: in_place.keeps_labels && !read_only }
+        };
+        Ok(Published { volume, needs_ownership: in_place.needs_ownership })
+    }
+
+    /// Says how the volume is in place, if it is. Fails if the pod may not have it.
+    fn check_slot(&self, spec: &Spec) -> Result<Option<InPlace>, Failure> {
+        let ledger = self.ledger.lock();
+        if !ledger.is_surveyed() {
+            return Err(Failure::unavailable("the CSI volumes on this node could not be read yet"));
+        }
+        match ledger.publications.get(&spec.slot) {
+            Some(own) if own.volume == spec.volume => Ok(own.done),
+            Some(_) => Err(Failure::failed(format_args!("the pod has another CSI volume named {:?}", spec.slot.name))),
+            None if spec.allows("ReadWriteOncePod") && ledger.users(&spec.volume).any(|pod| *pod != spec.slot.pod) => {
+                Err(Failure::failed(
+                    "volume uses the ReadWriteOncePod access mode and is already in use by another pod",
+                ))
+            }
+            None => Ok(None),
+        }
+    }
+
+    async fn put_in_place(self: &Arc<Self>, pod: &Pod, spec: &Spec) -> Result<InPlace, Failure> {
+        let job = self.prepare(pod, spec).await?;
+        let turn = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.alone(&spec.volume).await);
+        let this = self.clone();
+        to_the_end(async move {
+            let _turn = turn;
+            this.carry_out(job).await
+        })
+        .await
+    }
+
+    /// Changes nothing on the node, so it may be dropped anywhere.
+    async fn prepare(&self, pod: &Pod, spec: &Spec) -> Result<Job, Failure> {
+        let driver = self.driver(&spec.volume)?;
+        let policy = self.policy(spec).await?;
+        let publish_context = if spec.needs_attachment(&policy) {
+            self.attachment(pod.uid(), &spec.volume).await?
+        } else {
+            Strings::new()
+        };
+        let capabilities = driver.capabilities().await?;
+        let stages = !spec.inline && capabilities.has(Capability::Stage);
+        let staging =
+            (stages || spec.slot.block).then(|| self.layout.staging(&spec.volume, &spec.slot.name, spec.slot.block));
+        let request = wire::NodePublishVolumeRequest {
+            volume_id: spec.volume.handle.clone(),
+            publish_context,
+            staging_target_path: staging.as_ref().map(|staging| text(&staging.path)).unwrap_or_default(),
+            target_path: text(&self.layout.target(&spec.slot)),
+            volume_capability: Some(spec.capability(&capabilities)),
+            readonly: spec.read_only,
+            secrets: self.secrets(spec.publish_secret.as_ref()).await?,
+            volume_context: self.volume_context(pod, spec, &policy).await?,
+        };
+        let outcome = InPlace {
+            needs_ownership: spec.needs_ownership(&policy, &capabilities),
+            keeps_labels: false,
+            republish: policy.requires_republish,
+            size: 0,
+        };
+        Ok(Job { spec: spec.clone(), driver, staging, stages, request, outcome })
+    }
+
+    /// Reports the volume in use, so that it is not detached, and returns what its attacher has to tell the driver.
+    async fn attachment(&self, pod: &PodUid, volume: &VolumeId) -> Result<Strings, Failure> {
+        #[derive(Deserialize)]
+        struct Attachment {
+            metadata: serde_json::Value,
+            #[serde(default)]
+            status: Status,
+        }
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        struct Status {
+            attached: bool,
+            attachment_metadata: Strings,
+        }
+
+        self.update(|ledger| ledger.want_attached(pod, volume));
+        let name = volume.unique_name();
+        let ready = || {
+            let (mut node, name) = (self.node.clone(), name.clone());
+            Box::pin(async move {
+                if node.wait_for(|node| awaited(node.as_ref(), &name).is_none()).await.is_err() {
+                    std::future::pending().await
+                }
+            })
+        };
+        drop(tokio::time::timeout(PATIENCE, ready()).await);
+        let id = volume.attachment(&self.node_name);
+        if let Some(cause) = awaited(self.node.borrow().as_ref(), &name) {
+            self.reminders.set(pod, &name, ready());
+            return Err(Failure::unavailable(format_args!("{cause} for volume {name:?} (VolumeAttachment {id})")));
+        }
+        let path = format!("/apis/storage.k8s.io/v1/volumeattachments/{id}");
+        let state = match cluster::read::<Attachment>(&*self.api, &path).await? {
+            None => "does not exist",
+            Some(found) if found.metadata.get("deletionTimestamp").is_some() => "is being deleted",
+            Some(found) if !found.status.attached => "is not attached",
+            Some(found) => return Ok(found.status.attachment_metadata),
+        };
+        Err(Failure::unavailable(format_args!("waiting for VolumeAttachment {id} of volume {name:?}, which {state}")))
+    }
+
+    async fn carry_out(&self, job: Job) -> Result<InPlace, Failure> {
+        let Job { spec, driver, request, .. } = &job;
+        let Spec { slot, volume, .. } = spec;
+        // Another pod may have had its turn since the first check.
+        let earlier = self.check_slot(spec)?;
+        if earlier.is_none() {
+            self.update(|ledger| ledger.publication(slot, volume).driverless_since = None);
+            let record = |mode| Record::new(volume, &slot.name, &self.node_name, mode);
+            let unstaged = job.staging.as_ref().filter(|staging| !self.update(|ledger| ledger.staged(staging).done));
+            if let Some(staging) = unstaged {
+                self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record(""))).await?;
+            }
+            self.disk.apply(&self.layout, Change::RecordSlot(slot.clone(), record(spec.lifecycle_mode()))).await?;
+            if let Some(staging) = unstaged {
+                if job.stages {
+                    self.stage(&job).await?;
+                }
+                self.update(|ledger| ledger.staged(staging).done = true);
+            }
+        }
+        driver.call("NodePublishVolume", request).await.map_err(failed("NodePublishVolume"))?;
+        if slot.block {
+            self.disk.apply(&self.layout, Change::Map(slot.clone())).await?;
+        }
+        let in_place = match earlier {
+            Some(earlier) => InPlace { keeps_labels: earlier.keeps_labels, size: earlier.size, ..job.outcome },
+            None => InPlace { keeps_labels: disk::keeps_labels(&self.layout.target(slot)), ..job.outcome },
+        };
+        self.update(|ledger| ledger.publication(slot, volume).done = Some(in_place));
+        Ok(in_place)
+    }
+
+    async fn stage(&self, job: &Job) -> Result<(), Failure> {
+        let request = wire::NodeStageVolumeRequest {
+            volume_id: job.request.volume_id.clone(),
+            publish_context: job.request.publish_context.clone(),
+            staging_target_path: job.request.staging_target_path.clone(),
+            volume_capability: job.request.volume_capability.clone(),
+            secrets: self.secrets(job.spec.stage_secret.as_ref()).await?,
+            volume_context: job.spec.attributes.clone(),
+        };
+        job.driver.call("NodeStageVolume", &request).await.map_err(failed("NodeStageVolume"))
+    }
+}
+
+/// What the Node must still say before the volume may be staged.
+fn awaited(node: Option<&NodeObject>, volume: &str) -> Option<&'static str> {
+    match node {
+        Some(node) if !node.volumes_attached.contains(volume) => Some("Volume not attached according to node status"),
+        Some(node) if node.volumes_in_use.contains(volume) => None,
+        _ => Some("Volume has not been added to the list of VolumesInUse in the node's volume status"),
+    }
+}

@@ -1,0 +1,361 @@
+use std::{cell::Cell, collections::BTreeMap, fs, path::Path, time::SystemTime};
+
+use bytes::Bytes;
+use keelet_model::{api, launch::Volume};
+use prost::Message;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use super::{disk::Change, *};
+use crate::{
+    grpc::{Peer, decode},
+    proto::csi::{self as wire, volume_capability::AccessType},
+    roster::Membership,
+    testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
+};
+
+const DRIVER: &str = "/apis/storage.k8s.io/v1/csidrivers/d.example";
+const CLAIM: &str = "/api/v1/namespaces/ns/persistentvolumeclaims/claim";
+const UNIQUE: &str = "kubernetes.io/csi/d.example^disk";
+
+/// A file in the target stands for a mount: either keeps the folder from being removed.
+#[derive(Default)]
+struct Storage {
+    more_capabilities: Vec<i32>,
+    staged: BTreeSet<String>,
+    published: BTreeMap<String, wire::NodePublishVolumeRequest>,
+    calls: Vec<String>,
+    violations: Vec<&'static str>,
+}
+
+impl Model for Storage {
+    fn apply(&mut self, method: &str, request: Bytes) -> Result<Vec<u8>, Status> {
+        self.calls.push(method.into());
+        match method {
+            "NodeGetCapabilities" => {
+                let capability = |r#type: &i32| wire::NodeServiceCapability {
+                    rpc: Some(wire::node_service_capability::Rpc { r#type: *r#type }),
+                };
+                let capabilities = self.more_capabilities.iter().chain(&[1]).map(capability).collect();
+                return Ok(wire::NodeGetCapabilitiesResponse { capabilities }.encode_to_vec());
+            }
+            "NodeGetVolumeStats" => {
+                let usage = vec![wire::VolumeUsage { available: 7, total: 10, used: 3, unit: 1 }];
+                return Ok(wire::NodeGetVolumeStatsResponse { usage }.encode_to_vec());
+            }
+            "NodeStageVolume" => {
+                self.staged.insert(decode::<wire::NodeStageVolumeRequest>(request)?.staging_target_path);
+            }
+            "NodePublishVolume" => {
+                let call: wire::NodePublishVolumeRequest = decode(request)?;
+                let staged = call.staging_target_path.is_empty() || self.staged.contains(&call.staging_target_path);
+                self.violations.extend((!staged).then_some("published before it was staged"));
+                if let Some(AccessType::Mount(_)) = call.volume_capability.as_ref().unwrap().access_type {
+                    fs::create_dir_all(&call.target_path).unwrap();
+                    fs::write(Path::new(&call.target_path).join("data"), "").unwrap();
+                }
+                self.published.insert(call.target_path.clone(), call);
+            }
+            "NodeUnpublishVolume" => {
+                let target = decode::<wire::NodeUnpublishVolumeRequest>(request)?.target_path;
+                drop(fs::remove_file(Path::new(&target).join("data")));
+                self.published.remove(&target);
+            }
+            "NodeUnstageVolume" => {
+                self.violations.extend((!self.published.is_empty()).then_some("unstaged while published"));
+                self.staged.remove(&decode::<wire::NodeUnstageVolumeRequest>(request)?.staging_target_path);
+            }
+            _ => {}
+        }
+        Ok(Vec::new())
+    }
+}
+
+/// The real files, without the mounts.
+struct FusedDisk(Arc<Fuse>);
+
+#[async_trait]
+impl Disk for FusedDisk {
+    async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure> {
+        match change {
+            Change::Map(_) | Change::Unmap(_) => Ok(()),
+            change => self.0.around(HostDisk.apply(layout, change)).await,
+        }
+    }
+}
+
+struct World {
+    bench: Bench,
+    remote: Arc<Mutex<Remote<Storage>>>,
+    volume: api::PersistentVolume,
+    claim: api::PersistentVolumeClaim,
+}
+
+fn named(uid: &str) -> Pod {
+    pod(uid, json!({"containers": [], "securityContext": {"fsGroup": 20}}))
+}
+
+impl World {
+    fn new(driver: Value, mut volume: Value) -> Self {
+        let bench = Bench::new();
+        bench.api.put(DRIVER, json!({"spec": driver}));
+        volume["csi"] = json!({"driver": "d.example", "volumeHandle": "disk", "fsType": "ext4"});
+        let volume = parse(&json!({"metadata": {"name": "pv"}, "spec": volume}));
+        Self { bench, remote: Arc::default(), volume, claim: Default::default() }
+    }
+
+    fn unattached(volume: Value) -> Self {
+        Self::new(json!({"attachRequired": false}), volume)
+    }
+
+    async fn recover(&self, fuse: &Arc<Fuse>) -> Csi {
+        Csi::recover(&self.bench.settings(), &self.bench.wiring, Arc::new(FusedDisk(fuse.clone()))).await
+    }
+
+    async fn start(&self, fuse: &Arc<Fuse>) -> (Csi, Membership<Driver>) {
+        let csi = self.recover(fuse).await;
+        let driver = register(&csi, Line(self.remote.clone(), fuse.clone()));
+        (csi, driver)
+    }
+
+    async fn publish(&self, csi: &Csi, uid: &str) -> Result<Published, Failure> {
+        let source = CsiSource::Persistent { volume: &self.volume, claim: &self.claim, read_only: false };
+        csi.publish(&named(uid), "data", source).await
+    }
+
+    fn last_published(&self) -> wire::NodePublishVolumeRequest {
+        self.remote.lock().model.published.values().last().unwrap().clone()
+    }
+
+    fn calls(&self, method: &str) -> usize {
+        self.remote.lock().model.calls.iter().filter(|each| *each == method).count()
+    }
+
+    fn assert_released(&self) {
+        let mut remote = self.remote.lock();
+        remote.land_late_call();
+        assert_eq!(remote.model.violations, [""; 0]);
+        assert!(remote.model.staged.is_empty() && remote.model.published.is_empty());
+        let left = survey::node(&Layout(self.bench.root().into())).unwrap();
+        assert!(left.slots.is_empty() && left.stagings.is_empty());
+    }
+}
+
+fn register(csi: &Csi, peer: impl Peer + 'static) -> Membership<Driver> {
+    let driver = Driver {
+        peer: Arc::new(peer),
+        node_id: "id".into(),
+        most_volumes: 0,
+        topology: BTreeMap::new(),
+        warning: std::sync::Once::new(),
+    };
+    csi.0.drivers.join("d.example", SystemTime::now(), Arc::new(driver))
+}
+
+#[test]
+fn a_fault_at_any_step_unstages_nothing_early_and_leaves_nothing_behind() {
+    const STORY: [(&str, bool); 6] = [("a", true), ("b", true), ("a", false), ("b", false), ("c", true), ("c", false)];
+    for mode in ["Filesystem", "Block"] {
+        at_every_step(|fuse, deleted| {
+            let (world, done) = (World::unattached(json!({"volumeMode": mode})), Cell::new(0));
+            for (fuse, deleted) in [(fuse, false), (Arc::default(), deleted)] {
+                fuse.live(async {
+                    let (csi, _driver) = world.start(&fuse).await;
+                    for (uid, arrives) in &STORY[done.get()..] {
+                        if !arrives {
+                            insist(async || csi.withdraw(named(uid).uid()).await).await;
+                        } else if !deleted {
+                            insist(async || world.publish(&csi, uid).await).await;
+                            assert!(
+                                world
+                                    .remote
+                                    .lock()
+                                    .model
+                                    .published
+                                    .keys()
+                                    .any(|path| Path::new(path).iter().any(|part| part == *uid))
+                            );
+                        }
+                        done.set(done.get() + 1);
+                    }
+                    until("unstaged", || csi.0.ledger.lock().stagings.is_empty()).await;
+                });
+            }
+            world.assert_released();
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_volume_is_staged_once_attached_and_reported_and_stays_reported_across_a_restart() {
+    let mut world = World::new(json!({}), json!({"accessModes": ["ReadWriteOnce"]}));
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    let failure = world.publish(&csi, "a").await.unwrap_err();
+    assert!(failure.message.starts_with("Volume not attached according to node status"), "{failure}");
+    assert_eq!(
+        (csi.volumes_in_use().borrow().clone(), world.calls("NodeStageVolume")),
+        (Some([UNIQUE.into()].into()), 0)
+    );
+
+    let name = VolumeId { driver: "d.example".into(), handle: "disk".into() }.attachment("n1");
+    let attachment = json!({"metadata": {}, "status": {"attached": true, "attachmentMetadata": {"lun": "3"}}});
+    world.bench.api.put(&format!("/apis/storage.k8s.io/v1/volumeattachments/{name}"), attachment);
+    let listed = BTreeSet::from([UNIQUE.to_owned()]);
+    let node = NodeObject { volumes_attached: listed.clone(), volumes_in_use: listed.clone(), ..NodeObject::default() };
+    world.bench.node.send_replace(Some(node));
+    assert_eq!(world.bench.woken.recv().await.unwrap().as_str(), "a");
+    assert!(world.publish(&csi, "a").await.unwrap().needs_ownership);
+    assert_eq!(world.last_published().publish_context["lun"], "3");
+
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    assert_eq!(*csi.volumes_in_use().wait_for(Option::is_some).await.unwrap(), Some(listed));
+    csi.withdraw(named("a").uid()).await.unwrap();
+    assert_eq!(*csi.volumes_in_use().borrow(), Some(BTreeSet::new()));
+    world.assert_released();
+}
+
+#[tokio::test]
+async fn a_withdrawal_waits_for_a_publication_whose_caller_has_gone() {
+    struct Slow(Line<Storage>, Arc<Semaphore>);
+    #[async_trait]
+    impl Peer for Slow {
+        async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
+            if method.ends_with("/NodePublishVolume") {
+                self.1.acquire().await.unwrap().forget();
+            }
+            self.0.exchange(method, request, timeout).await
+        }
+    }
+    let (world, gate) = (World::unattached(json!({})), Arc::new(Semaphore::new(0)));
+    let csi = world.recover(&Arc::default()).await;
+    let _driver = register(&csi, Slow(Line(world.remote.clone(), Arc::default()), gate.clone()));
+    tokio::select! {
+        _ = world.publish(&csi, "a") => unreachable!(),
+        () = until("staged", || world.calls("NodeStageVolume") == 1) => {}
+    }
+    csi.withdraw(named("unrelated").uid()).await.unwrap();
+    let pod = named("a");
+    let (withdrawn, ()) = tokio::join!(biased; csi.withdraw(pod.uid()), async { gate.add_permits(1) });
+    assert_eq!((withdrawn, world.calls("NodePublishVolume")), (Ok(()), 1));
+    world.assert_released();
+}
+
+#[tokio::test]
+async fn read_write_once_pod_admits_one_pod_and_a_capable_driver_is_given_the_group() {
+    let world = World::unattached(json!({"accessModes": ["ReadWriteOncePod"], "mountOptions": ["noatime"]}));
+    world.remote.lock().model.more_capabilities = vec![5, 6];
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    assert!(!world.publish(&csi, "a").await.unwrap().needs_ownership);
+    let capability = world.last_published().volume_capability.unwrap();
+    let Some(AccessType::Mount(mount)) = capability.access_type else { panic!("not a mount") };
+    assert_eq!(
+        (capability.access_mode.unwrap().mode, &*mount.volume_mount_group, &*mount.mount_flags[0]),
+        (6, "20", "noatime")
+    );
+    assert!(world.publish(&csi, "b").await.unwrap_err().message.contains("already in use by another pod"));
+    csi.withdraw(named("a").uid()).await.unwrap();
+    world.publish(&csi, "b").await.unwrap();
+}
+
+#[tokio::test]
+async fn an_inline_volume_waits_for_its_driver_and_is_republished_with_fresh_secrets() {
+    let policy = json!({"volumeLifecycleModes": ["Ephemeral"], "podInfoOnMount": true, "requiresRepublish": true});
+    let mut world = World::new(policy, json!({}));
+    let source = parse(&json!({"driver": "d.example", "nodePublishSecretRef": {"name": "s"}}));
+    let (csi, pod) = (world.recover(&Arc::default()).await, named("a"));
+    assert!(
+        csi.publish(&pod, "v", CsiSource::Inline(&source)).await.unwrap_err().message.contains("not found in the list")
+    );
+    let _driver = register(&csi, Line(world.remote.clone(), Arc::default()));
+    for (encoded, plain) in [("b25l", "one"), ("dHdv", "two")] {
+        world.bench.api.put("/api/v1/namespaces/ns/secrets/s", json!({"data": {"key": encoded}}));
+        assert_eq!(world.bench.woken.recv().await.as_ref(), Some(pod.uid()));
+        let published = csi.publish(&pod, "v", CsiSource::Inline(&source)).await.unwrap();
+        let path = world.bench.root().join("pods/a/volumes/kubernetes.io~csi/v/mount");
+        assert_eq!(published.volume, Volume::Path { path, read_only: false, relabel: false });
+        assert_eq!(world.last_published().secrets["key"], plain);
+    }
+    assert_eq!(world.last_published().volume_context["csi.storage.k8s.io/ephemeral"], "true");
+    assert_eq!(world.calls("NodeStageVolume"), 0);
+    assert!(
+        world.publish(&csi, "b").await.unwrap_err().message.starts_with(r#"volume mode "Persistent" not supported"#)
+    );
+}
+
+#[tokio::test]
+async fn a_volume_is_measured_and_grows_once_its_controller_has_finished() {
+    let mut world = World::unattached(json!({"capacity": {"storage": "2Gi"}}));
+    world.remote.lock().model.more_capabilities = vec![2, 3];
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    for (phase, expansions) in [("ControllerResizeInProgress", 0), ("NodeResizePending", 1)] {
+        let claim = json!({"metadata": {"name": "claim"}, "status": {
+            "capacity": {"storage": "1Gi"}, "allocatedResourceStatuses": {"storage": phase},
+            "conditions": [{"type": "FileSystemResizePending", "status": "True"}]}});
+        world.claim = parse(&claim);
+        world.bench.api.put(CLAIM, claim);
+        for _ in 0..2 {
+            world.publish(&csi, "a").await.unwrap();
+            assert_eq!(world.calls("NodeExpandVolume"), expansions);
+        }
+    }
+    let expected =
+        json!({"capacity": {"storage": "2Gi"}, "allocatedResourceStatuses": {"storage": null}, "conditions": []});
+    assert_eq!(world.bench.api.peek(CLAIM)["status"], expected);
+    assert_eq!(world.bench.events.lock()[0].reason, "FileSystemResizeSuccessful");
+    let stats = csi.volume_stats(named("a").uid(), "data").await.unwrap().unwrap();
+    assert_eq!(stats, VolumeStats { bytes: Some(Usage { available: 7, capacity: 10, used: 3 }), inodes: None });
+}
+
+#[tokio::test]
+async fn without_a_driver_data_is_kept_and_a_bare_record_is_forgotten() {
+    let world = World::unattached(json!({}));
+    let (csi, driver) = world.start(&Arc::default()).await;
+    world.publish(&csi, "a").await.unwrap();
+    drop(driver);
+    let (pod, target) = (named("a"), world.last_published().target_path);
+    assert!(csi.withdraw(pod.uid()).await.unwrap_err().message.contains("not found in the list"));
+    assert!(Path::new(&target).join("data").exists());
+    fs::remove_dir_all(&target).unwrap();
+    csi.withdraw(pod.uid()).await.unwrap();
+    assert!(!Path::new(&target).parent().unwrap().exists());
+}
+
+#[tokio::test]
+async fn a_damaged_record_is_made_up_for_by_the_other() {
+    for damage_the_pods in [true, false] {
+        let world = World::unattached(json!({}));
+        let (csi, _driver) = world.start(&Arc::default()).await;
+        world.publish(&csi, "a").await.unwrap();
+        let call = world.last_published();
+        let beside = if damage_the_pods { call.target_path } else { call.staging_target_path };
+        fs::write(Path::new(&beside).with_file_name("vol_data.json"), "{").unwrap();
+        let (csi, _driver) = world.start(&Arc::default()).await;
+        csi.withdraw(named("a").uid()).await.unwrap();
+        world.assert_released();
+    }
+}
+
+#[test]
+fn a_block_device_is_mapped_and_unmapped_where_the_kubelet_does_it() {
+    let test = std::thread::spawn(|| {
+        if keelet_host::mount::isolate_thread().is_err() {
+            return;
+        }
+        Fuse::default().live(async {
+            let bench = Bench::new();
+            let layout = Layout(bench.root().into());
+            let slot = layout::Slot { pod: named("a").uid().clone(), name: "pv".into(), block: true };
+            HostDisk.apply(&layout, Change::RecordSlot(slot.clone(), Default::default())).await.unwrap();
+            fs::write(bench.root().join("pods/a/volumeDevices/kubernetes.io~csi/pv"), "device").unwrap();
+            let mapped = bench.root().join("plugins/kubernetes.io/csi/volumeDevices/pv/dev/a");
+            for _ in 0..2 {
+                HostDisk.apply(&layout, Change::Map(slot.clone())).await.unwrap();
+                assert_eq!(fs::read(&mapped).unwrap(), b"device");
+            }
+            HostDisk.apply(&layout, Change::Unmap(slot)).await.unwrap();
+            assert!(!mapped.exists());
+        });
+    });
+    test.join().unwrap();
+}

@@ -1,0 +1,240 @@
+//! Dynamic resource allocation: claims are prepared for the first pod that has them, and unprepared after the last.
+//!
+//! A claim is in the checkpoint before its driver is asked to prepare it, and until the driver has unprepared it.
+
+mod claims;
+mod driver;
+mod slices;
+mod state;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use futures::future::join_all;
+use keelet_model::{Failure, Pod, PodUid, api, items};
+use parking_lot::Mutex;
+
+pub(crate) use self::state::decode;
+use self::{
+    claims::Allocated,
+    driver::Driver,
+    state::{Claim, ClaimName, Claims},
+};
+use crate::{
+    Api, Settings, Wiring,
+    files::{Checkpoint, Store},
+    proto::pod_resources as wire,
+    registration::Registrar,
+    roster::Roster,
+    tasks::{Locks, Reminders, to_the_end},
+};
+
+/// The node's DRA drivers, and the claims that they have prepared. Every call can be dropped and repeated.
+#[derive(Clone)]
+pub struct Dra(Arc<Preparer>);
+
+struct Preparer {
+    api: Arc<dyn Api>,
+    store: Arc<dyn Store>,
+    drivers: Roster<Driver>,
+    reminders: Reminders,
+    /// Taken before a claim's lock.
+    pod_locks: Locks<PodUid>,
+    claim_locks: Locks<ClaimName>,
+    claims: Mutex<Claims>,
+}
+
+impl Dra {
+    pub(crate) fn new(claims: Claims, store: Arc<dyn Store>, wiring: &Wiring) -> Self {
+        Self(Arc::new(Preparer {
+            api: wiring.api_or_standalone(),
+            store,
+            drivers: Roster::new(),
+            reminders: Reminders::new(wiring.wake.clone()),
+            pod_locks: Locks::new(),
+            claim_locks: Locks::new(),
+            claims: Mutex::new(claims),
+        }))
+    }
+
+    pub(crate) fn registrar(&self) -> Arc<dyn Registrar> {
+        self.0.clone()
+    }
+
+    pub(crate) fn wipe_stale_slices(&self, settings: &Settings) -> impl Future<Output = ()> + use<> {
+        let known = Checkpoint::new(settings.root_dir.join("keelet_dra_drivers"));
+        slices::wipe_stale(self.0.api.clone(), self.0.drivers.clone(), settings.node_name.clone(), known, slices::DELAY)
+    }
+
+    /// Prepares the pod's claims, and returns the CDI devices of each container that has some. A claim is prepared
+    /// once in each run of keelet; after that this makes no calls.
+    pub async fn prepare(&self, pod: &Pod, status: &api::PodStatus) -> Result<BTreeMap<String, Vec<String>>, Failure> {
+        let references = claims::references(pod, items(&status.resource_claim_statuses))?;
+        let mut due = BTreeMap::new();
+        for reference in references.values() {
+            if !self.0.claims.lock().get(&reference.name).is_some_and(|claim| claim.ready_for.contains(pod.uid())) {
+                due.insert(&reference.name, claims::fetch(&*self.0.api, pod, reference).await?);
+            }
+        }
+        let outcomes =
+            join_all(due.into_iter().map(|(name, allocated)| self.0.prepare(pod.uid(), name, allocated))).await;
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+
+        let claims = self.0.claims.lock();
+        let mut devices = BTreeMap::<_, Vec<String>>::new();
+        for (_, container) in pod.containers() {
+            for wish in claims::of_container(container) {
+                let claim = references.get(wish.name.as_str()).and_then(|reference| claims.get(&reference.name));
+                for id in claim.into_iter().flat_map(|claim| claim.cdi_ids(wish.request.as_deref().unwrap_or_default()))
+                {
+                    let ids = devices.entry(container.name.clone()).or_default();
+                    if !ids.contains(id) {
+                        ids.push(id.clone());
+                    }
+                }
+            }
+        }
+        Ok(devices)
+    }
+
+    /// Undoes every `prepare` that may have happened for the pod.
+    pub async fn unprepare(&self, pod: &PodUid) -> Result<(), Failure> {
+        let turn = self.0.pod_locks.alone(pod).await;
+        self.0.reminders.forget(pod);
+        let held = |(name, claim): (&ClaimName, &Claim)| claim.pods.contains(pod).then(|| name.clone());
+        let names: Vec<_> = self.0.claims.lock().iter().filter_map(held).collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        let (this, pod) = (self.0.clone(), pod.clone());
+        to_the_end(async move {
+            let _turn = turn;
+            join_all(names.iter().map(|name| this.unprepare(&pod, name))).await.into_iter().collect()
+        })
+        .await
+    }
+
+    /// The pods that hold claims. After a start, some may be gone, and are to be unprepared.
+    pub fn pod_uids(&self) -> BTreeSet<PodUid> {
+        self.0.claims.lock().values().flat_map(|claim| claim.pods.iter().cloned()).collect()
+    }
+
+    pub(crate) fn describe(
+        &self,
+        pod: &Pod,
+        statuses: &[api::PodResourceClaimStatus],
+        container: &api::Container,
+    ) -> Vec<wire::DynamicResource> {
+        let references = claims::references(pod, statuses).unwrap_or_default();
+        let used = claims::of_container(container).iter().filter_map(|wish| references.get(wish.name.as_str()));
+        let names: BTreeSet<_> = used.map(|reference| &reference.name).collect();
+        let claims = self.0.claims.lock();
+        let describe = |(name, claim): (&ClaimName, &Claim)| wire::DynamicResource {
+            claim_name: name.name.clone(),
+            claim_namespace: name.namespace.clone(),
+            claim_resources: (claim.devices())
+                .map(|(driver, device)| wire::ClaimResource {
+                    cdi_devices: items(&device.cdi_ids).iter().map(|id| wire::CdiDevice { name: id.clone() }).collect(),
+                    driver_name: driver.clone(),
+                    pool_name: device.pool_name.clone(),
+                    device_name: device.device_name.clone(),
+                })
+                .collect(),
+        };
+        names.into_iter().filter_map(|name| claims.get_key_value(name)).map(describe).collect()
+    }
+}
+
+impl Preparer {
+    async fn prepare(self: &Arc<Self>, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
+        let turn = (self.pod_locks.shared(pod).await, self.claim_locks.alone(name).await);
+        let (this, pod, name) = (self.clone(), pod.clone(), name.clone());
+        to_the_end(async move {
+            let _turn = turn;
+            this.prepare_in_turn(&pod, &name, allocated).await
+        })
+        .await
+    }
+
+    async fn prepare_in_turn(&self, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
+        let Allocated { uid, drivers } = allocated;
+        let prepared = match self.claims.lock().get(name) {
+            Some(old) if old.uid != uid => {
+                return Err(Failure::failed(format_args!(
+                    "old ResourceClaim with same name {} and different UID {} still exists (previous pod force-deleted?!)",
+                    name.name, old.uid
+                )));
+            }
+            known => known.is_some_and(|claim| !claim.ready_for.is_empty()),
+        };
+        // A claim whose driver was never called needs no record, and so cannot keep its pod from going.
+        let due = drivers.iter().filter(|_| !prepared).map(|driver| Ok((driver, self.driver(pod, driver)?)));
+        let due = due.collect::<Result<Vec<_>, Failure>>()?;
+        {
+            let mut claims = self.claims.lock();
+            let claim = claims.entry(name.clone()).or_insert_with(|| Claim { uid: uid.clone(), ..Claim::default() });
+            claim.pods.insert(pod.clone());
+            for driver in &drivers {
+                claim.drivers.entry(driver.clone()).or_default();
+            }
+        }
+        self.save().await?;
+        for (driver_name, driver) in due {
+            let devices = driver
+                .prepare(name, &uid)
+                .await
+                .inspect_err(|_| self.remind(pod, driver_name, Some(driver.clone())))?;
+            self.edit(name, |claim| claim.drivers.insert(driver_name.clone(), devices));
+            self.save().await?;
+        }
+        self.edit(name, |claim| claim.ready_for.insert(pod.clone()));
+        Ok(())
+    }
+
+    async fn unprepare(&self, pod: &PodUid, name: &ClaimName) -> Result<(), Failure> {
+        let _turn = self.claim_locks.alone(name).await;
+        let as_last_user = self.edit(name, |claim| {
+            claim.ready_for.remove(pod);
+            if claim.pods.len() > 1 {
+                claim.pods.remove(pod);
+                return None;
+            }
+            Some((claim.uid.clone(), claim.drivers.keys().cloned().collect::<Vec<_>>()))
+        });
+        if let Some((uid, drivers)) = as_last_user.flatten() {
+            for driver_name in &drivers {
+                let driver = self.driver(pod, driver_name)?;
+                driver
+                    .unprepare(name, &uid)
+                    .await
+                    .inspect_err(|_| self.remind(pod, driver_name, Some(driver.clone())))?;
+            }
+            self.claims.lock().remove(name);
+        }
+        self.save().await
+    }
+
+    fn edit<T>(&self, name: &ClaimName, change: impl FnOnce(&mut Claim) -> T) -> Option<T> {
+        self.claims.lock().get_mut(name).map(change)
+    }
+
+    async fn save(&self) -> Result<(), Failure> {
+        let content = state::encode(&self.claims.lock()).map_err(Failure::failed)?;
+        self.store.save(content).await.map_err(|failure| failure.context("failed to checkpoint ResourceClaim state"))
+    }
+
+    fn driver(&self, pod: &PodUid, name: &str) -> Result<Arc<Driver>, Failure> {
+        self.drivers.get(name).ok_or_else(|| {
+            self.remind(pod, name, None);
+            Failure::unavailable(format_args!("DRA driver {name} is not registered"))
+        })
+    }
+
+    fn remind(&self, pod: &PodUid, driver: &str, known: Option<Arc<Driver>>) {
+        self.reminders.set(pod, driver, self.drivers.successor(driver, known));
+    }
+}

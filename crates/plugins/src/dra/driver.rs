@@ -1,0 +1,91 @@
+//! A registered DRA driver.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use keelet_model::Failure;
+use prost::Message;
+
+use super::{
+    Preparer,
+    state::{ClaimName, Device, DriverState},
+};
+use crate::{
+    grpc::{self, Peer},
+    proto::dra as wire,
+    registration::{Applicant, Registrar, Session, check_driver_name},
+};
+
+const TIMEOUT: Duration = Duration::from_secs(45);
+/// The best first.
+const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
+
+pub(super) struct Driver {
+    pub(super) peer: Arc<dyn Peer>,
+    pub(super) service: &'static str,
+}
+
+impl Driver {
+    pub(super) async fn prepare(&self, name: &ClaimName, uid: &str) -> Result<DriverState, Failure> {
+        const METHOD: &str = "NodePrepareResources";
+        let mut answer: wire::NodePrepareResourcesResponse = self.call(METHOD, name, uid).await?;
+        let result = answer.claims.remove(uid);
+        check(METHOD, name, result.as_ref().map(|result| result.error.as_str()))?;
+        let devices = result.unwrap_or_default().devices.into_iter().map(|device| Device {
+            pool_name: device.pool_name,
+            device_name: device.device_name,
+            request_names: Some(device.request_names),
+            cdi_ids: Some(device.cdi_device_ids),
+        });
+        Ok(DriverState { devices: Some(devices.collect()) })
+    }
+
+    pub(super) async fn unprepare(&self, name: &ClaimName, uid: &str) -> Result<(), Failure> {
+        const METHOD: &str = "NodeUnprepareResources";
+        let answer: wire::NodeUnprepareResourcesResponse = self.call(METHOD, name, uid).await?;
+        check(METHOD, name, answer.claims.get(uid).map(|result| result.error.as_str()))
+    }
+
+    async fn call<A: Message + Default>(&self, method: &str, name: &ClaimName, uid: &str) -> Result<A, Failure> {
+        let claim = wire::Claim { namespace: name.namespace.clone(), uid: uid.to_owned(), name: name.name.clone() };
+        let path = format!("/k8s.io.kubelet.pkg.apis.dra.{}/{method}", self.service);
+        let answer = grpc::call(&*self.peer, &path, &wire::Claims { claims: vec![claim] }, TIMEOUT).await;
+        answer.map_err(|status| grpc::failure(status).context(method))
+    }
+}
+
+fn check(method: &str, name: &ClaimName, error: Option<&str>) -> Result<(), Failure> {
+    match error {
+        Some("") => Ok(()),
+        Some(error) => Err(Failure::failed(format_args!("{method} failed for ResourceClaim {}: {error}", name.name))),
+        None => Err(Failure::failed(format_args!("{method} skipped ResourceClaim {}", name.name))),
+    }
+}
+
+#[async_trait]
+impl Registrar for Preparer {
+    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure> {
+        let Applicant { name, endpoint, versions, born } = applicant;
+        check_driver_name(&name)?;
+        let service = SERVICES.into_iter().find(|service| versions.iter().any(|each| each == service)).ok_or_else(|| {
+            Failure::failed(format_args!(
+                "none of services supported by the plugin ({versions:?}) are supported by the kubelet ({SERVICES:?})"
+            ))
+        })?;
+        let mut connection = endpoint.connect().await.map_err(grpc::failure)?;
+        let membership = self.drivers.join(&name, born, Arc::new(Driver { peer: Arc::new(endpoint.clone()), service }));
+        // A driver that crashes leaves its socket. An idle connection is how that is noticed.
+        Ok(Box::pin(async move {
+            let _membership = membership;
+            loop {
+                let (_keep_open, closed) = connection;
+                drop(closed.await);
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                connection = match endpoint.connect().await {
+                    Ok(connection) => connection,
+                    Err(status) => return grpc::failure(status),
+                };
+            }
+        }))
+    }
+}

@@ -1,0 +1,110 @@
+//! File operations whose errors name the path, and checkpoints.
+
+use std::{
+    fs, io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use async_trait::async_trait;
+use keelet_model::Failure;
+use parking_lot::Mutex;
+
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?.map_err(Failure::failed)
+}
+
+pub(crate) fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", path.display()))
+}
+
+/// Turns the absence of a path into `None`.
+pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o750).create(path).map_err(cannot("create", path))
+}
+
+pub(crate) fn remove_file(path: &Path) -> io::Result<()> {
+    present(fs::remove_file(path)).map(drop).map_err(cannot("remove", path))
+}
+
+/// Fails if the folder holds anything, or is a mount point.
+pub(crate) fn remove_empty_folder(path: &Path) -> io::Result<()> {
+    present(fs::remove_dir(path)).map(drop).map_err(cannot("remove", path))
+}
+
+/// The names in a folder that may be absent. No entry is touched, so a dead mount among them does no harm.
+pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
+    let list = || -> io::Result<Vec<String>> {
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    };
+    present(list()).map(Option::unwrap_or_default).map_err(cannot("list", folder))
+}
+
+/// Where state outlives the process.
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    async fn save(&self, content: Vec<u8>) -> Result<(), Failure>;
+}
+
+/// A file that ends up with what was saved last, even if an earlier save was dropped and is still under way.
+pub(crate) struct Checkpoint {
+    path: PathBuf,
+    issued: AtomicU64,
+    written: Arc<Mutex<u64>>,
+}
+
+impl Checkpoint {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path, issued: AtomicU64::new(0), written: Arc::default() }
+    }
+
+    /// A file that cannot be used is set aside with a warning, and counts as absent.
+    pub(crate) async fn load<T: Default>(&self, parse: fn(&[u8]) -> Result<T, String>) -> T {
+        let path = self.path.clone();
+        let cause = match blocking(move || present(fs::read(path))).await {
+            Ok(None) => return T::default(),
+            Ok(Some(content)) => match parse(&content) {
+                Ok(state) => return state,
+                Err(cause) => cause,
+            },
+            Err(failure) => failure.message,
+        };
+        let aside = self.path.with_added_extension("damaged");
+        let file = self.path.display();
+        match tokio::fs::rename(&self.path, &aside).await {
+            Ok(()) => tracing::warn!("{file} is damaged ({cause}); it is now {}", aside.display()),
+            Err(error) => tracing::warn!("{file} is damaged ({cause}), and cannot be set aside: {error}"),
+        }
+        T::default()
+    }
+}
+
+#[async_trait]
+impl Store for Checkpoint {
+    async fn save(&self, content: Vec<u8>) -> Result<(), Failure> {
+        let turn = self.issued.fetch_add(1, Ordering::Relaxed) + 1;
+        let (path, written) = (self.path.clone(), self.written.clone());
+        blocking(move || {
+            let mut written = written.lock();
+            if *written < turn {
+                keelet_host::fs::write_atomic(&path, &content, 0o600)?;
+                *written = turn;
+            }
+            Ok(())
+        })
+        .await
+    }
+}

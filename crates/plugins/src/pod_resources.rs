@@ -1,0 +1,133 @@
+//! The pod-resources API, through which monitoring agents learn which container holds what.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelet_model::{Failure, Pod, Role, api};
+use tonic::Status;
+
+use crate::{
+    Dra,
+    grpc::{self, Replies, Service},
+    proto::pod_resources as wire,
+};
+
+/// What the core has handed out. It is asked once for each request.
+#[async_trait]
+pub trait Assignments: Send + Sync {
+    /// The pods that are admitted and have not finished.
+    async fn pods(&self) -> Result<Vec<AssignedPod>, Failure>;
+
+    /// All that can be handed out for exclusive use, whether it is or not.
+    async fn allocatable(&self) -> Result<Assigned, Failure>;
+}
+
+#[derive(Clone, Debug)]
+pub struct AssignedPod {
+    pub pod: Pod,
+    /// `status.resourceClaimStatuses`
+    pub claim_statuses: Vec<api::PodResourceClaimStatus>,
+    /// By name. A container that holds nothing may be left out.
+    pub containers: BTreeMap<String, Assigned>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Assigned {
+    pub devices: Vec<AssignedDevice>,
+    /// Exclusive CPUs only.
+    pub cpus: BTreeSet<u32>,
+    pub memory: Vec<AssignedMemory>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AssignedDevice {
+    pub resource: String,
+    pub id: String,
+    pub numa_nodes: BTreeSet<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AssignedMemory {
+    /// `memory`, or a size of huge pages such as `hugepages-2Mi`.
+    pub resource: String,
+    pub bytes: u64,
+    pub numa_nodes: BTreeSet<u32>,
+}
+
+pub(crate) struct Lister {
+    pub(crate) assignments: Arc<dyn Assignments>,
+    pub(crate) dra: Dra,
+}
+
+#[async_trait]
+impl Service for Lister {
+    async fn answer(&self, method: &str, request: Bytes) -> Result<Replies, Status> {
+        let unavailable = |failure: Failure| Status::unavailable(failure.message);
+        match method.strip_prefix("/v1.PodResourcesLister/") {
+            Some("List") => {
+                let pods = self.assignments.pods().await.map_err(unavailable)?;
+                let pod_resources = pods.into_iter().map(|pod| self.describe(pod)).collect();
+                Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources }))
+            }
+            Some("Get") => {
+                let wire::GetPodResourcesRequest { pod_name, pod_namespace } = grpc::decode(request)?;
+                let mut pods = self.assignments.pods().await.map_err(unavailable)?.into_iter();
+                let pod = pods
+                    .find(|each| each.pod.name() == pod_name && each.pod.namespace() == pod_namespace)
+                    .ok_or_else(|| Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found")))?;
+                Ok(grpc::reply(&wire::GetPodResourcesResponse { pod_resources: Some(self.describe(pod)) }))
+            }
+            Some("GetAllocatableResources") => {
+                let wire::ContainerResources { devices, cpu_ids, memory, .. } =
+                    resources(self.assignments.allocatable().await.map_err(unavailable)?);
+                Ok(grpc::reply(&wire::AllocatableResourcesResponse { devices, cpu_ids, memory }))
+            }
+            _ => Err(Status::unimplemented(format!("unknown method {method}"))),
+        }
+    }
+}
+
+impl Lister {
+    fn describe(&self, assigned: AssignedPod) -> wire::PodResources {
+        let AssignedPod { pod, claim_statuses, mut containers } = assigned;
+        let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Sidecar | Role::App));
+        let containers = lasting.map(|(_, container)| wire::ContainerResources {
+            name: container.name.clone(),
+            dynamic_resources: self.dra.describe(&pod, &claim_statuses, container),
+            ..resources(containers.remove(&container.name).unwrap_or_default())
+        });
+        wire::PodResources {
+            name: pod.name().into(),
+            namespace: pod.namespace().into(),
+            containers: containers.collect(),
+        }
+    }
+}
+
+fn resources(assigned: Assigned) -> wire::ContainerResources {
+    let devices = assigned.devices.into_iter().map(|device| wire::ContainerDevices {
+        resource_name: device.resource,
+        device_ids: vec![device.id],
+        topology: topology(device.numa_nodes),
+    });
+    let memory = assigned.memory.into_iter().map(|block| wire::ContainerMemory {
+        memory_type: block.resource,
+        size: block.bytes,
+        topology: topology(block.numa_nodes),
+    });
+    wire::ContainerResources {
+        devices: devices.collect(),
+        cpu_ids: assigned.cpus.into_iter().map(i64::from).collect(),
+        memory: memory.collect(),
+        ..Default::default()
+    }
+}
+
+fn topology(numa_nodes: BTreeSet<u32>) -> Option<wire::TopologyInfo> {
+    let nodes: Vec<_> = numa_nodes.into_iter().map(|id| wire::NumaNode { id: id.into() }).collect();
+    (!nodes.is_empty()).then_some(wire::TopologyInfo { nodes })
+}

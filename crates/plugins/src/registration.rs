@@ -1,0 +1,161 @@
+//! Finds plugins by their sockets in `plugins_registry`. Each socket has a task, which lasts as long as the socket.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::unix::fs::{FileTypeExt, MetadataExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use futures::{StreamExt, future::BoxFuture};
+use inotify::{Inotify, WatchMask, Watches};
+use keelet_model::Failure;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    files,
+    grpc::{self, Socket},
+    proto::registration::{PluginInfo, RegistrationStatus},
+    tasks::{self, Backoff},
+};
+
+pub(crate) const GET_INFO: &str = "/pluginregistration.Registration/GetInfo";
+pub(crate) const NOTIFY: &str = "/pluginregistration.Registration/NotifyRegistrationStatus";
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A plugin that asks to be registered.
+pub(crate) struct Applicant {
+    pub(crate) name: String,
+    pub(crate) endpoint: Socket,
+    pub(crate) versions: Vec<String>,
+    pub(crate) born: SystemTime,
+}
+
+/// Keeps a plugin registered until it is dropped, or ends with the reason why the plugin is lost.
+pub(crate) type Session = BoxFuture<'static, Failure>;
+
+#[async_trait]
+pub(crate) trait Registrar: Send + Sync {
+    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure>;
+}
+
+/// By the type that plugins give.
+pub(crate) type Registrars = Arc<[(&'static str, Arc<dyn Registrar>)]>;
+
+/// A socket that is made anew at the same path is another plugin.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Found {
+    path: PathBuf,
+    inode: u64,
+    born: SystemTime,
+}
+
+pub(crate) async fn watch(folder: PathBuf, registrars: Registrars) {
+    let mut plugins = BTreeMap::new();
+    let mut backoff = Backoff::default();
+    loop {
+        let Err(failure) = follow(&folder, &registrars, &mut plugins).await;
+        backoff.pause(format!("watch {}", folder.display()), &failure).await;
+    }
+}
+
+/// Any event leads to a look at the whole folder, so lost or reordered events do no harm.
+async fn follow(
+    folder: &Path,
+    registrars: &Registrars,
+    plugins: &mut BTreeMap<Found, AbortOnDropHandle<()>>,
+) -> Result<std::convert::Infallible, Failure> {
+    let events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024])).map_err(Failure::failed)?;
+    let watches = events.watches();
+    let mut events = events.ready_chunks(32);
+    loop {
+        let (folder, mut watches) = (folder.to_owned(), watches.clone());
+        let sockets = files::blocking(move || {
+            files::make_folder(&folder)?;
+            let mut sockets = Vec::new();
+            scan(&folder, &mut watches, &mut sockets).map(|()| sockets)
+        })
+        .await?;
+        plugins.retain(|known, _| sockets.contains(known));
+        for found in sockets {
+            plugins.entry(found).or_insert_with_key(|found| {
+                tasks::spawn(attend(Socket(found.path.clone()), found.born, registrars.clone()))
+            });
+        }
+        let batch = events.next().await.ok_or_else(|| Failure::failed("the events ended"))?;
+        batch.into_iter().try_for_each(|event| event.map(drop)).map_err(Failure::failed)?;
+    }
+}
+
+fn scan(folder: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io::Result<()> {
+    let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
+    files::present(watches.add(folder, mask)).map_err(files::cannot("watch", folder))?;
+    for name in files::names(folder)?.into_iter().filter(|name| !name.starts_with('.')) {
+        let path = folder.join(name);
+        let Ok(facts) = fs::metadata(&path) else { continue };
+        if facts.file_type().is_socket() {
+            sockets.push(Found { inode: facts.ino(), born: facts.modified()?, path });
+        } else if facts.is_dir() && !path.is_symlink() {
+            scan(&path, watches, sockets)?;
+        }
+    }
+    Ok(())
+}
+
+async fn attend(socket: Socket, born: SystemTime, registrars: Registrars) {
+    let mut backoff = Backoff::default();
+    loop {
+        let failure = match register(&socket, born, &registrars).await {
+            Ok(session) => {
+                let began = tokio::time::Instant::now();
+                let failure = session.await;
+                if began.elapsed() > TIMEOUT {
+                    backoff = Backoff::default();
+                }
+                failure
+            }
+            Err(failure) => failure,
+        };
+        backoff.pause(format!("register the plugin at {}", socket.0.display()), &failure).await;
+    }
+}
+
+async fn register(socket: &Socket, born: SystemTime, registrars: &Registrars) -> Result<Session, Failure> {
+    let info: PluginInfo = grpc::call(socket, GET_INFO, &(), TIMEOUT).await.map_err(grpc::failure)?;
+    let endpoint = if info.endpoint.is_empty() { socket.clone() } else { Socket(info.endpoint.into()) };
+    let applicant = Applicant { name: info.name.clone(), endpoint, versions: info.supported_versions, born };
+    let outcome = match registrars.iter().find(|(kind, _)| *kind == info.r#type) {
+        Some((_, registrar)) => registrar.clone().admit(applicant).await,
+        None => Err(Failure::failed(format_args!("no handler registered for plugin type: {:?}", info.r#type))),
+    };
+    let error = outcome.as_ref().err().map(|failure| format!("RegisterPlugin error -- {failure}"));
+    let status = RegistrationStatus { plugin_registered: error.is_none(), error: error.unwrap_or_default() };
+    let notified = grpc::call::<()>(socket, NOTIFY, &status, TIMEOUT).await;
+    let session = outcome?;
+    notified.map_err(grpc::failure)?;
+    tracing::info!(kind = info.r#type, name = info.name, "plugin registered");
+    Ok(session)
+}
+
+/// A driver's name becomes part of paths and queries, so it must be what the API takes for one.
+pub(crate) fn check_driver_name(name: &str) -> Result<(), Failure> {
+    if is_plain_name(name, 63) {
+        Ok(())
+    } else {
+        Err(Failure::failed(format_args!(
+            "{name:?} is not a driver's name: it must be a DNS name of up to 63 characters"
+        )))
+    }
+}
+
+/// Letters and digits, with `-`, `_` or `.` between them.
+pub(crate) fn is_plain_name(name: &str, longest: usize) -> bool {
+    let alphanumeric = |c: char| c.is_ascii_alphanumeric();
+    name.len() <= longest
+        && name.starts_with(alphanumeric)
+        && name.ends_with(alphanumeric)
+        && name.chars().all(|c| alphanumeric(c) || "-_.".contains(c))
+}
