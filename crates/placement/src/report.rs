@@ -1,0 +1,90 @@
+//! What a [`crate::Placer`] tells its caller.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelet_model::PodUid;
+use serde::{Deserialize, Serialize};
+
+use crate::{Held, cpu_list::CpuSet};
+
+/// A setting that does not suit the machine.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {cause}")]
+pub struct Error {
+    /// Its name in a `KubeletConfiguration`.
+    pub field: &'static str,
+    pub cause: String,
+}
+
+/// A checkpoint that could not be used, in whole or in part.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{file}: {cause}")]
+pub struct Warning {
+    /// Its name under the root folder.
+    pub file: &'static str,
+    pub cause: String,
+}
+
+/// Why a pod is not admitted, in the kubelet's words.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+impl Rejection {
+    pub(crate) fn unexpected(cause: &str) -> Self {
+        let message = format!("Allocate failed due to {cause}, which is unexpected");
+        Self { reason: "UnexpectedAdmissionError", message }
+    }
+}
+
+/// What the pod-resources API shows.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Snapshot {
+    /// By pod, then by container. One that holds nothing is absent.
+    pub pods: BTreeMap<PodUid, BTreeMap<String, Share>>,
+    /// All that containers could hold, whether or not they do.
+    pub allocatable: Share,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    pub cpus: CpuSet,
+    pub memory: Vec<MemoryBlock>,
+    pub devices: Vec<ListedDevice>,
+}
+
+/// It is serialized as in the kubelet's checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryBlock {
+    #[serde(rename = "numaAffinity")]
+    pub numa_nodes: BTreeSet<u32>,
+    /// `memory`, or a name such as `hugepages-2Mi`.
+    #[serde(rename = "type")]
+    pub resource: String,
+    /// An init container's block shrinks by what later containers take over.
+    #[serde(rename = "size")]
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedDevice {
+    pub resource: String,
+    pub id: String,
+    pub numa_nodes: BTreeSet<u32>,
+}
+
+impl Snapshot {
+    pub(crate) fn share(&mut self, pod: &PodUid, container: &str) -> &mut Share {
+        self.pods.entry(pod.clone()).or_default().entry(container.into()).or_default()
+    }
+
+    pub(crate) fn fill<T: Clone>(&mut self, held: &Held<T>, part: fn(&mut Share) -> &mut T) {
+        for (pod, containers) in held {
+            for (container, holding) in containers {
+                part(self.share(pod, container)).clone_from(holding);
+            }
+        }
+    }
+}
