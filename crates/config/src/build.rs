@@ -37,10 +37,12 @@ pub(crate) fn config(values: &Values) -> Result<Config, Error> {
         shutdown: shutdown(values)?,
         server: server::server(values)?,
         features: Features {
+            container_checkpoints: gates::is_on(values, "ContainerCheckpoint"),
             exec_probe_timeout: gates::is_on(values, "ExecProbeTimeout"),
             fine_grained_authorization: gates::is_on(values, "KubeletFineGrainedAuthz"),
             image_volumes: gates::is_on(values, "ImageVolume"),
             pressure_stats: gates::is_on(values, "KubeletPSI"),
+            split_log_streams: gates::is_on(values, "PodLogsQuerySplitStreams"),
         },
         configz: values.configz(),
     })

@@ -101,6 +101,9 @@ pub struct Server {
     pub authorization: Authorization,
     pub debugging_handlers: bool,
     pub system_log_handler: bool,
+    pub debug_flags_handler: bool,
+    /// `None` is no limit.
+    pub stream_idle_timeout: Option<Duration>,
     /// `None` if volumes are not measured.
     pub volume_stats_period: Option<Duration>,
 }
@@ -200,6 +203,8 @@ pub struct Reserved {
     /// Limit all pods together to what is not reserved.
     pub enforce_on_pods: bool,
     pub allocatable_ignores_eviction: bool,
+    /// How much of the memory that a QoS class requests is kept from the classes below it.
+    pub qos_memory_percent: Option<u8>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -294,8 +299,10 @@ pub struct ShutdownStage {
 /// The feature gates that do more than allow a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Features {
+    pub container_checkpoints: bool,
     pub exec_probe_timeout: bool,
     pub fine_grained_authorization: bool,
     pub image_volumes: bool,
     pub pressure_stats: bool,
+    pub split_log_streams: bool,
 }

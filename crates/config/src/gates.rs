@@ -5,9 +5,10 @@ use crate::{Error, table, values::Values};
 const KEY: &str = "featureGates";
 
 /// A change to any gate that is neither here nor refused is ignored with a warning.
-pub(crate) const HONOURED: [(&str, &str); 15] = [
+pub(crate) const HONOURED: [(&str, &str); 18] = [
     ("CPUManagerPolicyAlphaOptions", "Allows nothing: the alpha options are refused."),
     ("CPUManagerPolicyBetaOptions", "Allows the beta options of the static CPU policy."),
+    ("ContainerCheckpoint", "The node's API checkpoints containers."),
     ("CustomCPUCFSQuotaPeriod", "Allows cpuCFSQuotaPeriod."),
     ("ExecProbeTimeout", "Exec probes fail at their timeout."),
     ("GracefulNodeShutdown", "Allows shutdownGracePeriod."),
@@ -18,6 +19,8 @@ pub(crate) const HONOURED: [(&str, &str); 15] = [
     ("KubeletFineGrainedAuthz", "/pods, /healthz and /configz have subresources of their own."),
     ("KubeletPSI", "Statistics include pressure stall information."),
     ("LoggingBetaOptions", "Allows the JSON log format."),
+    ("PodLogsQuerySplitStreams", "A log request may ask for stdout or stderr alone."),
+    ("QOSReserved", "qosReserved takes effect."),
     ("RotateKubeletServerCertificate", "Allows serverTLSBootstrap."),
     ("TopologyManagerPolicyAlphaOptions", "Allows nothing: there are no alpha options."),
     ("TopologyManagerPolicyBetaOptions", "Allows nothing: there are no beta options."),

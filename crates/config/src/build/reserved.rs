@@ -6,7 +6,7 @@ use keelet_model::{
 };
 use keelet_placement::cpu_list::{self, CpuSet};
 
-use crate::{Enforcement, Error, Reservation, Reserved, kind, values::Values};
+use crate::{Enforcement, Error, Reservation, Reserved, gates, kind, values::Values};
 
 const ENFORCE: &str = "enforceNodeAllocatable";
 
@@ -35,7 +35,22 @@ pub(super) fn reserved(values: &Values) -> Result<Reserved, Error> {
         system,
         enforce_on_pods: levels.contains(&"pods"),
         allocatable_ignores_eviction: values.is_on("experimental-allocatable-ignore-eviction"),
+        qos_memory_percent: qos_memory_percent(values)?,
     })
+}
+
+fn qos_memory_percent(values: &Values) -> Result<Option<u8>, Error> {
+    let mut percent = None;
+    for (name, text) in values.pairs("qosReserved") {
+        values.require(name == MEMORY, "qosReserved", &format!("{name:?} is not memory"))?;
+        percent = text.strip_suffix('%').and_then(|number| number.parse().ok()).filter(|percent| *percent <= 100);
+        values.require(percent.is_some(), "qosReserved", &format!("memory: {text:?} is not from 0% to 100%"))?;
+    }
+    if percent.is_some() && !gates::is_on(values, "QOSReserved") {
+        values.warn("qosReserved", "is ignored without the feature gate QOSReserved.");
+        return Ok(None);
+    }
+    Ok(percent)
 }
 
 pub(super) fn listed_cpus(values: &Values) -> Result<CpuSet, Error> {

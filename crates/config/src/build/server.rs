@@ -43,6 +43,8 @@ pub(super) fn server(values: &Values) -> Result<Server, Error> {
         authorization: if webhook { by_webhook } else { Authorization::AlwaysAllow },
         debugging_handlers: values.is_on("enableDebuggingHandlers"),
         system_log_handler: values.is_on("enableSystemLogHandler"),
+        debug_flags_handler: values.is_on("enableDebugFlagsHandler"),
+        stream_idle_timeout: nonzero(values.duration("streamingConnectionIdleTimeout")),
         volume_stats_period: nonzero(values.duration("volumeStatsAggPeriod")),
     })
 }

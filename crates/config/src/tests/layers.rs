@@ -87,6 +87,12 @@ fn thresholds_replace_the_defaults_unless_merged() {
 }
 
 #[test]
+fn a_qos_reservation_takes_effect_only_with_its_gate() {
+    let percent = |flags| config(json!({"qosReserved": {"memory": "50%"}}), flags).reserved.qos_memory_percent;
+    assert_eq!([percent(""), percent("--feature-gates=QOSReserved=true")], [None, Some(50)]);
+}
+
+#[test]
 fn shutdown_periods_become_stages() {
     let stages = |fields| -> Vec<_> {
         config(fields, "").shutdown.iter().map(|stage| (stage.priority, stage.grace.as_secs())).collect()

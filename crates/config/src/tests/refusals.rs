@@ -25,6 +25,7 @@ cpuCFSQuotaPeriod: 5ms => cpuCFSQuotaPeriod: needs the feature gate CustomCPUCFS
 crashLoopBackOff: {maxContainerRestartPeriod: 9s} => crashLoopBackOff.maxContainerRestartPeriod: needs the feature gate
 kubeReserved: {gpu: "1"} => kubeReserved: "gpu" is not cpu
 enforceNodeAllocatable: [kube-reserved] => enforceNodeAllocatable: kube-reserved needs kubeReservedCgroup
+qosReserved: {memory: half} => qosReserved: memory: "half" is not from 0% to 100%
 cgroupsPerQOS: false => cgroupsPerQOS: can be false only
 cpuManagerPolicy: static => cpuManagerPolicy: static needs reservedSystemCPUs
 cpuManagerPolicy: static, cpuManagerPolicyOptions: {align-by-socket: "true"} => cpuManagerPolicyOptions: the alpha
