@@ -178,13 +178,14 @@ impl Cgroups {
         Cgroup::new(self.0.tree.clone(), format!("/{}", path.trim_matches('/')))
     }
 
-    /// The cgroup that this process is in.
+    /// The cgroup that this process is in, unless that lies outside its cgroup namespace.
     pub fn own(&self) -> Option<Cgroup> {
         let listing = kernel::read(self.0.tree.host_root().join("proc/self/cgroup"))?;
         let wanted = if self.is_v2() { "" } else { "memory" };
         listing.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|controller| controller == wanted).then(|| self.at(path))
+            let ours = controllers.split(',').any(|controller| controller == wanted);
+            (ours && !path.starts_with("/..")).then(|| self.at(path))
         })
     }
 

@@ -15,7 +15,6 @@ use zbus::{Connection, DynamicType, Message, ObjectPath, Variant};
 use super::limits::{Absent, weight};
 use crate::bus::{self, Object, SYSTEMD, error_name};
 
-const PRIVATE_SOCKET: &str = "run/systemd/private";
 const DEFAULT_PERIOD_US: u64 = 100_000;
 const JOB_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -62,7 +61,6 @@ impl Systemd {
 
     /// The loaded units that match any of the patterns, in whatever state.
     pub(super) async fn units(&self, patterns: &[&str]) -> Result<Vec<String>, Failure> {
-        let patterns: Vec<_> = patterns.iter().map(|pattern| pattern.replace('\\', r"\\")).collect();
         let reply = self.call("ListUnitsByPatterns", &(Vec::<&str>::new(), patterns)).await;
         let names = reply.and_then(|reply| {
             Ok(reply.body().deserialize::<Vec<Listed<'_>>>()?.iter().map(|unit| unit.0.to_owned()).collect())
@@ -135,12 +133,12 @@ impl Systemd {
             return Ok(open.clone());
         }
         let through_bus = async {
-            let connection = bus::connect(&self.host_root.join(bus::SYSTEM_BUS), false).await?;
+            let connection = bus::system_bus(&self.host_root).await?;
             SYSTEMD.property(&connection, "Version").await.map(|_| connection)
         };
         let connection = match tokio::time::timeout(Duration::from_secs(5), through_bus).await {
             Ok(Ok(connection)) => connection,
-            _ => bus::connect(&self.host_root.join(PRIVATE_SOCKET), true).await?,
+            _ => bus::private_socket(&self.host_root).await?,
         };
         Ok(current.insert(connection).clone())
     }
