@@ -1,1 +1,136 @@
+//! What the node and its pods use, for the Summary API, Prometheus, eviction and `keeletctl top`.
+//!
+//! Everything is read when it is asked for, on a blocking thread. No task runs in between; a request may spawn some
+//! that measure volumes, so that a volume that hangs holds up no reply. There are no channels.
 
+#![forbid(unsafe_code)]
+
+mod agent;
+mod cadvisor;
+mod disks;
+mod metrics;
+mod pods;
+mod rates;
+mod resource;
+mod summary;
+#[cfg(test)]
+mod tests;
+mod text;
+mod usage;
+mod volumes;
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use keelet_host::{cgroup::Cgroups, machine::Machine};
+use keelet_model::{
+    ContainerId, Failure, PodUid,
+    usage::DiskUsage,
+    view::{PodDirectory, PodView},
+};
+
+pub use self::{
+    metrics::{Certificate, HttpRequest, Metrics, PodStart},
+    usage::PodSample,
+};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node_name: String,
+    /// The folder that holds `proc` and `sys`: `/`, outside tests.
+    pub host_root: PathBuf,
+    /// `--root-dir`. The filesystem that it is on is `nodefs`.
+    pub root_dir: PathBuf,
+    /// `podLogsDir`
+    pub pod_logs_dir: PathBuf,
+    /// `volumeStatsAggPeriod`: how long a volume's figures are kept. Zero leaves volumes out of the reports.
+    pub volume_stats_period: Duration,
+    /// `--runtime-cgroups`
+    pub runtime_cgroup: Option<String>,
+    /// `systemCgroups`
+    pub system_cgroup: Option<String>,
+    /// The `KubeletPSI` feature gate.
+    pub pressure_stalls: bool,
+}
+
+/// What only the runtime and the CSI drivers can measure. After a failure, the figures in question are left out.
+#[async_trait]
+pub trait Storage: Send + Sync {
+    /// CRI's `ImageFsInfo`.
+    async fn runtime_filesystems(&self) -> Result<RuntimeFilesystems, Failure>;
+
+    /// From CRI's `ListContainerStats`.
+    async fn writable_layers(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure>;
+
+    /// `NodeGetVolumeStats` for the pod's volume of this name. `None` if the driver does not offer it.
+    async fn csi_volume(&self, pod: &PodUid, volume: &str) -> Result<Option<VolumeUsage>, Failure>;
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeFilesystems {
+    pub images: Option<RuntimeFilesystem>,
+    /// `None` where writable layers are kept with the images.
+    pub containers: Option<RuntimeFilesystem>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeFilesystem {
+    pub mount_point: PathBuf,
+    /// What the runtime's own files take up there.
+    pub used: DiskUsage,
+}
+
+/// `None` is a figure that is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct VolumeUsage {
+    pub capacity_bytes: Option<u64>,
+    pub available_bytes: Option<u64>,
+    pub used_bytes: Option<u64>,
+    pub inodes: Option<u64>,
+    pub inodes_free: Option<u64>,
+    pub inodes_used: Option<u64>,
+    /// A CSI driver's verdict on the volume's health.
+    pub abnormal: Option<bool>,
+}
+
+pub struct Sources {
+    pub machine: Machine,
+    pub cgroups: Cgroups,
+    pub pods: Arc<dyn PodDirectory>,
+    pub storage: Arc<dyn Storage>,
+    pub metrics: Metrics,
+}
+
+/// A handle that is cheap to clone. It holds only caches, so it can be made anew if the cgroup driver changes.
+#[derive(Clone)]
+pub struct Stats(Arc<Node>);
+
+struct Node {
+    settings: Settings,
+    sources: Sources,
+    rates: rates::Rates,
+    volumes: volumes::Cache,
+    runtime_disks: disks::Cache,
+}
+
+impl Stats {
+    pub fn new(settings: Settings, sources: Sources) -> Self {
+        Self(Arc::new(Node {
+            settings,
+            sources,
+            rates: rates::Rates::default(),
+            volumes: volumes::Cache::default(),
+            runtime_disks: disks::Cache::default(),
+        }))
+    }
+
+    async fn pods(&self) -> Vec<PodView> {
+        self.0.sources.pods.pods().await
+    }
+
+    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> T + Send + 'static) -> Result<T, Failure> {
+        let node = self.0.clone();
+        let done = tokio::task::spawn_blocking(move || work(&node)).await;
+        done.map_err(|error| Failure::failed(error).context("cannot gather statistics"))
+    }
+}

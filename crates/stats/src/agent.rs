@@ -1,0 +1,178 @@
+//! `/metrics` and `/metrics/slis`: what the agent has recorded, and the gauges that are worked out for each scrape.
+
+use std::collections::BTreeMap;
+
+use keelet_host::process;
+use keelet_model::{Failure, KUBERNETES_VERSION, VERSION, observation::Stage, view::PodView};
+
+use crate::{
+    Node, Stats, VolumeUsage,
+    metrics::Registry,
+    text::{Family, Labels, NO_LABELS, Text, counter, gauge, seconds},
+    volumes::{mounted, plugin_of},
+};
+
+const RUNNING_PODS: Family = gauge("kubelet_running_pods", "Pods that have a running sandbox.");
+const CONTAINERS: Family = gauge("kubelet_running_containers", "Containers in the runtime, by state.");
+const DESIRED_PODS: Family = gauge("kubelet_desired_pods", "Pods that the node has been given.");
+const ACTIVE_PODS: Family = gauge("kubelet_active_pods", "Pods that have not finished.");
+const MIRROR_PODS: Family = gauge("kubelet_mirror_pods", "Static pods that have a mirror in the API server.");
+const VOLUMES: Family = gauge("volume_manager_total_volumes", "Volumes that are wanted, and that are set up.");
+const LOG_BYTES: Family =
+    gauge("kubelet_container_log_filesystem_used_bytes", "Bytes that a container's logs take up.");
+const START_TIME: Family = gauge("process_start_time_seconds", "When the process started, in Unix time.");
+
+type ClaimSeries = (Family, fn(&VolumeUsage) -> Option<u64>);
+
+const CLAIMS: [ClaimSeries; 7] = [
+    (gauge("kubelet_volume_stats_capacity_bytes", "Size of the volume."), |usage| usage.capacity_bytes),
+    (gauge("kubelet_volume_stats_available_bytes", "Bytes free in the volume."), |usage| usage.available_bytes),
+    (gauge("kubelet_volume_stats_used_bytes", "Bytes in use in the volume."), |usage| usage.used_bytes),
+    (gauge("kubelet_volume_stats_inodes", "Inodes in the volume."), |usage| usage.inodes),
+    (gauge("kubelet_volume_stats_inodes_free", "Inodes free in the volume."), |usage| usage.inodes_free),
+    (gauge("kubelet_volume_stats_inodes_used", "Inodes in use in the volume."), |usage| usage.inodes_used),
+    (gauge("kubelet_volume_stats_health_status_abnormal", "1 if unhealthy."), |usage| usage.abnormal.map(u64::from)),
+];
+
+impl Stats {
+    /// `/metrics`
+    pub async fn agent_metrics(&self) -> Result<String, Failure> {
+        let pods = self.pods().await;
+        self.measure_volumes(&pods, true).await;
+        self.blocking(move |node| {
+            let mut text = Text::default();
+            node.sources.metrics.write_agent(&mut text);
+            node.write_identity(&mut text);
+            node.write_process(&mut text);
+            node.write_claims(&mut text, &pods);
+            node.count(&pods).write(&mut text);
+            text.finish()
+        })
+        .await
+    }
+
+    /// `/metrics/probes`
+    pub async fn probe_metrics(&self) -> Result<String, Failure> {
+        self.blocking(|node| node.with_start_time(node.sources.metrics.probes())).await
+    }
+
+    /// `/metrics/slis`
+    pub async fn sli_metrics(&self) -> Result<String, Failure> {
+        self.blocking(|node| node.with_start_time(node.sources.metrics.health())).await
+    }
+}
+
+impl Node {
+    fn with_start_time(&self, registry: Registry) -> String {
+        let mut text = Text::default();
+        registry.write(&mut text);
+        process::usage(&self.settings.host_root).inspect(|usage| self.write_start_time(&mut text, usage));
+        text.finish()
+    }
+
+    fn write_start_time(&self, text: &mut Text, usage: &process::Usage) {
+        if let Some(boot) = self.sources.machine.booted_at {
+            text.sample(&START_TIME, NO_LABELS, boot.as_second() as f64 + usage.started_after_boot.as_secs_f64());
+        }
+    }
+
+    fn write_identity(&self, text: &mut Text) {
+        let mut numbers = KUBERNETES_VERSION.trim_start_matches('v').split('.');
+        let build = Labels::new(&[
+            ("compiler", "rustc"),
+            ("git_version", KUBERNETES_VERSION),
+            ("major", numbers.next().unwrap_or_default()),
+            ("minor", numbers.next().unwrap_or_default()),
+            ("platform", &format!("linux/{}", self.sources.machine.architecture)),
+        ]);
+        let name = Labels::new(&[("node", &self.settings.node_name)]);
+        let version = Labels::new(&[("version", VERSION)]);
+        text.sample(&gauge("kubernetes_build_info", "Always 1. The labels give the Kubernetes version."), &build, 1);
+        text.sample(&gauge("keelet_build_info", "Always 1. The label gives keelet's own version."), &version, 1);
+        text.sample(&gauge("kubelet_node_name", "Always 1. The label gives the node's name."), &name, 1);
+        let cgroups = if self.sources.cgroups.is_v2() { 2 } else { 1 };
+        text.sample(&gauge("kubelet_cgroup_version", "The host's cgroup version."), NO_LABELS, cgroups);
+    }
+
+    fn write_process(&self, text: &mut Text) {
+        let Some(usage) = process::usage(&self.settings.host_root) else { return };
+        text.sample(&counter("process_cpu_seconds_total", "CPU time used."), NO_LABELS, seconds(usage.cpu_nanos));
+        self.write_start_time(text, &usage);
+        for (name, help, value) in [
+            ("process_resident_memory_bytes", "Resident memory.", Some(usage.resident_bytes)),
+            ("process_virtual_memory_bytes", "Virtual memory.", Some(usage.virtual_bytes)),
+            ("process_open_fds", "Open file descriptors.", Some(usage.open_files)),
+            ("process_max_fds", "The limit on open file descriptors.", usage.max_open_files),
+        ] {
+            value.inspect(|value| text.sample(&gauge(name, help), NO_LABELS, value));
+        }
+    }
+
+    /// A claim that several pods share appears once.
+    fn write_claims(&self, text: &mut Text, pods: &[PodView]) {
+        let mut claims = BTreeMap::new();
+        for (view, volume) in pods.iter().flat_map(|view| mounted(view).map(move |volume| (view, volume))) {
+            if let Some(claim) = volume.claim(view)
+                && let Some((_, usage)) = self.volumes.get(view, &volume)
+            {
+                let labels = Labels::new(&[("namespace", view.pod.namespace()), ("persistentvolumeclaim", &claim)]);
+                claims.insert(labels, usage);
+            }
+        }
+        for (family, get) in &CLAIMS {
+            for (labels, value) in claims.iter().filter_map(|(labels, usage)| Some((labels, get(usage)?))) {
+                text.sample(family, labels, value);
+            }
+        }
+    }
+
+    fn count(&self, pods: &[PodView]) -> Registry {
+        let mut counts = Registry::default();
+        let mut add = |family: &'static Family, labels: &[(&'static str, &str)], amount: u64| {
+            counts.record(family, labels, amount as f64);
+        };
+        // These are there even when they are zero.
+        add(&RUNNING_PODS, &[], 0);
+        add(&MIRROR_PODS, &[], 0);
+        add(&CONTAINERS, &[("container_state", "running")], 0);
+        for is_static in ["", "true"] {
+            add(&DESIRED_PODS, &[("static", is_static)], 0);
+            add(&ACTIVE_PODS, &[("static", is_static)], 0);
+        }
+        for view in pods {
+            let (pod, observation) = (&view.pod, &view.observation);
+            let active = !matches!(view.status.phase.as_deref(), Some("Succeeded" | "Failed"));
+            let is_static = [("static", if pod.is_static() { "true" } else { "" })];
+            add(&RUNNING_PODS, &[], observation.sandboxes.iter().any(|sandbox| sandbox.ready).into());
+            add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
+            add(&DESIRED_PODS, &is_static, 1);
+            add(&ACTIVE_PODS, &is_static, active.into());
+            for run in &observation.runs {
+                add(&CONTAINERS, &[("container_state", state_label(run.state.stage()))], 1);
+            }
+            for (_, container) in pod.containers().filter(|_| active) {
+                let uid = ("uid", pod.uid().as_str());
+                let labels =
+                    [("container", &*container.name), ("namespace", pod.namespace()), ("pod", pod.name()), uid];
+                self.logs(pod, &container.name).inspect(|logs| add(&LOG_BYTES, &labels, logs.bytes));
+            }
+            let set_up = mounted(view).map(|volume| (volume.plugin, true));
+            let pending = pod.volumes().iter().filter(|spec| active && !view.volumes.contains_key(&spec.name));
+            for (plugin, actual) in set_up.chain(pending.filter_map(|spec| Some((plugin_of(spec)?, false)))) {
+                let plugin = format!("kubernetes.io/{plugin}");
+                add(&VOLUMES, &[("plugin_name", &plugin), ("state", "actual_state_of_world")], actual.into());
+                add(&VOLUMES, &[("plugin_name", &plugin), ("state", "desired_state_of_world")], active.into());
+            }
+        }
+        counts
+    }
+}
+
+fn state_label(stage: Stage) -> &'static str {
+    match stage {
+        Stage::Created => "created",
+        Stage::Running => "running",
+        Stage::Exited => "exited",
+        Stage::Unknown => "unknown",
+    }
+}

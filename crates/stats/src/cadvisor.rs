@@ -1,0 +1,230 @@
+//! `/metrics/cadvisor`: cAdvisor's series, straight from the cgroups.
+
+mod series;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Display,
+};
+
+use keelet_host::{
+    cgroup::{Cgroup, Cpu, CpuSettings, DeviceIo, Memory, MemoryDetails, Pressure, Resource, Swap},
+    machine::{self, Interface},
+};
+use keelet_model::{Failure, Pod, Timestamp, observation::Run, resources::QosClass, view::PodView};
+
+use crate::{
+    Node, Stats,
+    disks::{Disks, LOCATION_AGE},
+    pods::created,
+    text::{Family, Labels, NO_LABELS, Text, gauge, seconds},
+};
+
+/// One reading of a cgroup. The format wants each family in one piece, so all are read before any is written.
+struct Row {
+    labels: Labels,
+    unix_millis: i64,
+    started: Option<Timestamp>,
+    cpu_nanos: Option<u64>,
+    cpu: Option<Cpu>,
+    cpu_settings: CpuSettings,
+    memory: Memory,
+    details: MemoryDetails,
+    swap: Option<Swap>,
+    processes: Option<u64>,
+    tasks: Option<u64>,
+    task_limit: Option<u64>,
+    /// CPU, memory and I/O.
+    pressure: [Option<Pressure>; 3],
+    io: Vec<((u32, u32), DeviceIo)>,
+}
+
+/// One reading of a network namespace.
+struct Network {
+    labels: Labels,
+    unix_millis: i64,
+    interfaces: Vec<(Labels, Interface)>,
+}
+
+impl Stats {
+    pub async fn cadvisor_metrics(&self) -> Result<String, Failure> {
+        let runtime = self.runtime_filesystems(LOCATION_AGE).await;
+        let pods = self.pods().await;
+        self.blocking(move |node| {
+            let (rows, networks) = node.read_cgroups(pods);
+            let mut text = Text::default();
+            node.write_machine(&mut text, &node.disks(&runtime));
+            write_cgroups(&mut text, &rows);
+            node.write_devices(&mut text, &rows);
+            write_networks(&mut text, &networks);
+            text.finish()
+        })
+        .await
+    }
+}
+
+impl Node {
+    fn read_cgroups(&self, pods: Vec<PodView>) -> (Vec<Row>, Vec<Network>) {
+        let cgroups = &self.sources.cgroups;
+        let classes = [QosClass::Burstable, QosClass::BestEffort].into_iter().filter_map(|class| cgroups.class(class));
+        let mut seen = BTreeSet::new();
+        let mut rows: Vec<_> = std::iter::once(cgroups.at("/"))
+            .chain(self.system_cgroups().map(|(_, cgroup)| cgroup))
+            .chain(classes)
+            .filter(|cgroup| seen.insert(cgroup.path().to_owned()))
+            .filter_map(|cgroup| self.row(&cgroup, None, None, created(&cgroup)))
+            .collect();
+        let host = machine::interfaces(&self.settings.host_root, 1);
+        let mut networks = Vec::from_iter(host.map(|found| Network::new(labels("/", None, None, ""), found)));
+
+        for view in pods {
+            let Some(live) = self.live_pod(&view) else { continue };
+            let pod = Some(&view.pod);
+            rows.extend(live.cgroup.iter().filter_map(|it| self.row(it, pod, None, Some(live.sandbox.created_at))));
+            rows.extend(live.containers.iter().filter_map(|(run, it)| self.row(it, pod, Some(run), run.started_at)));
+            networks.extend(self.network(&live).map(|(cgroup, interfaces)| {
+                Network::new(labels(cgroup.path(), pod, None, live.sandbox.id.as_str()), interfaces)
+            }));
+        }
+        (rows, networks)
+    }
+
+    fn row(&self, cgroup: &Cgroup, pod: Option<&Pod>, run: Option<&Run>, started: Option<Timestamp>) -> Option<Row> {
+        let memory = cgroup.memory()?;
+        let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
+        Some(Row {
+            labels: labels(cgroup.path(), pod, run, run.map_or("", |run| run.id.as_str())),
+            cpu_nanos: cgroup.cpu_nanos(),
+            unix_millis: Timestamp::now().as_millisecond(),
+            started,
+            cpu: cgroup.cpu(),
+            cpu_settings: cgroup.cpu_settings(),
+            memory,
+            details: cgroup.memory_details(),
+            swap: cgroup.swap(&memory),
+            processes: run.map(|_| cgroup.processes().len() as u64),
+            tasks: cgroup.tasks(),
+            task_limit: cgroup.task_limit(),
+            pressure: [Resource::Cpu, Resource::Memory, Resource::Io].map(pressure),
+            io: cgroup.io().into_iter().collect(),
+        })
+    }
+
+    fn write_machine(&self, text: &mut Text, disks: &Disks) {
+        let machine = &self.sources.machine;
+        let cpus = || machine.topology.cpus.values();
+        let cores = cpus().map(|cpu| cpu.core).collect::<BTreeSet<_>>().len() as u64;
+        let sockets = cpus().map(|cpu| cpu.socket).collect::<BTreeSet<_>>().len() as u64;
+        let ids = Labels::new(&[
+            ("boot_id", &machine.boot_id),
+            ("machine_id", &machine.machine_id),
+            ("system_uuid", &machine.system_uuid),
+        ]);
+        for (name, help, value) in [
+            ("machine_cpu_cores", "Logical CPUs.", machine.cpus),
+            ("machine_cpu_physical_cores", "Physical cores.", cores),
+            ("machine_cpu_sockets", "CPU sockets.", sockets),
+            ("machine_memory_bytes", "Memory.", machine.memory_bytes),
+            ("machine_swap_bytes", "Swap.", machine.swap_bytes),
+        ] {
+            text.sample(&gauge(name, help), &ids, value);
+        }
+        let versions = Labels::new(&[("kernelVersion", &machine.kernel_version), ("osVersion", &machine.os_image)]);
+        text.sample(&gauge("cadvisor_version_info", "Always 1. The labels give the system's versions."), &versions, 1);
+
+        let all = [disks.node, disks.images, disks.containers].into_iter().flatten();
+        let name = |device| Labels::new(&[("device", &self.device_name(machine::device_numbers(device)))]);
+        let by_device: BTreeMap<_, _> = all.map(|disk| (name(disk.device), disk)).collect();
+        let root = labels("/", None, None, "");
+        for (family, get) in series::FILESYSTEMS {
+            for (device, value) in by_device.iter().filter_map(|(device, disk)| Some((device, get(disk)?))) {
+                text.line(family, "", [&root, device], &value, None);
+            }
+        }
+    }
+
+    fn write_devices(&self, text: &mut Text, rows: &[Row]) {
+        let all = || rows.iter().flat_map(|row| row.io.iter().map(move |(device, io)| (row, *device, io)));
+        let mut devices = BTreeMap::new();
+        for (_, numbers, _) in all() {
+            devices.entry(numbers).or_insert_with(|| {
+                let (name, major, minor) = (self.device_name(numbers), numbers.0.to_string(), numbers.1.to_string());
+                let with = |operation| {
+                    Labels::new(&[("device", &name), ("major", &major), ("minor", &minor), ("operation", operation)])
+                };
+                [Labels::new(&[("device", &name)]), with("Read"), with("Write")]
+            });
+        }
+        let labelled = || all().filter_map(|(row, numbers, io)| Some((row, devices.get(&numbers)?, io)));
+        for (family, get) in series::DEVICES {
+            labelled().for_each(|(row, [device, ..], io)| row.write(text, family, device, Some(get(io))));
+        }
+        for (row, [_, read, write], io) in labelled() {
+            row.write(text, &series::BLOCK_BYTES, read, Some(io.read_bytes));
+            row.write(text, &series::BLOCK_BYTES, write, Some(io.written_bytes));
+        }
+    }
+
+    fn device_name(&self, (major, minor): (u32, u32)) -> String {
+        machine::block_device(&self.settings.host_root, (major, minor)).unwrap_or_else(|| format!("{major}:{minor}"))
+    }
+}
+
+impl Row {
+    fn write(&self, text: &mut Text, family: &Family, more: &Labels, value: Option<impl Display>) {
+        if let Some(value) = value {
+            text.line(family, "", [&self.labels, more], &value, Some(self.unix_millis));
+        }
+    }
+}
+
+impl Network {
+    fn new(labels: Labels, interfaces: Vec<Interface>) -> Self {
+        let interfaces = interfaces.into_iter().map(|it| (Labels::new(&[("interface", &it.name)]), it)).collect();
+        Self { labels, unix_millis: Timestamp::now().as_millisecond(), interfaces }
+    }
+}
+
+/// Recording rules add up the series that have an image, so only a container has one.
+fn labels(id: &str, pod: Option<&Pod>, run: Option<&Run>, name: &str) -> Labels {
+    Labels::new(&[
+        ("container", run.map_or("", |run| &run.name)),
+        ("id", id),
+        ("image", run.map_or("", |run| &run.image)),
+        ("name", name),
+        ("namespace", pod.map_or("", Pod::namespace)),
+        ("pod", pod.map_or("", Pod::name)),
+    ])
+}
+
+fn write_cgroups(text: &mut Text, rows: &[Row]) {
+    let total = Labels::new(&[("cpu", "total")]);
+    rows.iter().for_each(|row| row.write(text, &series::CPU_USAGE, &total, row.cpu_nanos.map(seconds)));
+    for (family, get) in series::TIMES {
+        rows.iter().for_each(|row| row.write(text, family, NO_LABELS, get(row)));
+    }
+    for (family, get) in series::COUNTS {
+        rows.iter().for_each(|row| row.write(text, family, NO_LABELS, get(row)));
+    }
+    let [minor, major] =
+        ["pgfault", "pgmajfault"].map(|it| Labels::new(&[("failure_type", it), ("scope", "container")]));
+    for row in rows {
+        row.write(text, &series::PAGE_FAULTS, &minor, Some(row.memory.page_faults));
+        row.write(text, &series::PAGE_FAULTS, &major, Some(row.memory.major_page_faults));
+    }
+    for (family, get) in series::SPEC {
+        for (row, value) in rows.iter().filter_map(|row| Some((row, get(row)?))) {
+            text.sample(family, &row.labels, value);
+        }
+    }
+}
+
+fn write_networks(text: &mut Text, networks: &[Network]) {
+    for (family, get) in series::INTERFACES {
+        for network in networks {
+            for (name, interface) in &network.interfaces {
+                text.line(family, "", [&network.labels, name], &get(interface), Some(network.unix_millis));
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The families that the agent records, with the kubelet's names and buckets.
+
+use crate::text::{Family, counter, gauge, histogram};
+
+const DEFAULT: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+const API: &[f64] = &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
+const STATUS: &[f64] = &[0.01, 0.05, 0.1, 0.5, 1.0, 5.0, 10.0, 20.0, 30.0, 45.0, 60.0];
+const STORAGE: &[f64] = &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 25.0, 50.0, 120.0, 300.0, 600.0];
+const STARTS: &[f64] = &[
+    0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0, 20.0, 30.0, 45.0, 60.0, 120.0, 180.0, 240.0, 300.0, 360.0, 480.0,
+    600.0, 900.0, 1200.0, 1800.0, 2700.0, 3600.0,
+];
+const PULLS: &[f64] = &[
+    1.0, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 180.0, 240.0, 300.0, 360.0, 480.0, 600.0, 900.0, 1200.0, 1800.0, 2700.0,
+    3600.0,
+];
+const RUNTIME: &[f64] = &{
+    let (mut bounds, mut index) = ([0.005; 14], 1);
+    while index < bounds.len() {
+        bounds[index] = bounds[index - 1] * 2.5;
+        index += 1;
+    }
+    bounds
+};
+
+pub(super) const RUNTIME_OPERATIONS: Family = counter("kubelet_runtime_operations_total", "Calls to the runtime.");
+pub(super) const RUNTIME_ERRORS: Family =
+    counter("kubelet_runtime_operations_errors_total", "Calls to the runtime that failed.");
+pub(super) const RUNTIME_DURATION: Family =
+    histogram("kubelet_runtime_operations_duration_seconds", "Duration of calls to the runtime.", RUNTIME);
+pub(super) const SANDBOX_DURATION: Family =
+    histogram("kubelet_run_podsandbox_duration_seconds", "Time to start a sandbox.", DEFAULT);
+pub(super) const SANDBOX_ERRORS: Family =
+    counter("kubelet_run_podsandbox_errors_total", "Sandboxes that failed to start.");
+pub(super) const STARTED_PODS: Family = counter("kubelet_started_pods_total", "Attempts to start a sandbox.");
+pub(super) const STARTED_POD_ERRORS: Family =
+    counter("kubelet_started_pods_errors_total", "Failed attempts to start a sandbox.");
+pub(super) const STARTED_CONTAINERS: Family =
+    counter("kubelet_started_containers_total", "Attempts to start a container.");
+pub(super) const STARTED_CONTAINER_ERRORS: Family =
+    counter("kubelet_started_containers_errors_total", "Failed attempts to start a container.");
+pub(super) const POD_START: Family =
+    histogram("kubelet_pod_start_duration_seconds", "Time from first seeing a pod until it runs.", STARTS);
+pub(super) const POD_START_TOTAL: Family =
+    histogram("kubelet_pod_start_total_duration_seconds", "Time from a pod's creation until it runs.", STARTS);
+pub(super) const POD_START_SLI: Family = histogram(
+    "kubelet_pod_start_sli_duration_seconds",
+    "Time from a pod's creation until it runs, less pulls.",
+    STARTS,
+);
+pub(super) const POD_WORK: Family =
+    histogram("kubelet_pod_worker_duration_seconds", "Duration of a piece of work on a pod.", DEFAULT);
+pub(super) const STATUS_SYNC: Family =
+    histogram("kubelet_pod_status_sync_duration_seconds", "Time until a change of status is in the API.", STATUS);
+pub(super) const CGROUP_DURATION: Family =
+    histogram("kubelet_cgroup_manager_duration_seconds", "Duration of changes to cgroups.", DEFAULT);
+pub(super) const STORAGE_DURATION: Family =
+    histogram("storage_operation_duration_seconds", "Duration of operations on volumes.", STORAGE);
+pub(super) const PULL_DURATION: Family =
+    histogram("kubelet_image_pull_duration_seconds", "Time to pull an image.", PULLS);
+pub(super) const IMAGES_COLLECTED: Family =
+    counter("kubelet_image_garbage_collected_total", "Images that were removed.");
+pub(super) const RELIST_DURATION: Family =
+    histogram("kubelet_pleg_relist_duration_seconds", "Time to list what the runtime has.", DEFAULT);
+pub(super) const RELIST_INTERVAL: Family =
+    histogram("kubelet_pleg_relist_interval_seconds", "Time from one listing to the next.", DEFAULT);
+pub(super) const LAST_RELIST: Family = gauge("kubelet_pleg_last_seen_seconds", "The last listing, in Unix time.");
+pub(super) const EVICTIONS: Family = counter("kubelet_evictions", "Pods that were evicted.");
+pub(super) const PREEMPTIONS: Family = counter("kubelet_preemptions", "Pods that made room for a critical pod.");
+pub(super) const REJECTIONS: Family = counter("kubelet_admission_rejections_total", "Pods that were not admitted.");
+pub(super) const API_REQUESTS: Family = counter("rest_client_requests_total", "Requests to the API server.");
+pub(super) const API_DURATION: Family =
+    histogram("rest_client_request_duration_seconds", "Duration of requests to the API server.", API);
+pub(super) const HTTP_REQUESTS: Family = counter("kubelet_http_requests_total", "Requests to the node API.");
+pub(super) const HTTP_IN_FLIGHT: Family =
+    gauge("kubelet_http_inflight_requests", "Requests to the node API that are being served.");
+pub(super) const HTTP_DURATION: Family =
+    histogram("kubelet_http_requests_duration_seconds", "Duration of requests to the node API.", DEFAULT);
+pub(super) const CLIENT_TTL: Family =
+    gauge("kubelet_certificate_manager_client_ttl_seconds", "Time until the client certificate expires.");
+pub(super) const SERVER_TTL: Family =
+    gauge("kubelet_certificate_manager_server_ttl_seconds", "Time until the serving certificate expires.");
+pub(super) const CLIENT_RENEWAL_ERRORS: Family =
+    counter("kubelet_certificate_manager_client_expiration_renew_errors", "Failed client certificate renewals.");
+pub(super) const SERVER_RENEWAL_ERRORS: Family =
+    counter("kubelet_server_expiration_renew_errors", "Failed serving certificate renewals.");
+pub(super) const PROBES: Family = counter("prober_probe_total", "Probes, by result.");
+pub(super) const PROBE_DURATION: Family =
+    histogram("prober_probe_duration_seconds", "Duration of the probes that did not fail.", DEFAULT);
+pub(super) const HEALTH: Family = gauge("kubernetes_healthcheck", "1 if the health check passed last time.");
+pub(super) const HEALTH_CHECKS: Family = counter("kubernetes_healthchecks_total", "Health checks, by result.");

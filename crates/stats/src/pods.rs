@@ -1,0 +1,87 @@
+//! Finds the cgroups, network and logs of the pods that are running.
+
+use keelet_host::{cgroup::Cgroup, fs, machine};
+use keelet_model::{
+    Pod, Timestamp,
+    observation::{Run, RunState, Sandbox},
+    resources::QosClass,
+    usage::DiskUsage,
+    view::PodView,
+};
+
+use crate::Node;
+
+pub(crate) struct LivePod<'a> {
+    pub(crate) view: &'a PodView,
+    pub(crate) sandbox: &'a Sandbox,
+    /// `None` without `cgroupsPerQOS`.
+    pub(crate) cgroup: Option<Cgroup>,
+    /// The containers that are running, each name once.
+    pub(crate) containers: Vec<(&'a Run, Cgroup)>,
+}
+
+impl LivePod<'_> {
+    /// Reads the pod's cgroup, or where there is none, adds up its containers.
+    pub(crate) fn total(&self, read: impl Fn(&Cgroup) -> Option<u64>) -> Option<u64> {
+        match &self.cgroup {
+            Some(cgroup) => read(cgroup),
+            None => self.containers.iter().filter_map(|(_, cgroup)| read(cgroup)).reduce(u64::saturating_add),
+        }
+    }
+
+    pub(crate) fn working_set_bytes(&self) -> Option<u64> {
+        self.total(|cgroup| Some(cgroup.memory()?.working_set_bytes))
+    }
+
+    pub(crate) fn processes(&self) -> Option<u64> {
+        self.total(|cgroup| cgroup.exists().then(|| cgroup.processes().len() as u64))
+    }
+}
+
+impl Node {
+    /// `None` for a pod that has neither a ready sandbox nor a running container.
+    pub(crate) fn live_pod<'a>(&self, view: &'a PodView) -> Option<LivePod<'a>> {
+        let (cgroups, observation) = (&self.sources.cgroups, &view.observation);
+        let sandbox = observation.latest_sandbox()?;
+        let cgroup = cgroups.pod(view.pod.uid(), QosClass::of(&view.pod));
+        let runs = view.pod.containers().filter_map(|(_, container)| observation.latest_run(&container.name));
+        let containers: Vec<_> = runs
+            .filter(|run| run.state == RunState::Running)
+            .filter_map(|run| Some((run, cgroups.container(cgroup.as_ref(), &run.id)?)))
+            .collect();
+        (sandbox.ready || !containers.is_empty()).then_some(LivePod { view, sandbox, cgroup, containers })
+    }
+
+    /// The pod's interfaces, and the cgroup of the process through which they were seen.
+    pub(crate) fn network(&self, pod: &LivePod<'_>) -> Option<(Cgroup, Vec<machine::Interface>)> {
+        let sandbox = self.sources.cgroups.sandbox(pod.cgroup.as_ref(), &pod.sandbox.id);
+        sandbox.iter().chain(pod.containers.iter().map(|(_, cgroup)| cgroup)).find_map(|cgroup| {
+            let interfaces = machine::interfaces(&self.settings.host_root, *cgroup.processes().first()?)?;
+            Some((cgroup.clone(), interfaces))
+        })
+    }
+
+    /// What the logs of all of a container's runs take up. The folder has only a few files.
+    pub(crate) fn logs(&self, pod: &Pod, container: &str) -> Option<DiskUsage> {
+        let folder = format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid());
+        fs::disk_usage(&self.settings.pod_logs_dir.join(folder).join(container)).ok()
+    }
+
+    /// The cgroups of the agent, the runtime, other daemons and all pods, under the Summary API's names.
+    pub(crate) fn system_cgroups(&self) -> impl Iterator<Item = (&'static str, Cgroup)> {
+        let cgroups = &self.sources.cgroups;
+        let named = |path: &Option<String>| path.as_deref().filter(|path| !path.is_empty()).map(|it| cgroups.at(it));
+        let all = [
+            ("kubelet", cgroups.own()),
+            ("runtime", named(&self.settings.runtime_cgroup)),
+            ("misc", named(&self.settings.system_cgroup)),
+            ("pods", cgroups.all_pods()),
+        ];
+        all.into_iter().filter_map(|(name, cgroup)| Some((name, cgroup.filter(Cgroup::exists)?)))
+    }
+}
+
+/// When a cgroup that no container stands for was made.
+pub(crate) fn created(cgroup: &Cgroup) -> Option<Timestamp> {
+    cgroup.created()?.try_into().ok()
+}
