@@ -47,6 +47,11 @@ pub fn certificate_expiry(key: &CertifiedKey) -> Option<Timestamp> {
     Some(timestamp(leaf.validity().not_after))
 }
 
+/// P-256, as the kubelet's are: every signer and TLS client takes it.
+fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn timestamp(time: ASN1Time) -> Timestamp {
     Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX)
 }

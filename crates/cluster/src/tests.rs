@@ -109,12 +109,15 @@ impl Server {
 
     /// The first request whose line has these words.
     async fn expect(&mut self, words: &str) -> Asked {
-        loop {
-            if let Some(index) = self.unclaimed.iter().position(|asked| asked.line.contains(words)) {
-                return self.unclaimed.remove(index);
+        soon(async {
+            loop {
+                if let Some(index) = self.unclaimed.iter().position(|asked| asked.line.contains(words)) {
+                    return self.unclaimed.remove(index);
+                }
+                self.unclaimed.push(self.arriving.recv().await.unwrap());
             }
-            self.unclaimed.push(soon(self.arriving.recv()).await.unwrap());
-        }
+        })
+        .await
     }
 }
 

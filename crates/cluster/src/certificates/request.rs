@@ -8,7 +8,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::{Identity, Store};
+use super::{Identity, Store, new_key};
 use crate::{
     Cluster, Sighting,
     client::{Call, decode, escape},
@@ -30,7 +30,7 @@ pub(super) enum Purpose {
 
 /// Asks with a new key, waits for the certificate, and saves both.
 pub(super) async fn obtain(cluster: &Cluster, purpose: &Purpose, store: &Store) -> Result<Arc<Identity>, Failure> {
-    let key = KeyPair::generate().map_err(Failure::failed)?;
+    let key = new_key().map_err(Failure::failed)?;
     let request = request(cluster.node_name(), purpose, &key).map_err(Failure::failed)?;
     let created: Value = decode(&cluster.call(&Call::post(REQUESTS, &request)?).await?.success()?)?;
     let name = created["metadata"]["name"].as_str().unwrap_or_default();

@@ -12,7 +12,7 @@ use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
 use keelet_model::{Timestamp, node::NodeObject};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose,
 };
 use rustls::{pki_types::DnsName, sign::CertifiedKey};
@@ -20,7 +20,7 @@ use tokio::{sync::watch, time::sleep};
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
 use super::{
-    Identity, Store,
+    Identity, Store, new_key,
     request::{Purpose, obtain},
     write,
 };
@@ -140,7 +140,7 @@ pub(crate) fn self_signed(host: &str) -> Result<(String, String), rcgen::Error> 
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         Ok::<_, rcgen::Error>(parameters)
     };
-    let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+    let (authority_key, key) = (new_key()?, new_key()?);
     let mut authority = parameters(format!("{host}-ca"), Vec::new())?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.key_usages.push(KeyUsagePurpose::KeyCertSign);

@@ -99,7 +99,8 @@ async fn node_registers_takes_a_lease_and_is_repaired() {
     let _node = Task::spawn(async move { cluster.run_node(registration, reports, object, cluster.events(0, 0)).await });
 
     let creation = server.expect("POST /api/v1/nodes").await;
-    let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": creation.body["status"]});
+    let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": {}});
+    node["status"]["conditions"] = creation.body["status"]["conditions"].clone();
     creation.answer(201, node.clone());
     server.expect("PATCH /apis/coordination").await.answer(404, json!({}));
     assert_eq!(server.expect("POST /apis/coordination").await.body["metadata"]["ownerReferences"][0]["uid"], "u");
