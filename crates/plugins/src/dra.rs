@@ -165,7 +165,8 @@ impl Preparer {
         let prepared = match self.claims.lock().get(name) {
             Some(old) if old.uid != uid => {
                 return Err(Failure::failed(format_args!(
-                    "old ResourceClaim with same name {} and different UID {} still exists (previous pod force-deleted?!)",
+                    "old ResourceClaim with same name {} and different UID {} still exists \
+                     (previous pod force-deleted?!)",
                     name.name, old.uid
                 )));
             }

@@ -52,7 +52,7 @@ pub(crate) fn failure(status: Status) -> Failure {
     Failure::new(kind, format_args!("rpc error: code = {:?} desc = {}", status.code(), status.message()))
 }
 
-/// A plugin's socket. Each call has a connection of its own: an idle plugin costs nothing, and a restart breaks nothing.
+/// A plugin's socket. Each call has a connection of its own: an idle plugin costs nothing, and may restart.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Socket(pub(crate) PathBuf);
 

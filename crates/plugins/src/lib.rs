@@ -9,7 +9,7 @@
 //! | one for each plugin | as long as its socket | an `mpsc` of `DeviceNews`, for a device plugin |
 //! | the two `kubelet.sock` servers | as long as [`Plugins`] | |
 //! | the CSINode writer, and the ResourceSlice wiper | as long as [`Plugins`] | |
-//! | one for each operation on a volume or claim | until its calls have ended, whatever the caller does | a `watch` of the volumes in use |
+//! | one for each operation on a volume or claim | until its calls end | a `watch` of the volumes in use |
 //! | one for each staged volume that has no pod | until it is unstaged | the same |
 //! | one for each thing that a pod waits for | until it comes, or the pod goes | an `mpsc` of `PodUid` |
 

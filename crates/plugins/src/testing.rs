@@ -9,7 +9,13 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_model::{Failure, Pod, PodUid, device::DeviceNews, event::Event, node::NodeObject};
+use keelet_model::{
+    Failure, Pod, PodUid, api,
+    device::DeviceNews,
+    event::Event,
+    node::NodeObject,
+    objects::{Objects, Secret, ServiceLink, Token},
+};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::{Notify, mpsc, watch};
@@ -88,6 +94,43 @@ impl Assignments for FakeApi {
     }
 }
 
+/// It has nothing but tokens, which spell out what was asked for.
+#[async_trait]
+impl Objects for FakeApi {
+    async fn token(&self, pod: &Pod, audiences: &[String], lifetime: Option<i64>) -> Result<Token, Failure> {
+        let value = format!("{} {audiences:?} {lifetime:?}", pod.name()).into();
+        Ok(Token { value, expires_at: "2030-01-02T03:04:05.6Z".parse().unwrap() })
+    }
+
+    async fn config_map(&self, _: &Pod, _: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure> {
+        Ok(None)
+    }
+
+    async fn secret(&self, _: &Pod, _: &str) -> Result<Option<Secret>, Failure> {
+        Ok(None)
+    }
+
+    async fn services(&self, _: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure> {
+        Ok(Vec::new())
+    }
+
+    async fn runtime_handler(&self, _: &Pod, _: &str) -> Result<Option<String>, Failure> {
+        Ok(None)
+    }
+
+    async fn volume_claim(&self, _: &Pod, _: &str) -> Result<Option<Arc<api::PersistentVolumeClaim>>, Failure> {
+        Ok(None)
+    }
+
+    async fn persistent_volume(&self, _: &str) -> Result<Option<Arc<api::PersistentVolume>>, Failure> {
+        Ok(None)
+    }
+
+    async fn service_account(&self, _: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
+        Ok(None)
+    }
+}
+
 /// The other ends of a [`Wiring`].
 pub(crate) struct Bench {
     pub(crate) folder: tempfile::TempDir,
@@ -107,7 +150,7 @@ impl Bench {
         let sink = events.clone();
         let wiring = Wiring {
             api: Some(api.clone()),
-            objects: None,
+            objects: Some(api.clone()),
             node: node.subscribe(),
             wake,
             device_news,

@@ -140,7 +140,8 @@ pub(super) fn check_topology(
 ) -> Result<(), Failure> {
     topology.iter().try_for_each(|(key, value)| match labels.get(key) {
         Some(label) if label != value => Err(Failure::failed(format_args!(
-            "detected topology value collision: driver reported {key:?}:{value:?} but existing label is {key:?}:{label:?}"
+            "detected topology value collision: driver reported {key:?}:{value:?} \
+             but existing label is {key:?}:{label:?}"
         ))),
         _ => Ok(()),
     })

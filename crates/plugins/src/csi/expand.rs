@@ -175,3 +175,19 @@ fn status_after(claim: &Value, size: Quantity, outcome: &Result<(), tonic::Statu
     }
     Some(status)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_final_error_reaches_the_claim_and_only_once() {
+        let after = |claim: &Value, code| status_after(claim, Quantity::ZERO, &Err(tonic::Status::new(code, "no")));
+        assert_eq!(after(&json!({}), Code::DeadlineExceeded), None);
+        let status = after(&json!({}), Code::Internal).unwrap();
+        assert!(status["conditions"][0]["type"] == NODE_ERROR && status["allocatedResourceStatuses"].is_null());
+        let claim = json!({"status": status});
+        assert_eq!(after(&claim, Code::Internal), None);
+        assert_eq!(after(&claim, Code::OutOfRange).unwrap()["allocatedResourceStatuses"]["storage"], INFEASIBLE);
+    }
+}

@@ -113,7 +113,8 @@ async fn list(
     let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}]);
     let object = |drivers: &[Entry]| {
         let metadata = json!({"name": name, "ownerReferences": owners});
-        json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": {"drivers": drivers}})
+        let spec = json!({"drivers": drivers});
+        json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": spec})
     };
     let Some(current) = &current else {
         return api.create(CSI_NODES, &object(&wanted)).await.map(|()| some_are_awaited);

@@ -284,6 +284,17 @@ async fn an_inline_volume_waits_for_its_driver_and_is_republished_with_fresh_sec
 }
 
 #[tokio::test]
+async fn a_driver_is_given_a_token_for_each_audience() {
+    let requests = json!([{"audience": "vault", "expirationSeconds": 600}, {"audience": ""}]);
+    let world = World::new(json!({"attachRequired": false, "tokenRequests": requests}), json!({}));
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    world.publish(&csi, "a").await.unwrap();
+    let token = |token: &str| json!({"token": token, "expirationTimestamp": "2030-01-02T03:04:05Z"});
+    let tokens = json!({"": token("a [] None"), "vault": token(r#"a ["vault"] Some(600)"#)});
+    assert_eq!(world.last_published().volume_context["csi.storage.k8s.io/serviceAccount.tokens"], tokens.to_string());
+}
+
+#[tokio::test]
 async fn a_volume_is_measured_and_grows_once_its_controller_has_finished() {
     let mut world = World::unattached(json!({"capacity": {"storage": "2Gi"}}));
     world.remote.lock().model.more_capabilities = vec![2, 3];

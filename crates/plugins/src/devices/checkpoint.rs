@@ -213,9 +213,10 @@ mod tests {
             cdi_devices in collection::vec(".{0,6}", 0..3),
         ) {
             let holder = Holder { pod: PodUid::new("p").unwrap(), container: "c".into(), resource: "a.b/c".into() };
+            let grants = Some(Grants { cdi_devices, ..Grants::default() });
             let ledger = DeviceLedger {
                 registered: [("a.b/c".into(), devices.keys().cloned().collect())].into(),
-                holdings: [(holder, Holding { devices, grants: Some(Grants { cdi_devices, ..Grants::default() }) })].into(),
+                holdings: [(holder, Holding { devices, grants })].into(),
             };
             prop_assert_eq!(decode(&encode(&ledger).unwrap()), Ok(ledger));
         }

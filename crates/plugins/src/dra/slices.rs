@@ -1,4 +1,4 @@
-//! Deletes the ResourceSlices of a driver that has gone, so that no pod is scheduled to devices that cannot be prepared.
+//! Deletes the ResourceSlices of a driver that has gone, so that no pod is scheduled to its devices.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

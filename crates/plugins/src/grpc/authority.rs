@@ -183,7 +183,7 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn no_block_grows_or_changes_a_second_time(block in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..24)) {
+        fn no_block_grows_or_changes_twice(block in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..24)) {
             if let Some(mended) = replace_authority(&block) {
                 prop_assert!(mended.len() <= block.len());
                 prop_assert_eq!(replace_authority(&mended), Some(mended));
