@@ -43,6 +43,7 @@ pub(crate) fn config(values: &Values) -> Result<Config, Error> {
             image_volumes: gates::is_on(values, "ImageVolume"),
             pressure_stats: gates::is_on(values, "KubeletPSI"),
             split_log_streams: gates::is_on(values, "PodLogsQuerySplitStreams"),
+            static_pod_api_references: !gates::is_on(values, "PreventStaticPodAPIReferences"),
         },
         configz: values.configz(),
     })
@@ -63,6 +64,7 @@ fn process(values: &Values) -> Result<Process, Error> {
         protect_kernel_defaults: values.is_on("protectKernelDefaults"),
         fail_swap_on: values.is_on("failSwapOn"),
         fail_cgroup_v1: values.is_on("failCgroupV1"),
+        iptables_chains: values.is_on("makeIPTablesUtilChains"),
     })
 }
 
@@ -194,7 +196,6 @@ fn collection(values: &Values) -> Result<Collection, Error> {
         image_max_age: max_age,
         container_min_age: values.duration("minimum-container-ttl-duration"),
         max_dead_per_container: values.number("maximum-dead-containers-per-container"),
-        max_dead_containers: values.number("maximum-dead-containers"),
     })
 }
 

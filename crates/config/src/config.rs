@@ -8,7 +8,8 @@ use std::{
     time::Duration,
 };
 
-use keelet_model::{Quantity, api, resources::Resources};
+pub use keelet_model::eviction::{Amount, Signal, Threshold};
+use keelet_model::{api, resources::Resources};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -49,6 +50,7 @@ pub struct Process {
     pub protect_kernel_defaults: bool,
     pub fail_swap_on: bool,
     pub fail_cgroup_v1: bool,
+    pub iptables_chains: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -230,44 +232,6 @@ pub struct Eviction {
     pub local_storage_isolation: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Threshold {
-    pub signal: Signal,
-    /// It is met when less than this is left.
-    pub below: Amount,
-    /// How long a soft threshold must be met. `None` is a hard one.
-    pub grace: Option<Duration>,
-    pub minimum_reclaim: Option<Amount>,
-}
-
-/// The container filesystem has no thresholds of its own: it takes those of the filesystem that it is on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Signal {
-    Memory,
-    AllocatableMemory,
-    NodeFsBytes,
-    NodeFsInodes,
-    ImageFsBytes,
-    ImageFsInodes,
-    Pids,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Amount {
-    Exact(Quantity),
-    /// From 0 to 1, in the kubelet's precision, so that both work out the same allocatable.
-    Fraction(f32),
-}
-
-impl Amount {
-    pub fn of(self, capacity: u64) -> u64 {
-        match self {
-            Self::Exact(quantity) => quantity.bytes(),
-            Self::Fraction(fraction) => (capacity as f64 * f64::from(fraction)) as u64,
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Collection {
     /// 100 turns collection by disk use off.
@@ -276,9 +240,8 @@ pub struct Collection {
     pub image_min_age: Duration,
     pub image_max_age: Option<Duration>,
     pub container_min_age: Duration,
-    /// `None` is no limit, in both.
+    /// `None` is no limit.
     pub max_dead_per_container: Option<usize>,
-    pub max_dead_containers: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -305,4 +268,5 @@ pub struct Features {
     pub image_volumes: bool,
     pub pressure_stats: bool,
     pub split_log_streams: bool,
+    pub static_pod_api_references: bool,
 }

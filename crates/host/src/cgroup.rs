@@ -74,6 +74,14 @@ impl Cgroups {
         self.0.tree.is_v2()
     }
 
+    /// Whether the kernel can limit a cgroup's swap. The root of cgroup v2 has no limits, so keelet's own is looked at.
+    pub fn accounts_for_swap(&self) -> bool {
+        let cgroup = self.own().filter(|_| self.is_v2()).unwrap_or_else(|| self.at("/"));
+        cgroup.memory().is_some_and(|memory| {
+            if self.is_v2() { cgroup.swap(&memory).is_some() } else { memory.swap_bytes.is_some() }
+        })
+    }
+
     /// Makes `kubepods` with these limits, and the cgroups of the QoS classes. A class that exists keeps its limits.
     pub async fn ensure_node(&self, limits: &CgroupLimits) -> Result<(), Failure> {
         self.ensure(self.0.kubepods.clone(), limits).await?;

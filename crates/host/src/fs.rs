@@ -32,6 +32,15 @@ pub fn write_atomic_unsynced(path: &Path, bytes: &[u8], mode: u32) -> io::Result
     replace(path, bytes, mode, false).map_err(|error| failed("write", path, error))
 }
 
+/// Moves a state file that cannot be used out of the way, where a person can still look at it, and says so.
+pub fn set_aside(path: &Path, cause: &dyn std::fmt::Display) {
+    let (aside, file) = (path.with_added_extension("damaged"), path.display());
+    match std::fs::rename(path, &aside) {
+        Ok(()) => tracing::warn!(%file, %cause, "setting a file that cannot be used aside as {}", aside.display()),
+        Err(error) => tracing::warn!(%file, %cause, %error, "passing over a file that cannot be used or moved"),
+    }
+}
+
 /// Removes a file, or a folder with all that is in it. A path that is absent is fine.
 ///
 /// No symbolic link at or under `path` is followed. If something is mounted at or under it, this stops with

@@ -13,3 +13,12 @@ pub mod mount;
 pub mod process;
 #[cfg(test)]
 mod testing;
+
+use keelet_model::Failure;
+
+/// Runs work that may block on the pool of threads that is kept for it.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?
+}

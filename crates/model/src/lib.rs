@@ -6,6 +6,7 @@
 
 pub mod device;
 pub mod event;
+pub mod eviction;
 mod failure;
 pub mod fields;
 pub mod hash;
@@ -18,6 +19,7 @@ mod pod;
 pub mod probe;
 mod quantity;
 pub mod resources;
+pub mod selector;
 pub mod storage;
 pub mod text;
 pub mod topology;

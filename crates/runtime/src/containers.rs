@@ -8,6 +8,7 @@ use std::{
 use keelet_model::{
     ContainerId, Failure, FailureKind, Pod, api, items,
     launch::{ContainerLaunch, Placement, SubPath, Volume},
+    observation::Stage,
 };
 
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
     config::{self, Environment, Prepared, path_text},
     cri,
     files::{self, ContainerFiles},
+    inspect::stage,
     rpc::{self, found},
 };
 
@@ -36,7 +38,7 @@ impl Runtime {
     /// Also links the log of this attempt where log collectors look for it.
     pub async fn start_container(&self, pod: &Pod, name: &str, attempt: u32, id: &ContainerId) -> Result<(), Failure> {
         // First, so that a crash cannot leave a running container whose log nobody collects.
-        let log = self.0.settings.log_dir(pod).join(config::log_name(name, attempt));
+        let log = self.log_file(pod, name, attempt);
         let link = files::log_link(&self.0.settings, pod.name(), pod.namespace(), name, id);
         if let Err(failure) = self.blocking(move |_| files::make_link(&log, &link)).await {
             tracing::warn!(?pod, error = failure.message, "cannot link a container's log");
@@ -81,9 +83,15 @@ impl Runtime {
         self.update(id, cri::LinuxContainerResources { cpuset_cpus, cpuset_mems, ..Default::default() }).await
     }
 
-    /// `None` if the runtime does not know the container.
-    pub async fn log_path(&self, id: &ContainerId) -> Result<Option<PathBuf>, Failure> {
-        Ok(self.container_status(id.as_str()).await?.map(|status| status.log_path.into()))
+    /// Where the container's log is, and whether it still runs. `None` if the runtime does not know the container.
+    pub async fn log_state(&self, id: &ContainerId) -> Result<Option<(PathBuf, bool)>, Failure> {
+        let status = self.container_status(id.as_str()).await?;
+        Ok(status.map(|status| (status.log_path.into(), stage(status.state) == Stage::Running)))
+    }
+
+    /// Where a run's log is written.
+    pub fn log_file(&self, pod: &Pod, name: &str, attempt: u32) -> PathBuf {
+        self.0.settings.log_dir(pod).join(config::log_name(name, attempt))
     }
 
     pub async fn reopen_log(&self, id: &ContainerId) -> Result<(), Failure> {

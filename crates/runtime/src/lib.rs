@@ -34,6 +34,7 @@ use tokio::sync::Semaphore;
 
 pub use self::{
     images::{ImageFilesystems, Store},
+    monitor::FULL_LISTING,
     settings::{CredentialProviderPaths, Observer, Settings, Swap},
     streams::{ExecOutcome, Streams},
 };

@@ -16,6 +16,9 @@ use tonic::{Code, Status};
 
 use crate::{Runtime, cri, inspect::stage, keys, rpc};
 
+/// The operation under which the observer hears of a whole listing, beside the calls that make it up.
+pub const FULL_LISTING: &str = "relist";
+
 const AILING_CHECK: Duration = Duration::from_millis(250);
 const HEALTHY_CHECK: Duration = Duration::from_secs(5);
 /// A runtime can be upgraded between two checks, so its version is asked for again this often.
@@ -50,8 +53,11 @@ impl Runtime {
     /// Every sandbox and container that belongs to a pod.
     pub async fn list(&self) -> Result<BTreeMap<PodUid, Outline>, Failure> {
         // One after the other, so that only one large reply is in memory.
+        let began = Instant::now();
         let sandboxes = self.0.runtime.call(rpc::LIST_SANDBOXES, &()).await?;
-        Ok(outlines(sandboxes, self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?))
+        let listing = outlines(sandboxes, self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?);
+        self.0.settings.observer.iter().for_each(|observer| observer(FULL_LISTING, began.elapsed(), true));
+        Ok(listing)
     }
 }
 

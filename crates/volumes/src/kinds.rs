@@ -1,6 +1,5 @@
 //! The kinds of volume, and which one a spec asks for.
 
-mod affinity;
 mod claim;
 mod config_map;
 mod csi;

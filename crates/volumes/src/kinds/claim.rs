@@ -8,7 +8,7 @@ use keelet_model::{
     storage::{CsiSource, Published},
 };
 
-use super::{Request, affinity, csi, host_path, legacy_driver, local, nfs, unsupported};
+use super::{Request, csi, host_path, legacy_driver, local, nfs, unsupported};
 use crate::record;
 
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -85,7 +85,11 @@ async fn publish(
     let spec = spec.ok_or_else(|| Failure::failed(format_args!("PV {name:?} is malformed")))?;
     let is_block = spec.volume_mode.as_deref() == Some("Block");
     check_use(request.pod, request.name, is_block)?;
-    if in_place.is_none() && !affinity::admits(spec.node_affinity.as_ref(), &request.context.node_labels) {
+    // As with the kubelet, labels alone decide: `matchFields` is the scheduler's to check.
+    let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
+    let reachable =
+        required.is_none_or(|each| keelet_model::selector::selects(each, None, &request.context.node_labels));
+    if in_place.is_none() && !reachable {
         return Err(Failure::failed(format_args!(
             "NodeAffinity check failed for PV {name:?}: no matching NodeSelectorTerms"
         )));

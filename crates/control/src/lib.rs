@@ -1,0 +1,127 @@
+//! What the agent and `keeletctl` say to each other: one line of JSON each way, over a socket that only root can open.
+//!
+//! `keeletctl -o json` prints these types as they are, so a field can be added but not renamed or removed.
+
+#![forbid(unsafe_code)]
+
+use keelet_model::{PodName, PodUid, Source, Timestamp};
+use serde::{Deserialize, Serialize};
+
+pub const SOCKET: &str = "/run/keelet/control.sock";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Request {
+    Pods,
+    Explain(PodName),
+    Retry(PodName),
+    Top,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Reply {
+    Pods(Vec<PodSummary>),
+    Explanation(Box<Explanation>),
+    /// The waits that were cut short. Empty if the pod was not backing off.
+    Retried(Vec<String>),
+    Top(Top),
+    Error(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodSummary {
+    pub namespace: String,
+    pub name: String,
+    pub uid: PodUid,
+    pub source: Source,
+    /// One word, such as `Starting`, `Running`, `Terminating`, `Failed` or `Deleted`.
+    pub state: String,
+    pub ready_containers: usize,
+    pub containers: usize,
+    pub restarts: u32,
+    pub since: Timestamp,
+    /// Empty for a settled pod. The likeliest cause comes first.
+    pub waiting_for: Vec<Waiting>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Waiting {
+    /// A stable name for the kind of wait, such as `Volume` or `CrashBackOff`.
+    pub kind: String,
+    /// Completes "waiting for …".
+    pub what: String,
+    pub since: Timestamp,
+    pub failures: u32,
+    pub last_error: Option<String>,
+    pub next_retry: Option<Timestamp>,
+    /// What a person can do.
+    pub advice: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    #[serde(flatten)]
+    pub pod: PodSummary,
+    /// Why the node ended or refused the pod, if it did.
+    pub verdict: Option<String>,
+    /// The latest steps of its start or stop, oldest first.
+    pub timeline: Vec<Span>,
+    /// Its latest exits, OOM kills and probe failures, oldest first.
+    pub incidents: Vec<Incident>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Span {
+    pub step: String,
+    pub started_at: Timestamp,
+    pub millis: u64,
+    pub outcome: SpanOutcome,
+    /// Repeats of one step share a span.
+    pub tries: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum SpanOutcome {
+    Done,
+    Failed,
+    Running,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Incident {
+    /// The latest time that it happened.
+    pub at: Timestamp,
+    pub container: String,
+    pub what: String,
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Top {
+    pub node: String,
+    pub at: Timestamp,
+    /// Why the node is not ready, if it is not.
+    pub not_ready: Option<String>,
+    /// The pressure conditions that are true, such as `MemoryPressure`.
+    pub pressure: Vec<String>,
+    pub cpu_capacity_millis: u64,
+    pub memory_capacity_bytes: u64,
+    pub usage: Option<Sample>,
+    pub pods: Vec<(PodSummary, Option<Sample>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sample {
+    /// A running total: a rate takes two samples.
+    pub cpu_nanos: u64,
+    pub working_set_bytes: u64,
+}

@@ -1,0 +1,235 @@
+//! Everything that the core can ask for.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use keelet_model::{
+    ContainerId, Pod, PodUid, SandboxId, api,
+    device::{DeviceChoice, DeviceLedger, Holder},
+    event::Event,
+    launch::{ContainerLaunch, Placement},
+    node::{Condition, ObjectRef},
+    observation::{Observation, RuntimeInfo},
+    probe::ProbeKind,
+    resources::{CgroupLimits, QosClass, Resources},
+};
+
+use crate::{Memo, Sizes};
+
+#[derive(Clone, Debug)]
+pub enum Effect {
+    /// Carry this out, and hand it back in [`Input::Done`](crate::Input::Done).
+    Start(Box<Op>),
+    /// Drop the operation. It may still take effect.
+    Cancel(OpId),
+    Event(Event),
+    /// The node's state has changed.
+    Report(Box<NodeState>),
+    Milestone(Milestone),
+    /// Pods have had their time: let the machine shut down.
+    AllowShutdown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OpId(pub(crate) u64);
+
+#[derive(Clone, Debug)]
+pub struct Op {
+    pub id: OpId,
+    /// After this long it is dropped and reported as [`Unknown`](keelet_model::FailureKind::Unknown).
+    pub timeout: Duration,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Pod(Pod, PodAction),
+    Node(NodeAction),
+}
+
+#[derive(Clone, Debug)]
+pub enum PodAction {
+    /// Yields `Observed`. What is `known` need not be read again if it cannot have changed.
+    Inspect {
+        known: Observation,
+    },
+    EnsureCgroup(CgroupLimits),
+    /// Kills whatever is left in the pod's cgroup first.
+    RemoveCgroup,
+    /// Yields `Volume`. On a volume that is in place, it is a refresh.
+    SetUpVolume {
+        name: String,
+    },
+    TearDownVolumes,
+    /// Yields `Claims`. The status names the claims that were made from templates.
+    PrepareClaims(Arc<api::PodStatus>),
+    UnprepareClaims,
+    /// Yields `Preferred`.
+    ChooseDevices(Holder, DeviceChoice),
+    /// Yields `Granted`.
+    AllocateDevices(Holder, Vec<String>),
+    RunSandbox {
+        attempt: u32,
+    },
+    StopSandbox(SandboxId),
+    RemoveSandbox(SandboxId),
+    /// Yields `Image`.
+    FindImage(String),
+    /// Yields `Image`.
+    PullImage(String),
+    /// `devices` are the ids that the container holds, by resource, for plugins that prepare them before each run.
+    CreateContainer {
+        launch: Box<ContainerLaunch>,
+        devices: Vec<(String, Vec<String>)>,
+    },
+    StartContainer {
+        name: String,
+        id: ContainerId,
+        attempt: u32,
+    },
+    /// Gives a running container the resources that the pod's spec now has for it.
+    ResizeContainer {
+        name: String,
+        id: ContainerId,
+        placement: Placement,
+    },
+    MoveContainer {
+        id: ContainerId,
+        placement: Placement,
+    },
+    Hook {
+        target: Target,
+        handler: Box<api::LifecycleHandler>,
+    },
+    /// Yields `Probed`.
+    Probe {
+        target: Target,
+        kind: ProbeKind,
+    },
+    StopContainer {
+        id: ContainerId,
+        grace: Duration,
+    },
+    RemoveContainer(ContainerId),
+    /// Succeeds only if no earlier memo remains: this one was written, or else the old one was removed.
+    Remember(Memo),
+    /// The pod's folder, its memo and its logs.
+    RemoveFiles,
+    /// Yields `Written` or `Gone`.
+    WriteStatus {
+        object: ObjectRef,
+        old: Arc<api::PodStatus>,
+        new: Arc<api::PodStatus>,
+    },
+    DeleteObject(ObjectRef),
+    CreateMirror {
+        node_uid: String,
+    },
+}
+
+/// The run of a container that a probe or hook is aimed at.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub container: String,
+    pub id: ContainerId,
+    pub pod_ip: Option<IpAddr>,
+}
+
+#[derive(Clone, Debug)]
+pub enum NodeAction {
+    /// Makes the cgroup of all pods, and one for each of these classes.
+    EnsureCgroups(Vec<(QosClass, CgroupLimits)>),
+    SetPodCidrs(Vec<String>),
+    /// Yields `Leftovers`: every pod that has a folder, logs, a cgroup or a prepared claim.
+    FindLeftovers,
+    /// Yields `NodeUsage`.
+    MeasureNode,
+    /// Yields `PodUsage`.
+    MeasurePods {
+        pods: Vec<PodUid>,
+        disk: bool,
+    },
+    /// Yields `Images`.
+    ListImages,
+    RemoveImage(String),
+    SaveSizes {
+        allocated: Sizes,
+        actuated: Sizes,
+    },
+    SavePlacement {
+        revision: u64,
+        cpus: String,
+        memory: String,
+        devices: DeviceLedger,
+    },
+}
+
+/// The parts of the Node's status that the core decides.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct NodeState {
+    pub conditions: Vec<Condition>,
+    /// From the last time that it answered.
+    pub runtime: Option<RuntimeInfo>,
+    pub images: Vec<api::ContainerImage>,
+    pub device_capacity: Resources,
+    pub device_allocatable: Resources,
+}
+
+/// Something worth counting.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Milestone {
+    /// All of a pod's containers have started.
+    PodStarted {
+        took: Duration,
+        since_created: Option<Duration>,
+        pulling: Duration,
+    },
+    ImageCollected {
+        reason: &'static str,
+    },
+    PodForgotten(PodUid),
+    Evicted {
+        signal: &'static str,
+    },
+    Preempted {
+        resource: String,
+    },
+    Rejected {
+        reason: String,
+    },
+}
+
+impl PodAction {
+    pub(crate) fn timeout(&self, pod: &Pod, runtime: Duration) -> Duration {
+        match self {
+            // The image's size is unknown, so only a pull that has surely died is given up.
+            Self::PullImage(_) => Duration::from_secs(2 * 3600),
+            // A hook ends with its container or its grace period, which the core watches.
+            Self::Hook { .. } => Duration::MAX,
+            // A recursive change of ownership can be slow.
+            Self::SetUpVolume { .. } | Self::TearDownVolumes | Self::RemoveFiles => Duration::from_secs(600),
+            Self::RunSandbox { .. } => runtime.saturating_mul(2),
+            Self::StopContainer { grace, .. } => runtime.saturating_add(*grace),
+            Self::Probe { target, kind } => {
+                let probe = pod.container(&target.container).and_then(|(_, container)| kind.of(container));
+                runtime.saturating_add(crate::time::seconds(probe.and_then(|probe| probe.timeout_seconds).unwrap_or(1)))
+            }
+            Self::WriteStatus { .. } | Self::DeleteObject(_) | Self::CreateMirror { .. } => Duration::from_secs(30),
+            Self::EnsureCgroup(_)
+            | Self::RemoveCgroup
+            | Self::PrepareClaims(_)
+            | Self::UnprepareClaims
+            | Self::ChooseDevices(..)
+            | Self::AllocateDevices(..)
+            | Self::Remember(_) => Duration::from_secs(120),
+            Self::Inspect { .. }
+            | Self::StopSandbox(_)
+            | Self::RemoveSandbox(_)
+            | Self::FindImage(_)
+            | Self::CreateContainer { .. }
+            | Self::StartContainer { .. }
+            | Self::ResizeContainer { .. }
+            | Self::MoveContainer { .. }
+            | Self::RemoveContainer(_) => runtime,
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Everything that the core can be told.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use keelet_model::{
+    Failure, Pod, PodUid, Source, api,
+    device::DeviceNews,
+    launch::{Grants, Volume},
+    node::{NodeObject, PodNews},
+    observation::{Image, Observation, RuntimeNews},
+    probe::ProbeResult,
+    usage::{NodeUsage, PodUsage},
+};
+
+use crate::Op;
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// Time has passed. See [`Core::next_deadline`](crate::Core::next_deadline).
+    Tick,
+    Pods(PodNews),
+    /// All the static pods of one source.
+    Manifests(Source, Vec<Pod>),
+    Node(Box<NodeObject>),
+    /// The node's addresses as pods report them, the primary one first.
+    HostIps(Vec<IpAddr>),
+    Runtime(RuntimeNews),
+    Devices(DeviceNews),
+    /// Something that the pod refers to has appeared, changed or come due: an object, a token or a driver.
+    Nudge(PodUid),
+    /// The kernel says that memory may be short.
+    MemoryAlarm,
+    /// The machine is about to shut down, or no longer is.
+    Shutdown(bool),
+    /// An operation has ended. One that was cancelled is not reported.
+    Done(Box<Op>, Result<Outcome, Failure>),
+}
+
+/// What a successful operation yields. Each [`PodAction`](crate::PodAction) and [`NodeAction`](crate::NodeAction)
+/// names its own; the others yield `Done`.
+#[derive(Clone, Debug)]
+pub enum Outcome {
+    Done,
+    Observed(Observation),
+    Volume(Volume),
+    /// CDI device ids, by container name.
+    Claims(BTreeMap<String, Vec<String>>),
+    Preferred(Vec<String>),
+    Granted(Box<Grants>),
+    Image(Option<Image>),
+    Probed(ProbeResult),
+    /// The status as the API server now holds it.
+    Written {
+        status: Box<api::PodStatus>,
+        resource_version: String,
+    },
+    /// The pod object is gone.
+    Gone,
+    Leftovers(BTreeSet<PodUid>),
+    NodeUsage(Box<NodeUsage>),
+    PodUsage(BTreeMap<PodUid, PodUsage>),
+    Images {
+        images: Vec<Image>,
+        in_use: BTreeSet<String>,
+    },
+}

@@ -1,0 +1,109 @@
+//! Whether a pod's requests and host ports fit beside those of the others.
+
+use std::iter;
+
+use keelet_model::{
+    Pod, Quantity, Role, api, items,
+    resources::{self, CPU, PODS},
+};
+
+use crate::{
+    Core,
+    pod::{Record, life::Verdict},
+};
+
+/// Amounts are in millicores for CPU and whole units for the rest.
+#[derive(Clone, Debug)]
+pub(super) struct Shortage {
+    pub(super) resource: String,
+    pub(super) requested: i64,
+    pub(super) used: i64,
+    pub(super) capacity: i64,
+}
+
+impl Shortage {
+    pub(super) fn missing(&self) -> i64 {
+        self.requested.saturating_add(self.used).saturating_sub(self.capacity)
+    }
+
+    pub(super) fn verdict(&self) -> Verdict {
+        let Self { resource, requested, used, capacity } = self;
+        let message = format!(
+            "Node didn't have enough resource: {resource}, requested: {requested}, used: {used}, capacity: {capacity}"
+        );
+        Verdict::new(format!("OutOf{resource}"), message)
+    }
+}
+
+fn count(resource: &str, amount: Quantity) -> i64 {
+    if resource == CPU { amount.millis() } else { amount.units() }
+}
+
+pub(super) fn held(record: &Record, resource: &str) -> i64 {
+    if resource == PODS { 1 } else { record.requests.get(resource).map_or(0, |amount| count(resource, *amount)) }
+}
+
+impl Core {
+    /// What is short if `record` takes the size of `pod`, beside the other pods that count.
+    pub(super) fn shortages(&self, record: &Record, pod: &Pod, counts: impl Fn(&Record) -> bool) -> Vec<Shortage> {
+        let requests = resources::pod_requests(pod).into_iter().filter(|(_, amount)| !amount.is_zero());
+        let shortage = |(resource, amount): (String, Quantity)| {
+            let capacity = if !resources::is_extended(&resource) {
+                self.settings.allocatable.get(&resource).copied().unwrap_or_default()
+            } else if self.placer.is_device_resource(&resource) {
+                // Devices are handed out one by one, which is the better check.
+                return None;
+            } else {
+                // One that the node does not list is managed for the whole cluster.
+                *self.object.as_ref()?.allocatable.get(&resource)?
+            };
+            let others = self.records.iter().filter(|other| other.uid() != record.uid() && counts(other));
+            let used = others.fold(0_i64, |sum, other| sum.saturating_add(held(other, &resource)));
+            Some(Shortage { requested: count(&resource, amount), used, capacity: count(&resource, capacity), resource })
+        };
+        let wanted = iter::once((PODS.to_owned(), Quantity::from_units(1))).chain(requests);
+        wanted.filter_map(shortage).filter(|shortage| shortage.missing() > 0).collect()
+    }
+}
+
+pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<Verdict> {
+    host_ports(pod).next()?;
+    others.flat_map(host_ports).find(|taken| host_ports(pod).any(|wanted| collide(wanted, taken)))?;
+    Some(Verdict::new(
+        "NodePorts",
+        "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports",
+    ))
+}
+
+fn host_ports(pod: &Pod) -> impl Iterator<Item = &api::ContainerPort> {
+    let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Sidecar | Role::App));
+    lasting
+        .flat_map(|(_, container)| items(&container.ports))
+        .filter(|port| port.host_port.is_some_and(|number| number > 0))
+}
+
+fn collide(one: &api::ContainerPort, other: &api::ContainerPort) -> bool {
+    fn parts(port: &api::ContainerPort) -> (Option<i32>, &str, Option<&str>) {
+        let address = port.host_ip.as_deref().filter(|ip| !matches!(*ip, "" | "0.0.0.0"));
+        (port.host_port, port.protocol.as_deref().unwrap_or("TCP"), address)
+    }
+    let ((number, protocol, address), other) = (parts(one), parts(other));
+    (number, protocol) == (other.0, other.1) && address.zip(other.2).is_none_or(|(one, other)| one == other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ports_collide_unless_protocol_or_both_addresses_differ() {
+        let port = |ip: &str, protocol: &str| api::ContainerPort {
+            host_port: Some(80),
+            host_ip: Some(ip.into()),
+            protocol: Some(protocol.into()),
+            ..Default::default()
+        };
+        let others = [port("", "TCP"), port("10.0.0.1", "TCP"), port("10.0.0.2", "TCP"), port("", "UDP")];
+        assert_eq!(others.map(|other| collide(&port("10.0.0.1", "TCP"), &other)), [true, true, false, false]);
+    }
+}

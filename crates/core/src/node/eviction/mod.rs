@@ -1,0 +1,217 @@
+//! Node pressure, and the pods that are evicted to relieve it.
+
+mod rank;
+mod storage;
+
+use std::{collections::BTreeMap, time::Duration};
+
+use keelet_model::{
+    Pod, PodUid, Quantity,
+    event::{Event, Severity},
+    eviction::{Pressure, Threshold},
+    items,
+    node::Condition,
+    resources::QosClass,
+    usage::{NodeUsage, PodUsage},
+};
+
+use super::Chore;
+use crate::{
+    Core, Effect, Milestone, Moment, NodeAction,
+    pod::{
+        Record,
+        life::{Cause, Life, Verdict},
+    },
+};
+
+const CALM_PERIOD: Duration = Duration::from_secs(5);
+const PRESSED_PERIOD: Duration = Duration::from_secs(1);
+/// The least time between two measurements, however often the kernel raises the alarm.
+const ALARM_PERIOD: Duration = Duration::from_millis(100);
+/// How long after its grace period an evicted pod gets to give everything back, before the next is chosen regardless.
+const CLEAN_UP: Duration = Duration::from_secs(30);
+const REASON: &str = "Evicted";
+
+#[derive(Default)]
+pub(super) struct Eviction {
+    pub(super) usage: Option<NodeUsage>,
+    measured_at: Moment,
+    measure_at: Moment,
+    /// Since when each threshold has been crossed, by its index in the settings.
+    crossed: BTreeMap<usize, Moment>,
+    last_pressed: BTreeMap<Pressure, Moment>,
+    relief: Relief,
+    /// A measurement begun before this does not show what the last relief achieved.
+    settled_at: Moment,
+    check_storage_at: Moment,
+}
+
+/// One remedy at a time, each followed by a fresh measurement.
+#[derive(Default, PartialEq)]
+enum Relief {
+    #[default]
+    None,
+    RemovingImages,
+    /// The images have been dealt with, so a disk that is still short costs a pod.
+    ImagesRemoved,
+    Choosing,
+    Evicting {
+        victim: PodUid,
+        until: Moment,
+    },
+}
+
+impl Eviction {
+    pub(super) fn measure_soon(&mut self) {
+        self.measure_at = self.measure_at.min(self.measured_at + ALARM_PERIOD);
+    }
+}
+
+fn is_evictable(record: &Record) -> bool {
+    record.holds_resources() && !record.pod.is_critical() && record.life.verdict().is_none()
+}
+
+impl Core {
+    pub(crate) fn hear_memory_alarm(&mut self) {
+        self.node.eviction.measure_soon();
+        self.node.touch();
+    }
+
+    pub(super) fn watch_pressure(&mut self) {
+        let (now, eviction) = (self.agenda.moment(), &mut self.node.eviction);
+        let next = match &eviction.relief {
+            Relief::RemovingImages if !self.node.images.is_reclaiming() => Some(Relief::ImagesRemoved),
+            Relief::Evicting { victim, until } => {
+                let is_emptied = |record: &Record| record.released.is_complete() && record.observation.is_empty();
+                (self.records.get(victim).is_none_or(is_emptied) || *until <= now).then_some(Relief::None)
+            }
+            _ => None,
+        };
+        if let Some(next) = next {
+            (eviction.relief, eviction.settled_at) = (next, now);
+            eviction.measure_soon();
+        }
+        if self.agenda.reached(eviction.measure_at) {
+            self.want(Chore::MeasureNode, || NodeAction::MeasureNode);
+        }
+        self.check_storage_limits();
+    }
+
+    pub(super) fn node_measured(&mut self, usage: NodeUsage, began: Moment) {
+        let (now, eviction) = (self.agenda.moment(), &mut self.node.eviction);
+        for (index, threshold) in self.settings.eviction.thresholds.iter().enumerate() {
+            if threshold.is_crossed(&usage, eviction.crossed.contains_key(&index)) {
+                eviction.crossed.entry(index).or_insert(now);
+                eviction.last_pressed.insert(threshold.signal.pressure(), now);
+            } else {
+                eviction.crossed.remove(&index);
+            }
+        }
+        let transition = self.settings.eviction.pressure_transition;
+        eviction.last_pressed.retain(|_, last| *last == now || now.since(*last) < transition);
+        let period = if eviction.crossed.is_empty() { CALM_PERIOD } else { PRESSED_PERIOD };
+        (eviction.usage, eviction.measured_at, eviction.measure_at) = (Some(usage), now, now + period);
+        if began >= eviction.settled_at && matches!(eviction.relief, Relief::None | Relief::ImagesRemoved) {
+            self.relieve();
+        }
+    }
+
+    /// The threshold to act on: memory comes first, and a hard threshold before a soft one.
+    fn most_urgent(&self) -> Option<&Threshold> {
+        let due = self.node.eviction.crossed.iter().filter_map(|(index, since)| {
+            let threshold = self.settings.eviction.thresholds.get(*index)?;
+            (self.agenda.moment().since(*since) >= threshold.grace.unwrap_or_default()).then_some(threshold)
+        });
+        due.min_by_key(|threshold| (threshold.signal.pressure(), threshold.grace.is_some(), threshold.signal))
+    }
+
+    fn relieve(&mut self) {
+        let images_removed = std::mem::take(&mut self.node.eviction.relief) == Relief::ImagesRemoved;
+        let Some(signal) = self.most_urgent().map(|threshold| threshold.signal) else { return };
+        let disk = signal.pressure() == Pressure::Disk;
+        if !images_removed {
+            let message = format!("Attempting to reclaim {}", signal.resource());
+            self.agenda.event(Event::about_node(Severity::Warning, "EvictionThresholdMet", message));
+        }
+        let pods = self.records.uids_where(is_evictable);
+        if !images_removed && self.node.eviction.usage.is_some_and(|usage| signal.is_eased_by_images(&usage)) {
+            self.node.images.begin_reclaim();
+            self.node.eviction.relief = Relief::RemovingImages;
+        } else if pods.is_empty() {
+            // Nothing can be done, so there is no hurry.
+            self.node.eviction.settled_at = self.agenda.moment() + 2 * CALM_PERIOD;
+        } else if self.want(Chore::MeasureCandidates, || NodeAction::MeasurePods { pods, disk }) {
+            self.node.eviction.relief = Relief::Choosing;
+        }
+    }
+
+    pub(super) fn evict_one(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
+        self.node.eviction.relief = Relief::None;
+        let (Some(threshold), Some(node)) = (self.most_urgent(), &self.node.eviction.usage) else { return };
+        let candidates = self.records.iter().filter(|record| is_evictable(record));
+        let Some(victim) = rank::first(candidates, usage, threshold.signal, node) else { return };
+        let (signal, uid) = (threshold.signal, victim.uid().clone());
+        let mut message = format!("The node was low on resource: {}. ", signal.resource());
+        if let Some(supply) = signal.supply(node) {
+            let (limit, available) =
+                (Quantity::from_bytes(threshold.below.of(supply.capacity)), Quantity::from_bytes(supply.available));
+            message += &format!("Threshold quantity: {limit}, available: {available}. ");
+        }
+        message += &rank::describe(victim, usage.get(&uid), signal, node);
+        let most = if threshold.grace.is_some() { self.settings.eviction.max_pod_grace } else { Some(Duration::ZERO) };
+        let grace = victim.pod.termination_grace().min(most.unwrap_or(Duration::MAX));
+        self.evict(&uid, Verdict::disruption(REASON, message), grace, signal.name());
+        self.node.eviction.relief = Relief::Evicting { victim: uid, until: self.agenda.moment() + grace + CLEAN_UP };
+    }
+
+    fn evict(&mut self, uid: &PodUid, verdict: Verdict, grace: Duration, signal: &'static str) {
+        let Some(record) = self.records.touch(uid) else { return };
+        tracing::warn!(pod = %record.pod.full_name(), signal, "evicting: {}", verdict.message);
+        self.agenda.event(Event::about_pod(&record.pod, Severity::Warning, REASON, verdict.message.clone()));
+        self.agenda.push(Effect::Milestone(Milestone::Evicted { signal }));
+        record.end(Cause::Condemned(verdict), grace, self.agenda.moment());
+    }
+
+    fn check_storage_limits(&mut self) {
+        let Some(period) = self.settings.eviction.storage_check_period else { return };
+        if !self.agenda.reached(self.node.eviction.check_storage_at) {
+            return;
+        }
+        self.node.eviction.check_storage_at = self.agenda.moment() + period;
+        self.agenda.reached(self.node.eviction.check_storage_at);
+        let pods = self.records.uids_where(|record| is_evictable(record) && storage::has_limits(&record.pod));
+        if !pods.is_empty() {
+            self.want(Chore::MeasureStorage, || NodeAction::MeasurePods { pods, disk: true });
+        }
+    }
+
+    pub(super) fn enforce_storage_limits(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
+        for (uid, usage) in usage {
+            let record = self.records.get(uid).filter(|record| is_evictable(record) && record.life == Life::Active);
+            if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage)) {
+                self.evict(uid, Verdict::new(REASON, message), Duration::ZERO, signal);
+            }
+        }
+    }
+
+    pub(super) fn pressure_conditions(&self) -> Vec<Condition> {
+        Pressure::ALL.map(|pressure| pressure.condition(self.node.eviction.last_pressed.contains_key(&pressure))).into()
+    }
+
+    /// A node under pressure takes critical pods, and under memory pressure alone any that has asked for memory or CPU.
+    pub(super) fn pressure_verdict(&self, pod: &Pod) -> Option<Verdict> {
+        let pressed: Vec<_> = self.node.eviction.last_pressed.keys().copied().collect();
+        let taint = keelet_model::api::Taint {
+            key: "node.kubernetes.io/memory-pressure".into(),
+            effect: "NoSchedule".into(),
+            ..Default::default()
+        };
+        let tolerant = items(&pod.spec().tolerations).iter().any(|each| super::admission::tolerates(each, &taint));
+        let bearable = pressed == [Pressure::Memory] && (tolerant || QosClass::of(pod) != QosClass::BestEffort);
+        if pressed.is_empty() || bearable || pod.is_critical() {
+            return None;
+        }
+        let names: Vec<_> = pressed.iter().map(|pressure| pressure.condition(true).kind).collect();
+        Some(Verdict::new(REASON, format!("The node had condition: [{}]. ", names.join(" "))))
+    }
+}

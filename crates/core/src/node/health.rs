@@ -1,0 +1,108 @@
+//! Whether the node can run pods, and how it says so.
+
+use std::time::Duration;
+
+use keelet_model::{
+    node::Condition,
+    observation::{RuntimeHealth, RuntimeInfo},
+};
+
+use super::Chore;
+use crate::{Core, Effect, Moment, NodeState};
+
+/// A runtime that restarts within this time leaves the node Ready: its pods have run all along.
+const RUNTIME_OUTAGE: Duration = Duration::from_secs(15);
+/// How long the first report waits for the first measurement, so that a restart does not clear a pressure condition.
+const FIRST_MEASUREMENT: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct Health {
+    /// From the last time that the runtime answered.
+    info: Option<RuntimeInfo>,
+    /// When it first did.
+    pub(super) first_up: Option<Moment>,
+    /// Why it does not now, and since when.
+    down: Option<(String, Moment)>,
+    /// It has listed its pods, so a pod that has no record has nothing in it.
+    pub(super) listed: bool,
+    pub(crate) cgroups_ready: bool,
+}
+
+impl Health {
+    pub(super) fn hear(&mut self, health: RuntimeHealth, now: Moment) {
+        match health {
+            RuntimeHealth::Up(info) => {
+                self.first_up.get_or_insert(now);
+                (self.info, self.down) = (Some(info), None);
+            }
+            RuntimeHealth::Down(why) => self.down = Some((why, self.down.as_ref().map_or(now, |(_, since)| *since))),
+        }
+    }
+
+    pub(crate) fn runtime_problem(&self) -> Option<&str> {
+        match (&self.down, &self.info) {
+            (Some((why, _)), _) => Some(why),
+            (None, None) => Some("it has not been asked yet"),
+            (None, Some(_)) => None,
+        }
+    }
+
+    pub(crate) fn network_problem(&self) -> Option<&str> {
+        self.info.as_ref()?.network_problem.as_deref()
+    }
+
+    pub(crate) fn runtime_name(&self) -> &str {
+        self.info.as_ref().map_or("", |info| &info.name)
+    }
+
+    pub(crate) fn has_recursive_read_only(&self) -> bool {
+        let default = self
+            .info
+            .iter()
+            .flat_map(|info| &info.handlers)
+            .find(|each| each.name.as_deref().is_none_or(str::is_empty));
+        default.and_then(|handler| handler.features.as_ref()?.recursive_read_only_mounts) == Some(true)
+    }
+}
+
+impl Core {
+    pub(super) fn report(&mut self) {
+        let measured = self.node.eviction.usage.is_some() || self.agenda.reached(Moment(FIRST_MEASUREMENT));
+        if !measured || (self.health.info.is_none() && self.health.down.is_none()) {
+            return;
+        }
+        let (device_capacity, device_allocatable) = self.placer.device_capacity();
+        let mut conditions = self.pressure_conditions();
+        conditions.push(self.ready_condition());
+        let same = self.node.reported.as_ref().is_some_and(|reported| {
+            (&reported.conditions, &reported.runtime, &reported.images)
+                == (&conditions, &self.health.info, &self.node.images.reported)
+                && (&reported.device_capacity, &reported.device_allocatable) == (&device_capacity, &device_allocatable)
+        });
+        if !same {
+            let (runtime, images) = (self.health.info.clone(), self.node.images.reported.clone());
+            let state = NodeState { conditions, runtime, images, device_capacity, device_allocatable };
+            self.node.reported = Some(state.clone());
+            self.agenda.push(Effect::Report(Box::new(state)));
+        }
+    }
+
+    fn ready_condition(&mut self) -> Condition {
+        let mut problems = Vec::new();
+        if let Some((why, since)) = &self.health.down
+            && (self.health.info.is_none() || self.agenda.reached(*since + RUNTIME_OUTAGE))
+        {
+            problems.push(format!("container runtime is down: {why}"));
+        }
+        problems.extend(self.health.network_problem().map(|why| format!("container runtime network not ready: {why}")));
+        let cgroups = self.node.tasks.failure(&Chore::EnsureCgroups).filter(|_| !self.health.cgroups_ready);
+        problems.extend(cgroups.map(|failure| format!("cannot set up the node's cgroups: {failure}")));
+        problems.extend(self.node.shutdown.as_ref().map(|_| "node is shutting down".to_owned()));
+        if problems.is_empty() {
+            let message = "kubelet is posting ready status".into();
+            Condition { kind: "Ready", status: true, reason: "KubeletReady", message }
+        } else {
+            Condition { kind: "Ready", status: false, reason: "KubeletNotReady", message: problems.join(", ") }
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! The limits of a pod's own cgroup.
+
+use keelet_model::{
+    Pod,
+    resources::{self, CPU, CgroupLimits, CpuQuota, MEMORY, QosClass},
+};
+
+use crate::Settings;
+
+pub(super) fn limits(pod: &Pod, settings: &Settings) -> CgroupLimits {
+    let (requests, limits) = (resources::pod_requests(pod), resources::pod_limits(pod));
+    let sized = QosClass::of(pod) != QosClass::BestEffort;
+    let limit = |name| limits.get(name).copied().filter(|_| sized && resources::is_limited(pod, name));
+    let period = settings.cpu_quota_period.and_then(|period| u64::try_from(period.as_micros()).ok());
+    let mut hugepages: std::collections::BTreeMap<_, _> =
+        settings.hugepage_sizes.iter().map(|size| (*size, 0)).collect();
+    hugepages
+        .extend(requests.iter().filter_map(|(name, amount)| Some((resources::hugepage_size(name)?, amount.bytes()))));
+    CgroupLimits {
+        cpu_shares: resources::cpu_shares(requests.get(CPU).copied().filter(|_| sized).unwrap_or_default()),
+        cpu_quota: limit(CPU).zip(period).and_then(|(limit, period)| CpuQuota::new(limit, period)),
+        memory_bytes: limit(MEMORY).map(|limit| limit.bytes()),
+        pids: settings.pod_pids_limit,
+        hugepages,
+    }
+}
+
+/// Limits that leave room for the containers both before and after a resize.
+pub(super) fn roomier(before: CgroupLimits, after: CgroupLimits) -> CgroupLimits {
+    let quotas = before.cpu_quota.zip(after.cpu_quota);
+    CgroupLimits {
+        cpu_shares: before.cpu_shares.max(after.cpu_shares),
+        cpu_quota: quotas.map(|(before, after)| if before.quota_us > after.quota_us { before } else { after }),
+        memory_bytes: before.memory_bytes.zip(after.memory_bytes).map(|(before, after)| before.max(after)),
+        ..after
+    }
+}

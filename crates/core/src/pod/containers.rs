@@ -1,0 +1,256 @@
+//! Starting and restarting the containers of an active pod, in order.
+
+use std::time::Duration;
+
+use keelet_model::{
+    Role, api,
+    event::Severity,
+    hash::container_hash,
+    launch::ContainerLaunch,
+    observation::{Image, Run, RunState, Sandbox},
+    text::duration,
+};
+
+use super::{
+    Pass, Record, Wait,
+    slot::{Created, Start, runs_once},
+    step::{Need, Step, User},
+};
+use crate::{PodAction, Target};
+
+/// How long the runtime gets to make up its mind about a run whose state is unknown, or whose start is in doubt.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(5);
+
+/// Whether a container is on its way up, so that the next one should wait its turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Starting,
+    /// It runs, is done, or is held up by trouble of its own.
+    AtRest,
+}
+
+impl Record {
+    /// How many containers, in starting order, the sandbox has got past. It belongs to the sandbox, and any later
+    /// container that exists there proves it, so the record of an init container can be pruned at no cost.
+    pub(super) fn passed_in(&self, sandbox: &Sandbox) -> usize {
+        let there = |slot: &super::slot::Slot| {
+            slot.ran_in(&sandbox.id) || slot.created.as_ref().is_some_and(|created| created.sandbox == sandbox.id)
+        };
+        let reached =
+            self.containers().enumerate().filter(|(_, (role, _, slot))| *role != Role::Ephemeral && there(slot));
+        reached.last().map_or(0, |(index, _)| index)
+    }
+
+    pub(super) fn target(&self, run: &Run, host_ips: &[std::net::IpAddr]) -> Target {
+        Target { container: run.name.clone(), id: run.id.clone(), pod_ip: self.ips(host_ips).first().copied() }
+    }
+}
+
+fn is_outdated(run: &Run, container: &api::Container) -> bool {
+    run.hash.is_some_and(|hash| hash != container_hash(container))
+}
+
+impl Pass<'_> {
+    pub(super) fn run_containers(&mut self, sandbox: &Sandbox, provided: bool) {
+        let pod = self.record.pod.clone();
+        let passed = self.record.passed_in(sandbox);
+        let (mut initializing, mut app_starting) = (false, false);
+        for (index, (role, container)) in pod.containers().enumerate() {
+            let Some(slot) = self.record.slot(&container.name) else { continue };
+            let (ran_here, succeeded) = (slot.ran_in(&sandbox.id), slot.succeeded());
+            let (running, started) = (slot.live().is_some(), slot.is_started(container));
+            match role {
+                Role::Ephemeral => {}
+                _ if initializing => continue,
+                Role::Init if index < passed || (ran_here && succeeded) => continue,
+                Role::App if app_starting && !ran_here => continue,
+                Role::Init => {
+                    initializing = true;
+                    if running {
+                        self.wait(Wait::InitContainer(container.name.clone()));
+                    }
+                }
+                Role::Sidecar => initializing = index >= passed && !(ran_here && started),
+                Role::App => {}
+            }
+            let progress = self.tend(role, container, sandbox, provided);
+            app_starting |= role == Role::App && progress == Progress::Starting;
+        }
+        self.kill_surplus_runs();
+    }
+
+    fn tend(&mut self, role: Role, container: &api::Container, sandbox: &Sandbox, provided: bool) -> Progress {
+        let name = &container.name;
+        let launching = |step: &Step| matches!(step, Step::Create(each, _) | Step::Start(each, _) if each == name);
+        if self.record.tasks.carry_on(launching) {
+            return Progress::Starting;
+        }
+        let Some(slot) = self.record.slot(name) else { return Progress::AtRest };
+        if let Some(run) = slot.live().cloned() {
+            return self.tend_live(role, container, &run);
+        }
+        // Init containers run again in a new sandbox, whatever they did in the last.
+        let afresh = role == Role::Init && !slot.ran_in(&sandbox.id) && slot.succeeded();
+        if slot.is_done(role, self.record.pod.restart_policy()) && !afresh {
+            return Progress::AtRest;
+        }
+        match slot.created.clone() {
+            Some(created) if created.sandbox == sandbox.id => self.start(role, container, created, provided),
+            Some(created) if created.start != Start::NotAsked && runs_once(role, self.record.pod.restart_policy()) => {
+                self.write_off(name)
+            }
+            _ if !afresh && self.backs_off(container) => Progress::AtRest,
+            _ if !provided || !self.record.has_volumes_for(container) => Progress::Starting,
+            _ => self.create(container, sandbox, afresh),
+        }
+    }
+
+    fn tend_live(&mut self, role: Role, container: &api::Container, run: &Run) -> Progress {
+        let (name, grace) = (&container.name, self.record.pod.termination_grace());
+        let post_start = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref());
+        if self.record.kills.contains_key(&run.id) {
+            return Progress::AtRest;
+        } else if run.state == RunState::Unknown {
+            if self.outwaited(Wait::UnknownState(name.clone()), BENEFIT_OF_DOUBT) {
+                self.kill(run, grace, false, format!("Container {name} is in an unknown state, will be stopped"));
+            }
+        } else if role != Role::Ephemeral && is_outdated(run, container) {
+            self.kill(run, grace, true, format!("Container {name} definition changed, will be restarted"));
+        } else if let Some(handler) =
+            post_start.filter(|_| self.record.slot(name).is_some_and(|slot| slot.awaits_post_start()))
+        {
+            let (target, handler) = (self.record.target(run, self.node.host_ips), Box::new(handler.clone()));
+            self.want(Step::PostStart(name.clone(), run.id.clone()), || PodAction::Hook { target, handler });
+            return Progress::Starting;
+        } else {
+            self.resize(container, run);
+            self.name_probe_wait(role, container);
+        }
+        Progress::AtRest
+    }
+
+    /// Kills runs that belong to no container of the spec, or that have a later run beside them.
+    fn kill_surplus_runs(&mut self) {
+        let is_latest = |run: &Run| {
+            let slot = self.record.pod.container(&run.name).and(self.record.slot(&run.name));
+            slot.and_then(|slot| slot.live()).is_some_and(|latest| latest.id == run.id)
+        };
+        let surplus: Vec<Run> = self.record.live_runs().filter(|run| !is_latest(run)).cloned().collect();
+        for run in surplus {
+            self.kill(&run, self.record.pod.termination_grace(), false, format!("Stopping container {}", run.name));
+        }
+    }
+
+    fn backs_off(&mut self, container: &api::Container) -> bool {
+        let (pod, longest) = (self.record.pod.clone(), self.node.settings.longest_crash_back_off);
+        let name = &container.name;
+        let Some(slot) = self.record.slot_mut(name) else { return false };
+        // A new image deserves a fresh start.
+        if slot.latest.as_ref().is_none_or(|run| is_outdated(run, container)) {
+            return false;
+        }
+        let until = slot.restart_moment(self.agenda.now, longest);
+        if self.agenda.reached(until) {
+            return false;
+        }
+        if !slot.waits_with("CrashLoopBackOff") {
+            let described = format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid());
+            let delay = duration(slot.back_off(longest));
+            slot.wait_with(
+                "CrashLoopBackOff",
+                format!("back-off {delay} restarting failed container={name} pod={described}"),
+            );
+            let message = format!("Back-off restarting failed container {name} in pod {described}");
+            self.container_event(name, Severity::Warning, "BackOff", message);
+        }
+        self.wait(Wait::CrashBackOff(name.clone()));
+        true
+    }
+
+    fn create(&mut self, container: &api::Container, sandbox: &Sandbox, afresh: bool) -> Progress {
+        let name = &container.name;
+        let Some(slot) = self.record.slot(name) else { return Progress::AtRest };
+        // A retry takes the same number, so the runtime refuses it if the first call is still under way.
+        let known = self.record.observation.latest_run(name).into_iter().chain(slot.latest.as_deref());
+        let attempt = known.map(|run| run.attempt.saturating_add(1)).max().unwrap_or_default();
+        let crashed = !afresh && slot.latest.as_ref().is_some_and(|run| !is_outdated(run, container));
+        let crash_streak = if crashed { slot.crash_streak().saturating_add(1) } else { 0 };
+        let troubled = slot.waiting.is_some();
+
+        let step = Step::Create(name.clone(), attempt);
+        if self.record.tasks.backing_off(&step, self.agenda) {
+            return Progress::AtRest;
+        }
+        let need = Need { reference: container.image.clone().unwrap_or_default(), user: User::Container(name.clone()) };
+        let image = self.image(need, container.image_pull_policy.as_deref(), name);
+        if let Some(image) = image.filter(|_| self.provide_image_volumes(container)) {
+            let launch = Box::new(ContainerLaunch { attempt, crash_streak, ..self.launch(name, sandbox, image) });
+            let holdings =
+                self.placer.holdings(self.record.uid()).into_iter().filter(|holder| holder.container == *name);
+            let devices = holdings.map(|holder| (holder.resource.clone(), self.placer.devices(&holder))).collect();
+            self.want(step, || PodAction::CreateContainer { launch, devices });
+        }
+        let troubled = troubled || self.record.slot(name).is_some_and(|slot| slot.waiting.is_some());
+        if troubled { Progress::AtRest } else { Progress::Starting }
+    }
+
+    fn launch(&self, name: &str, sandbox: &Sandbox, image: Image) -> ContainerLaunch {
+        let record = &*self.record;
+        let mut grants = self.placer.grants(record.uid(), name);
+        let claimed = record.provisions.claims.as_ref().and_then(|claims| claims.get(name));
+        grants.cdi_devices.extend(claimed.into_iter().flatten().cloned());
+        let target = record.pod.target_of(name).and_then(|target| record.slot(target)?.latest.as_ref());
+        ContainerLaunch {
+            name: name.to_owned(),
+            attempt: 0,
+            crash_streak: 0,
+            sandbox: sandbox.id.clone(),
+            sandbox_attempt: sandbox.attempt,
+            pod_ips: record.ips(self.node.host_ips),
+            host_ips: self.node.host_ips.to_vec(),
+            image,
+            volumes: record.provisions.volumes.clone(),
+            target: target.map(|run| run.id.clone()),
+            grants,
+        }
+    }
+
+    fn start(&mut self, role: Role, container: &api::Container, created: Created, provided: bool) -> Progress {
+        let (name, once) = (&container.name, runs_once(role, self.record.pod.restart_policy()));
+        let Created { id, attempt, start, .. } = created;
+        if once && start == Start::InDoubt {
+            let give_up = self.outwaited(Wait::DoubtfulStart(name.clone()), BENEFIT_OF_DOUBT);
+            return if give_up { self.write_off(name) } else { Progress::Starting };
+        }
+        let outdated = self.record.observation.runs.iter().any(|run| run.id == id && is_outdated(run, container));
+        if outdated && !(once && start == Start::Asked) {
+            self.want(Step::Remove(name.clone(), id.clone()), || PodAction::RemoveContainer(id));
+            return Progress::Starting;
+        }
+        if !provided || !self.record.has_volumes_for(container) {
+            return Progress::Starting;
+        }
+        let remembered = self.record.memo.as_ref().is_some_and(|memo| memo.names_run(name, attempt));
+        if let Some(slot) = self.record.slot_mut(name) {
+            slot.created.iter_mut().for_each(|created| created.start = Start::Asked);
+            let has_hook = container.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.post_start.is_some());
+            slot.post_start = has_hook.then(|| id.clone());
+        }
+        let step = Step::Start(name.clone(), id.clone());
+        if !once || remembered {
+            self.want(step.clone(), || PodAction::StartContainer { name: name.clone(), id, attempt });
+        }
+        if self.record.tasks.failure(&step).is_some() { Progress::AtRest } else { Progress::Starting }
+    }
+
+    /// Fails a run-once container that may have run, rather than risk running it twice.
+    fn write_off(&mut self, name: &str) -> Progress {
+        let message = "It cannot be known whether the container started, so it counts as failed and is not run again";
+        self.container_event(name, Severity::Warning, "Failed", message);
+        self.record.slot_mut(name).into_iter().for_each(|slot| slot.write_off_created());
+        self.record.status_is_stale = true;
+        // The next pass draws the consequences.
+        self.agenda.reached(self.agenda.moment() + Duration::from_millis(1));
+        Progress::AtRest
+    }
+}

@@ -1,0 +1,92 @@
+//! A pod's recent past, kept within fixed bounds for `keeletctl explain`.
+
+use std::time::Duration;
+
+use keelet_control::Incident;
+use keelet_model::{Timestamp, text::truncate};
+
+use super::{
+    Pass, Record,
+    life::{Life, Phase},
+    step::Step,
+};
+use crate::{Effect, Milestone, Moment, Now, time::between};
+
+const MOST_SPANS: usize = 32;
+const MOST_INCIDENTS: usize = 8;
+const LONGEST_TEXT: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct History {
+    pub(super) spans: Vec<Span>,
+    pub(super) incidents: Vec<Incident>,
+    pub(super) pulling: Duration,
+    /// Its start has been counted, or was an earlier agent's to count.
+    pub(crate) start_counted: bool,
+    /// The pod has had its one event about being blocked, and has not been settled since.
+    pub(super) warned: bool,
+}
+
+pub(super) struct Span {
+    pub(super) step: Box<str>,
+    pub(super) started: Moment,
+    pub(super) ended: Moment,
+    pub(super) succeeded: bool,
+    pub(super) tries: u32,
+}
+
+impl History {
+    pub(super) fn incident(&mut self, at: Timestamp, container: &str, what: String) {
+        let what = truncate(what.trim_end(), LONGEST_TEXT).to_owned();
+        let earlier = self.incidents.iter().position(|each| each.container == container && each.what == what);
+        let count = earlier.map_or(1, |index| self.incidents.remove(index).count.saturating_add(1));
+        push_within(&mut self.incidents, Incident { at, container: container.to_owned(), what, count }, MOST_INCIDENTS);
+    }
+}
+
+fn push_within<T>(list: &mut Vec<T>, entry: T, most: usize) {
+    if list.len() >= most {
+        list.remove(0);
+    }
+    list.reserve_exact(1);
+    list.push(entry);
+}
+
+impl Record {
+    /// Whether the step is a part of the pod's start or stop, rather than upkeep.
+    pub(super) fn is_on_timeline(&self, step: &Step) -> bool {
+        match step {
+            Step::SetUpVolume(name) => !self.provisions.volumes.contains_key(name),
+            step => !step.is_routine(),
+        }
+    }
+
+    pub(super) fn note_span(&mut self, step: &Step, started: Moment, ended: Moment, succeeded: bool) {
+        if !self.is_on_timeline(step) {
+            return;
+        }
+        let repeats = matches!(step, Step::FindImage(_))
+            && self.history.spans.last().is_some_and(|last| last.step.starts_with("look"));
+        let step: Box<str> = truncate(&step.to_string(), LONGEST_TEXT).into();
+        match self.history.spans.iter_mut().rfind(|span| span.step == step).filter(|span| !span.succeeded || repeats) {
+            Some(span) => (span.ended, span.succeeded, span.tries) = (ended, succeeded, span.tries.saturating_add(1)),
+            None => {
+                push_within(&mut self.history.spans, Span { step, started, ended, succeeded, tries: 1 }, MOST_SPANS)
+            }
+        }
+    }
+}
+
+impl Pass<'_> {
+    pub(super) fn note_milestones(&mut self) {
+        let record = &*self.record;
+        if record.history.start_counted || record.life != Life::Active || record.phase() != Phase::Running {
+            return;
+        }
+        let Now { moment, wall } = self.agenda.now;
+        let since_created = record.pod.meta().creation_timestamp.as_ref().map(|created| between(created.0, wall));
+        let (took, pulling) = (moment.since(record.arrived), record.history.pulling);
+        self.agenda.push(Effect::Milestone(Milestone::PodStarted { took, since_created, pulling }));
+        self.record.history.start_counted = true;
+    }
+}

@@ -1,0 +1,176 @@
+//! Pull policies and pull back-off.
+
+use std::time::Duration;
+
+use keelet_model::{
+    Failure,
+    event::Severity,
+    observation::Image,
+    text::{duration, quote},
+};
+
+use super::{
+    Pass, Record, Wait,
+    step::{Need, Step, User},
+};
+use crate::{Moment, PodAction};
+
+/// How often a pod that cannot pull its image looks whether someone else has put it on the node.
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
+/// How long a pull's own error stays in the status before `ImagePullBackOff` takes its place.
+const ERROR_SHOWN: Duration = Duration::from_secs(2);
+
+pub(crate) enum Presence {
+    Absent { checked: Moment, pull_failed: Option<Moment> },
+    Present(Image),
+}
+
+impl Record {
+    fn presence(&self, need: &Need) -> Option<&Presence> {
+        self.provisions.images.iter().find(|(each, _)| each == need).map(|(_, presence)| presence)
+    }
+
+    fn set_presence(&mut self, need: Need, presence: Presence) {
+        self.provisions.images.retain(|(each, _)| each.user != need.user);
+        self.provisions.images.push((need, presence));
+    }
+
+    /// The next run of the container resolves its image anew.
+    pub(super) fn forget_image(&mut self, container: &str) {
+        self.provisions.images.retain(|(need, _)| !matches!(&need.user, User::Container(name) if name == container));
+        self.provisions.images.shrink_to_fit();
+    }
+
+    /// The ids of images that the pod has resolved and may not have a container of yet.
+    pub(crate) fn reserved_images(&self) -> impl Iterator<Item = &str> {
+        self.provisions.images.iter().filter_map(|(_, presence)| match presence {
+            Presence::Present(image) if !self.life.is_stopped() => Some(image.id.as_str()),
+            _ => None,
+        })
+    }
+
+    fn pull_policy(&self, need: &Need) -> Option<&str> {
+        match &need.user {
+            User::Container(name) => self.pod.container(name)?.1.image_pull_policy.as_deref(),
+            User::Volume(name) => {
+                self.pod.volumes().iter().find(|volume| volume.name == *name)?.image.as_ref()?.pull_policy.as_deref()
+            }
+        }
+    }
+}
+
+impl Pass<'_> {
+    /// The image, once it is on the node as its policy demands. Trouble shows in the status of `container`.
+    pub(super) fn image(&mut self, need: Need, policy: Option<&str>, container: &str) -> Option<Image> {
+        let (find, pull) = (Step::FindImage(need.clone()), Step::PullImage(need.clone()));
+        let reference = need.reference.clone();
+        let (checked, pull_failed) = match self.record.presence(&need) {
+            Some(Presence::Present(image)) => return Some(image.clone()),
+            Some(Presence::Absent { checked, pull_failed }) => (*checked, *pull_failed),
+            None => {
+                if let Some(failure) = self.record.tasks.failure(&find).cloned() {
+                    self.hold_container(container, failure.reason.unwrap_or("ImageInspectError"), failure.message);
+                }
+                self.want(find, || PodAction::FindImage(reference));
+                return None;
+            }
+        };
+        let quoted = quote(&reference);
+        if policy == Some("Never") {
+            let message = format!("Container image {quoted} is not present with pull policy of Never");
+            if self.hold_container(container, "ErrImageNeverPull", message.clone()) {
+                self.container_event(container, Severity::Warning, "ErrImageNeverPull", message);
+            }
+            self.wait(Wait::Image(reference.clone()));
+        } else if self.want(pull.clone(), || PodAction::PullImage(reference.clone())) {
+            self.container_event(container, Severity::Normal, "Pulling", format!("Pulling image {quoted}"));
+        }
+        if self.record.tasks.is_running(&pull) {
+            return None;
+        }
+        if let (Some(failed), Some(failure)) = (pull_failed, self.record.tasks.failure(&pull).cloned()) {
+            self.report_pull_failure(container, &quoted, failed, &failure);
+        }
+        if policy != Some("Always") && self.agenda.reached(checked + LOOK_AGAIN) {
+            self.want(find, || PodAction::FindImage(reference));
+        }
+        None
+    }
+
+    fn report_pull_failure(&mut self, container: &str, quoted: &str, failed: Moment, failure: &Failure) {
+        let reason = failure.reason.unwrap_or("ErrImagePull");
+        if !self.agenda.reached(failed + ERROR_SHOWN) {
+            self.hold_container(container, reason, failure.message.clone());
+        } else if self.hold_container(
+            container,
+            "ImagePullBackOff",
+            format!("Back-off pulling image {quoted}: {reason}: {failure}"),
+        ) {
+            self.container_event(container, Severity::Normal, "BackOff", format!("Back-off pulling image {quoted}"));
+        }
+    }
+
+    /// Gives the container a waiting reason. A new one also gets an event, and this says whether it was new.
+    pub(super) fn hold_container(&mut self, container: &str, reason: &str, message: String) -> bool {
+        let Some(slot) = self.record.slot_mut(container).filter(|slot| !slot.waits_with(reason)) else { return false };
+        slot.wait_with(reason, message);
+        self.record.status_is_stale = true;
+        self.container_event(container, Severity::Warning, "Failed", format!("Error: {reason}"));
+        true
+    }
+
+    pub(super) fn image_found(&mut self, need: Need, found: Result<Option<Image>, &Failure>) {
+        let quoted = quote(&need.reference);
+        let presence = match found {
+            Err(failure) => {
+                let message = format!("Failed to inspect image {quoted}: {failure}");
+                return self.image_event(&need, Severity::Warning, "InspectFailed", message);
+            }
+            Ok(Some(image)) if self.record.pull_policy(&need) != Some("Always") => {
+                let message = format!("Container image {quoted} already present on machine");
+                self.image_event(&need, Severity::Normal, "Pulled", message);
+                Presence::Present(image)
+            }
+            Ok(_) => match self.record.presence(&need) {
+                Some(Presence::Present(_)) => return,
+                Some(Presence::Absent { pull_failed, .. }) => {
+                    Presence::Absent { checked: self.agenda.moment(), pull_failed: *pull_failed }
+                }
+                None => Presence::Absent { checked: self.agenda.moment(), pull_failed: None },
+            },
+        };
+        self.record.set_presence(need, presence);
+    }
+
+    pub(super) fn image_pulled(&mut self, need: Need, pulled: Result<Image, &Failure>, took: Duration) {
+        let (quoted, now) = (quote(&need.reference), self.agenda.moment());
+        self.record.history.pulling += took;
+        match pulled {
+            Ok(image) => {
+                let took = duration(Duration::new(took.as_secs(), took.subsec_millis() * 1_000_000));
+                let size = image.size_bytes;
+                let message = format!(
+                    "Successfully pulled image {quoted} in {took} ({took} including waiting). Image size: {size} bytes."
+                );
+                self.image_event(&need, Severity::Normal, "Pulled", message);
+                self.record.set_presence(need, Presence::Present(image));
+            }
+            Err(failure) => {
+                self.image_event(
+                    &need,
+                    Severity::Warning,
+                    "Failed",
+                    format!("Failed to pull image {quoted}: {failure}"),
+                );
+                self.record.set_presence(need, Presence::Absent { checked: now, pull_failed: Some(now) });
+            }
+        }
+    }
+
+    fn image_event(&mut self, need: &Need, severity: Severity, reason: &str, message: String) {
+        match &need.user {
+            User::Container(name) => self.container_event(name, severity, reason, message),
+            User::Volume(_) => self.event(severity, reason, message),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! What must be in place before a container starts: the pod's cgroup, CPUs and devices, claims, and volumes.
+
+use keelet_model::{Pod, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits};
+
+use super::{
+    Pass, Record, Wait, cgroup,
+    life::Life,
+    step::{Need, Step, User},
+};
+use crate::PodAction;
+
+/// The volumes that some container uses. The others are not set up.
+fn used_volumes(pod: &Pod) -> impl Iterator<Item = &api::Volume> {
+    pod.volumes().iter().filter(|volume| pod.containers().any(|(_, container)| uses(container, &volume.name)))
+}
+
+fn uses(container: &api::Container, volume: &str) -> bool {
+    items(&container.volume_mounts).iter().any(|mount| mount.name == volume)
+        || items(&container.volume_devices).iter().any(|device| device.name == volume)
+}
+
+/// Whether it is the token volume that the API server adds to every pod.
+fn is_api_access(volume: &api::Volume) -> bool {
+    volume.projected.is_some() && volume.name.starts_with("kube-api-access-")
+}
+
+impl Record {
+    /// Has the chosen volumes set up again, in case their content has changed.
+    pub(crate) fn refresh_volumes(&mut self, which: impl Fn(&api::Volume) -> bool) {
+        let chosen = used_volumes(&self.pod).filter(|volume| volume.image.is_none() && which(volume));
+        self.provisions.stale_volumes.extend(chosen.map(|volume| volume.name.clone()));
+    }
+
+    /// Something that the pod refers to has appeared, changed or come due.
+    pub(crate) fn nudge(&mut self) {
+        self.refresh_volumes(|volume| volume.empty_dir.is_none() && volume.host_path.is_none() && volume.nfs.is_none());
+        self.tasks.hurry(|step, _| step.reads_objects());
+    }
+
+    fn lacks(&self, volume: &api::Volume) -> bool {
+        volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
+    }
+
+    /// Whether the pod has all that a sandbox should wait for. The token takes about as long as the sandbox and seldom
+    /// fails, so the two overlap.
+    pub(super) fn is_ready_for_sandbox(&self) -> bool {
+        let expected = |volume: &api::Volume| {
+            is_api_access(volume) && self.tasks.failure(&Step::SetUpVolume(volume.name.clone())).is_none()
+        };
+        self.provisions.cgroup.is_some()
+            && self.provisions.placed
+            && self.provisions.claims.is_some()
+            && used_volumes(&self.pod).all(|volume| !self.lacks(volume) || expected(volume))
+    }
+
+    /// Whether every volume is in place but those of ephemeral containers, which hold up only their own.
+    pub(super) fn has_volumes_for(&self, container: &api::Container) -> bool {
+        let lasting = || keelet_model::resources::sized_containers(&self.pod).map(|(_, each)| each).chain([container]);
+        let needed = |volume: &api::Volume| lasting().any(|each| uses(each, &volume.name));
+        !self.pod.volumes().iter().any(|volume| self.lacks(volume) && needed(volume))
+    }
+}
+
+impl Pass<'_> {
+    /// Says whether containers have all that they need but volumes and images.
+    pub(super) fn provide(&mut self) -> bool {
+        let placed = self.place();
+        let claimed = self.prepare_claims();
+        self.keep_cgroup() && placed && claimed
+    }
+
+    pub(super) fn due_cgroup(&self) -> CgroupLimits {
+        let mut limits = cgroup::limits(&self.record.pod, self.node.settings);
+        if let Some(before) = self.record.pod_as_actuated() {
+            limits = cgroup::roomier(cgroup::limits(&before, self.node.settings), limits);
+        }
+        if self.placer.has_exclusive(self.record.uid()) {
+            limits.cpu_quota = None;
+        }
+        limits
+    }
+
+    fn keep_cgroup(&mut self) -> bool {
+        if !self.node.health.cgroups_ready {
+            self.wait(Wait::NodeCgroups);
+            return false;
+        }
+        // The limits follow from the spec, so they need working out again only when the record has changed.
+        let recheck = self.record.status_is_stale || self.record.tasks.get(&Step::EnsureCgroup).is_some();
+        if self.record.provisions.placed && (recheck || self.record.provisions.cgroup.is_none()) {
+            let limits = self.due_cgroup();
+            if self.record.provisions.cgroup.as_ref() != Some(&limits) {
+                self.want(Step::EnsureCgroup, || PodAction::EnsureCgroup(limits));
+            }
+        }
+        self.record.provisions.cgroup.is_some()
+    }
+
+    /// Admission places a new pod. This covers one that was adopted, and has plugins hand over the devices.
+    fn place(&mut self) -> bool {
+        let pod = self.record.pod.clone();
+        let idle = self
+            .record
+            .containers()
+            .any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, pod.restart_policy()));
+        if !self.record.provisions.placed {
+            for run in self.record.live_runs() {
+                self.placer.adopt(&pod, &run.name, run.resources.as_ref().unwrap_or(&AppliedResources::default()));
+            }
+        }
+        if idle && let Some(resource) = self.placer.missing_plugin(&pod) {
+            self.wait(Wait::DevicePlugin(resource));
+            return false;
+        }
+        if !self.record.provisions.placed {
+            if let Err(rejection) = self.placer.admit(&pod) {
+                if idle {
+                    self.wait(Wait::Placement(rejection.message));
+                }
+                return false;
+            }
+            self.record.provisions.placed = true;
+        }
+        if !idle {
+            return true;
+        }
+        if let Some((holder, choice)) = self.placer.unallocated(pod.uid()) {
+            let resource = holder.resource.clone();
+            if self.record.provisions.chosen.contains(&holder) {
+                let devices = self.placer.devices(&holder);
+                self.want(Step::AllocateDevices(resource), || PodAction::AllocateDevices(holder, devices));
+            } else {
+                self.want(Step::ChooseDevices(resource), || PodAction::ChooseDevices(holder, choice));
+            }
+            return false;
+        }
+        let saved = self.node.placement_saved || !self.placer.holds(pod.uid());
+        if !saved {
+            self.wait(Wait::Checkpoint);
+        }
+        saved
+    }
+
+    fn prepare_claims(&mut self) -> bool {
+        if self.record.provisions.claims.is_none() {
+            let status = self.record.remote.as_ref().map(|remote| remote.status.clone()).unwrap_or_default();
+            if items(&self.record.pod.spec().resource_claims).is_empty() {
+                self.record.provisions.claims = Some(Default::default());
+            } else {
+                self.want(Step::PrepareClaims, || PodAction::PrepareClaims(status));
+            }
+        }
+        self.record.provisions.claims.is_some()
+    }
+
+    /// Sets volumes up and keeps them fresh, until the last container has stopped. It needs nothing of the runtime.
+    pub(super) fn keep_volumes(&mut self) {
+        let record = &*self.record;
+        let starting = record.life == Life::Active && record.cleared;
+        let running = record.live_runs().next().is_some();
+        if !(starting || (record.holds_resources() && running)) {
+            return;
+        }
+        let policy = record.pod.restart_policy();
+        let urgent =
+            starting && record.containers().any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, policy));
+        if !urgent && !self.agenda.reached(record.provisions.refresh_from) {
+            return;
+        }
+        self.record.tasks.carry_on(|step| matches!(step, Step::SetUpVolume(_)));
+        let pod = self.record.pod.clone();
+        for volume in used_volumes(&pod) {
+            if self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name) {
+                let name = volume.name.clone();
+                if self.want(Step::SetUpVolume(name.clone()), || PodAction::SetUpVolume { name }) {
+                    self.record.provisions.stale_volumes.remove(&volume.name);
+                }
+            }
+        }
+    }
+
+    /// Has the images of the container's image volumes pulled, and says whether they are there.
+    pub(super) fn provide_image_volumes(&mut self, container: &api::Container) -> bool {
+        let pod = self.record.pod.clone();
+        pod.volumes().iter().filter(|volume| uses(container, &volume.name)).all(|volume| {
+            let Some(source) = &volume.image else { return true };
+            let reference = source.reference.clone().unwrap_or_default();
+            let need = Need { reference, user: User::Volume(volume.name.clone()) };
+            let Some(image) = self.image(need, source.pull_policy.as_deref(), &container.name) else { return false };
+            self.record.provisions.volumes.insert(volume.name.clone(), Volume::Image { id: image.id });
+            true
+        })
+    }
+}

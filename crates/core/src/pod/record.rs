@@ -1,0 +1,214 @@
+//! The one record of a pod.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use keelet_model::{
+    ContainerId, Pod, PodUid, Role, SandboxId, api,
+    device::Holder,
+    launch::Volume,
+    observation::{Observation, Run, RunState, Sandbox},
+    resources::{self, CgroupLimits, QosClass, Resources},
+};
+
+use super::{
+    history::History,
+    images::Presence,
+    life::Life,
+    look::Sight,
+    memo::Memo,
+    publish::Remote,
+    release::Released,
+    resize::Resizing,
+    slot::Slot,
+    step::{Need, Step},
+    stop::Kill,
+    wait::Wait,
+};
+use crate::{
+    Moment, Now,
+    tasks::{Task, Tasks},
+};
+
+pub(crate) struct Record {
+    /// The spec that the node runs. It lags behind the source's while a resize is pending.
+    pub(crate) pod: Pod,
+    pub(crate) origin: Origin,
+    /// The same UID, wanted again while this life is ending. It gets a new record once this one is gone.
+    pub(crate) successor: Option<Pod>,
+    pub(crate) life: Life,
+    /// Orders records by arrival.
+    pub(crate) serial: u64,
+    pub(crate) arrived: Moment,
+    pub(crate) requests: Resources,
+    pub(crate) qos: QosClass,
+    /// No other version of this static pod can be running.
+    pub(crate) cleared: bool,
+
+    pub(crate) observation: Observation,
+    pub(crate) sight: Sight,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) kills: BTreeMap<ContainerId, Kill>,
+    /// A sandbox that is not ready may still hold its network. These are known not to.
+    pub(crate) stopped_sandboxes: BTreeSet<SandboxId>,
+
+    pub(crate) provisions: Provisions,
+    pub(crate) resizing: Resizing,
+    pub(crate) released: Released,
+    /// What is on disk, as far as is known.
+    pub(crate) memo: Option<Memo>,
+
+    /// `None` until there is something to say.
+    pub(crate) status: Option<Arc<api::PodStatus>>,
+    pub(crate) status_is_stale: bool,
+    pub(crate) remote: Option<Remote>,
+
+    pub(crate) tasks: Tasks<Step>,
+    pub(crate) waits: Vec<(Wait, Moment)>,
+    pub(crate) history: History,
+}
+
+/// How the node came by the pod's spec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// Its source has it.
+    Wanted,
+    /// Its source had it.
+    Withdrawn,
+    /// Something of the pod was found on the node. Its spec is a placeholder, without even the right name.
+    Nameless,
+    /// The same, but the spec has been pieced together from the runtime or the mirror pod.
+    Found,
+}
+
+/// What is in place for the pod's containers.
+#[derive(Default)]
+pub(crate) struct Provisions {
+    pub(crate) cgroup: Option<CgroupLimits>,
+    pub(crate) volumes: BTreeMap<String, Volume>,
+    /// The volumes whose content has not been asked for since it last may have changed.
+    pub(crate) stale_volumes: BTreeSet<String>,
+    /// Until then, a pod that was found running leaves its volumes as they are, to let new pods go first.
+    pub(crate) refresh_from: Moment,
+    /// CDI device ids, by container name.
+    pub(crate) claims: Option<BTreeMap<String, Vec<String>>>,
+    /// The pod holds its CPUs, memory and devices.
+    pub(crate) placed: bool,
+    /// The holdings about which the device plugin has been asked for its preference.
+    pub(crate) chosen: BTreeSet<Holder>,
+    pub(crate) images: Vec<(Need, Presence)>,
+}
+
+impl Record {
+    /// A record begins as that of a pod that no source has claimed.
+    pub(crate) fn new(pod: Pod, serial: u64, now: Now) -> Self {
+        let mut record = Self {
+            life: Life::Unclaimed,
+            pod: pod.clone(),
+            origin: Origin::Nameless,
+            successor: None,
+            serial,
+            arrived: now.moment,
+            requests: Resources::new(),
+            qos: QosClass::BestEffort,
+            cleared: false,
+            observation: Observation::default(),
+            sight: Sight::default(),
+            slots: Vec::new(),
+            kills: BTreeMap::new(),
+            stopped_sandboxes: BTreeSet::new(),
+            provisions: Provisions::default(),
+            resizing: Resizing::default(),
+            released: Released::default(),
+            memo: None,
+            status: None,
+            status_is_stale: true,
+            remote: None,
+            tasks: Tasks::default(),
+            waits: Vec::new(),
+            history: History::default(),
+        };
+        record.set_pod(pod);
+        record
+    }
+
+    pub(crate) fn uid(&self) -> &PodUid {
+        self.pod.uid()
+    }
+
+    pub(crate) fn set_pod(&mut self, pod: Pod) {
+        (self.requests, self.qos) = (resources::pod_requests(&pod), QosClass::of(&pod));
+        for (_, container) in pod.containers() {
+            if self.slot(&container.name).is_none() {
+                self.slots.reserve_exact(1);
+                self.slots.push(Slot::new(&container.name));
+            }
+        }
+        self.pod = pod;
+    }
+
+    pub(crate) fn slot(&self, name: &str) -> Option<&Slot> {
+        self.slots.iter().find(|slot| slot.name == name)
+    }
+
+    pub(crate) fn slot_mut(&mut self, name: &str) -> Option<&mut Slot> {
+        self.slots.iter_mut().find(|slot| slot.name == name)
+    }
+
+    /// Every container of the spec, in starting order.
+    pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &api::Container, &Slot)> {
+        self.pod.containers().filter_map(|(role, container)| Some((role, container, self.slot(&container.name)?)))
+    }
+
+    /// A run that the runtime has lost track of counts until a stop of it has succeeded.
+    pub(crate) fn is_live(&self, run: &Run) -> bool {
+        match run.state {
+            RunState::Running => true,
+            RunState::Unknown => !self.kills.get(&run.id).is_some_and(|kill| kill.confirmed),
+            RunState::Created | RunState::Exited(_) => false,
+        }
+    }
+
+    pub(crate) fn live_runs(&self) -> impl Iterator<Item = &Run> {
+        self.observation.runs.iter().filter(|run| self.is_live(run))
+    }
+
+    /// Whether a container of the pod runs or could yet, or its sandbox is just now giving its ports back.
+    pub(crate) fn may_run(&self) -> bool {
+        let unfinished = self.observation.runs.iter().any(|run| self.is_live(run) || run.state == RunState::Created);
+        let is_closing = |(step, task): (&Step, &Task)| matches!(step, Step::StopSandbox(_)) && task.tries == 0;
+        match self.life {
+            _ if !self.sight.seen => self.sight.listed_live == Some(true),
+            Life::Stopped(..) => self.live_runs().next().is_some() || self.tasks.iter().any(is_closing),
+            _ => unfinished || self.cleared,
+        }
+    }
+
+    /// The sandbox that containers belong in. One that has containers running is never given up for another.
+    pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
+        let occupied = |sandbox: &Sandbox| self.live_runs().any(|run| run.sandbox == sandbox.id);
+        let networked = |sandbox: &Sandbox| sandbox.host_network || !sandbox.ips.is_empty();
+        let ready = |sandbox: &&Sandbox| sandbox.ready && !self.stopped_sandboxes.contains(&sandbox.id);
+        (self.observation.sandboxes.iter().filter(ready))
+            .filter(|sandbox| networked(sandbox) || occupied(sandbox))
+            .max_by_key(|sandbox| (occupied(sandbox), sandbox.attempt))
+    }
+
+    /// The pod's addresses, the node's primary family first. A pod without a sandbox keeps its last.
+    pub(crate) fn ips(&self, host_ips: &[IpAddr]) -> Vec<IpAddr> {
+        if self.pod.host_network() {
+            return host_ips.to_vec();
+        }
+        let Some(sandbox) = self.sandbox() else {
+            let reported = self.status.iter().flat_map(|status| keelet_model::items(&status.pod_ips));
+            return reported.filter_map(|entry| entry.ip.parse().ok()).collect();
+        };
+        let mut ips = sandbox.ips.clone();
+        ips.sort_by_key(|ip| host_ips.first().is_some_and(|host| host.is_ipv4() != ip.is_ipv4()));
+        ips.dedup_by_key(|ip| ip.is_ipv4());
+        ips
+    }
+}

@@ -1,0 +1,166 @@
+//! In-place resize: the difference between what the spec asks, what the node allocated, and what the runtime applied.
+
+use std::collections::BTreeMap;
+
+use keelet_model::{
+    Pod, api,
+    event::Severity,
+    items,
+    launch::Placement,
+    observation::Run,
+    resources::{self, CPU, MEMORY},
+};
+
+use super::{Pass, Record, Wait, step::Step};
+use crate::PodAction;
+
+/// Resources by container name.
+pub(crate) type Size = BTreeMap<String, api::ResourceRequirements>;
+
+#[derive(Default)]
+pub(crate) struct Resizing {
+    /// The source's spec, while its resources have not been allocated.
+    pub(crate) desired: Option<Pod>,
+    pub(crate) obstacle: Option<Obstacle>,
+    /// A resize was allocated and has not been seen to finish.
+    pub(crate) under_way: bool,
+    /// Counts the changes that the checkpoints should follow.
+    pub(crate) revision: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Obstacle {
+    /// `Deferred` or `Infeasible`.
+    pub(crate) reason: &'static str,
+    pub(crate) message: String,
+}
+
+/// The resizable resources in which the two differ.
+pub(crate) fn differences(
+    one: Option<&api::ResourceRequirements>,
+    other: Option<&api::ResourceRequirements>,
+) -> Vec<&'static str> {
+    let amounts = |of, name| (resources::request(of, name), resources::limit(of, name));
+    [CPU, MEMORY].into_iter().filter(|name| amounts(one, name) != amounts(other, name)).collect()
+}
+
+/// The containers that have any resources.
+pub(crate) fn size_of(pod: &Pod) -> Size {
+    let sizes = resources::sized_containers(pod).filter_map(|(_, each)| Some((&each.name, each.resources.as_ref()?)));
+    sizes.filter(|(_, size)| **size != Default::default()).map(|(name, size)| (name.clone(), size.clone())).collect()
+}
+
+/// The pod with these resources in place of its own, if that makes a difference. Containers not named keep theirs.
+pub(crate) fn with_size(pod: &Pod, size: &Size) -> Option<Pod> {
+    let differs = |container: &api::Container| {
+        size.get(&container.name).filter(|size| !differences(Some(size), container.resources.as_ref()).is_empty())
+    };
+    resources::sized_containers(pod).find_map(|(_, container)| differs(container))?;
+    let mut object = pod.to_object(None);
+    let spec = object.spec.as_mut()?;
+    for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
+        if let Some(size) = differs(container) {
+            container.resources = Some(size.clone());
+        }
+    }
+    Pod::new(object).ok()
+}
+
+impl Record {
+    /// Takes a new version of the spec. An admitted pod keeps its resources until the node has allocated the new ones.
+    pub(crate) fn update(&mut self, pod: Pod) {
+        let describes_differently =
+            (&pod.meta().labels, &pod.meta().annotations) != (&self.pod.meta().labels, &self.pod.meta().annotations);
+        let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
+        let allocated: Size = resources::sized_containers(&self.pod).map(own).collect();
+        match with_size(&pod, &allocated).filter(|_| self.life.is_under_way()) {
+            Some(unresized) => {
+                self.resizing.desired = Some(pod);
+                self.set_pod(unresized);
+            }
+            None => {
+                (self.resizing.desired, self.resizing.obstacle) = (None, None);
+                self.set_pod(pod);
+            }
+        }
+        if describes_differently {
+            self.refresh_volumes(|volume| volume.downward_api.is_some() || volume.projected.is_some());
+        }
+    }
+
+    pub(crate) fn allocate_resize(&mut self) {
+        if let Some(pod) = self.resizing.desired.take() {
+            self.set_pod(pod);
+            self.resizing = Resizing { under_way: true, revision: self.resizing.revision + 1, ..Resizing::default() };
+            self.refresh_volumes(|volume| {
+                volume.downward_api.is_some() || volume.projected.is_some() || volume.empty_dir.is_some()
+            });
+        }
+    }
+
+    /// The runtime has given the container the resources that it has in `pod`.
+    pub(super) fn actuated(&mut self, pod: &Pod, name: &str, placement: Placement) {
+        let size = pod.container(name).and_then(|(_, container)| container.resources.clone()).unwrap_or_default();
+        let Some(slot) = self.slot_mut(name) else { return };
+        let changed = !differences(slot.actuated.as_ref(), Some(&size)).is_empty();
+        (slot.actuated, slot.placement) = (Some(size), Some(placement));
+        self.resizing.revision += u32::from(changed);
+    }
+
+    pub(crate) fn actuated_size(&self) -> Size {
+        self.slots.iter().filter_map(|slot| Some((slot.name.clone(), slot.actuated.clone()?))).collect()
+    }
+
+    /// The pod as its running containers are sized, if that is not as allocated.
+    pub(crate) fn pod_as_actuated(&self) -> Option<Pod> {
+        let mut size = self.actuated_size();
+        size.retain(|name, _| self.slot(name).is_some_and(|slot| slot.live().is_some()));
+        with_size(&self.pod, &size)
+    }
+
+    pub(super) fn resize_failure(&self) -> Option<&str> {
+        let resizes = self
+            .tasks
+            .iter()
+            .filter(|(step, task)| task.wanted && matches!(step, Step::Resize(_) | Step::EnsureCgroup));
+        resizes.filter_map(|(_, task)| task.failure.as_ref()).map(|failure| failure.message.as_str()).next()
+    }
+}
+
+impl Pass<'_> {
+    /// Brings a running container's resources and CPUs in line with what it is allocated.
+    pub(super) fn resize(&mut self, container: &api::Container, run: &Run) {
+        let (name, id) = (container.name.clone(), run.id.clone());
+        let Some(slot) = self.record.slot(&name).filter(|_| self.record.provisions.placed) else { return };
+        let placement = self.placer.placement(self.record.uid(), &name);
+        let actuated = slot.actuated.as_ref().or(container.resources.as_ref());
+        let changed = differences(actuated, container.resources.as_ref());
+        let needs_restart = |policy: &api::ContainerResizePolicy| {
+            policy.restart_policy == "RestartContainer" && changed.contains(&policy.resource_name.as_str())
+        };
+        if items(&container.resize_policy).iter().any(needs_restart) {
+            let message = format!("Container {name} resize requires restart");
+            self.kill(run, self.record.pod.termination_grace(), true, message);
+        } else if !changed.is_empty() {
+            // The pod's cgroup grows before its containers do, and shrinks after them.
+            if self.record.provisions.cgroup == Some(self.due_cgroup()) {
+                self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement });
+            }
+        } else if !placement.cpus.is_empty() && slot.placement.as_ref().is_none_or(|now| now.cpus != placement.cpus) {
+            self.want(Step::Move(name), || PodAction::MoveContainer { id, placement });
+        }
+    }
+
+    pub(super) fn follow_resize(&mut self) {
+        if let Some(obstacle) = self.record.resizing.obstacle.clone() {
+            self.wait(Wait::Resize(obstacle.message));
+        }
+        if self.record.resizing.under_way
+            && self.record.pod_as_actuated().is_none()
+            && self.record.provisions.cgroup == Some(self.due_cgroup())
+        {
+            (self.record.resizing.under_way, self.record.status_is_stale) = (false, true);
+            self.event(Severity::Normal, "ResizeCompleted", "Pod resize completed");
+        }
+    }
+}

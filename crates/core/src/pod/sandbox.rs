@@ -1,0 +1,80 @@
+//! Keeping exactly one sandbox under an active pod.
+
+use keelet_model::{
+    RestartPolicy, Role,
+    event::Severity,
+    observation::{Run, Sandbox},
+};
+
+use super::{Pass, Record, Wait, slot::Start, step::Step};
+use crate::PodAction;
+
+impl Record {
+    /// Whether its containers have done all that they will do.
+    pub(super) fn has_finished(&self) -> bool {
+        let policy = self.pod.restart_policy();
+        let of = |wanted| self.containers().filter(move |(role, ..)| *role == wanted).map(|(_, _, slot)| slot);
+        let began = |slot: &super::slot::Slot| {
+            slot.latest.is_some() || slot.created.as_ref().is_some_and(|created| created.start != Start::NotAsked)
+        };
+        of(Role::App).all(|slot| slot.is_done(Role::App, policy))
+            || of(Role::Init).any(|slot| slot.is_done(Role::Init, policy) && !slot.succeeded())
+            // A new sandbox would start the pod from its first container again.
+            || (policy == RestartPolicy::Never && self.sandbox().is_none() && of(Role::Init).chain(of(Role::App)).any(began))
+    }
+}
+
+impl Pass<'_> {
+    /// Returns the sandbox that containers can be started in.
+    pub(super) fn keep_sandbox(&mut self) -> Option<Sandbox> {
+        // A sandbox that is being made is listed as not ready, which must not be taken for dead.
+        if self.record.tasks.carry_on(|step| *step == Step::RunSandbox) {
+            return None;
+        }
+        let current = self.record.sandbox().cloned();
+        let others_stopped = self.stop_other_sandboxes(current.as_ref());
+        if current.is_none() && others_stopped {
+            self.create_sandbox();
+        }
+        current
+    }
+
+    /// Says whether they all have stopped, and given their addresses back.
+    fn stop_other_sandboxes(&mut self, current: Option<&Sandbox>) -> bool {
+        let is_current = |id| current.is_some_and(|sandbox| sandbox.id == id);
+        let stranded: Vec<Run> =
+            self.record.live_runs().filter(|run| !is_current(run.sandbox.clone())).cloned().collect();
+        let restarts = self.record.pod.restart_policy() != RestartPolicy::Never;
+        for run in &stranded {
+            let grace = self.record.pod.termination_grace();
+            self.kill(run, grace, restarts, format!("Stopping container {}", run.name));
+        }
+        let mut others: Vec<_> = self.record.observation.sandboxes.iter().map(|sandbox| sandbox.id.clone()).collect();
+        others.retain(|id| !is_current(id.clone()) && !self.record.stopped_sandboxes.contains(id));
+        for id in others.iter().filter(|id| !stranded.iter().any(|run| run.sandbox == **id)) {
+            self.want(Step::StopSandbox(id.clone()), || PodAction::StopSandbox(id.clone()));
+        }
+        others.is_empty() && stranded.is_empty()
+    }
+
+    fn create_sandbox(&mut self) {
+        if let Some(problem) = self.node.health.network_problem().filter(|_| !self.record.pod.host_network()) {
+            let wait = Wait::Network(problem.to_owned());
+            if !self.record.waits.iter().any(|(each, _)| *each == wait) {
+                self.event(Severity::Warning, "NetworkNotReady", format!("network is not ready: {problem}"));
+            }
+            self.wait(wait);
+            return;
+        }
+        if !self.record.is_ready_for_sandbox() {
+            return;
+        }
+        // A retry takes the same number, so the runtime refuses it if the first call is still under way.
+        let has_run = self.record.slots.iter().any(|slot| slot.latest.is_some());
+        let last = self.record.observation.latest_sandbox();
+        let attempt = last.map_or(u32::from(has_run), |sandbox| sandbox.attempt.saturating_add(1));
+        if self.want(Step::RunSandbox, || PodAction::RunSandbox { attempt }) && has_run {
+            self.event(Severity::Normal, "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! What is known of one container of the spec, across its runs.
+//!
+//! The runtime forgets runs when someone prunes it. A slot does not: a run that has gone has still run.
+
+use std::time::Duration;
+
+use keelet_model::{
+    ContainerId, RestartPolicy, Role, SandboxId, api,
+    launch::Placement,
+    observation::{Exit, Run, RunState, StopRecipe},
+};
+
+use super::probes::Probes;
+use crate::{
+    Moment, Now,
+    time::{between, doubled},
+};
+
+const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
+/// A run that lasts this long is forgiven the crashes before it.
+const HEALTHY_RUN: Duration = Duration::from_secs(600);
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    pub(crate) name: String,
+    /// The latest run that started, or is taken to have.
+    pub(crate) latest: Option<Box<Run>>,
+    /// The one before it. It has ended.
+    pub(crate) previous: Option<Box<Run>>,
+    /// The next run, if it exists and has not been seen to start.
+    pub(crate) created: Option<Created>,
+    /// The node stopped `latest` in order to start it again, so its exit code decides nothing.
+    pub(crate) replacing: bool,
+    /// The end of the back-off that follows `latest`, once it has been worked out.
+    pub(crate) restart_at: Option<Moment>,
+    /// The run whose `postStart` hook has yet to succeed.
+    pub(crate) post_start: Option<ContainerId>,
+    /// Why the next run has not started.
+    pub(crate) waiting: Option<api::ContainerStateWaiting>,
+    pub(crate) probes: Probes,
+    /// The resources and CPUs that the runtime was last given for it.
+    pub(crate) actuated: Option<api::ResourceRequirements>,
+    pub(crate) placement: Option<Placement>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Created {
+    pub(crate) id: ContainerId,
+    pub(crate) sandbox: SandboxId,
+    pub(crate) attempt: u32,
+    pub(crate) start: Start,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Start {
+    NotAsked,
+    /// The runtime is about to be asked, or has been, and would know if the process had run.
+    Asked,
+    /// It may have been asked and have lost track since: a runtime that dies mid-call can run the process and forget.
+    InDoubt,
+}
+
+/// Whether a container is never started again, whatever became of it.
+pub(crate) fn runs_once(role: Role, policy: RestartPolicy) -> bool {
+    role == Role::Ephemeral || (role != Role::Sidecar && policy == RestartPolicy::Never)
+}
+
+/// How a run is reported when the runtime cannot say how it ended.
+pub(crate) fn unknown_exit() -> Exit {
+    Exit {
+        code: 137,
+        reason: "ContainerStatusUnknown".into(),
+        message: "The container could not be located when the pod was terminated".into(),
+        finished_at: None,
+    }
+}
+
+/// A run that is known from somewhere other than the runtime.
+pub(crate) fn recalled_run(name: &str, id: ContainerId, sandbox: SandboxId, attempt: u32, state: RunState) -> Run {
+    Run {
+        id,
+        sandbox,
+        name: name.to_owned(),
+        attempt,
+        state,
+        started_at: None,
+        image: String::new(),
+        image_ref: String::new(),
+        hash: None,
+        crash_streak: 0,
+        stop_recipe: StopRecipe::default(),
+        resources: None,
+        user: None,
+    }
+}
+
+pub(crate) fn exit_of(run: &Run) -> Option<&Exit> {
+    match &run.state {
+        RunState::Exited(exit) => Some(exit),
+        _ => None,
+    }
+}
+
+impl Slot {
+    pub(crate) fn new(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    pub(crate) fn exit(&self) -> Option<&Exit> {
+        exit_of(self.latest.as_ref()?)
+    }
+
+    pub(crate) fn live(&self) -> Option<&Run> {
+        self.latest.as_deref().filter(|run| run.state.may_be_running())
+    }
+
+    pub(crate) fn succeeded(&self) -> bool {
+        self.exit().is_some_and(|exit| exit.code == 0) && !self.replacing
+    }
+
+    pub(crate) fn ran_in(&self, sandbox: &SandboxId) -> bool {
+        self.latest.as_ref().is_some_and(|run| run.sandbox == *sandbox)
+    }
+
+    pub(crate) fn awaits_post_start(&self) -> bool {
+        self.live().is_some_and(|run| self.post_start.as_ref() == Some(&run.id))
+    }
+
+    /// Whether it has ended and is not to run again in this sandbox.
+    pub(crate) fn is_done(&self, role: Role, policy: RestartPolicy) -> bool {
+        self.exit().is_some()
+            && !self.replacing
+            && match role {
+                Role::Sidecar => false,
+                Role::App if policy == RestartPolicy::Always => false,
+                _ => runs_once(role, policy) || self.succeeded(),
+            }
+    }
+
+    /// Takes in a run that has started. One older than `latest` changes nothing, unless it is still running.
+    pub(crate) fn note(&mut self, mut run: Run) {
+        // A recipe is for a pod whose spec is gone, and the observation holds it.
+        run.stop_recipe = StopRecipe::default();
+        self.created.take_if(|created| created.attempt <= run.attempt);
+        match &mut self.latest {
+            Some(latest) if latest.id == run.id => **latest = run,
+            Some(latest) if latest.attempt > run.attempt && !run.state.may_be_running() => {
+                let is_closer = self.previous.as_ref().is_none_or(|previous| previous.attempt <= run.attempt);
+                if is_closer {
+                    self.previous = Some(Box::new(run));
+                }
+            }
+            latest => {
+                if let Some(mut earlier) = latest.replace(Box::new(run)) {
+                    if exit_of(&earlier).is_none() {
+                        earlier.state = RunState::Exited(unknown_exit());
+                    }
+                    self.previous = Some(earlier);
+                }
+                (self.replacing, self.restart_at, self.waiting) = (false, None, None);
+            }
+        }
+    }
+
+    /// Takes the created run for one that started and was lost.
+    pub(crate) fn write_off_created(&mut self) {
+        if let Some(Created { id, sandbox, attempt, .. }) = self.created.take() {
+            self.note(recalled_run(&self.name, id, sandbox, attempt, RunState::Exited(unknown_exit())));
+        }
+    }
+
+    /// How many runs in a row had ended early before the latest.
+    pub(crate) fn crash_streak(&self) -> u32 {
+        let Some(run) = &self.latest else { return 0 };
+        let ended = exit_of(run).and_then(|exit| exit.finished_at);
+        let lasted = run.started_at.zip(ended).map(|(started, ended)| between(started, ended));
+        if lasted.is_some_and(|lasted| lasted > HEALTHY_RUN) { 0 } else { run.crash_streak }
+    }
+
+    /// The first restart comes at once.
+    pub(crate) fn back_off(&self, longest: Duration) -> Duration {
+        self.crash_streak()
+            .checked_sub(1)
+            .map_or(Duration::ZERO, |doublings| doubled(FIRST_BACK_OFF, doublings, longest))
+    }
+
+    pub(crate) fn restart_moment(&mut self, now: Now, longest: Duration) -> Moment {
+        let moment = now.after(self.exit().and_then(|exit| exit.finished_at), self.back_off(longest));
+        *self.restart_at.get_or_insert(moment)
+    }
+
+    pub(crate) fn wait_with(&mut self, reason: &str, message: impl Into<String>) {
+        self.waiting = Some(api::ContainerStateWaiting { reason: Some(reason.into()), message: Some(message.into()) });
+    }
+
+    pub(crate) fn waits_with(&self, reason: &str) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| waiting.reason.as_deref() == Some(reason))
+    }
+}

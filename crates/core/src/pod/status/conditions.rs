@@ -1,0 +1,127 @@
+//! The pod conditions that the node owns.
+
+use keelet_model::{Role, api, items, text::quote};
+
+use crate::{
+    Now,
+    pod::{
+        Record,
+        life::{DISRUPTION_TARGET, Life, Phase, TERMINATION_BY_KUBELET},
+    },
+    time::api_time,
+};
+
+#[derive(Clone, Default)]
+struct Finding {
+    holds: bool,
+    reason: Option<&'static str>,
+    message: Option<String>,
+}
+
+impl Finding {
+    fn plain(holds: bool) -> Self {
+        Self { holds, ..Self::default() }
+    }
+
+    fn because(holds: bool, reason: &'static str, message: Option<String>) -> Self {
+        Self { holds, reason: Some(reason), message }
+    }
+}
+
+/// Sets the node's own conditions among those that `status` already has. `last` supplies the times of transition.
+pub(super) fn set(status: &mut api::PodStatus, record: &Record, last: &api::PodStatus, now: Now) {
+    let containers_ready = containers_ready(record);
+    let active = record.life == Life::Active;
+    let pending = record.resizing.obstacle.as_ref().filter(|_| active);
+    let in_progress = (active && record.resizing.under_way).then(|| match record.resize_failure() {
+        Some(failure) => Finding::because(true, "Error", Some(failure.to_owned())),
+        None => Finding::plain(true),
+    });
+    let mut findings = vec![
+        (
+            "PodResizePending",
+            pending.map(|obstacle| Finding::because(true, obstacle.reason, Some(obstacle.message.clone()))),
+        ),
+        ("PodResizeInProgress", in_progress),
+        ("PodReadyToStartContainers", Some(Finding::plain(record.sandbox().is_some() && !record.life.is_stopped()))),
+        ("Initialized", Some(initialized(record))),
+        ("Ready", Some(ready(record, status, &containers_ready))),
+        ("ContainersReady", Some(containers_ready)),
+        ("PodScheduled", Some(Finding::plain(true))),
+    ];
+    if let Some(verdict) = record.life.verdict().filter(|verdict| verdict.disruption) {
+        let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(verdict.message.clone()));
+        findings.push((DISRUPTION_TARGET, Some(finding)));
+    }
+
+    let conditions = status.conditions.get_or_insert_default();
+    for (kind, finding) in findings {
+        let Some(finding) = finding else {
+            conditions.retain(|condition| condition.type_ != kind);
+            continue;
+        };
+        let value = if finding.holds { "True" } else { "False" };
+        let unchanged = items(&last.conditions).iter().find(|each| each.type_ == kind && each.status == value);
+        let condition = api::PodCondition {
+            type_: kind.into(),
+            status: value.into(),
+            reason: finding.reason.map(Into::into),
+            message: finding.message,
+            last_transition_time: unchanged
+                .and_then(|each| each.last_transition_time.clone())
+                .or(Some(api_time(now.wall))),
+            last_probe_time: None,
+            observed_generation: status.observed_generation,
+        };
+        match conditions.iter_mut().find(|each| each.type_ == kind) {
+            Some(place) => *place = condition,
+            None => conditions.push(condition),
+        }
+    }
+    conditions.shrink_to_fit();
+}
+
+fn initialized(record: &Record) -> Finding {
+    match record.incomplete_init().as_slice() {
+        _ if record.phase() == Phase::Succeeded => Finding::because(true, "PodCompleted", None),
+        [] => Finding::plain(true),
+        names => {
+            let message = format!("containers with incomplete status: [{}]", names.join(" "));
+            Finding::because(false, "ContainersNotInitialized", Some(message))
+        }
+    }
+}
+
+fn containers_ready(record: &Record) -> Finding {
+    let lasting = record.containers().filter(|(role, ..)| matches!(role, Role::Sidecar | Role::App));
+    let unready: Vec<_> =
+        lasting.filter(|(_, spec, slot)| !slot.is_ready(spec)).map(|(_, spec, _)| &*spec.name).collect();
+    match record.phase() {
+        Phase::Succeeded => Finding::because(false, "PodCompleted", None),
+        Phase::Failed => Finding::because(false, "PodFailed", None),
+        _ if unready.is_empty() => Finding::plain(true),
+        _ => {
+            let message = format!("containers with unready status: [{}]", unready.join(" "));
+            Finding::because(false, "ContainersNotReady", Some(message))
+        }
+    }
+}
+
+fn ready(record: &Record, status: &api::PodStatus, containers_ready: &Finding) -> Finding {
+    let closed = items(&record.pod.spec().readiness_gates).iter().filter_map(|gate| {
+        let name = quote(&gate.condition_type);
+        match items(&status.conditions).iter().find(|each| each.type_ == gate.condition_type) {
+            None => Some(format!("corresponding condition of pod readiness gate {name} does not exist.")),
+            Some(condition) if condition.status == "True" => None,
+            Some(condition) => {
+                Some(format!("the status of pod readiness gate {name} is not \"True\", but {}", condition.status))
+            }
+        }
+    });
+    match closed.collect::<Vec<_>>().as_slice() {
+        closed @ [_, ..] if containers_ready.holds => {
+            Finding::because(false, "ReadinessGatesNotReady", Some(closed.join(", ")))
+        }
+        _ => containers_ready.clone(),
+    }
+}

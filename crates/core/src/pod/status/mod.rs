@@ -1,0 +1,98 @@
+//! A pod's status, as a function of its record.
+//!
+//! It is spelt as the API server sends it back (whole seconds, absent rather than empty), so that equal means equal.
+
+mod conditions;
+mod container;
+
+use keelet_model::{Role, api, items};
+
+use super::{
+    Record, Surroundings,
+    life::{Cause, Life, Phase},
+};
+use crate::{Now, time::api_time};
+
+pub(super) fn is_true(status: &api::PodStatus, condition: &str) -> bool {
+    items(&status.conditions).iter().any(|each| each.type_ == condition && each.status == "True")
+}
+
+pub(super) fn build(record: &Record, node: &Surroundings<'_>, now: Now) -> api::PodStatus {
+    let blank = api::PodStatus::default();
+    let theirs = record.remote.as_ref().map_or(&blank, |remote| &remote.status);
+    let last = record.status.as_deref().unwrap_or(theirs);
+    let (phase, verdict) = (record.phase(), record.life.verdict());
+    let desired = record.resizing.desired.as_ref().unwrap_or(&record.pod);
+    let generation = desired.meta().generation.filter(|_| !record.pod.is_static());
+    let mut status = api::PodStatus {
+        phase: Some(phase.as_str().into()),
+        reason: verdict.map(|verdict| verdict.reason.clone()),
+        message: verdict.map(|verdict| verdict.message.clone()),
+        qos_class: theirs.qos_class.clone().or_else(|| Some(record.qos.as_str().into())),
+        start_time: last.start_time.clone().or_else(|| Some(api_time(now.wall))),
+        observed_generation: generation,
+        // These belong to others.
+        conditions: theirs.conditions.clone(),
+        nominated_node_name: theirs.nominated_node_name.clone(),
+        resource_claim_statuses: theirs.resource_claim_statuses.clone(),
+        extended_resource_claim_status: theirs.extended_resource_claim_status.clone(),
+        ..blank.clone()
+    };
+    if matches!(record.life.cause(), Some(Cause::Rejected(_))) {
+        return status;
+    }
+
+    let host_ips: Vec<_> = node.host_ips.iter().map(ToString::to_string).collect();
+    let pod_ips: Vec<_> = record.ips(node.host_ips).iter().map(ToString::to_string).collect();
+    (status.host_ip, status.pod_ip) = (host_ips.first().cloned(), pod_ips.first().cloned());
+    status.host_ips = list(host_ips.into_iter().map(|ip| api::HostIP { ip }));
+    status.pod_ips = list(pod_ips.into_iter().map(|ip| api::PodIP { ip }));
+
+    let of = |roles: &[Role]| {
+        let chosen = record.containers().filter(|(role, ..)| roles.contains(role));
+        list(chosen.map(|(role, spec, slot)| container::build(record, node, role, spec, slot)))
+    };
+    status.init_container_statuses = of(&[Role::Init, Role::Sidecar]);
+    status.container_statuses = of(&[Role::App]);
+    status.ephemeral_container_statuses = of(&[Role::Ephemeral]);
+    // The kubelet lists apps by name, and people index that list.
+    status.container_statuses.iter_mut().for_each(|list| list.sort_by(|a, b| a.name.cmp(&b.name)));
+
+    conditions::set(&mut status, record, last, now);
+    status
+}
+
+fn list<T>(entries: impl Iterator<Item = T>) -> Option<Vec<T>> {
+    let mut list: Vec<T> = entries.collect();
+    list.shrink_to_fit();
+    (!list.is_empty()).then_some(list)
+}
+
+impl Record {
+    pub(super) fn phase(&self) -> Phase {
+        let mut apps = self.containers().filter(|(role, ..)| *role == Role::App).map(|(_, _, slot)| slot);
+        match self.life {
+            Life::Stopped(_, phase) | Life::Stopping(super::life::Ending { cause: Cause::Reported(phase), .. }) => {
+                phase
+            }
+            _ if apps.all(|slot| slot.previous.is_some() || (slot.latest.is_some() && !slot.awaits_post_start())) => {
+                Phase::Running
+            }
+            _ => Phase::Pending,
+        }
+    }
+
+    /// The init containers and sidecars that the apps are still waiting for. Once an app has run there are none.
+    fn incomplete_init(&self) -> Vec<&str> {
+        if self.containers().any(|(role, _, slot)| role == Role::App && slot.latest.is_some()) {
+            return Vec::new();
+        }
+        let passed = self.sandbox().map_or(0, |sandbox| self.passed_in(sandbox));
+        let incomplete = self.containers().skip(passed).filter(|(role, container, slot)| match role {
+            Role::Init => !slot.succeeded(),
+            Role::Sidecar => !slot.is_started(container),
+            Role::App | Role::Ephemeral => false,
+        });
+        incomplete.map(|(_, container, _)| container.name.as_str()).collect()
+    }
+}

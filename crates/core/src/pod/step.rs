@@ -1,0 +1,149 @@
+//! The names of the operations that a pod can have under way, and how each is retried.
+
+use std::{fmt, time::Duration};
+
+use keelet_model::{ContainerId, SandboxId, probe::ProbeKind};
+
+use crate::tasks::{Key, Policy};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    Inspect,
+    EnsureCgroup,
+    RemoveCgroup,
+    SetUpVolume(String),
+    TearDownVolumes,
+    PrepareClaims,
+    UnprepareClaims,
+    /// By resource name.
+    ChooseDevices(String),
+    AllocateDevices(String),
+    RunSandbox,
+    StopSandbox(SandboxId),
+    RemoveSandbox(SandboxId),
+    FindImage(Need),
+    PullImage(Need),
+    /// By container name and attempt.
+    Create(String, u32),
+    Start(String, ContainerId),
+    Resize(String),
+    Move(String),
+    PostStart(String, ContainerId),
+    PreStop(String, ContainerId),
+    Probe(String, ProbeKind),
+    Stop(String, ContainerId),
+    Remove(String, ContainerId),
+    Remember,
+    RemoveFiles,
+    WriteStatus,
+    DeleteObject,
+    CreateMirror,
+}
+
+/// One use of an image.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Need {
+    pub(crate) reference: String,
+    pub(crate) user: User,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum User {
+    Container(String),
+    Volume(String),
+}
+
+impl Step {
+    /// Whether it can change what an inspection would find, so that earlier inspections are void once it has ended.
+    pub(crate) fn changes_runtime(&self) -> bool {
+        use Step::*;
+        matches!(self, RunSandbox | StopSandbox(_) | RemoveSandbox(_) | Create(..) | Start(..) | Stop(..) | Remove(..))
+    }
+
+    /// Whether it is decided only on a current observation.
+    pub(crate) fn follows_observation(&self) -> bool {
+        use Step::*;
+        !self.is_routine() && !matches!(self, SetUpVolume(_) | DeleteObject | CreateMirror)
+    }
+
+    /// Whether it is background work, which is worth a mention only when it fails.
+    pub(crate) fn is_routine(&self) -> bool {
+        matches!(self, Self::Inspect | Self::Probe(..) | Self::Remember | Self::WriteStatus)
+    }
+
+    pub(crate) fn calls_api(&self) -> bool {
+        matches!(self, Self::WriteStatus | Self::DeleteObject | Self::CreateMirror)
+    }
+
+    /// Whether its failure can be the absence of an object, a credential or a driver.
+    pub(crate) fn reads_objects(&self) -> bool {
+        use Step::*;
+        matches!(
+            self,
+            SetUpVolume(_) | TearDownVolumes | PrepareClaims | UnprepareClaims | RunSandbox | PullImage(_) | Create(..)
+        )
+    }
+}
+
+impl Key for Step {
+    fn policy(&self) -> Policy {
+        use Step::*;
+        let (first_retry_millis, longest_retry) = match self {
+            Probe(..) => (0, 0),
+            Inspect => (100, 10),
+            WriteStatus | DeleteObject | CreateMirror => (100, 5),
+            PullImage(_) => (10_000, 300),
+            Create(..) | FindImage(_) | RunSandbox | SetUpVolume(_) | PrepareClaims => (500, 30),
+            _ => (500, 60),
+        };
+        // Dropping a call that changes something leaves its result unknown, so it gets a moment to finish.
+        let patience = match self {
+            Probe(..) | FindImage(_) | PullImage(_) | PostStart(..) | PreStop(..) | ChooseDevices(_) => Duration::ZERO,
+            Remember => Duration::MAX,
+            _ => Duration::from_secs(5),
+        };
+        Policy {
+            first_retry: Duration::from_millis(first_retry_millis),
+            longest_retry: Duration::from_secs(longest_retry),
+            patience,
+            once: self.changes_runtime() || matches!(self, CreateMirror),
+        }
+    }
+}
+
+/// What is being done, as a log line or a timeline says it.
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let short = |id: &SandboxId| keelet_model::text::truncate(id.as_str(), 12).to_owned();
+        match self {
+            Self::Inspect => write!(f, "inspect the pod in the runtime"),
+            Self::EnsureCgroup => write!(f, "set up the pod's cgroup"),
+            Self::RemoveCgroup => write!(f, "empty and remove the pod's cgroup"),
+            Self::SetUpVolume(name) => write!(f, "set up volume {name}"),
+            Self::TearDownVolumes => write!(f, "tear down volumes"),
+            Self::PrepareClaims => write!(f, "prepare resource claims"),
+            Self::UnprepareClaims => write!(f, "unprepare resource claims"),
+            Self::ChooseDevices(resource) => write!(f, "choose {resource} devices"),
+            Self::AllocateDevices(resource) => write!(f, "allocate {resource} devices"),
+            Self::RunSandbox => write!(f, "create the sandbox"),
+            Self::StopSandbox(id) => write!(f, "stop sandbox {}", short(id)),
+            Self::RemoveSandbox(id) => write!(f, "remove sandbox {}", short(id)),
+            Self::FindImage(need) => write!(f, "look up image {}", need.reference),
+            Self::PullImage(need) => write!(f, "pull image {}", need.reference),
+            Self::Create(name, _) => write!(f, "create container {name}"),
+            Self::Start(name, _) => write!(f, "start container {name}"),
+            Self::Resize(name) => write!(f, "resize container {name}"),
+            Self::Move(name) => write!(f, "move container {name} to its CPUs"),
+            Self::PostStart(name, _) => write!(f, "run the postStart hook of {name}"),
+            Self::PreStop(name, _) => write!(f, "run the preStop hook of {name}"),
+            Self::Probe(name, kind) => write!(f, "run the {} probe of {name}", kind.as_str().to_lowercase()),
+            Self::Stop(name, _) => write!(f, "stop container {name}"),
+            Self::Remove(name, _) => write!(f, "remove a dead run of {name}"),
+            Self::Remember => write!(f, "write the pod's memo"),
+            Self::RemoveFiles => write!(f, "remove the pod's folder and logs"),
+            Self::WriteStatus => write!(f, "report the pod's status"),
+            Self::DeleteObject => write!(f, "delete the pod object"),
+            Self::CreateMirror => write!(f, "create the mirror pod"),
+        }
+    }
+}

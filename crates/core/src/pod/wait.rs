@@ -1,0 +1,123 @@
+//! The names of everything that a pod can wait for, other than its own operations.
+
+use keelet_model::{PodUid, probe::ProbeKind};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Wait {
+    /// With the reason why it does not serve.
+    Runtime(String),
+    Network(String),
+    NodeCgroups,
+    /// The first word from the source of a pod that was found on the node.
+    Source,
+    /// The runtime's first complete listing.
+    Listing,
+    NodeObject,
+    /// The pod does not fit, for this reason, and what stands in its way may be about to go.
+    Admission(String),
+    /// Another version of this static pod, or a pod that may turn out to be one.
+    Predecessor(PodUid),
+    DevicePlugin(String),
+    Placement(String),
+    Checkpoint,
+    /// An image that may not be pulled.
+    Image(String),
+    // Each of these names a container.
+    InitContainer(String),
+    CrashBackOff(String),
+    Probe(String, ProbeKind),
+    UnknownState(String),
+    DoubtfulStart(String),
+    SidecarTurn(String),
+    ReadinessGate(String),
+    Resize(String),
+    Finalizers(String),
+}
+
+impl Wait {
+    /// Whether it can end through a change to another pod or to the node's own work.
+    pub(crate) fn is_contingent(&self) -> bool {
+        use Wait::*;
+        matches!(self, NodeCgroups | Admission(_) | Predecessor(_) | Placement(_) | Checkpoint | Resize(_))
+    }
+
+    pub(super) fn kind(&self) -> &'static str {
+        match self {
+            Self::Runtime(_) | Self::Listing => "Runtime",
+            Self::Network(_) => "Network",
+            Self::NodeCgroups => "Cgroup",
+            Self::Source => "Source",
+            Self::NodeObject | Self::Admission(_) => "Admission",
+            Self::Predecessor(_) => "Predecessor",
+            Self::DevicePlugin(_) => "DevicePlugin",
+            Self::Placement(_) | Self::Checkpoint => "Placement",
+            Self::Image(_) => "Image",
+            Self::InitContainer(_) => "InitContainer",
+            Self::CrashBackOff(_) => "CrashBackOff",
+            Self::Probe(..) => "Probe",
+            Self::UnknownState(_) | Self::DoubtfulStart(_) | Self::SidecarTurn(_) => "Container",
+            Self::ReadinessGate(_) => "ReadinessGate",
+            Self::Resize(_) => "Resize",
+            Self::Finalizers(_) => "Finalizer",
+        }
+    }
+
+    /// Completes "waiting for …".
+    pub(super) fn what(&self) -> String {
+        match self {
+            Self::Runtime(_) => "the container runtime to answer".into(),
+            Self::Network(_) => "the pod network to be ready".into(),
+            Self::NodeCgroups => "the node's cgroups to be set up".into(),
+            Self::Source => "its source to say whether the pod is still wanted".into(),
+            Self::Listing => "the runtime to list its pods".into(),
+            Self::NodeObject => "the Node object, to judge the pod against".into(),
+            Self::Admission(_) => "room on the node".into(),
+            Self::Predecessor(uid) => format!("pod {uid}, an earlier version of this static pod, to stop"),
+            Self::DevicePlugin(resource) => format!("the device plugin of {resource} to register"),
+            Self::Placement(_) => "CPUs, memory or devices to be free".into(),
+            Self::Checkpoint => "its CPUs and devices to be written to the checkpoints".into(),
+            Self::Image(reference) => format!("image {reference} to be put on the node"),
+            Self::InitContainer(name) => format!("init container {name} to finish"),
+            Self::CrashBackOff(name) => format!("the crash back-off of container {name} to end"),
+            Self::Probe(name, kind) => {
+                format!("the {} probe of container {name} to pass", kind.as_str().to_lowercase())
+            }
+            Self::UnknownState(name) => format!("the runtime to say whether container {name} runs"),
+            Self::DoubtfulStart(name) => format!("the runtime to show whether container {name} started"),
+            Self::SidecarTurn(name) => format!("the containers that sidecar {name} serves to stop"),
+            Self::ReadinessGate(kind) => format!("readiness gate {kind} to be true"),
+            Self::Resize(_) => "room for its resize".into(),
+            Self::Finalizers(names) => format!("finalizers to be removed: {names}"),
+        }
+    }
+
+    pub(super) fn detail(&self) -> Option<&str> {
+        use Wait::*;
+        match self {
+            Runtime(text) | Network(text) | Admission(text) | Placement(text) | Resize(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub(super) fn advice(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Runtime(_) | Self::Listing => {
+                "Check the runtime's service and its log. Running containers are left alone."
+            }
+            Self::Network(_) => "Install the network plugin, or look at its pod on this node.",
+            Self::NodeCgroups => "The node's Ready condition has the error. With the systemd driver, check D-Bus.",
+            Self::Source | Self::NodeObject => "Check that the node reaches the API server: keeletctl doctor.",
+            Self::Predecessor(_) => "Two versions never overlap. keeletctl pods shows what the old one waits for.",
+            Self::DevicePlugin(_) => "Look at the plugin's pod on this node.",
+            Self::Image(_) => "Load the image into the runtime, or change imagePullPolicy from Never.",
+            Self::InitContainer(_) | Self::Probe(..) => "Read the container's log: kubectl logs.",
+            Self::CrashBackOff(_) => "Read kubectl logs --previous. keeletctl retry ends the back-off now.",
+            Self::ReadinessGate(_) => "Look at the controller that sets this condition.",
+            Self::Resize(_) | Self::Admission(_) | Self::Placement(_) => {
+                "Ask for less, or move other pods off the node."
+            }
+            Self::Finalizers(_) => "The node has done its part. Look at the controller that owns the finalizer.",
+            Self::Checkpoint | Self::UnknownState(_) | Self::DoubtfulStart(_) | Self::SidecarTurn(_) => return None,
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! What others may read of the core, and the one command that an operator can give it.
+
+use keelet_control::{Explanation, PodSummary};
+use keelet_model::{PodName, PodUid, view::PodView};
+
+use crate::{
+    Core, Now,
+    pod::{Origin, Record},
+};
+
+impl Core {
+    /// Every pod whose name is known, terminating and finished ones too.
+    pub fn views(&self) -> impl Iterator<Item = PodView> {
+        self.records.iter().filter(|record| record.origin != Origin::Nameless).map(view)
+    }
+
+    /// The pods that were admitted and have not finished.
+    pub fn views_under_way(&self) -> impl Iterator<Item = PodView> {
+        self.records.iter().filter(|record| record.life.is_under_way()).map(view)
+    }
+
+    pub fn view(&self, uid: &PodUid) -> Option<PodView> {
+        self.records.get(uid).map(view)
+    }
+
+    pub fn view_named(&self, name: &PodName) -> Option<PodView> {
+        self.shown_as(name).map(view)
+    }
+
+    pub fn summaries(&self, now: Now) -> Vec<PodSummary> {
+        self.records.iter().map(|record| record.summary(now)).collect()
+    }
+
+    /// A pod that has gone stays explainable for a while.
+    pub fn explain(&self, name: &PodName, now: Now) -> Option<Explanation> {
+        let is_named = |each: &&Explanation| (&each.pod.namespace, &each.pod.name) == (&name.namespace, &name.name);
+        let wanted = self.records.named(name).max_by_key(|record| (record.origin == Origin::Wanted, record.serial));
+        wanted.map(|record| record.explain(now)).or_else(|| self.departed.iter().rfind(is_named).cloned())
+    }
+
+    /// Ends the pod's back-offs, and says what each was for. `None` if there is no such pod.
+    pub fn retry(&mut self, name: &PodName, now: Now) -> Option<Vec<String>> {
+        self.agenda.now = now;
+        let uids = self.records.uids_where(|record| record.pod.full_name() == name);
+        let ended = uids.iter().filter_map(|uid| Some(self.records.touch(uid)?.retry(now))).flatten().collect();
+        self.settle();
+        (!uids.is_empty()).then_some(ended)
+    }
+
+    pub fn placer(&self) -> &keelet_placement::Placer {
+        &self.placer
+    }
+
+    /// Of several pods with one name, the one that the API server shows.
+    fn shown_as<'a>(&'a self, name: &'a PodName) -> Option<&'a Record> {
+        self.records.named(name).max_by_key(|record| (record.remote.is_some(), record.origin == Origin::Wanted))
+    }
+}
+
+fn view(record: &Record) -> PodView {
+    let status = record.status.as_ref().or(record.remote.as_ref().map(|remote| &remote.status));
+    PodView {
+        pod: record.pod.clone(),
+        mirror_uid: record.remote.as_ref().map(|remote| remote.object.uid.clone()).filter(|uid| uid != record.uid()),
+        status: status.map(|status| (**status).clone()).unwrap_or_default(),
+        observation: record.observation.clone(),
+        volumes: record.provisions.volumes.clone(),
+    }
+}

@@ -1,0 +1,114 @@
+//! The configuration that decisions depend on, and what a new agent finds on disk.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use keelet_model::{PodUid, Source, api, eviction::Threshold, resources::Resources};
+use keelet_placement::Placer;
+
+use crate::Memo;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub node_name: String,
+    /// The node's labels until the API server has said otherwise.
+    pub node_labels: BTreeMap<String, String>,
+    /// For a node that has no Node object to say.
+    pub pod_cidrs: Vec<String>,
+    /// The sources of pods that are configured. Without [`Source::Api`] the node is standalone.
+    pub sources: BTreeSet<Source>,
+    pub allocatable: Resources,
+    pub runtime_timeout: Duration,
+    pub longest_crash_back_off: Duration,
+    /// How many ended runs of a container are kept behind its latest.
+    pub dead_runs_kept: usize,
+    /// How long an ended run is kept at least.
+    pub dead_run_min_age: Duration,
+    /// Patterns such as `net.core.*`, beside the sysctls that are safe.
+    pub unsafe_sysctls: Vec<String>,
+    pub apparmor: bool,
+    /// The `ImageVolume` feature gate.
+    pub image_volumes: bool,
+    /// `None` if CPU limits are not enforced.
+    pub cpu_quota_period: Option<Duration>,
+    pub pod_pids_limit: Option<u64>,
+    /// The huge page sizes that the machine has, in bytes.
+    pub hugepage_sizes: Vec<u64>,
+    /// `qosReserved`: the share of a higher class's memory requests that lower classes are kept out of, from 0 to 1.
+    pub qos_reserved_memory: Option<f64>,
+    /// The resources whose manager has a static policy. A Guaranteed pod cannot be resized in them.
+    pub pinned_resources: Vec<&'static str>,
+    pub eviction: EvictionSettings,
+    pub images: ImageSettings,
+    /// The time that pods get at shutdown, by the lowest priority of each group.
+    pub shutdown_groups: BTreeMap<i32, Duration>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct EvictionSettings {
+    pub thresholds: Vec<Threshold>,
+    pub pressure_transition: Duration,
+    /// The most grace that a pod gets when a soft threshold evicts it. `None` leaves it to the pod.
+    pub max_pod_grace: Option<Duration>,
+    /// How often pods with storage limits are measured. `None` leaves those limits unenforced.
+    pub storage_check_period: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ImageSettings {
+    /// Collection starts when the image filesystem is this full, and frees it down to `low_percent`.
+    pub high_percent: u64,
+    pub low_percent: u64,
+    pub min_age: Duration,
+    pub max_age: Option<Duration>,
+    /// How many images the node's status lists.
+    pub reported: usize,
+}
+
+/// The resources of containers, by pod and by container name.
+pub type Sizes = BTreeMap<PodUid, BTreeMap<String, api::ResourceRequirements>>;
+
+/// What an earlier agent left on disk. All of it is safe to lose.
+#[derive(Clone, Default)]
+pub struct Recovery {
+    pub memos: BTreeMap<PodUid, Memo>,
+    pub allocated: Sizes,
+    pub actuated: Sizes,
+    pub placer: Placer,
+}
+
+/// The kubelet's defaults, for a standalone node with no resources.
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            node_name: String::new(),
+            node_labels: BTreeMap::new(),
+            pod_cidrs: Vec::new(),
+            sources: BTreeSet::new(),
+            allocatable: Resources::new(),
+            runtime_timeout: Duration::from_secs(120),
+            longest_crash_back_off: Duration::from_secs(300),
+            dead_runs_kept: 1,
+            dead_run_min_age: Duration::ZERO,
+            unsafe_sysctls: Vec::new(),
+            apparmor: false,
+            image_volumes: false,
+            cpu_quota_period: Some(Duration::from_millis(100)),
+            pod_pids_limit: None,
+            hugepage_sizes: Vec::new(),
+            qos_reserved_memory: None,
+            pinned_resources: Vec::new(),
+            eviction: EvictionSettings::default(),
+            images: ImageSettings {
+                high_percent: 85,
+                low_percent: 80,
+                min_age: Duration::from_secs(120),
+                max_age: None,
+                reported: 50,
+            },
+            shutdown_groups: BTreeMap::new(),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! The work that one pod, or the node, has under way.
+//!
+//! A pass says what it wants, and this table decides whether that starts now. Every operation goes through it, so
+//! nothing runs twice at once and nothing repeats without backing off: not even a call that keeps succeeding and
+//! changes nothing.
+
+use std::time::Duration;
+
+use keelet_model::Failure;
+
+use crate::{Effect, Moment, OpId, Work, agenda::Agenda, time::doubled};
+
+/// How long after its back-off a step that nobody wants any more is remembered.
+const MEMORY: Duration = Duration::from_secs(60);
+
+/// Names one piece of work.
+pub(crate) trait Key: Clone + PartialEq {
+    fn policy(&self) -> Policy;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    pub(crate) first_retry: Duration,
+    pub(crate) longest_retry: Duration,
+    /// How long it may go on once it is no longer wanted.
+    pub(crate) patience: Duration,
+    /// One success should be enough, so a repeat backs off as a failure does.
+    pub(crate) once: bool,
+}
+
+pub(crate) struct Task {
+    running: Option<Running>,
+    /// When it was first wanted.
+    pub(crate) since: Moment,
+    pub(crate) tries: u32,
+    pub(crate) retry_at: Moment,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) wanted: bool,
+}
+
+struct Running {
+    op: OpId,
+    since: Moment,
+    unwanted_since: Option<Moment>,
+    /// What it depends on changed while it ran, so its failure is already out of date.
+    overtaken: bool,
+}
+
+pub(crate) struct Finished<K> {
+    pub(crate) key: K,
+    pub(crate) started: Moment,
+    /// Whether its failure is worth a line in the log. Repeats are only counted.
+    pub(crate) is_news: bool,
+}
+
+/// A list, because it holds a handful.
+pub(crate) struct Tasks<K>(Vec<(K, Task)>);
+
+impl<K> Default for Tasks<K> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl Task {
+    pub(crate) fn running_since(&self) -> Option<Moment> {
+        self.running.as_ref().map(|running| running.since)
+    }
+}
+
+impl<K: Key> Tasks<K> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &Task)> {
+        self.0.iter().map(|(key, task)| (key, task))
+    }
+
+    pub(crate) fn get(&self, key: &K) -> Option<&Task> {
+        self.iter().find(|(each, _)| *each == key).map(|(_, task)| task)
+    }
+
+    pub(crate) fn failure(&self, key: &K) -> Option<&Failure> {
+        self.get(key)?.failure.as_ref()
+    }
+
+    pub(crate) fn is_running(&self, key: &K) -> bool {
+        self.any_running(|each| each == key)
+    }
+
+    pub(crate) fn any_running(&self, which: impl Fn(&K) -> bool) -> bool {
+        self.iter().any(|(key, task)| task.running.is_some() && which(key))
+    }
+
+    /// Begins a pass over the chosen tasks: each counts as unwanted until the pass asks for it.
+    pub(crate) fn review(&mut self, which: impl Fn(&K) -> bool) {
+        self.0.iter_mut().filter(|(key, _)| which(key)).for_each(|(_, task)| task.wanted = false);
+    }
+
+    /// Starts the work unless it is running or backing off, and says whether it did.
+    pub(crate) fn want(&mut self, key: K, agenda: &mut Agenda, work: impl FnOnce() -> (Work, Duration)) -> bool {
+        let now = agenda.moment();
+        if self.get(&key).is_none() {
+            self.0.reserve_exact(1);
+            let task = Task { running: None, since: now, tries: 0, retry_at: now, failure: None, wanted: true };
+            self.0.push((key.clone(), task));
+        }
+        let Some((_, task)) = self.0.iter_mut().find(|(each, _)| *each == key) else { return false };
+        task.wanted = true;
+        if task.running.is_some() || !agenda.reached(task.retry_at) {
+            return false;
+        }
+        let (work, timeout) = work();
+        let op = agenda.start(work, timeout);
+        task.running = Some(Running { op, since: now, unwanted_since: None, overtaken: false });
+        true
+    }
+
+    /// Keeps wanting those of the chosen tasks that are running, and says whether there are any.
+    pub(crate) fn carry_on(&mut self, which: impl Fn(&K) -> bool) -> bool {
+        let running = self.0.iter_mut().filter(|(key, task)| task.running.is_some() && which(key));
+        running.map(|(_, task)| task.wanted = true).count() > 0
+    }
+
+    /// Whether the task is backing off from a failure. If so it stays wanted.
+    pub(crate) fn backing_off(&mut self, key: &K, agenda: &mut Agenda) -> bool {
+        let Some((_, task)) = self.0.iter_mut().find(|(each, _)| each == key) else { return false };
+        let waiting = task.running.is_none() && task.failure.is_some() && !agenda.reached(task.retry_at);
+        task.wanted |= waiting;
+        waiting
+    }
+
+    /// Ends a pass. Cancels what has gone unwanted for too long, and returns the keys of those.
+    pub(crate) fn sweep(&mut self, agenda: &mut Agenda) -> Vec<K> {
+        let (now, mut cancelled) = (agenda.moment(), Vec::new());
+        self.0.retain_mut(|(key, task)| match &mut task.running {
+            None => task.wanted || now < task.retry_at + MEMORY,
+            Some(running) if task.wanted => {
+                running.unwanted_since = None;
+                true
+            }
+            Some(running) => {
+                let expired = agenda.reached(*running.unwanted_since.get_or_insert(now) + key.policy().patience);
+                if expired {
+                    agenda.push(Effect::Cancel(running.op));
+                    cancelled.push(key.clone());
+                }
+                !expired
+            }
+        });
+        cancelled
+    }
+
+    /// Cancels the task and forgets its back-off, so that it can be started afresh.
+    pub(crate) fn abort(&mut self, key: &K, agenda: &mut Agenda) {
+        if let Some(running) = self.get(key).and_then(|task| task.running.as_ref()) {
+            agenda.push(Effect::Cancel(running.op));
+        }
+        self.0.retain(|(each, _)| each != key);
+    }
+
+    pub(crate) fn abort_all(&mut self, agenda: &mut Agenda) {
+        let running = self.0.drain(..).filter_map(|(_, task)| task.running);
+        running.for_each(|running| agenda.push(Effect::Cancel(running.op)));
+    }
+
+    /// Ends the back-off of the chosen tasks, because another try might now go differently.
+    pub(crate) fn hurry(&mut self, which: impl Fn(&K, Option<&Failure>) -> bool) {
+        for (_, task) in self.0.iter_mut().filter(|(key, task)| which(key, task.failure.as_ref())) {
+            match &mut task.running {
+                Some(running) => running.overtaken = true,
+                None if task.failure.is_some() => task.retry_at = task.since,
+                None => {}
+            }
+        }
+    }
+
+    /// `None` if the operation was cancelled.
+    pub(crate) fn finish(&mut self, op: OpId, now: Moment, failure: Option<&Failure>) -> Option<Finished<K>> {
+        let index = self.iter().position(|(_, task)| task.running.as_ref().is_some_and(|running| running.op == op))?;
+        let (key, task) = self.0.get_mut(index)?;
+        let (key, running) = (key.clone(), task.running.take()?);
+        let policy = key.policy();
+        let delay = doubled(policy.first_retry, task.tries, policy.longest_retry);
+        task.retry_at = if running.overtaken && failure.is_some() { now } else { now + delay };
+        task.tries = task.tries.saturating_add(1);
+        // A message can differ each time, by an id or a port, so even changed ones are thinned out.
+        let is_news = task.failure.is_none() || (task.failure.as_ref() != failure && task.tries.is_power_of_two());
+        task.failure = failure.cloned();
+        task.wanted = failure.is_some();
+        if failure.is_none() && !policy.once {
+            self.0.remove(index);
+        }
+        Some(Finished { key, started: running.since, is_news })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{NodeAction, time::seconds};
+
+    impl Key for bool {
+        fn policy(&self) -> Policy {
+            Policy { first_retry: seconds(1), longest_retry: seconds(8), patience: seconds(5), once: *self }
+        }
+    }
+
+    fn work() -> (Work, Duration) {
+        (Work::Node(NodeAction::MeasureNode), seconds(1))
+    }
+
+    /// The seconds at which a task that is always wanted, and ends at once, is started.
+    fn starts(once: bool, failure: Option<Failure>) -> Vec<i32> {
+        let (mut tasks, mut agenda) = (Tasks::default(), Agenda::default());
+        let started = |second: &i32| {
+            agenda.now.moment = Moment(seconds(*second));
+            tasks.want(once, &mut agenda, work);
+            let Some(Effect::Start(op)) = agenda.pop() else { return false };
+            tasks.finish(op.id, agenda.moment(), failure.as_ref()).is_some()
+        };
+        (0..32).filter(started).collect()
+    }
+
+    #[test]
+    fn failures_and_fruitless_successes_back_off_alike() {
+        assert_eq!(starts(false, Some(Failure::failed("no"))), [0, 1, 3, 7, 15, 23, 31]);
+        assert_eq!(starts(true, None), [0, 1, 3, 7, 15, 23, 31]);
+        assert_eq!(starts(false, None).len(), 32);
+    }
+
+    #[test]
+    fn unwanted_work_is_cancelled_once_its_patience_is_spent() {
+        let (mut tasks, mut agenda) = (Tasks::default(), Agenda::default());
+        tasks.want(true, &mut agenda, work);
+        tasks.review(|_| true);
+        assert!(tasks.sweep(&mut agenda).is_empty());
+        agenda.now.moment = agenda.take_wake().unwrap();
+        assert_eq!((tasks.sweep(&mut agenda), agenda.moment()), (vec![true], Moment(seconds(5))));
+    }
+}
