@@ -5,7 +5,7 @@ use crate::{Error, table, values::Values};
 const KEY: &str = "featureGates";
 
 /// A change to any gate that is neither here nor refused is ignored with a warning.
-pub(crate) const HONOURED: [(&str, &str); 18] = [
+pub(crate) const HONOURED: [(&str, &str); 19] = [
     ("CPUManagerPolicyAlphaOptions", "Allows nothing: the alpha options are refused."),
     ("CPUManagerPolicyBetaOptions", "Allows the beta options of the static CPU policy."),
     ("ContainerCheckpoint", "The node's API checkpoints containers."),
@@ -20,6 +20,7 @@ pub(crate) const HONOURED: [(&str, &str); 18] = [
     ("KubeletPSI", "Statistics include pressure stall information."),
     ("LoggingBetaOptions", "Allows the JSON log format."),
     ("PodLogsQuerySplitStreams", "A log request may ask for stdout or stderr alone."),
+    ("PreventStaticPodAPIReferences", "Static pods that refer to API objects are refused."),
     ("QOSReserved", "qosReserved takes effect."),
     ("RotateKubeletServerCertificate", "Allows serverTLSBootstrap."),
     ("TopologyManagerPolicyAlphaOptions", "Allows nothing: there are no alpha options."),

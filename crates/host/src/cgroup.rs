@@ -74,12 +74,10 @@ impl Cgroups {
         self.0.tree.is_v2()
     }
 
-    /// Whether the kernel can limit a cgroup's swap. The root of cgroup v2 has no limits, so keelet's own is looked at.
+    /// Whether the kernel can limit a cgroup's swap. The root does not show that, so keelet's own is looked at.
     pub fn accounts_for_swap(&self) -> bool {
-        let cgroup = self.own().filter(|_| self.is_v2()).unwrap_or_else(|| self.at("/"));
-        cgroup.memory().is_some_and(|memory| {
-            if self.is_v2() { cgroup.swap(&memory).is_some() } else { memory.swap_bytes.is_some() }
-        })
+        let cgroup = self.own().unwrap_or_else(|| self.at("/"));
+        cgroup.memory().is_some_and(|memory| cgroup.swap(&memory).is_some())
     }
 
     /// Makes `kubepods` with these limits, and the cgroups of the QoS classes. A class that exists keeps its limits.
