@@ -1,0 +1,110 @@
+"""The container runtimes that a node can run, all on one socket and pulling from the lab's registry.
+
+The default is containerd 2. KUBELAB_RUNTIME=containerd1 picks containerd 1.7. KUBELAB_CRIO picks CRI-O:
+it names a folder that holds `crio`, `pinns` and `crictl`, and `conmon` unless that is installed.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .registry import PAUSE
+from .tools import BIN, HUB, TOOLS
+
+if TYPE_CHECKING:
+    from .node import Node
+
+SOCKET = "/run/containerd/containerd.sock"
+# The host may lack CAP_SYS_RESOURCE and a hugetlb hierarchy. Unlike containerd, CRI-O cannot be told not to ask.
+OCI_WRAPPER = r"""#!/bin/sh
+for word; do
+  [ "$last" != --bundle ] ||
+    sed -Ei 's/("oomScoreAdj": *)-[0-9]+/\10/; s/"hugepageLimits"/"unused"/' "$word/config.json"
+  last=$word
+done
+"""
+
+
+class Containerd:
+    def __init__(self, version: str) -> None:
+        self.programs = TOOLS / "runtimes" / version
+
+    def install(self, node: "Node") -> None:
+        node.write("/etc/containerd/certs.d/_default/hosts.toml", f'server = "http://{HUB}"\n[host]\n')
+        node.write("/etc/containerd/config.toml", f"""version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[metrics]
+address = "{node.ip}:1338"
+[plugins."io.containerd.nri.v1.nri"]
+plugin_path = "/etc/nri/plugins"  # not the host's
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{PAUSE}"
+restrict_oom_score_adj = true  # without CAP_SYS_RESOURCE a score cannot be lowered
+cni.bin_dir = "{TOOLS}/cni"
+registry.config_path = "/etc/containerd/certs.d"
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+options = {{ BinaryName = "{BIN / node.oci}", SystemdCgroup = {json.dumps(node.systemd)} }}
+""")
+
+    def start(self, node: "Node") -> None:
+        node.spawn("runtime", "containerd")
+
+    def serving(self, node: "Node") -> bool:
+        return ("successfully booted" in node.log("runtime").rpartition("starting containerd")[2]
+                and "Server" in node.sh("ctr version || true"))
+
+    def listing(self, uid: str) -> str:
+        """A script that prints the IDs of a pod's sandboxes and containers."""
+        return f"""ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.uid"=={uid}'"""
+
+
+class Crio:
+    # CRI-O has no rule for every host, and sends credentials only to the host that an image names: registry.lab.
+    domains = "com dev example invalid io lab net org test".split()
+
+    def __init__(self, folder: str) -> None:
+        self.programs = Path(folder).resolve()
+
+    def install(self, node: "Node") -> None:
+        node.write("/etc/crictl.yaml", {"runtime-endpoint": f"unix://{SOCKET}", "timeout": 60})
+        node.write("/etc/containers/policy.json", {"default": [{"type": "insecureAcceptAnything"}]})
+        node.write("/etc/containers/registries.conf", 'unqualified-search-registries = ["docker.io"]\n' + "".join(
+            f'[[registry]]\nprefix = "*.{domain}"\nlocation = "registry.lab"\ninsecure = true\n'
+            for domain in self.domains))
+        node.write("/etc/crio/oci", OCI_WRAPPER + f'exec {BIN / node.oci} "$@"\n')
+        node.sh("chmod +x /etc/crio/oci")
+        node.write("/etc/crio/crio.conf", f"""[crio]
+storage_driver = "overlay"
+[crio.api]
+listen = "{SOCKET}"
+[crio.runtime]
+cgroup_manager = "{"systemd" if node.systemd else "cgroupfs"}"
+default_runtime = "{node.oci}"
+enable_criu_support = false
+irqbalance_config_restore_file = "disable"
+[crio.runtime.runtimes.{node.oci}]
+runtime_path = "{BIN / node.oci if node.privileged else "/etc/crio/oci"}"
+runtime_root = "/run/{node.oci}"
+monitor_cgroup = "{"system.slice" if node.systemd else "pod"}"
+[crio.image]
+pause_image = "{PAUSE}"
+[crio.network]
+plugin_dirs = ["{TOOLS}/cni"]
+""")
+
+    def start(self, node: "Node") -> None:
+        node.sh(f"mkdir -p /run/crio; ln -sf {SOCKET} /run/crio/crio.sock")  # where monitoring tools look for it
+        node.spawn("runtime", "crio")
+
+    def serving(self, node: "Node") -> bool:
+        return "RuntimeName" in node.sh(f"[ ! -S {SOCKET} ] || crictl version || true")
+
+    def listing(self, uid: str) -> str:
+        return f"crictl pods -q --label io.kubernetes.pod.uid={uid}; crictl ps -aq --label io.kubernetes.pod.uid={uid}"
+
+
+def chosen() -> Containerd | Crio:
+    folder = os.environ.get("KUBELAB_CRIO")
+    return Crio(folder) if folder else Containerd(os.environ.get("KUBELAB_RUNTIME", "containerd2"))

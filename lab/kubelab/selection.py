@@ -1,0 +1,41 @@
+"""A pytest plugin that picks the scenarios to run, skips those this host cannot, and groups those that share a node."""
+
+import pytest
+
+from . import cgroups
+from .vm import VM
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--all", action="store_true", help="run every scenario, not only those in e2e/quick.txt")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    chosen = config.option.all or config.option.keyword or config.option.markexpr or config.option.file_or_dir
+    if not chosen:
+        quick = _listed(config, "quick.txt")
+        if unknown := quick.difference(*map(_names, items)):
+            raise pytest.UsageError(f"e2e/quick.txt names no scenario with: {', '.join(sorted(unknown))}")
+        config.hook.pytest_deselected(items=[item for item in items if not quick & _names(item)])
+        items[:] = [item for item in items if quick & _names(item)]
+
+    v1_only = _listed(config, "cgroup-v1.txt") if cgroups.V2 else set()
+    for item in items:
+        if v1_only & _names(item):
+            item.add_marker(pytest.mark.skip("reads cgroup v1 files; test_cgroup_v2.py has its counterpart"))
+        if item.path.name.startswith("test_cgroup_v2"):
+            item.add_marker(pytest.mark.xdist_group("virtual"))
+            item.add_marker(pytest.mark.skipif(not (VM / "ready").exists(), reason="needs lab/setup-vm"))
+        elif owner := item.getparent(pytest.Class):
+            item.add_marker(pytest.mark.xdist_group(owner.name))
+
+
+def _listed(config: pytest.Config, name: str) -> set[str]:
+    lines = (config.rootpath / "e2e" / name).read_text().splitlines()
+    return {line for line in lines if line and not line.startswith("#")}
+
+
+def _names(item: pytest.Item) -> set[str]:
+    """What a list may call a scenario: by its file, class, function, or function with parameters."""
+    return {*item.listnames(), item.name.partition("[")[0]}
