@@ -1,0 +1,122 @@
+//! The core, as the node API, the statistics and the pod-resources API read it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use keelet_cluster::{Cluster, certificate_expiry};
+use keelet_model::{
+    Failure, PodName, items,
+    view::{PodDirectory, PodView},
+};
+use keelet_placement::Share;
+use keelet_plugins::{Assigned, AssignedDevice, AssignedMemory, AssignedPod, Assignments};
+use keelet_server::{Agent, Report, ServingCertificate};
+use keelet_stats::{Certificate, Metrics};
+
+use crate::{driver::Handle, gauges::Gauges, logging, settings::Settings};
+
+pub(crate) struct Reports {
+    pub(crate) core: Handle,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) gauges: Arc<Gauges>,
+    pub(crate) metrics: Metrics,
+    pub(crate) cluster: Option<Cluster>,
+    pub(crate) certificate: ServingCertificate,
+}
+
+#[async_trait]
+impl PodDirectory for Handle {
+    async fn pods(&self) -> Vec<PodView> {
+        self.ask(|core, _| core.views().collect()).await.unwrap_or_default()
+    }
+
+    async fn pod(&self, name: &PodName) -> Option<PodView> {
+        let name = name.clone();
+        self.ask(move |core, _| core.view_named(&name)).await.ok()?
+    }
+}
+
+#[async_trait]
+impl Assignments for Handle {
+    async fn pods(&self) -> Result<Vec<AssignedPod>, Failure> {
+        self.ask(|core, _| {
+            let mut shares = core.placer().snapshot().pods;
+            let assign = |view: PodView| AssignedPod {
+                containers: shares
+                    .remove(view.pod.uid())
+                    .into_iter()
+                    .flatten()
+                    .map(|(name, share)| (name, assigned(share)))
+                    .collect(),
+                claim_statuses: items(&view.status.resource_claim_statuses).to_vec(),
+                pod: view.pod,
+            };
+            core.views_under_way().map(assign).collect()
+        })
+        .await
+    }
+
+    async fn allocatable(&self) -> Result<Assigned, Failure> {
+        self.ask(|core, _| assigned(core.placer().snapshot().allocatable)).await
+    }
+}
+
+fn assigned(share: Share) -> Assigned {
+    let devices = share.devices.into_iter().map(|each| AssignedDevice {
+        resource: each.resource,
+        id: each.id,
+        numa_nodes: each.numa_nodes,
+    });
+    let memory = share.memory.into_iter().map(|each| AssignedMemory {
+        resource: each.resource,
+        bytes: each.bytes,
+        numa_nodes: each.numa_nodes,
+    });
+    Assigned { devices: devices.collect(), cpus: share.cpus, memory: memory.collect() }
+}
+
+#[async_trait]
+impl Agent for Reports {
+    async fn report(&self, report: Report) -> Result<Bytes, Failure> {
+        let stats = self.gauges.stats();
+        Ok(match report {
+            Report::Config => self.settings.config.configz.clone().into(),
+            Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),
+            Report::AgentMetrics => {
+                self.note_expiries();
+                stats.agent_metrics().await?.into()
+            }
+            Report::ResourceMetrics => stats.resource_metrics().await?.into(),
+            Report::CadvisorMetrics => stats.cadvisor_metrics().await?.into(),
+            Report::ProbeMetrics => stats.probe_metrics().await?.into(),
+        })
+    }
+
+    async fn sync_loop_health(&self) -> Result<(), Failure> {
+        self.core.ask(|_, _| ()).await
+    }
+
+    fn set_verbosity(&self, level: u8) {
+        logging::set_verbosity(level.into());
+    }
+}
+
+impl Reports {
+    /// Only certificates that keelet renews have these series.
+    fn note_expiries(&self) {
+        let config = &self.settings.config;
+        let rotated = self
+            .cluster
+            .as_ref()
+            .filter(|_| config.cluster.as_ref().is_some_and(|cluster| cluster.rotate_certificates));
+        if let Some(expiry) = rotated.and_then(Cluster::client_certificate_expiry) {
+            self.metrics.certificate_expires(Certificate::Client, expiry);
+        }
+        if let Some(expiry) =
+            self.certificate.borrow().as_deref().filter(|_| config.server.tls.bootstrap).and_then(certificate_expiry)
+        {
+            self.metrics.certificate_expires(Certificate::Server, expiry);
+        }
+    }
+}

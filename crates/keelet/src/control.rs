@@ -1,0 +1,116 @@
+//! The agent's end of the socket that `keeletctl` talks to.
+
+use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
+
+use keelet_control::{Reply, Request, SOCKET, Sample, Top};
+use keelet_core::NodeState;
+use keelet_host::cgroup::Cgroup;
+use keelet_model::{Failure, PodName, resources::QosClass};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::{UnixListener, UnixStream},
+    sync::watch,
+};
+
+use crate::{driver::Handle, gauges::Gauges, settings::Settings};
+
+const LONGEST_REQUEST: u64 = 4096;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub(crate) struct Control {
+    pub(crate) core: Handle,
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) gauges: Arc<Gauges>,
+    pub(crate) states: watch::Receiver<NodeState>,
+}
+
+impl Control {
+    /// Pods do not depend on the socket, so the agent carries on without it.
+    pub(crate) async fn serve(self) {
+        let listener = match listen(Path::new(SOCKET)) {
+            Ok(listener) => listener,
+            Err(error) => return tracing::warn!(%error, socket = SOCKET, "keeletctl will not reach this agent"),
+        };
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(PATIENCE, self.clone().converse(stream)))),
+                // The process is out of descriptors, which will pass.
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    async fn converse(self, mut stream: UnixStream) -> io::Result<()> {
+        let mut line = Vec::new();
+        BufReader::new((&mut stream).take(LONGEST_REQUEST)).read_until(b'\n', &mut line).await?;
+        let reply = match serde_json::from_slice(&line) {
+            Ok(request) => self.answer(request).await.unwrap_or_else(|failure| Reply::Error(failure.message)),
+            Err(error) => Reply::Error(format!("this agent does not understand the request: {error}")),
+        };
+        let mut bytes = serde_json::to_vec(&reply)?;
+        bytes.push(b'\n');
+        stream.write_all(&bytes).await
+    }
+
+    async fn answer(&self, request: Request) -> Result<Reply, Failure> {
+        let unknown = |name: &PodName| Reply::Error(format!("this node has no pod {name}"));
+        match request {
+            Request::Pods => self.core.ask(|core, now| Reply::Pods(core.summaries(now))).await,
+            Request::Explain(name) => {
+                let reply = move |found: Option<_>, name| {
+                    found.map_or_else(|| unknown(&name), |found| Reply::Explanation(Box::new(found)))
+                };
+                self.core.ask(move |core, now| reply(core.explain(&name, now), name)).await
+            }
+            Request::Retry(name) => {
+                self.core
+                    .ask(move |core, now| core.retry(&name, now).map_or_else(|| unknown(&name), Reply::Retried))
+                    .await
+            }
+            Request::Top => self.top().await.map(Reply::Top),
+        }
+    }
+
+    async fn top(&self) -> Result<Top, Failure> {
+        let (summaries, at) = self.core.ask(|core, now| (core.summaries(now), now.wall)).await?;
+        let (cgroups, conditions) = (self.gauges.cgroups(), self.states.borrow().conditions.clone());
+        let classes = [QosClass::Burstable, QosClass::BestEffort, QosClass::Guaranteed];
+        let of_pod = |uid: &_| classes.iter().find_map(|class| sample(&cgroups.pod(uid, *class)?));
+        let (ready, others): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|condition| condition.kind == "Ready");
+        Ok(Top {
+            node: self.settings.node_name.clone(),
+            at,
+            not_ready: ready.into_iter().find(|condition| !condition.status).map(|condition| condition.message),
+            pressure: others
+                .iter()
+                .filter(|condition| condition.status)
+                .map(|condition| condition.kind.into())
+                .collect(),
+            cpu_capacity_millis: self.settings.machine.cpus * 1000,
+            memory_capacity_bytes: self.settings.machine.memory_bytes,
+            usage: sample(&cgroups.at("/")),
+            pods: summaries
+                .into_iter()
+                .map(|summary| (of_pod(&summary.uid), summary))
+                .map(|(sample, summary)| (summary, sample))
+                .collect(),
+        })
+    }
+}
+
+fn sample(cgroup: &Cgroup) -> Option<Sample> {
+    Some(Sample { cpu_nanos: cgroup.cpu_nanos()?, working_set_bytes: cgroup.memory()?.working_set_bytes })
+}
+
+/// The folder is closed to others before the socket exists, so there is no moment in which they could connect.
+fn listen(socket: &Path) -> io::Result<UnixListener> {
+    let folder = socket.parent().unwrap_or(socket);
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
+    // An earlier agent's socket is usually there. If it cannot be removed, binding says so.
+    let _ = fs::remove_file(socket);
+    let listener = UnixListener::bind(socket)?;
+    fs::set_permissions(socket, fs::Permissions::from_mode(0o600))?;
+    Ok(listener)
+}

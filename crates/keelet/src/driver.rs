@@ -1,0 +1,166 @@
+//! The loop that owns the core: inputs go in, and effects come out and are carried out.
+
+use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use keelet_core::{Core, Effect, Input, Moment, NodeState, Now, Op, OpId};
+use keelet_host::{logind::Inhibitor, process};
+use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::AbortHandle,
+    time::{Instant, sleep_until, timeout},
+};
+
+use crate::execute::Executor;
+
+/// How long after a burst of work its memory is handed back to the kernel.
+const TRIM_AFTER: Duration = Duration::from_secs(5);
+/// Keeps a deadline that a spec puts centuries away within the range of the clock.
+const LONGEST_SLEEP: Duration = Duration::from_secs(3600);
+
+type Question = Box<dyn FnOnce(&mut Core, Now) + Send>;
+
+pub(crate) enum Message {
+    Input(Input),
+    Question(Question),
+}
+
+/// The way to the core, for every other task.
+#[derive(Clone)]
+pub(crate) struct Handle(mpsc::UnboundedSender<Message>);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Clock(Instant);
+
+pub(crate) struct Driver {
+    pub(crate) core: Core,
+    pub(crate) clock: Clock,
+    pub(crate) inbox: mpsc::UnboundedReceiver<Message>,
+    pub(crate) executor: Arc<Executor>,
+    pub(crate) events: EventSink,
+    pub(crate) states: watch::Sender<NodeState>,
+    pub(crate) inhibitor: Option<Inhibitor>,
+}
+
+impl Handle {
+    pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Message>) {
+        let (sender, inbox) = mpsc::unbounded_channel();
+        (Self(sender), inbox)
+    }
+
+    pub(crate) fn tell(&self, input: Input) {
+        // The driver ends only with the process.
+        let _ = self.0.send(Message::Input(input));
+    }
+
+    /// A channel whose messages reach the core as inputs.
+    pub(crate) fn channel<T: Send + 'static>(&self, wrap: fn(T) -> Input) -> mpsc::UnboundedSender<T> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.relay(receiver, wrap);
+        sender
+    }
+
+    pub(crate) fn relay<T: Send + 'static>(
+        &self,
+        mut receiver: mpsc::UnboundedReceiver<T>,
+        wrap: impl Fn(T) -> Input + Send + 'static,
+    ) {
+        let handle = self.clone();
+        tokio::spawn(async move {
+            while let Some(message) = receiver.recv().await {
+                handle.tell(wrap(message));
+            }
+        });
+    }
+
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Core, Now) -> T + Send + 'static,
+    ) -> Result<T, Failure> {
+        let (sender, answer) = oneshot::channel();
+        let _ = self.0.send(Message::Question(Box::new(|core, now| drop(sender.send(question(core, now))))));
+        answer.await.map_err(|_| Failure::unavailable("the agent is stopping"))
+    }
+}
+
+impl Clock {
+    pub(crate) fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    pub(crate) fn now(self) -> Now {
+        Now { moment: Moment(self.0.elapsed()), wall: Timestamp::now() }
+    }
+}
+
+impl Driver {
+    /// Runs for as long as anything can send it input.
+    pub(crate) async fn run(mut self) -> &'static str {
+        let mut running = BTreeMap::<OpId, AbortHandle>::new();
+        // The watchdog is fed from this loop, so that systemd restarts an agent whose core has stopped.
+        let watchdog = process::watchdog_interval();
+        let mut feed_at = watchdog.map(|_| Instant::now());
+        let mut trim_at = Some(Instant::now() + TRIM_AFTER);
+        loop {
+            while let Some(effect) = self.core.poll_effect() {
+                self.carry_out(effect, &mut running);
+            }
+            let wait =
+                self.core.next_deadline().map_or(LONGEST_SLEEP, |moment| moment.since(Moment(self.clock.0.elapsed())));
+            let wake_at =
+                feed_at.into_iter().chain(trim_at).fold(Instant::now() + wait.min(LONGEST_SLEEP), Instant::min);
+            // Both arms are cancel safe.
+            let message = tokio::select! {
+                message = self.inbox.recv() => message,
+                () = sleep_until(wake_at) => Some(Message::Input(Input::Tick)),
+            };
+            let now = Instant::now();
+            if feed_at.is_some_and(|moment| moment <= now) {
+                process::feed_watchdog();
+                feed_at = watchdog.map(|interval| now + interval);
+            }
+            if trim_at.take_if(|moment| *moment <= now).is_some() {
+                process::release_free_memory();
+            }
+            match message {
+                None => return "nothing is left to send input",
+                Some(Message::Question(question)) => {
+                    trim_at.get_or_insert(now + TRIM_AFTER);
+                    question(&mut self.core, self.clock.now());
+                }
+                Some(Message::Input(input)) => {
+                    match &input {
+                        Input::Done(op, _) => drop(running.remove(&op.id)),
+                        Input::Tick => {}
+                        _ => drop(trim_at.get_or_insert(now + TRIM_AFTER)),
+                    }
+                    self.core.handle(self.clock.now(), input);
+                }
+            }
+        }
+    }
+
+    fn carry_out(&self, effect: Effect, running: &mut BTreeMap<OpId, AbortHandle>) {
+        match effect {
+            Effect::Start(op) => {
+                drop(running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op)).abort_handle()))
+            }
+            Effect::Cancel(id) => running.remove(&id).iter().for_each(AbortHandle::abort),
+            Effect::Event(event) => (self.events)(event),
+            Effect::Report(state) => drop(self.states.send_replace(*state)),
+            Effect::Milestone(milestone) => self.executor.count(milestone),
+            Effect::AllowShutdown => self.inhibitor.iter().for_each(Inhibitor::release),
+        }
+    }
+}
+
+/// Whatever becomes of the operation, the core hears of it.
+async fn perform(executor: Arc<Executor>, op: Box<Op>) {
+    let result = match timeout(op.timeout, AssertUnwindSafe(executor.execute(&op.work)).catch_unwind()).await {
+        Ok(Ok(result)) => result,
+        Ok(Err(_panic)) => Err(Failure::unknown("a bug: the operation panicked")),
+        Err(_elapsed) => Err(Failure::unknown(format!("no answer within {}", duration(op.timeout)))),
+    };
+    executor.core.tell(Input::Done(op, result));
+}

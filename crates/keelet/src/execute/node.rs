@@ -1,0 +1,68 @@
+//! The operations on the node as a whole.
+
+use std::collections::BTreeSet;
+
+use keelet_core::{NodeAction, Outcome};
+use keelet_host::blocking;
+use keelet_model::{
+    Failure, PodUid,
+    resources::{CgroupLimits, QosClass},
+};
+
+use super::{Executor, Pending, done, yielding};
+
+impl Executor {
+    pub(super) fn for_node<'a>(&'a self, action: &'a NodeAction) -> Pending<'a> {
+        let (runtime, store) = (&self.runtime, self.store.clone());
+        match action {
+            NodeAction::EnsureCgroups(classes) => done(self.ensure_cgroups(classes)),
+            NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
+            NodeAction::FindLeftovers => yielding(self.find_leftovers(), Outcome::Leftovers),
+            NodeAction::MeasureNode => {
+                yielding(async { Ok(Box::new(self.gauges.stats().node_usage().await)) }, Outcome::NodeUsage)
+            }
+            NodeAction::MeasurePods { pods, disk } => Box::pin(async move {
+                let uids = pods.clone();
+                let views =
+                    self.core.ask(move |core, _| uids.iter().filter_map(|uid| core.view(uid)).collect()).await?;
+                Ok(Outcome::PodUsage(self.gauges.stats().pod_usage(views, *disk).await))
+            }),
+            NodeAction::ListImages => Box::pin(async {
+                Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
+            }),
+            NodeAction::RemoveImage(id) => done(runtime.remove_image(id)),
+            NodeAction::SaveSizes { allocated, actuated } => {
+                let (allocated, actuated) = (allocated.clone(), actuated.clone());
+                done(blocking(move || store.save_sizes(allocated, actuated).map_err(Failure::failed)))
+            }
+            NodeAction::SavePlacement { cpus, memory, devices, .. } => done(async move {
+                let (cpus, memory) = (cpus.clone(), memory.clone());
+                let placement = blocking(move || store.save_placement(&cpus, &memory).map_err(Failure::failed)).await;
+                self.plugins.devices.write_ledger(devices).await.and(placement)
+            }),
+        }
+    }
+
+    async fn ensure_cgroups(&self, classes: &[(QosClass, CgroupLimits)]) -> Result<(), Failure> {
+        let cgroups = self.gauges.cgroups();
+        if !self.alarms_raised.is_completed() {
+            cgroups.ensure_node(&self.capacity.pods_limits).await?;
+            for (cgroup, limits) in &self.capacity.reserved_limits {
+                cgroups.limit_reserved(cgroup, limits).await?;
+            }
+            self.alarms_raised.call_once(|| self.gauges.raise_memory_alarms());
+        }
+        for (class, limits) in classes {
+            cgroups.set_qos(*class, limits).await?;
+        }
+        Ok(())
+    }
+
+    async fn find_leftovers(&self) -> Result<BTreeSet<PodUid>, Failure> {
+        let mut uids = self.gauges.cgroups().pod_uids().await?;
+        uids.extend(self.volumes.pod_uids().await?);
+        uids.extend(self.runtime.log_folder_uids().await?);
+        uids.extend(self.plugins.dra.pod_uids());
+        Ok(uids)
+    }
+}

@@ -1,0 +1,186 @@
+//! The operations on one pod.
+
+use std::time::Duration;
+
+use keelet_cluster::{Cluster, Written};
+use keelet_core::{Outcome, PodAction, Target};
+use keelet_host::blocking;
+use keelet_model::{
+    Failure, Pod, api,
+    launch::Volume,
+    observation::{Observation, RunState},
+    probe::{ProbeKind, ProbeResult},
+    resources::QosClass,
+};
+
+use super::{Executor, Pending, done, yielding};
+
+impl Executor {
+    pub(super) fn for_pod<'a>(&'a self, pod: &'a Pod, action: &'a PodAction) -> Pending<'a> {
+        let Self { runtime, volumes, plugins, .. } = self;
+        let uid = pod.uid();
+        let parent = || self.gauges.cgroups().pod_parent(uid, QosClass::of(pod));
+        match action {
+            PodAction::Inspect { known } => yielding(self.inspect(pod, known), Outcome::Observed),
+            PodAction::EnsureCgroup(limits) => {
+                done(async move { self.gauges.cgroups().ensure_pod(uid, QosClass::of(pod), limits).await })
+            }
+            PodAction::RemoveCgroup => done(async move { self.gauges.cgroups().remove_pod(uid).await }),
+            PodAction::SetUpVolume { name } => yielding(self.set_up_volume(pod, name), Outcome::Volume),
+            PodAction::TearDownVolumes => {
+                self.objects.iter().for_each(|objects| objects.release(uid));
+                done(volumes.tear_down(uid))
+            }
+            PodAction::PrepareClaims(status) => yielding(plugins.dra.prepare(pod, status), Outcome::Claims),
+            PodAction::UnprepareClaims => done(plugins.dra.unprepare(uid)),
+            PodAction::ChooseDevices(holder, choice) => {
+                yielding(plugins.devices.preferred(&holder.resource, choice), Outcome::Preferred)
+            }
+            PodAction::AllocateDevices(holder, ids) => {
+                yielding(plugins.devices.allocate(&holder.resource, ids), |grants| Outcome::Granted(Box::new(grants)))
+            }
+            PodAction::RunSandbox { attempt } => {
+                done(async move { runtime.run_sandbox(pod, *attempt, &parent()).await })
+            }
+            PodAction::StopSandbox(id) => done(runtime.stop_sandbox(id)),
+            PodAction::RemoveSandbox(id) => done(runtime.remove_sandbox(id)),
+            PodAction::FindImage(reference) => yielding(runtime.find_image(pod, reference), Outcome::Image),
+            PodAction::PullImage(reference) => {
+                yielding(async move { runtime.pull_image(pod, reference, &parent()).await.map(Some) }, Outcome::Image)
+            }
+            PodAction::CreateContainer { launch, devices } => done(async move {
+                for (resource, ids) in devices {
+                    plugins
+                        .devices
+                        .pre_start(resource, ids)
+                        .await
+                        .map_err(|failure| failure.with_reason("CreateContainerConfigError"))?;
+                }
+                runtime.create_container(pod, launch, &parent()).await
+            }),
+            PodAction::StartContainer { name, id, attempt } => done(runtime.start_container(pod, name, *attempt, id)),
+            PodAction::ResizeContainer { name, id, placement } => {
+                done(runtime.update_container(pod, name, id, placement))
+            }
+            PodAction::MoveContainer { id, placement } => done(runtime.set_cpus(id, placement)),
+            PodAction::Hook { target, handler } => {
+                done(async move { self.prober.hook(handler, aim(pod, target)?).await })
+            }
+            PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
+            PodAction::StopContainer { id, grace } => done(runtime.stop_container(id, *grace)),
+            PodAction::RemoveContainer(id) => done(runtime.remove_container(id)),
+            PodAction::Remember(memo) => {
+                let (store, uid, memo) = (self.store.clone(), uid.clone(), memo.clone());
+                done(blocking(move || store.remember(&uid, memo).map_err(Failure::failed)))
+            }
+            PodAction::RemoveFiles => done(async move {
+                runtime.release_pod(uid).await?;
+                volumes.remove_pod_folder(uid).await
+            }),
+            PodAction::WriteStatus { object, old, new } => {
+                yielding(async move { self.cluster()?.patch_status(object, old, new).await }, |written| match written {
+                    Some(Written { status, resource_version }) => {
+                        Outcome::Written { status: Box::new(status), resource_version }
+                    }
+                    None => Outcome::Gone,
+                })
+            }
+            PodAction::DeleteObject(object) => done(async move { self.cluster()?.delete_pod(object).await }),
+            PodAction::CreateMirror { node_uid } => {
+                done(async move { self.cluster()?.create_mirror(pod, node_uid).await })
+            }
+        }
+    }
+
+    fn cluster(&self) -> Result<&Cluster, Failure> {
+        self.cluster.as_ref().ok_or_else(|| Failure::failed("the node is standalone"))
+    }
+
+    /// The logs of running containers are rotated, whoever started them.
+    async fn inspect(&self, pod: &Pod, known: &Observation) -> Result<Observation, Failure> {
+        let observation = self.runtime.inspect(pod.uid(), known).await?;
+        let Some(rotator) = &self.rotator else { return Ok(observation) };
+        let running = || observation.runs.iter().filter(|run| run.state == RunState::Running);
+        for run in known.runs.iter().filter(|run| !running().any(|each| each.id == run.id)) {
+            rotator.forget(&run.id);
+        }
+        for run in running().filter(|run| pod.container(&run.name).is_some()) {
+            rotator.watch(run.id.clone(), self.runtime.log_file(pod, &run.name, run.attempt));
+        }
+        Ok(observation)
+    }
+
+    async fn set_up_volume(&self, pod: &Pod, name: &str) -> Result<Volume, Failure> {
+        let node_labels = self.object.borrow().as_ref().map(|object| object.labels.clone()).unwrap_or_default();
+        let context = keelet_volumes::Context { allocatable: self.capacity.allocatable.clone(), node_labels };
+        self.volumes.set_up(pod, name, &context).await
+    }
+
+    async fn probe(&self, pod: &Pod, target: &Target, kind: ProbeKind) -> Result<ProbeResult, Failure> {
+        let target = aim(pod, target)?;
+        let probe = kind.of(target.container).ok_or_else(|| Failure::failed("the container has no such probe"))?;
+        self.prober.probe(probe, target).await
+    }
+
+    pub(super) fn measure(&self, pod: &Pod, action: &PodAction, result: &Result<Outcome, Failure>, took: Duration) {
+        let (metrics, failure) = (&self.metrics, result.as_ref().err());
+        let started = |name: &str, reason| {
+            let reason = failure.map(|failure| failure.reason.unwrap_or(reason));
+            pod.container(name).into_iter().for_each(|(role, _)| metrics.container_started(role, reason));
+        };
+        match (action, result) {
+            (PodAction::Probe { target, kind }, result) => {
+                let answer = if let Ok(Outcome::Probed(answer)) = result { Some(answer) } else { None };
+                return metrics.probed(pod, &target.container, *kind, answer, took);
+            }
+            (PodAction::RunSandbox { .. }, _) => {
+                metrics.sandbox_started(
+                    pod.spec().runtime_class_name.as_deref().unwrap_or_default(),
+                    took,
+                    failure.is_some(),
+                );
+            }
+            (PodAction::CreateContainer { launch, .. }, Err(_)) => started(&launch.name, "CreateContainerError"),
+            (PodAction::StartContainer { name, .. }, _) => started(name, "RunContainerError"),
+            (PodAction::PullImage(_), Ok(Outcome::Image(Some(image)))) => metrics.image_pulled(image.size_bytes, took),
+            (PodAction::EnsureCgroup(_), _) => metrics.cgroup_operation("create", took),
+            (PodAction::RemoveCgroup, _) => metrics.cgroup_operation("destroy", took),
+            (PodAction::WriteStatus { .. }, Ok(_)) => metrics.status_synced(took),
+            (PodAction::SetUpVolume { name }, _) => {
+                let plugin = pod.volumes().iter().find(|volume| volume.name == *name).map_or("", plugin_name);
+                metrics.storage_operation(plugin, "volume_mount", took, failure.is_some());
+            }
+            _ => {}
+        }
+        let operation = match action {
+            PodAction::RunSandbox { .. } | PodAction::CreateContainer { .. } | PodAction::StartContainer { .. } => {
+                "create"
+            }
+            PodAction::StopContainer { .. } | PodAction::StopSandbox(_) => "kill",
+            _ => "sync",
+        };
+        metrics.pod_work(operation, took);
+    }
+}
+
+fn aim<'a>(pod: &'a Pod, target: &'a Target) -> Result<keelet_probes::Target<'a>, Failure> {
+    let (_, container) =
+        pod.container(&target.container).ok_or_else(|| Failure::failed("the spec has no such container"))?;
+    Ok(keelet_probes::Target { container, id: &target.id, pod_ip: target.pod_ip })
+}
+
+/// The kubelet's name for the volume's plugin. What a claim leads to is not known here.
+fn plugin_name(volume: &api::Volume) -> &'static str {
+    let kinds = [
+        (volume.projected.is_some(), "kubernetes.io/projected"),
+        (volume.config_map.is_some(), "kubernetes.io/configmap"),
+        (volume.secret.is_some(), "kubernetes.io/secret"),
+        (volume.downward_api.is_some(), "kubernetes.io/downward-api"),
+        (volume.empty_dir.is_some(), "kubernetes.io/empty-dir"),
+        (volume.host_path.is_some(), "kubernetes.io/host-path"),
+        (volume.nfs.is_some(), "kubernetes.io/nfs"),
+        (volume.csi.is_some(), "kubernetes.io/csi"),
+        (volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some(), "persistentVolumeClaim"),
+    ];
+    kinds.into_iter().find(|(is_it, _)| *is_it).map_or("unsupported", |(_, name)| name)
+}

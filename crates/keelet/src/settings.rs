@@ -1,0 +1,254 @@
+//! The configuration, as each part of the agent takes it.
+
+use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, time::Duration};
+
+use keelet_cluster::Registration;
+use keelet_config::{Authorization, Config};
+use keelet_core::{EvictionSettings, ImageSettings};
+use keelet_host::{
+    cgroup,
+    machine::{AddressSettings, Machine},
+};
+use keelet_model::{
+    Source,
+    resources::{CPU, MEMORY, Resources},
+};
+use keelet_runtime::{CredentialProviderPaths, Swap};
+use keelet_stats::Metrics;
+
+use crate::preflight::ROOT;
+
+/// Device plugins look here whatever the root folder is.
+const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
+/// However seldom volumes are measured for the statistics, a pod's storage limits are checked this often.
+const LONGEST_STORAGE_CHECK: Duration = Duration::from_secs(20);
+
+pub(crate) struct Settings {
+    pub(crate) config: Config,
+    pub(crate) machine: Machine,
+    pub(crate) node_name: String,
+}
+
+impl Settings {
+    pub(crate) fn new(config: Config, machine: Machine) -> Self {
+        let node_name = config.node.name_override.clone().unwrap_or_else(|| machine.hostname.clone());
+        Self { config, machine, node_name }
+    }
+
+    pub(crate) fn core(&self, allocatable: Resources) -> keelet_core::Settings {
+        let Self { config, machine, node_name } = self;
+        let (eviction, collection) = (&config.eviction, &config.collection);
+        let sources = [
+            config.cluster.as_ref().map(|_| Source::Api),
+            config.static_pods.path.as_ref().map(|_| Source::File),
+            config.static_pods.url.as_ref().map(|_| Source::Http),
+        ];
+        let pinned = [
+            config.placement.static_cpus.as_ref().map(|_| CPU),
+            config.placement.static_memory.as_ref().map(|_| MEMORY),
+        ];
+        let storage_check =
+            config.server.volume_stats_period.unwrap_or(LONGEST_STORAGE_CHECK).min(LONGEST_STORAGE_CHECK);
+        keelet_core::Settings {
+            node_name: node_name.clone(),
+            node_labels: self.registration().initial_labels(node_name),
+            pod_cidrs: config.pods.cidr.iter().flat_map(|cidrs| cidrs.split(',')).map(Into::into).collect(),
+            sources: sources.into_iter().flatten().collect(),
+            allocatable,
+            runtime_timeout: config.runtime.request_timeout,
+            longest_crash_back_off: config.pods.max_restart_back_off,
+            dead_runs_kept: collection.max_dead_per_container.unwrap_or(usize::MAX),
+            dead_run_min_age: collection.container_min_age,
+            unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
+            apparmor: machine.apparmor,
+            image_volumes: config.features.image_volumes,
+            cpu_quota_period: config.cgroups.cpu_quota_period,
+            pod_pids_limit: config.cgroups.pod_pids_limit,
+            hugepage_sizes: machine.hugepages.keys().copied().collect(),
+            qos_reserved_memory: config.reserved.qos_memory_percent.map(|percent| f64::from(percent) / 100.0),
+            pinned_resources: pinned.into_iter().flatten().collect(),
+            eviction: EvictionSettings {
+                thresholds: eviction.thresholds.clone(),
+                pressure_transition: eviction.pressure_transition_period,
+                max_pod_grace: eviction.max_pod_grace,
+                storage_check_period: eviction.local_storage_isolation.then_some(storage_check),
+            },
+            images: ImageSettings {
+                high_percent: collection.image_high_percent.into(),
+                low_percent: collection.image_low_percent.into(),
+                min_age: collection.image_min_age,
+                max_age: collection.image_max_age,
+                reported: config.node.max_images.unwrap_or(usize::MAX),
+            },
+            shutdown_groups: config.shutdown.iter().map(|stage| (stage.priority, stage.grace)).collect(),
+        }
+    }
+
+    pub(crate) fn cgroups(&self) -> cgroup::Settings {
+        let cgroups = &self.config.cgroups;
+        cgroup::Settings { host_root: ROOT.into(), cgroup_root: cgroups.root.clone(), per_qos: cgroups.per_qos }
+    }
+
+    pub(crate) fn cluster(&self, metrics: Metrics) -> Option<keelet_cluster::Settings> {
+        let cluster = self.config.cluster.as_ref()?;
+        Some(keelet_cluster::Settings {
+            node_name: self.node_name.clone(),
+            kubeconfig: cluster.kubeconfig.clone(),
+            bootstrap_kubeconfig: cluster.bootstrap_kubeconfig.clone(),
+            cert_dir: self.config.cert_dir.clone(),
+            rotate_certificates: cluster.rotate_certificates,
+            qps: cluster.request_rate.per_second,
+            burst: cluster.request_rate.burst,
+            observer: Some(Arc::new(move |call| metrics.api_request(call.host, call.verb, call.code, call.duration))),
+        })
+    }
+
+    pub(crate) fn registration(&self) -> Registration {
+        let node = &self.config.node;
+        let given: Vec<_> = node.ips.iter().filter(|ip| !ip.is_unspecified()).map(IpAddr::to_string).collect();
+        Registration {
+            register: node.register,
+            labels: node.labels.clone(),
+            architecture: self.machine.architecture.into(),
+            taints: node.taints.clone(),
+            unschedulable: false,
+            provider_id: node.provider_id.clone(),
+            controller_attach_detach: node.controller_attaches,
+            external_cloud_provider: node.external_cloud_provider,
+            provided_node_ip: (!given.is_empty()).then(|| given.join(",")),
+            reset_extended_resources: !Path::new(DEVICE_PLUGINS).join("kubelet_internal_checkpoint").exists(),
+            report_frequency: node.status_report_frequency,
+            lease_duration: node.lease_duration,
+        }
+    }
+
+    pub(crate) fn addresses(&self) -> AddressSettings {
+        let node = &self.config.node;
+        AddressSettings {
+            node_ips: node.ips.clone(),
+            hostname: self.node_name.clone(),
+            external_cloud_provider: node.external_cloud_provider,
+        }
+    }
+
+    pub(crate) fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::Settings {
+        let Self { config, machine, .. } = self;
+        let (runtime, pods) = (&config.runtime, &config.pods);
+        let endpoint = |socket: &Path| format!("unix://{}", socket.display());
+        let defaults = keelet_runtime::Settings::default();
+        keelet_runtime::Settings {
+            endpoint: endpoint(&runtime.socket),
+            image_endpoint: (runtime.image_socket != runtime.socket).then(|| endpoint(&runtime.image_socket)),
+            request_timeout: runtime.request_timeout,
+            root_dir: config.root_dir.clone(),
+            pod_logs_dir: config.pod_logs_dir.clone(),
+            node_ips: config.node.ips.clone(),
+            cluster_dns: pods.cluster_dns.clone(),
+            cluster_domain: pods.cluster_domain.clone().unwrap_or_default(),
+            resolv_conf: pods.resolv_conf.clone(),
+            cpu_cfs_quota: config.cgroups.cpu_quota_period.is_some(),
+            cpu_cfs_period: config.cgroups.cpu_quota_period.unwrap_or(defaults.cpu_cfs_period),
+            seccomp_default: pods.seccomp_default,
+            apparmor_enabled: machine.apparmor,
+            selinux_enabled: machine.selinux,
+            cgroup_v2: cgroups.is_v2(),
+            single_process_oom_kill: config.cgroups.single_process_oom_kill,
+            swap: match config.cgroups.limited_swap && cgroups.is_v2() {
+                _ if !cgroups.accounts_for_swap() => Swap::Unaccounted,
+                true => Swap::Limited { machine_bytes: machine.swap_bytes },
+                false => Swap::Denied,
+            },
+            machine_memory_bytes: machine.memory_bytes,
+            hugepage_sizes: machine.hugepages.keys().copied().collect(),
+            max_pods: pods.max,
+            ids_per_pod: pods.ids_per_user_namespace,
+            max_parallel_pulls: runtime.max_parallel_pulls,
+            registry_pull_qps: runtime.pull_rate.map_or(0, |rate| rate.per_second),
+            registry_burst: runtime.pull_rate.map_or(0, |rate| rate.burst),
+            credential_providers: (runtime.credential_providers.clone())
+                .map(|paths| CredentialProviderPaths { config: paths.config, bin_dir: paths.bin_dir }),
+            observer: Some(Arc::new(move |operation, took, succeeded| match operation {
+                keelet_runtime::FULL_LISTING => metrics.relisted(took),
+                _ => metrics.runtime_operation(operation, took, !succeeded),
+            })),
+            ..defaults
+        }
+    }
+
+    pub(crate) fn manifests(&self) -> keelet_manifests::Settings {
+        let pods = &self.config.static_pods;
+        let mut url_headers = BTreeMap::<_, Vec<_>>::new();
+        pods.url_headers
+            .0
+            .iter()
+            .for_each(|(name, value)| url_headers.entry(name.clone()).or_default().push(value.clone()));
+        keelet_manifests::Settings {
+            node_name: self.node_name.clone(),
+            path: pods.path.clone().unwrap_or_default(),
+            file_check_frequency: pods.file_check_frequency,
+            state_folder: self.config.root_dir.join("keelet/manifests"),
+            url: pods.url.clone().unwrap_or_default(),
+            url_headers,
+            http_check_frequency: pods.http_check_frequency,
+            allow_api_references: self.config.features.static_pod_api_references,
+        }
+    }
+
+    pub(crate) fn plugins(&self) -> keelet_plugins::Settings {
+        keelet_plugins::Settings {
+            node_name: self.node_name.clone(),
+            root_dir: self.config.root_dir.clone(),
+            device_plugin_dir: DEVICE_PLUGINS.into(),
+            sync_frequency: self.config.pods.sync_frequency,
+        }
+    }
+
+    pub(crate) fn stats(&self) -> keelet_stats::Settings {
+        let config = &self.config;
+        keelet_stats::Settings {
+            node_name: self.node_name.clone(),
+            host_root: ROOT.into(),
+            root_dir: config.root_dir.clone(),
+            pod_logs_dir: config.pod_logs_dir.clone(),
+            volume_stats_period: config.server.volume_stats_period.unwrap_or_default(),
+            runtime_cgroup: config.cgroups.runtime.clone(),
+            system_cgroup: None,
+            pressure_stalls: config.features.pressure_stats,
+        }
+    }
+
+    pub(crate) fn rotation(&self) -> Option<keelet_logs::RotationSettings> {
+        self.config.log_rotation.map(|rotation| keelet_logs::RotationSettings {
+            max_size: rotation.max_bytes,
+            max_files: rotation.max_files,
+            max_workers: 1,
+            monitor_interval: rotation.check_interval,
+        })
+    }
+
+    pub(crate) fn server(&self) -> keelet_server::Settings {
+        let (server, features) = (&self.config.server, self.config.features);
+        keelet_server::Settings {
+            node_name: self.node_name.clone(),
+            tls_min_version: if server.tls.only_1_3 { "VersionTLS13".into() } else { String::new() },
+            tls_cipher_suites: server.tls.cipher_suites.clone(),
+            client_ca_file: server.client_ca_file.clone(),
+            token_cache_ttl: server.token_cache,
+            anonymous: server.anonymous,
+            authorization: match server.authorization {
+                Authorization::AlwaysAllow => keelet_server::Authorization::AlwaysAllow,
+                Authorization::Webhook { allowed_ttl, denied_ttl } => {
+                    keelet_server::Authorization::Webhook { authorized_ttl: allowed_ttl, unauthorized_ttl: denied_ttl }
+                }
+            },
+            fine_grained_authorization: features.fine_grained_authorization,
+            enable_debugging_handlers: server.debugging_handlers,
+            enable_system_log_handler: server.system_log_handler,
+            enable_debug_flags_handler: server.debug_flags_handler,
+            split_log_streams: features.split_log_streams,
+            stream_idle_timeout: server.stream_idle_timeout.unwrap_or_default(),
+            checkpoint_dir: features.container_checkpoints.then(|| self.config.root_dir.join("checkpoints")),
+            ..keelet_server::Settings::default()
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! Builds the agent's parts and joins them up.
+//!
+//! Only a mistake in the configuration ends the start. Nothing here waits for the runtime, the API server, D-Bus or a
+//! plugin: each connects when it can.
+
+use std::{
+    path::Path,
+    sync::{Arc, Once},
+    time::Duration,
+};
+
+use keelet_cluster::{Cluster, ClusterObjects, Offline, ServingSource, serving_certificate};
+use keelet_config::Config;
+use keelet_core::{Core, Input, NodeState};
+use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process};
+use keelet_logs::Rotator;
+use keelet_model::{
+    Failure,
+    event::{Event, EventSink},
+    node::NodeReport,
+    objects::Objects,
+};
+use keelet_placement::Placer;
+use keelet_plugins::{Api, Plugins, Wiring};
+use keelet_probes::Prober;
+use keelet_runtime::Runtime;
+use keelet_server::{Backends, Listener, Port, Reviews, Server};
+use keelet_stats::{HttpRequest, Metrics};
+use keelet_volumes::Volumes;
+use tokio::sync::{mpsc, watch};
+
+use crate::{
+    adapters::{ApiReviews, Disks, Reports, Streams},
+    capacity::Capacity,
+    control::Control,
+    driver::{Clock, Driver, Handle},
+    execute::Executor,
+    gauges::{self, Gauges},
+    preflight::{self, ROOT},
+    report::{Feeds, Reporter},
+    settings::Settings,
+    store::Store,
+};
+
+pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
+    let (clock, metrics, (core, inbox)) = (Clock::start(), Metrics::default(), Handle::new());
+    let settings = Arc::new(Settings::new(config, Machine::read(Path::new(ROOT)).map_err(Failure::failed)?));
+    let Settings { config, machine, .. } = &*settings;
+    let placer = Placer::new(config.placement.clone(), machine.topology.clone()).map_err(Failure::failed)?;
+    let cgroups = Cgroups::new(&settings.cgroups(), gauges::driver(config.cgroups.systemd))?;
+    preflight::check_machine(config, &cgroups)?;
+    // A second agent stops here, before it has touched anything of the first one's.
+    let listeners = listen(config)?;
+    std::fs::create_dir_all(&config.root_dir)
+        .map_err(|error| Failure::failed(error).context(config.root_dir.display()))?;
+    let disk = keelet_host::fs::filesystem(&config.root_dir).map_err(Failure::failed)?;
+    let capacity = Capacity::new(config, machine, disk.bytes.capacity)?;
+
+    let cluster = settings.cluster(metrics.clone()).map(Cluster::connect).transpose().map_err(Failure::failed)?;
+    let events = event_sink(config, cluster.as_ref());
+    let nudges = core.channel(Input::Nudge);
+    let cached = cluster.clone().map(|cluster| Arc::new(ClusterObjects::new(cluster, nudges.clone())));
+    let online = cached.clone().map(|objects| objects as Arc<dyn Objects>);
+    let objects = online.clone().unwrap_or_else(|| Arc::new(Offline));
+    let (object_sender, object) = watch::channel(None);
+    let registration = settings.registration();
+
+    let wiring = Wiring {
+        api: cluster.clone().map(|cluster| Arc::new(cluster) as Arc<dyn Api>),
+        objects: online,
+        node: object.clone(),
+        wake: nudges,
+        device_news: core.channel(Input::Devices),
+        events: events.clone(),
+        assignments: Arc::new(core.clone()),
+    };
+    let plugins = Plugins::start(settings.plugins(), wiring).await;
+    let volume_settings = keelet_volumes::Settings { root: config.root_dir.clone(), tools: None };
+    let volumes = Volumes::new(volume_settings, objects.clone(), Some(plugins.csi.clone()));
+    volumes.prepare_root().await?;
+    let runtime =
+        Runtime::new(settings.runtime(&cgroups, metrics.clone()), objects, Arc::new(volumes.clone()), events.clone())?;
+    runtime.set_allocatable(capacity.allocatable.clone());
+    let streams = Arc::new(Streams { runtime: runtime.clone(), timeouts_fail: config.features.exec_probe_timeout });
+    let disks = Arc::new(Disks { runtime: runtime.clone(), csi: plugins.csi.clone() });
+
+    let store = Store::new(&config.root_dir);
+    let (reader, pods, ledger) = (store.clone(), volumes.pod_uids().await?, plugins.devices.read_ledger().await);
+    let recovery = blocking(move || Ok(reader.recover(&pods, placer, ledger))).await?;
+    let reporter = Reporter::new(settings.clone(), &capacity, core.clone()).await;
+    let executor = Arc::new(Executor {
+        gauges: Arc::new(Gauges::new(settings.clone(), cgroups, core.clone(), disks, metrics.clone())),
+        rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone())),
+        prober: Prober::new(streams.clone()),
+        objects: cached,
+        alarms_raised: Once::new(),
+        core,
+        runtime,
+        volumes,
+        plugins,
+        store,
+        cluster,
+        object,
+        capacity,
+        metrics,
+    });
+    serve(listeners, &settings, &executor, streams)?;
+
+    let (states, state) = watch::channel(NodeState::default());
+    let (reports, report) = watch::channel(NodeReport::default());
+    let Executor { core, cluster, gauges, object, plugins, capacity, .. } = &*executor;
+    let feeds = Feeds { states: state.clone(), object: object.clone(), volumes_in_use: plugins.csi.volumes_in_use() };
+    tokio::spawn(reporter.run(feeds, reports));
+    tokio::spawn(
+        Control { core: core.clone(), settings: settings.clone(), gauges: gauges.clone(), states: state }.serve(),
+    );
+    if let Some(cluster) = cluster.clone() {
+        let events = events.clone();
+        tokio::spawn(async move { cluster.run_node(registration, report, object_sender, events).await });
+    }
+    listen_to_sources(&settings, &executor);
+    let inhibitor = delay_shutdown(config, core);
+    let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
+    process::notify_ready();
+    Ok(Driver { core, clock, inbox, executor, events, states, inhibitor })
+}
+
+fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
+    let server = &config.server;
+    let ports = [(Port::Secure, server.https), (Port::ReadOnly, server.read_only), (Port::Health, server.healthz)];
+    ports
+        .into_iter()
+        .filter_map(|(port, address)| Some(Listener::bind(port, address?).map_err(Failure::failed)))
+        .collect()
+}
+
+/// Events also go to the log, which on a standalone node is the only place for them.
+fn event_sink(config: &Config, cluster: Option<&Cluster>) -> EventSink {
+    let rate = config.cluster.as_ref().and_then(|cluster| cluster.event_rate);
+    let (per_second, burst) = rate.map_or((0, 0), |rate| (rate.per_second, rate.burst));
+    let sink = cluster.map(|cluster| cluster.events(per_second, burst));
+    Arc::new(move |event: Event| {
+        tracing::debug!(subject = ?event.subject, reason = event.reason, "{}", event.message);
+        if let Some(sink) = &sink {
+            sink(event);
+        }
+    })
+}
+
+fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime) -> Rotator {
+    Rotator::new(
+        settings,
+        Box::new(move |id| {
+            let runtime = runtime.clone();
+            Box::pin(async move { runtime.reopen_log(&id).await })
+        }),
+    )
+}
+
+fn serve(
+    listeners: Vec<Listener>,
+    settings: &Arc<Settings>,
+    executor: &Executor,
+    streams: Arc<Streams>,
+) -> Result<(), Failure> {
+    let (config, metrics) = (&settings.config, executor.metrics.clone());
+    let source = match (config.server.tls.files.clone(), executor.cluster.clone()) {
+        (Some((certificate, key)), _) => ServingSource::Files { certificate, key },
+        (None, Some(cluster)) if config.server.tls.bootstrap => {
+            ServingSource::Requested { cluster, node: executor.object.clone() }
+        }
+        (None, _) => {
+            ServingSource::SelfSigned { cert_dir: config.cert_dir.clone(), host_name: settings.node_name.clone() }
+        }
+    };
+    let certificate = serving_certificate(source).map_err(Failure::failed)?;
+    let backends = Backends {
+        pods: Arc::new(executor.core.clone()),
+        containers: streams,
+        agent: Arc::new(Reports {
+            core: executor.core.clone(),
+            settings: settings.clone(),
+            gauges: executor.gauges.clone(),
+            metrics: metrics.clone(),
+            cluster: executor.cluster.clone(),
+            certificate: certificate.clone(),
+        }),
+        reviews: executor.cluster.clone().map(|cluster| Arc::new(ApiReviews(cluster)) as Arc<dyn Reviews>),
+        observer: Some(Arc::new(move |labels, took| {
+            let keelet_server::RequestLabels { method, path, server_type, long_running } = labels;
+            metrics.http_request(HttpRequest { method, path, server_type, long_running }, took);
+        })),
+    };
+    let server = Server::new(settings.server(), certificate, backends).map_err(Failure::failed)?;
+    listeners.into_iter().for_each(|listener| drop(tokio::spawn(server.serve(listener))));
+    Ok(())
+}
+
+fn listen_to_sources(settings: &Settings, executor: &Executor) {
+    let (core, config) = (executor.core.clone(), &settings.config);
+    let (runtime, gauges, (news, heard)) =
+        (executor.runtime.clone(), executor.gauges.clone(), mpsc::unbounded_channel());
+    core.relay(heard, move |news| Input::Runtime(gauges.follow(news)));
+    tokio::spawn(async move { runtime.monitor(news).await });
+    if let Some(cluster) = executor.cluster.clone() {
+        let news = core.channel(Input::Pods);
+        tokio::spawn(async move { cluster.watch_pods(news).await });
+    }
+    if config.process.iptables_chains {
+        tokio::spawn(process::keep_iptables_chains());
+    }
+    let (updates, mut updated) = mpsc::channel(1);
+    if config.static_pods.path.is_some() {
+        tokio::spawn(keelet_manifests::watch_folder(settings.manifests(), updates.clone()));
+    }
+    if config.static_pods.url.is_some() {
+        tokio::spawn(keelet_manifests::watch_url(settings.manifests(), updates));
+    }
+    tokio::spawn(async move {
+        while let Some((source, pods)) = updated.recv().await {
+            core.tell(Input::Manifests(source, pods));
+        }
+    });
+}
+
+fn delay_shutdown(config: &Config, core: &Handle) -> Option<logind::Inhibitor> {
+    let delay: Duration = config.shutdown.iter().map(|stage| stage.grace).sum();
+    (!delay.is_zero()).then(|| {
+        let (inhibitor, announcements) = logind::start(Path::new(ROOT), delay);
+        core.relay(announcements, Input::Shutdown);
+        inhibitor
+    })
+}
