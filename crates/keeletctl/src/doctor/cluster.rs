@@ -1,0 +1,162 @@
+//! The node's credentials, and what the API server has for it.
+
+use keelet_cluster::{Cluster, CredentialKind, Description, Settings, describe_credentials, escape};
+use keelet_config::Config;
+use keelet_model::{Failure, Pod, Source, Timestamp, api, items};
+use serde::Deserialize;
+
+use super::{Check, Level, Report, patiently, sources::Wanted};
+use crate::units::{between, count};
+
+/// A certificate that nothing renews is worth a warning this many seconds ahead.
+const EXPIRY_NOTICE: i64 = 30 * 86_400;
+
+pub(super) struct Api {
+    cluster: Cluster,
+    credentials: Description,
+}
+
+#[derive(Deserialize)]
+struct List {
+    items: Option<Vec<api::Pod>>,
+}
+
+#[derive(Deserialize)]
+struct Object<Spec> {
+    spec: Spec,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ClaimSpec {
+    volume_name: Option<String>,
+}
+
+/// `None` if the server cannot be asked without changing something.
+pub(super) fn connect(
+    config: &Config,
+    node: &str,
+    run_plugin: bool,
+    now: Timestamp,
+    report: &mut Report,
+) -> Option<Api> {
+    let own = config.cluster.as_ref()?;
+    let settings = Settings {
+        node_name: node.into(),
+        kubeconfig: own.kubeconfig.clone(),
+        bootstrap_kubeconfig: own.bootstrap_kubeconfig.clone(),
+        cert_dir: config.cert_dir.clone(),
+        rotate_certificates: own.rotate_certificates,
+        ..Settings::default()
+    };
+    let credentials = report.require(Check::Credentials, describe_credentials(&settings))?;
+    let (level, verdict) = judge(&credentials, own.rotate_certificates, now);
+    report.note(Check::Credentials, level, format_args!("{}: {verdict}", own.kubeconfig.display()));
+    let obstacle = match credentials.kind {
+        CredentialKind::Bootstrap => Some("the node has no certificate yet".into()),
+        CredentialKind::ExecPlugin(_) if !run_plugin => Some("--run-credential-plugin is not given".into()),
+        _ if level == Level::Blocker => Some("the certificate has expired".into()),
+        _ => None,
+    };
+    // Without rotation and bootstrapping, a connection neither writes a file nor requests a certificate.
+    let passive = Settings { bootstrap_kubeconfig: None, rotate_certificates: false, ..settings };
+    let cluster = obstacle.map_or_else(|| connect_passively(passive, &credentials), Err);
+    let skipped = |why: String| report.warn(Check::Api, format_args!("{} was not asked: {why}", credentials.server));
+    Some(Api { cluster: cluster.map_err(skipped).ok()?, credentials })
+}
+
+/// A passive connection has only the kubeconfig's own credentials, which may not be those that keelet would use.
+fn connect_passively(settings: Settings, of_agent: &Description) -> Result<Cluster, String> {
+    let own = describe_credentials(&settings).map_err(|error| error.to_string())?;
+    if matches!(own.kind, CredentialKind::ExecPlugin(_)) && own.kind != of_agent.kind {
+        return Err("that would run a credential plugin which keelet does not need".into());
+    }
+    Cluster::connect(settings).map_err(|error| error.to_string())
+}
+
+pub(super) fn judge(credentials: &Description, rotates: bool, now: Timestamp) -> (Level, String) {
+    match (&credentials.kind, credentials.certificate_expiry) {
+        (CredentialKind::Bootstrap, _) => {
+            (Level::Warning, "keelet would first request a certificate with the bootstrap kubeconfig".into())
+        }
+        (_, Some(expiry)) if expiry <= now => {
+            (Level::Blocker, format!("the client certificate expired {} ago, at {expiry}", between(expiry, now)))
+        }
+        (_, Some(expiry)) => {
+            let is_near = !rotates && expiry.duration_since(now).as_secs() < EXPIRY_NOTICE;
+            let renewal = if rotates { "keelet renews it" } else { "rotateCertificates is off" };
+            let text = format!("the client certificate expires in {}, at {expiry}; {renewal}", between(now, expiry));
+            (if is_near { Level::Warning } else { Level::Ok }, text)
+        }
+        (CredentialKind::ExecPlugin(command), None) => (Level::Ok, format!("the exec plugin {}", command.display())),
+        (CredentialKind::Anonymous, None) => (Level::Warning, "there are no credentials".into()),
+        (_, None) => (Level::Ok, "a bearer token".into()),
+    }
+}
+
+pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut Wanted, report: &mut Report) {
+    if standalone {
+        wanted.heard.insert(Source::Api);
+        return report.pass(Check::Api, "there is no --kubeconfig, so keelet would run static pods only");
+    }
+    let Some(Api { cluster, credentials }) = api else { return };
+    let server = &credentials.server;
+    let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", escape(cluster.node_name()));
+    let listed = patiently(cluster.get::<List>(&path)).await;
+    let objects = match listed.and_then(|list| list.ok_or_else(|| Failure::failed("it serves no pods"))) {
+        Ok(list) => list.items.unwrap_or_default(),
+        Err(failure)
+            if credentials.certificate_expiry != cluster.client_certificate_expiry()
+                && credentials.kind == CredentialKind::RotatedCertificate =>
+        {
+            let caveat = "keelet would use the newer certificate in --cert-dir";
+            return report.warn(Check::Api, format_args!("{server}: {failure}; but {caveat}"));
+        }
+        Err(failure) => {
+            return report.block(Check::Api, format_args!("cannot list the node's pods at {server}: {failure}"));
+        }
+    };
+    report.pass(Check::Api, format_args!("{server} lists {} on this node", count(objects.len(), "pod")));
+    wanted.heard.insert(Source::Api);
+    for object in objects {
+        let phase = object.status.as_ref().and_then(|status| status.phase.as_deref());
+        let finished = matches!(phase, Some("Succeeded" | "Failed"));
+        let name = object.metadata.name.clone().unwrap_or_default();
+        match Pod::new(object) {
+            Ok(pod) if pod.mirror_of().is_some() => {}
+            Ok(pod) if finished => drop(wanted.finished.insert(pod.uid().clone())),
+            Ok(pod) => {
+                check_claims(cluster, &pod, report).await;
+                wanted.pods.push(pod);
+            }
+            Err(error) => report.block(Check::Features, format_args!("keelet cannot run pod {name}: {error}")),
+        }
+    }
+}
+
+async fn check_claims(cluster: &Cluster, pod: &Pod, report: &mut Report) {
+    for volume in items(&pod.spec().volumes) {
+        let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
+            (Some(source), _) => source.claim_name.clone(),
+            (None, Some(_)) => format!("{}-{}", pod.name(), volume.name),
+            (None, None) => continue,
+        };
+        let subject = format!("{}: claim {claim}", pod.full_name());
+        match patiently(unsupported_backing(cluster, pod.namespace(), &claim)).await {
+            Ok(None) => {}
+            Ok(Some(kind)) => {
+                report.block(Check::Features, format_args!("{subject}: keelet cannot mount {kind} volumes"))
+            }
+            Err(failure) => report.warn(Check::Features, format_args!("{subject} was not checked: {failure}")),
+        }
+    }
+}
+
+async fn unsupported_backing(cluster: &Cluster, namespace: &str, claim: &str) -> Result<Option<&'static str>, Failure> {
+    let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{}", escape(namespace), escape(claim));
+    let bound = cluster.get::<Object<ClaimSpec>>(&path).await?.and_then(|claim| claim.spec.volume_name);
+    let Some(name) = bound else { return Ok(None) };
+    // A PersistentVolume's spec names its kind as a pod's volume does.
+    let volume = cluster.get::<Object<api::Volume>>(&format!("/api/v1/persistentvolumes/{}", escape(&name))).await?;
+    Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&volume.spec)))
+}

@@ -1,0 +1,48 @@
+//! Finds the node agent that is running, for its flags.
+
+use std::{
+    ffi::{OsStr, OsString},
+    fs,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use keelet_model::Failure;
+
+const ADVICE: &str = "give its flags, as in keeletctl doctor -- --config=FILE --kubeconfig=FILE";
+
+pub(super) struct Process {
+    pub(super) pid: u32,
+    pub(super) name: &'static str,
+    pub(super) flags: Vec<OsString>,
+    /// Where its relative paths start.
+    pub(super) cwd: PathBuf,
+}
+
+pub(super) fn find(proc: &Path) -> Result<Process, Failure> {
+    let entries = fs::read_dir(proc).map_err(|error| Failure::failed(error).context(proc.display()))?;
+    let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut found: Vec<_> = pids.filter_map(|pid| agent(proc, pid)).collect();
+    found.sort_by_key(|process| process.pid);
+    if found.len() > 1 {
+        let pids = Vec::from_iter(found.iter().map(|process| process.pid.to_string())).join(", ");
+        return Err(Failure::failed(format_args!(
+            "several kubelets are running (pids {pids}): choose one and {ADVICE}"
+        )));
+    }
+    found.pop().ok_or_else(|| Failure::failed(format_args!("no kubelet is running: {ADVICE}")))
+}
+
+/// Anyone can name a process `kubelet`, and a pod can run a nested one. Neither may choose what root reads.
+fn agent(proc: &Path, pid: u32) -> Option<Process> {
+    let folder = proc.join(pid.to_string());
+    let command = fs::read(folder.join("cmdline")).ok()?;
+    let mut words = command.strip_suffix(&[0]).unwrap_or(&command).split(|byte| *byte == 0).map(OsStr::from_bytes);
+    let program = Path::new(words.next()?).file_name()?;
+    let name = ["kubelet", "keelet"].into_iter().find(|name| program == *name)?;
+    let status = fs::read_to_string(folder.join("status")).ok()?;
+    let is_root = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().all(|id| id == "0");
+    let namespace = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
+    let is_ours = is_root && namespace(&folder) == namespace(&proc.join("self"));
+    is_ours.then(|| Process { pid, name, flags: words.map(Into::into).collect(), cwd: folder.join("cwd") })
+}

@@ -1,0 +1,102 @@
+//! Shows what the agent on this node is doing, and checks whether keelet can take the node over.
+//!
+//! [`agent`] asks the agent, [`doctor`] examines the node, and [`view`] turns either's answer into [`text::Line`]s
+//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel.
+
+#![forbid(unsafe_code)]
+
+mod agent;
+mod cli;
+mod doctor;
+mod live;
+mod output;
+#[cfg(test)]
+mod tests;
+mod text;
+mod units;
+mod view;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+    time::Duration,
+};
+
+use clap::{CommandFactory, Parser};
+use keelet_model::{Failure, Timestamp, text::printable};
+
+use crate::{
+    agent::Agent,
+    cli::{Cli, Command, Format},
+    output::Output,
+    view::top::Board,
+};
+
+/// A rate takes two samples.
+const SAMPLING_GAP: Duration = Duration::from_millis(500);
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::failed);
+    let outcome = runtime.and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        // A read that hangs on a dead mount must not keep the command from ending.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.unwrap_or_else(|failure| {
+        let _ = writeln!(io::stderr(), "error: {}", printable(&failure.message));
+        ExitCode::FAILURE
+    })
+}
+
+async fn run(cli: Cli) -> Result<ExitCode, Failure> {
+    let (agent, output) = (Agent::new(cli.socket), Output::detect(cli.output == Some(Format::Json)));
+    let namespace = cli.namespace.as_deref();
+    let listed = namespace.filter(|_| !cli.all_namespaces);
+    match cli.command {
+        Command::Pods => {
+            let pods = agent.pods(listed).await?;
+            if pods.is_empty() && !output.json {
+                let place = listed.map(|name| format!(" in namespace {}", printable(name))).unwrap_or_default();
+                let _ = writeln!(io::stderr(), "No pods found{place} on this node.");
+            } else {
+                output.show(&pods, || view::pods::table(&pods, cli.output == Some(Format::Wide), Timestamp::now()))?;
+            }
+        }
+        Command::Explain { pod } => {
+            let explanation = agent.explain(cli::pod_name(&pod, namespace)?).await?;
+            output.show(&explanation, || view::explain::page(&explanation, Timestamp::now(), output.columns))?;
+        }
+        Command::Retry { pod } => {
+            let name = cli::pod_name(&pod, namespace)?;
+            let ended = agent.retry(name.clone()).await?;
+            output.show(&ended, || view::pods::retried(&name, &ended))?;
+        }
+        Command::Top { once, sort_by } => {
+            let mut board = Board::new(agent.top(listed).await?, sort_by);
+            if !once && output.is_interactive() {
+                return live::run(&agent, listed, board, output.colour).await.map_err(Failure::failed);
+            }
+            if !output.json {
+                tokio::time::sleep(SAMPLING_GAP).await;
+                board.update(agent.top(listed).await);
+            }
+            board.trouble.take().map_or(Ok(()), Err)?;
+            output.show(&board.latest, || board.page(output.columns))?;
+        }
+        Command::Doctor { run_credential_plugin, flags } => {
+            let report = doctor::examine(flags, run_credential_plugin).await?;
+            output.show(&report, || view::report::page(&report, output.columns))?;
+            if report.blocked {
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "keeletctl", &mut script);
+            output::write(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

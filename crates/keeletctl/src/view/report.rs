@@ -1,0 +1,28 @@
+//! `keeletctl doctor`.
+
+use crate::{
+    doctor::{Level, Report},
+    text::{Line, Style, hanging, plain},
+    units::count,
+};
+
+pub(crate) fn page(report: &Report, columns: Option<usize>) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for finding in &report.findings {
+        let level = match finding.level {
+            Level::Ok => Style::Good.of("ok"),
+            Level::Warning => Style::Warning.of("warning"),
+            Level::Blocker => Style::Bad.of("BLOCKER"),
+        };
+        let label = level.left(9).then(plain(finding.check.name()).left(13));
+        lines.extend(hanging(label, Style::Plain, &finding.message, columns));
+    }
+    let tally = |level| report.findings.iter().filter(|finding| finding.level == level).count();
+    let (blockers, warnings) = (count(tally(Level::Blocker), "blocker"), count(tally(Level::Warning), "warning"));
+    let verdict = match report.blocked {
+        true => format!("keelet cannot take this node over yet: {blockers}, {warnings}."),
+        false => format!("Nothing found blocks a swap: {warnings}."),
+    };
+    lines.extend([Line::default(), Style::Bold.of(verdict)]);
+    lines
+}
