@@ -22,7 +22,7 @@ pub struct Settings {
     pub allocatable: Resources,
     pub runtime_timeout: Duration,
     pub longest_crash_back_off: Duration,
-    /// How many ended runs of a container are kept behind its latest.
+    /// How many ended runs of a container are kept. The last always is.
     pub dead_runs_kept: usize,
     /// How long an ended run is kept at least.
     pub dead_run_min_age: Duration,

@@ -6,7 +6,7 @@ use keelet_model::Quantity;
 
 use crate::{Amount, Error, Eviction, Signal, Threshold, duration, kind, values::Values};
 
-pub(super) fn eviction(values: &Values) -> Result<Eviction, Error> {
+pub(super) fn eviction(values: &Values, enforces_pods: bool) -> Result<Eviction, Error> {
     let reclaims = by_signal(values, "evictionMinimumReclaim", |text| amount(text).map(Some))?;
     let graces = by_signal(values, "evictionSoftGracePeriod", |text| {
         let nanos = duration::parse(text)?.try_into().map_err(|_| format!("{text} is negative"))?;
@@ -20,6 +20,11 @@ pub(super) fn eviction(values: &Values) -> Result<Eviction, Error> {
             let minimum_reclaim = reclaims.get(&signal).map(|(_, amount)| *amount);
             thresholds.push(Threshold { signal, below, grace, minimum_reclaim });
         }
+    }
+    // Pods that are held to the allocatable memory can run out of it long before the machine does.
+    let hard = |signal| thresholds.iter().position(|each| each.signal == signal && each.grace.is_none());
+    if let (Some(index), None, true) = (hard(Signal::Memory), hard(Signal::AllocatableMemory), enforces_pods) {
+        thresholds.insert(index + 1, Threshold { signal: Signal::AllocatableMemory, ..thresholds[index] });
     }
     Ok(Eviction {
         thresholds,

@@ -83,7 +83,8 @@ fn thresholds_replace_the_defaults_unless_merged() {
     assert_eq!(soft.below.of(100_000_000_000), 10_000_000_149);
     fields["mergeDefaultEvictionSettings"] = true.into();
     let merged = config(fields, "").eviction.thresholds;
-    assert_eq!((merged.len(), merged[0].below.of(0), merged[0].grace), (5, 100 << 20, None));
+    assert_eq!((merged.len(), merged[0].below.of(0), merged[0].grace), (6, 100 << 20, None));
+    assert_eq!(merged[1], Threshold { signal: Signal::AllocatableMemory, ..merged[0] });
 }
 
 #[test]

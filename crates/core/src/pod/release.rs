@@ -92,7 +92,8 @@ impl Pass<'_> {
         let (runs, everything) = (&record.observation.runs, record.sheds_content());
         let is_surplus = |run: &&Run| {
             let slot = record.pod.container(&run.name).and(record.slot(&run.name));
-            let later = runs.iter().filter(|each| each.name == run.name && each.attempt > run.attempt).count();
+            let ended = runs.iter().filter(|each| each.name == run.name && exit_of(each).is_some());
+            let later = ended.filter(|each| each.attempt > run.attempt).count();
             let awaited = slot.and_then(|slot| slot.created.as_ref()).is_some_and(|created| created.id == run.id);
             match run.state {
                 _ if record.is_live(run) => false,
@@ -101,7 +102,7 @@ impl Pass<'_> {
                 _ => {
                     let ended = exit_of(run).and_then(|exit| exit.finished_at).unwrap_or_default();
                     let aged = between(ended, self.agenda.now.wall) >= self.node.settings.dead_run_min_age;
-                    aged && (slot.is_none() || later > self.node.settings.dead_runs_kept)
+                    aged && (slot.is_none() || later >= self.node.settings.dead_runs_kept.max(1))
                 }
             }
         };
