@@ -169,7 +169,7 @@ async fn examine_node(root: &Path, config: &Config, run_plugin: bool, report: &m
     let api = cluster::connect(config, name, run_plugin, Timestamp::now(), report);
     cluster::list_pods(api.as_ref(), config.cluster.is_none(), &mut wanted, report).await;
     sources::static_pods(config, name, &mut wanted, report).await;
-    pods::features(&wanted, report);
+    pods::features(&wanted, config.features.image_volumes, report);
 
     let Some(found) = found else {
         report.warn(Check::Restarts, "not checked, without the runtime's pods");

@@ -10,7 +10,7 @@ use keelet_host::{
     process,
 };
 use keelet_model::{
-    Failure, PodUid,
+    PodUid,
     observation::{Observation, RuntimeHealth, RuntimeInfo},
 };
 use keelet_runtime::{CredentialProviderPaths, Runtime};
@@ -106,7 +106,7 @@ pub(super) async fn observe(runtime: &Runtime, report: &mut Report) -> Option<Fo
     let mut found = Found::new();
     for uid in report.require(Check::Runtime, listed)?.into_keys() {
         let seen = runtime.inspect(&uid, &Observation::default()).await;
-        let seen = seen.map_err(|failure: Failure| failure.context(format_args!("cannot inspect pod {uid}")));
+        let seen = seen.map_err(|failure| failure.context(format_args!("cannot inspect pod {uid}")));
         found.insert(uid, report.require(Check::Runtime, seen)?);
     }
     found.retain(|_, seen| !seen.is_empty());

@@ -48,6 +48,7 @@ pub(super) async fn static_pods(config: &Config, node: &str, wanted: &mut Wanted
         url: own.url.clone().unwrap_or_default(),
         url_headers,
         http_check_frequency: own.http_check_frequency,
+        allow_api_references: config.features.static_pod_api_references,
         ..Settings::default()
     };
     wanted.heard.extend([Source::File, Source::Http]);

@@ -82,7 +82,7 @@ fn judged(wanted: &Wanted, traces: &Traces, found: &Found) -> Report {
     leaks::check(traces, wanted, found, &mut report);
     leaks::misplaced_cgroups(traces, found, &mut report);
     pods::restarts(wanted, found, &mut report);
-    pods::features(wanted, &mut report);
+    pods::features(wanted, false, &mut report);
     report
 }
 
@@ -95,7 +95,7 @@ fn each_kind_of_trouble_with_pods_is_named() {
     let wanted = all_of(vec![
         pod("rehashed", "api", json!({"securityContext": {"seLinuxChangePolicy": "MountOption"}})),
         pod("signal", "api", json!({"containers": [{"lifecycle": {"stopSignal": "SIGHUP"}}]})),
-        pod("san", "api", json!({"volumes": [{"name": "data", "iscsi": {}}]})),
+        pod("san", "api", json!({"volumes": [{"name": "data", "iscsi": {}}, {"name": "model", "image": {}}]})),
         pod("etcd", "file", json!({})),
     ]);
     let found = Found::from([
