@@ -3,16 +3,13 @@
 import json
 from pathlib import Path
 
-import pytest
-
 from kubelab.node import CONFIG
 from kubelab.pods import Pods, container
 from kubelab.tools import until
 from kubelab.workloads import boot
-from scenarios.test_resources import FAILS_ON_TERM, WATCHFUL, follow, log_folder, untouched
+from scenarios.test_resources import FAILS_ON_TERM, WATCHFUL, follow, log_folder, priority, untouched
 
 
-@pytest.mark.beyond("may skip the lines that were written just before a rotation")
 def test_following_a_busy_log_loses_no_line_across_rotations(cluster, make_node):
     node = make_node({"containerLogMaxSize": "100Ki", "containerLogMaxFiles": 50, "containerLogMonitorInterval": "3s"})
     pods, lines = Pods(cluster, node.name), 100_000
@@ -28,7 +25,7 @@ def test_following_a_busy_log_loses_no_line_across_rotations(cluster, make_node)
     assert follower.returncode == 0
 
 
-def test_pid_pressure_evicts_the_pod_with_the_most_processes(cluster, make_node):
+def test_pid_pressure_evicts_a_forking_pod_and_spares_one_of_higher_priority(cluster, make_node):
     """PIDs are counted for the whole kernel, so the margin leaves room for whatever else starts meanwhile."""
     margin = 1500
     node = make_node(start=False)
@@ -37,7 +34,7 @@ def test_pid_pressure_evicts_the_pod_with_the_most_processes(cluster, make_node)
     config = json.loads(node.path(CONFIG).read_text())
     node.write(CONFIG, config | WATCHFUL | {"evictionHard": {"pid.available": str(most - used - margin)}})
     pods = boot(node)
-    pods.create("modest")
+    pods.create("modest", priorityClassName=priority(cluster, 1000))
     pods.ready("modest")
     pods.create("forker", container(f"for n in $(seq {2 * margin}); do sleep 600 & done; {FAILS_ON_TERM}"))
     status = pods.phase("forker", "Failed", 90)["status"]
