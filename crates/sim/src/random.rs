@@ -1,0 +1,190 @@
+//! Runs in which a seed chooses the node, its workload and its troubles.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering},
+    thread,
+    time::Duration,
+};
+
+use fastrand::Rng;
+use keelet_model::{Source, resources::CPU};
+
+use crate::{Flavour, Setup, Sim, Violation, millis, seconds};
+
+const API_PODS: [&str; 3] = ["a", "b", "c"];
+const STATIC_POD: &str = "s";
+
+/// `None` if every promise was kept.
+pub fn run_seed(seed: u64) -> Option<Violation> {
+    play(seed, false).referee.violation
+}
+
+/// The same run, with all that happened in it.
+pub fn replay(seed: u64) -> (Option<Violation>, String) {
+    let sim = play(seed, true);
+    (sim.referee.violation, sim.trace.unwrap_or_default())
+}
+
+/// The seeds that fail, in order.
+pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Vec<(u64, Violation)> {
+    let next = AtomicU64::new(seeds.start);
+    let work = || {
+        let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|seed| *seed < seeds.end);
+        own.filter_map(|seed| Some((seed, run_seed(seed)?))).collect::<Vec<_>>()
+    };
+    let mut failures: Vec<_> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("the model does not panic")).collect()
+    });
+    failures.sort_by_key(|(seed, _)| *seed);
+    failures
+}
+
+fn play(seed: u64, traced: bool) -> Sim {
+    let mut dice = Dice(Rng::with_seed(seed));
+    let mut setup = Setup { static_cpus: dice.one_in(4), ..Setup::default() };
+    setup.flavour = dice.pick([Flavour::Containerd, Flavour::Containerd, Flavour::Docker]);
+    // Short waits keep a run short, and let a call time out while its pod is still busy.
+    (setup.settings.runtime_timeout, setup.settings.longest_crash_back_off) = (seconds(5), seconds(15));
+    setup.settings.images.min_age = seconds(1);
+    if dice.one_in(12) {
+        setup.settings.sources.remove(&Source::Api);
+    }
+    let (flavour, static_cpus) = (setup.flavour, setup.static_cpus);
+    let mut sim = Sim::new(setup, dice.0.u64(..), traced);
+    sim.note(format_args!("seed {seed}: {flavour:?}, static CPUs: {static_cpus}"));
+    sim.fault_rate = dice.pick([0, 20, 60, 200]);
+    let mut workload = Workload { manifests: [dice.pod(STATIC_POD), dice.pod(STATIC_POD)], dice };
+    workload.add_pod(&mut sim);
+    for _ in 0..workload.dice.0.u32(2..10) {
+        let most = workload.dice.pick([30, 300, 300, 3000, 12_000]);
+        let pause = millis(workload.dice.0.u64(..most));
+        sim.pass(pause);
+        if workload.dice.one_in(2) { workload.use_node(&mut sim) } else { workload.make_trouble(&mut sim) }
+    }
+    sim.pass(workload.dice.time());
+    sim.finish();
+    sim
+}
+
+struct Dice(Rng);
+
+struct Workload {
+    dice: Dice,
+    /// Two versions of the static pod, so that an earlier one can come back.
+    manifests: [String; 2],
+}
+
+impl Workload {
+    fn add_pod(&mut self, sim: &mut Sim) {
+        if self.dice.one_in(3) || !sim.setup.settings.sources.contains(&Source::Api) {
+            sim.write_manifest(&self.manifests[self.dice.0.usize(..2)]);
+        } else {
+            let name = self.dice.pick(API_PODS);
+            sim.create(&self.dice.pod(name));
+        }
+    }
+
+    fn some_pod(&mut self, sim: &Sim) -> String {
+        let pods = sim.api.objects.iter().map(|object| &object.pod).chain(&sim.host.manifests);
+        self.dice.0.choice(pods.collect::<Vec<_>>()).map_or(STATIC_POD, |pod| pod.name()).to_owned()
+    }
+
+    fn use_node(&mut self, sim: &mut Sim) {
+        let name = self.some_pod(sim);
+        let pod = sim.api.named(&name).map(|object| object.pod.clone()).filter(|pod| pod.mirror_of().is_none());
+        let size = pod.as_ref().and_then(|pod| pod.container("main")?.1.resources.clone()).unwrap_or_default();
+        let resizable = size.requests.is_some_and(|it| it.contains_key(CPU)) && size.limits.is_none();
+        match self.dice.0.u8(..14) {
+            0 | 1 => sim.delete(&name),
+            2 => sim.delete_object(&name, self.dice.pick([None, Some(0), Some(0), Some(1)])),
+            3 if pod.is_some() => sim.edit(&name, self.dice.pick(["main image=other", "main image=app"])),
+            4 if pod.is_some_and(|pod| pod.container("debug").is_none()) => {
+                sim.edit(&name, self.dice.pick(["debug", "debug runs=1"]));
+            }
+            5..8 if resizable => sim.edit(&name, self.dice.pick(["main cpu=100m", "main cpu=3", "main cpu=9"])),
+            8 => sim.write_manifest(&self.manifests[self.dice.0.usize(..2)]),
+            _ => self.add_pod(sim),
+        }
+    }
+
+    fn make_trouble(&mut self, sim: &mut Sim) {
+        let (name, dice) = (self.some_pod(sim), &mut self.dice);
+        match dice.0.u8(..24) {
+            0..3 => sim.crash(dice.time()),
+            3..6 => sim.crash_at = Some(sim.steps + dice.0.u32(1..20)),
+            6 | 7 => sim.reboot(dice.time(), dice.time()),
+            8 | 9 => sim.stop_runtime(dice.time()),
+            10 | 11 => sim.stop_api(dice.time() * 2),
+            12 => sim.stop_plugin(dice.time()),
+            13 => sim.kill_sandbox(&name),
+            14 => sim.kill_process(&name),
+            15 => sim.lose_track(&name),
+            16 | 17 => sim.prune(),
+            18 => sim.step_clock(dice.pick([-86_400, -30, 30, 86_400])),
+            19 => sim.use_memory(dice.pick([3500, 4090])),
+            20 => sim.use_disk(dice.pick([7600, 9400])),
+            21 => sim.tell(keelet_core::Input::Nudge(match sim.api.named(&name) {
+                Some(object) => object.pod.uid().clone(),
+                None => return,
+            })),
+            _ if sim.shutting_down => sim.cancel_shutdown(),
+            _ => sim.shut_down(),
+        }
+    }
+}
+
+impl Dice {
+    fn one_in(&mut self, count: u32) -> bool {
+        self.0.u32(..count) == 0
+    }
+
+    fn pick<T: Copy, const N: usize>(&mut self, options: [T; N]) -> T {
+        options[self.0.usize(..N)]
+    }
+
+    fn time(&mut self) -> Duration {
+        let most = self.pick([100, 2000, 10_000]);
+        millis(self.0.u64(1..most))
+    }
+
+    /// Each of the words, with a chance of one in so many.
+    fn words(&mut self, words: &[(&str, u32)]) -> String {
+        words.iter().filter(|(_, rarity)| self.one_in(*rarity)).flat_map(|(word, _)| [" ", word]).collect()
+    }
+
+    /// Whatever it does at first, it ends up running steadily or finished.
+    fn pod(&mut self, name: &str) -> String {
+        let policy = self.pick(["Always", "OnFailure", "Never"]);
+        let mut text = format!("{name} restart={policy} grace={}", self.pick([0, 3, 8]));
+        text += &self.words(&[("volume", 2), ("hostnet", 8)]);
+        if name != STATIC_POD {
+            text += &self.words(&[("claim", 6), ("critical", 8), ("finalizer", 12), ("deadline=6", 16)]);
+        }
+        if self.one_in(4) {
+            text += &format!(" | init runs={}{}", self.pick([0, 2]), self.words(&[("crashes=1", 5), ("gpu=1", 10)]));
+        }
+        if self.one_in(6) {
+            text += &format!(" | side{}", self.habits());
+        }
+        for name in ["main", "more"].into_iter().take(self.pick([1, 1, 1, 1, 2])) {
+            let size = self.pick(["", " cpu=500m", " cpu=2500m", " cpu=1 resize=RestartContainer", " exclusive=2"]);
+            // Only a pod that may restart its containers can ask for that on a resize.
+            let size = if policy == "Never" && size.contains("resize") { " cpu=1" } else { size };
+            text += &format!(" | {name}{size}{}", self.habits());
+            text += &self.words(&[("gpu=1", 6), ("image=other", 5), ("pull=Always", 12), ("uses=600", 4)]);
+            if policy != "Always" && !self.one_in(3) {
+                let code = if policy == "Never" { self.pick([0, 0, 1]) } else { 0 };
+                text += &format!(" runs={} exit={code}", self.pick([0, 1, 6]));
+            }
+        }
+        text
+    }
+
+    fn habits(&mut self) -> String {
+        let probes = self.words(&[("readiness", 8), ("startup", 16), ("liveness", 16), ("liveness sick=1", 16)]);
+        let hooks = self.words(&[("poststart", 10), ("prestop", 8), ("hook=4", 4)]);
+        probes + &hooks + &self.words(&[("crashes=2", 8), ("lingers=2", 4), ("lingers=60", 8)])
+    }
+}

@@ -1,0 +1,333 @@
+//! The safety promises, checked as things happen.
+//!
+//! The referee knows the truth, and the core only what it was told. Where no agent could know, the exception is stated
+//! here, beside the promise, and the world is left as harsh as it is.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use keelet_core::{Milestone, NodeAction, PodAction, Work};
+use keelet_model::{
+    ContainerId, Pod, PodUid, RestartPolicy, Role, api,
+    event::{Event, Subject},
+    items,
+    node::ObjectRef,
+    observation::RunState,
+    resources::{self, CPU},
+};
+use keelet_placement::cpu_list;
+
+use crate::{
+    Fate, GPU, Sim,
+    calls::{Call, Stage},
+    millis,
+    world::{
+        api::{container_status, container_statuses, is_final},
+        runtime::Container,
+    },
+};
+
+/// A pod may make a burst of calls of one kind, and after that one in each period.
+const BURST: u32 = 100;
+const CALL_PERIOD: Duration = millis(400);
+
+/// `docs/guarantees.md` spells each of these out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Promise {
+    OneInstance,
+    RunsOnce,
+    InitFirst,
+    FinalPhaseIsFinal,
+    RestartCountsNeverFall,
+    NoNeedlessKill,
+    ReadinessIsKept,
+    AdmittedStaysAdmitted,
+    FinishedPodsHoldNothing,
+    EvictedPodsFail,
+    NothingReleasedInUse,
+    NothingGivenTwice,
+    StaticVersionsNeverOverlap,
+    ObjectOutlastsProcesses,
+    NeededImagesStay,
+    CallsAreBounded,
+    NoPanic,
+    NoSpin,
+    Converges,
+    GoesQuiet,
+    NothingIsLeft,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Violation {
+    pub promise: Promise,
+    pub how: String,
+}
+
+#[derive(Default)]
+pub(crate) struct Referee {
+    pub(crate) violation: Option<Violation>,
+    cases: BTreeMap<PodUid, Case>,
+    /// The pod that the latest event was about.
+    last_subject: Option<PodUid>,
+    /// A checkpoint could not be written, and pods were started all the same.
+    pub(crate) checkpoint_failed: bool,
+}
+
+/// What has happened to one pod.
+#[derive(Default)]
+pub(crate) struct Case {
+    /// By container name.
+    pasts: BTreeMap<String, Past>,
+    had_sandbox: bool,
+    /// The node has been given a reason to stop its containers.
+    pub(crate) may_be_stopped: bool,
+    /// It is a static pod that was ended, and may begin a new life under the same UID.
+    pub(crate) reborn: bool,
+    /// Someone else has removed records of it from the runtime.
+    pub(crate) pruned: bool,
+    /// An agent has ended before its memo of the pod was safely on disk.
+    pub(crate) memo_lost: bool,
+    memo_troubled: bool,
+    /// The node has decided to evict it, and has since signalled one of its processes.
+    evicted: bool,
+    signalled: bool,
+    /// A status write has landed after its caller gave it up, so it can have undone a newer one.
+    late_write: bool,
+    /// For each kind of call, when its allowance will be whole again.
+    allowances: BTreeMap<&'static str, Duration>,
+}
+
+#[derive(Default)]
+struct Past {
+    runs: u64,
+    succeeded: bool,
+    /// An agent has died without the API server having heard of the latest run.
+    unreported: bool,
+}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.promise, self.how)
+    }
+}
+
+impl Referee {
+    pub(crate) fn case(&mut self, uid: &PodUid) -> &mut Case {
+        self.cases.entry(uid.clone()).or_default()
+    }
+
+    pub(crate) fn runs(&self, uid: &PodUid, container: &str) -> u64 {
+        self.cases.get(uid).and_then(|case| case.pasts.get(container)).map_or(0, |past| past.runs)
+    }
+}
+
+impl Sim {
+    fn require(&mut self, holds: bool, promise: Promise, pod: &Pod, how: impl fmt::Display) {
+        if !holds {
+            self.broke(promise, format!("{}: {how}", pod.uid()));
+        }
+    }
+
+    /// A process has just started. Returns how many runs its container has had before.
+    pub(crate) fn judge_process(&mut self, id: &ContainerId) -> u64 {
+        let new = self.runtime.containers.iter().find(|each| each.run.id == *id).expect("it has just started");
+        let (pod, name, sandbox) = (new.pod.clone(), new.run.name.clone(), new.run.sandbox.clone());
+        let (uid, (role, spec)) = (pod.uid(), pod.container(&name).expect("it was made from this spec"));
+        let others = || self.runtime.processes().filter(|each| each.run.id != *id);
+        let strangers = || others().filter(|each| each.pod.uid() != uid);
+        let doubled = others().any(|each| each.pod.uid() == uid && each.run.name == name);
+        let overlaps = pod.is_static() && strangers().any(|each| each.pod.is_static() && each.pod.name() == pod.name());
+        let equipped = new.devices.len() as u64 == resources::limit(spec.resources.as_ref(), GPU).bytes();
+        let alone = !strangers().any(|each| shares_hardware(new, each));
+        let provided = (items(&spec.volume_mounts).is_empty() || self.host.mounts.contains(uid))
+            && (pod.spec().resource_claims.is_none() || self.host.claims.contains(uid));
+        let finished = self.api.get(uid).is_some_and(|object| is_final(&object.status));
+        let done = self.runtime.sandbox(&sandbox).map(|sandbox| sandbox.initialized.clone()).unwrap_or_default();
+        let mut before = pod.containers().take_while(|(_, each)| each.name != name);
+        let in_turn =
+            role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
+
+        let Case { pasts, reborn, pruned, memo_lost, late_write, .. } = self.referee.case(uid);
+        let past = pasts.entry(name.clone()).or_default();
+        // With the runtime's record pruned, the memo lost and the API server not told, nothing says that it ran.
+        let traceless = *pruned && *memo_lost && past.unreported;
+        let may_run = match (role, pod.restart_policy()) {
+            _ if *reborn || traceless => true,
+            (Role::Sidecar, _) => true,
+            (Role::Ephemeral, _) | (_, RestartPolicy::Never) => past.runs == 0,
+            // A run that was pruned before its exit was seen counts as failed.
+            (Role::App, RestartPolicy::OnFailure) => !past.succeeded || *pruned,
+            _ => true,
+        };
+        let (earlier_runs, finished) = (past.runs, finished && !*late_write);
+        *past = Past { runs: past.runs + 1, ..Past::default() };
+
+        self.note(format_args!("{id} runs, as {name} of {uid}"));
+        self.require(!doubled, Promise::OneInstance, &pod, format_args!("{name} runs twice at once"));
+        self.require(may_run, Promise::RunsOnce, &pod, format_args!("{name} runs again"));
+        self.require(in_turn, Promise::InitFirst, &pod, format_args!("{name} runs before an init container's success"));
+        self.require(!finished, Promise::FinalPhaseIsFinal, &pod, format_args!("{name} starts in a finished pod"));
+        self.require(!overlaps, Promise::StaticVersionsNeverOverlap, &pod, "it starts beside another version");
+        self.require(provided, Promise::NothingReleasedInUse, &pod, format_args!("{name} lacks a volume or claim"));
+        // The runtime cannot be asked who has which device, so only the checkpoint carries that across a restart.
+        if !(self.referee.checkpoint_failed && self.agents > 1) {
+            self.require(alone, Promise::NothingGivenTwice, &pod, format_args!("{name} has another's CPU or device"));
+            self.require(equipped, Promise::NothingGivenTwice, &pod, format_args!("{name} lacks its devices"));
+        }
+        earlier_runs
+    }
+
+    pub(crate) fn judge_exit(&mut self, id: &ContainerId, code: i32) {
+        let Some(Container { pod, run, .. }) = self.runtime.container(id) else { return };
+        let case = self.referee.case(pod.uid());
+        // A clean exit on the node's own SIGTERM is not the container's success.
+        let succeeded = code == 0 && !case.may_be_stopped && run.state == RunState::Running;
+        case.pasts.entry(run.name.clone()).or_default().succeeded = succeeded;
+    }
+
+    /// The core has asked for something.
+    pub(crate) fn judge_request(&mut self, work: &Work, name: &'static str, fate: Fate) {
+        match work {
+            Work::Node(NodeAction::SavePlacement { .. }) => self.referee.checkpoint_failed |= fate != Fate::Normal,
+            Work::Node(NodeAction::RemoveImage(id)) => {
+                let pinned = self.runtime.images.get(id).is_some_and(|image| image.pinned);
+                if pinned || self.runtime.processes().any(|each| each.run.image_ref == *id) {
+                    self.broke(Promise::NeededImagesStay, format!("image {id} is pinned or in use"));
+                }
+            }
+            Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
+            Work::Pod(pod, action) => {
+                let case = self.referee.case(pod.uid());
+                case.memo_troubled |= matches!(action, PodAction::Remember(_)) && fate != Fate::Normal;
+                // A hook that fails costs its container.
+                case.may_be_stopped |= matches!(action, PodAction::Hook { .. }) && fate != Fate::Normal;
+                let whole_at = case.allowances.entry(name).or_default();
+                *whole_at = self.now.max(*whole_at) + CALL_PERIOD;
+                let bounded = *whole_at <= self.now + CALL_PERIOD * BURST;
+                self.require(bounded, Promise::CallsAreBounded, pod, format_args!("{name} is called without end"));
+            }
+        }
+    }
+
+    /// What the core asked for is about to take effect.
+    pub(crate) fn judge_effect(&mut self, pod: &Pod, action: &PodAction, call: &Call) {
+        let runs = self.runtime.processes_of(pod.uid()).next().is_some();
+        match action {
+            PodAction::RunSandbox { .. } if call.stage != Stage::Sent => {
+                self.referee.case(pod.uid()).had_sandbox |= call.awaited;
+            }
+            PodAction::StopContainer { id, .. } | PodAction::RemoveContainer(id) => {
+                self.judge_kill(pod, |each| each.run.id == *id);
+            }
+            PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
+                self.judge_kill(pod, |each| each.run.sandbox == *id);
+            }
+            PodAction::TearDownVolumes
+            | PodAction::UnprepareClaims
+            | PodAction::RemoveCgroup
+            | PodAction::RemoveFiles => {
+                self.require(!runs, Promise::NothingReleasedInUse, pod, format_args!("{action:?} under a process"));
+            }
+            PodAction::WriteStatus { object, new, .. } => {
+                self.referee.case(pod.uid()).late_write |= !call.awaited;
+                self.judge_status(pod, object, new);
+            }
+            PodAction::DeleteObject(object) if runs => {
+                let Some(object) = self.api.get(&object.uid) else { return };
+                let is_wanted = self.host.manifests.iter().any(|each| each.uid() == pod.uid());
+                // A mirror may be replaced if a user has deleted it, or it tells of an earlier life.
+                let is_stale = object.pod.meta().deletion_timestamp.is_some() || is_final(&object.status);
+                let replaced = pod.is_static() && (is_stale || (is_wanted && self.referee.case(pod.uid()).reborn));
+                self.require(replaced, Promise::ObjectOutlastsProcesses, pod, "its object is deleted while it runs");
+            }
+            _ => {}
+        }
+    }
+
+    fn judge_kill(&mut self, pod: &Pod, hits: impl Fn(&Container) -> bool) {
+        let role = |each: &Container| each.pod.container(&each.run.name).map(|(role, _)| role);
+        let works = |each: &&Container| matches!(role(each), Some(Role::App | Role::Init));
+        let processes = || self.runtime.processes_of(pod.uid());
+        let Some(victim) = processes().find(|each| hits(each)) else { return };
+        // Sidecars and ephemeral containers end with the work of a pod that can finish.
+        let is_idle = pod.restart_policy() != RestartPolicy::Always && !processes().any(|each| works(&each));
+        let (name, case) = (victim.run.name.clone(), self.referee.case(pod.uid()));
+        case.may_be_stopped |= victim.sick || is_idle;
+        case.signalled |= case.evicted;
+        let excused = case.may_be_stopped;
+        self.require(excused, Promise::NoNeedlessKill, pod, format_args!("{name} is stopped for no reason"));
+    }
+
+    fn judge_status(&mut self, pod: &Pod, object: &ObjectRef, new: &api::PodStatus) {
+        let Some(old) = self.api.get(&object.uid).map(|object| &object.status) else { return };
+        let case = self.referee.case(pod.uid());
+        // A static pod's runs are not recalled from its mirror, which anyone can delete.
+        let forgotten = pod.is_static() && (case.reborn || (case.pruned && case.memo_lost));
+        let pairs = || container_statuses(old).filter_map(|old| Some((old, container_status(new, &old.name)?)));
+        let runs_on = |status: &api::ContainerStatus| {
+            let id = status.container_id.as_deref().and_then(|id| id.strip_prefix("sim://"));
+            self.runtime.processes_of(pod.uid()).any(|each| Some(each.run.id.as_str()) == id && !each.sick)
+        };
+        let fell = pairs().any(|(old, new)| new.restart_count < old.restart_count) && !forgotten;
+        let unready = pairs().any(|(old, new)| old.ready && !new.ready && runs_on(old)) && !case.may_be_stopped;
+        let changed = is_final(old) && old.phase != new.phase && !forgotten;
+        let early = is_final(new) && self.runtime.processes_of(pod.uid()).next().is_some() && !case.reborn;
+        let succeeded = case.evicted && new.phase.as_deref() == Some("Succeeded");
+        if !case.late_write {
+            self.require(!fell, Promise::RestartCountsNeverFall, pod, "a restart count falls");
+            self.require(!unready, Promise::ReadinessIsKept, pod, "a healthy container is no longer ready");
+            self.require(!changed, Promise::FinalPhaseIsFinal, pod, format_args!("it turns {:?}", new.phase));
+            self.require(!early, Promise::FinalPhaseIsFinal, pod, "it has a final phase and a process");
+            self.require(!succeeded, Promise::EvictedPodsFail, pod, "it was evicted and has succeeded");
+        }
+    }
+
+    pub(crate) fn judge_event(&mut self, event: &Event) {
+        let Subject::Pod { uid, .. } = &event.subject else { return };
+        self.referee.last_subject = Some(uid.clone());
+        self.referee.case(uid).may_be_stopped |= event.reason == "DeadlineExceeded";
+    }
+
+    /// Each of these follows the event that names its pod.
+    pub(crate) fn judge_milestone(&mut self, milestone: &Milestone) {
+        if !matches!(milestone, Milestone::Evicted { .. } | Milestone::Preempted { .. } | Milestone::Rejected { .. }) {
+            return;
+        }
+        let (Some(uid), Some(agent)) = (self.referee.last_subject.clone(), &self.agent) else { return };
+        let Some(pod) = agent.core.view(&uid).map(|view| view.pod) else { return };
+        let case = self.referee.case(&uid);
+        let Milestone::Rejected { reason } = milestone else {
+            (case.may_be_stopped, case.evicted) = (true, !pod.is_static());
+            case.reborn |= pod.is_static();
+            return;
+        };
+        // A pod that has lost its every record in the runtime may have left no trace of its admission.
+        let admitted = case.had_sandbox && !case.reborn && !case.pruned;
+        case.reborn |= pod.is_static();
+        let unfinished = |pod: &Pod| self.api.get(pod.uid()).is_none_or(|object| !is_final(&object.status));
+        let pods = agent.core.views().map(|view| view.pod).filter(unfinished);
+        let asked: i64 = pods.filter_map(|pod| Some(resources::pod_requests(&pod).get(CPU)?.millis())).sum();
+        let is_short = self.setup.settings.allocatable.get(CPU).is_none_or(|cpu| asked > cpu.millis());
+        self.require(!admitted, Promise::AdmittedStaysAdmitted, &pod, format_args!("it is rejected: {reason}"));
+        self.require(is_short || reason != "OutOfcpu", Promise::FinishedPodsHoldNothing, &pod, "it would have fitted");
+    }
+
+    /// Notes what dies with the agent.
+    pub(crate) fn judge_crash(&mut self) {
+        for (uid, case) in &mut self.referee.cases {
+            let status = self.api.get(uid).map(|object| &*object.status);
+            let memo = self.host.memos.get(uid);
+            // A verdict that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
+            case.evicted &= memo.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
+            for (name, past) in &mut case.pasts {
+                let reported = status.and_then(|status| container_status(status, name));
+                past.unreported |= reported.is_none_or(|reported| reported.container_id.is_none());
+            }
+        }
+    }
+}
+
+fn shares_hardware(one: &Container, other: &Container) -> bool {
+    let cpus = |each: &Container| cpu_list::parse(&each.placement.cpus).unwrap_or_default();
+    one.devices.iter().any(|device| other.devices.contains(device))
+        || (one.placement.exclusive && other.placement.exclusive && !cpus(one).is_disjoint(&cpus(other)))
+}

@@ -1,0 +1,149 @@
+//! Pods from one line of text, such as `job restart=Never | init runs=1 | main cpu=500m runs=2 exit=1`.
+//!
+//! The first part is the pod, and each other part a container. A container whose name begins with `init`, `side` or
+//! `debug` is an init container, a sidecar or an ephemeral one. Words that are not about the spec become its `args`,
+//! which the model runtime reads as a [`Program`].
+
+use std::time::Duration;
+
+use keelet_model::{ApiQuantity, Source, annotation, api, items, meta::ObjectMeta};
+
+use crate::{GPU, MIB, seconds};
+
+/// What a container's process does.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Program {
+    /// `runs=`: it ends by itself after so many seconds, with the code `exit=`.
+    pub(crate) runs: Option<Duration>,
+    pub(crate) exit: i32,
+    /// `crashes=`: so many of its first runs fail after a second.
+    pub(crate) crashes: u64,
+    /// `sick=`: so many of its first runs fail their probes and hooks.
+    pub(crate) sick: u64,
+    /// `lingers=`: it exits cleanly so many seconds after SIGTERM.
+    pub(crate) lingers: Duration,
+    /// `hook=`: the seconds that its hooks take.
+    pub(crate) hook: Duration,
+    /// `uses=` and `writes=`, in MiB.
+    pub(crate) memory: u64,
+    pub(crate) disk: u64,
+}
+
+impl Program {
+    pub(crate) fn of(container: &api::Container) -> Self {
+        let mut program = Self::default();
+        for (key, value) in items(&container.args).iter().map(|word| pair(word)) {
+            match key {
+                "runs" => program.runs = Some(seconds(number(value))),
+                "exit" => program.exit = number(value),
+                "crashes" => program.crashes = number(value),
+                "sick" => program.sick = number(value),
+                "lingers" => program.lingers = seconds(number(value)),
+                "hook" => program.hook = seconds(number(value)),
+                "uses" => program.memory = number::<u64>(value) * MIB,
+                "writes" => program.disk = number::<u64>(value) * MIB,
+                _ => panic!("a container cannot have {key:?}"),
+            }
+        }
+        program
+    }
+}
+
+fn pair(word: &str) -> (&str, &str) {
+    word.split_once('=').unwrap_or((word, ""))
+}
+
+fn number<T: std::str::FromStr>(text: &str) -> T {
+    text.parse().unwrap_or_else(|_| panic!("{text:?} is not a number"))
+}
+
+/// It has no UID yet.
+pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
+    let mut parts = text.split('|');
+    let mut words = parts.next().unwrap_or_default().split_whitespace();
+    let mut metadata = ObjectMeta {
+        name: words.next().map(Into::into),
+        namespace: Some("default".into()),
+        annotations: Some([(annotation::SOURCE.into(), source.as_str().into())].into()),
+        ..Default::default()
+    };
+    let mut spec = api::PodSpec::default();
+    for (key, value) in words.map(pair) {
+        match key {
+            "restart" => spec.restart_policy = Some(value.into()),
+            "grace" => spec.termination_grace_period_seconds = Some(number(value)),
+            "priority" => spec.priority = Some(number(value)),
+            "critical" => spec.priority = Some(2_000_000_000),
+            "deadline" => spec.active_deadline_seconds = Some(number(value)),
+            "hostnet" => spec.host_network = Some(true),
+            "finalizer" => metadata.finalizers = Some(vec!["example.com/keep".into()]),
+            "version" => metadata.labels = Some([(key.into(), value.into())].into()),
+            "claim" => {
+                spec.resource_claims = Some(vec![api::PodResourceClaim { name: key.into(), ..Default::default() }])
+            }
+            "volume" => {
+                let config_map = Some(Default::default());
+                spec.volumes = Some(vec![api::Volume { name: "data".into(), config_map, ..Default::default() }]);
+            }
+            _ => panic!("a pod cannot have {key:?}"),
+        }
+    }
+    parts.for_each(|part| amend(&mut spec, part));
+    api::Pod { metadata, spec: Some(spec), status: None }
+}
+
+/// Changes the container that the text names, or adds it.
+pub(crate) fn amend(spec: &mut api::PodSpec, text: &str) {
+    let mut words = text.split_whitespace();
+    let name = words.next().expect("a container has a name");
+    let image = Some("app".to_owned());
+    if name.starts_with("debug") {
+        let args = Some(words.map(Into::into).collect());
+        let container = api::EphemeralContainer { name: name.into(), image, args, ..Default::default() };
+        return spec.ephemeral_containers.get_or_insert_default().push(container);
+    }
+    let restart_policy = name.starts_with("side").then(|| "Always".to_owned());
+    let is_init = name.starts_with("init") || restart_policy.is_some();
+    let mount = || vec![api::VolumeMount { name: "data".into(), mount_path: "/data".into(), ..Default::default() }];
+    let volume_mounts = spec.volumes.is_some().then(mount);
+    let list = if is_init { spec.init_containers.get_or_insert_default() } else { &mut spec.containers };
+    if list.iter().all(|each| each.name != name) {
+        list.reserve_exact(1);
+        list.push(api::Container { name: name.into(), image, restart_policy, volume_mounts, ..Default::default() });
+    }
+    let container = list.iter_mut().find(|each| each.name == name).expect("it was just added");
+    words.for_each(|word| set(container, word));
+}
+
+fn set(container: &mut api::Container, word: &str) {
+    let exec = || Some(api::ExecAction::default());
+    let probe = || Some(api::Probe { exec: exec(), period_seconds: Some(3), ..Default::default() });
+    let hook = || Some(api::LifecycleHandler { exec: exec(), ..Default::default() });
+    let mut size = |resource: &str, amount: &str, limited: bool| {
+        let api::ResourceRequirements { requests, limits, .. } = container.resources.get_or_insert_default();
+        for list in [Some(requests), limited.then_some(limits)].into_iter().flatten() {
+            list.get_or_insert_default().insert(resource.into(), ApiQuantity(amount.into()));
+        }
+    };
+    match pair(word) {
+        (resource @ ("cpu" | "memory"), amount) => size(resource, amount, false),
+        ("gpu", count) => size(GPU, count, true),
+        ("storage", amount) => size("ephemeral-storage", amount, true),
+        ("exclusive", cpus) => {
+            size("cpu", cpus, true);
+            size("memory", "64Mi", true);
+        }
+        ("image", image) => container.image = Some(image.into()),
+        ("pull", policy) => container.image_pull_policy = Some(policy.into()),
+        ("startup", _) => container.startup_probe = probe(),
+        ("liveness", _) => container.liveness_probe = probe(),
+        ("readiness", _) => container.readiness_probe = probe(),
+        ("poststart", _) => container.lifecycle.get_or_insert_default().post_start = hook(),
+        ("prestop", _) => container.lifecycle.get_or_insert_default().pre_stop = hook(),
+        ("resize", policy) => {
+            let policy = api::ContainerResizePolicy { resource_name: "cpu".into(), restart_policy: policy.into() };
+            container.resize_policy = Some(vec![policy]);
+        }
+        _ => container.args.get_or_insert_default().push(word.into()),
+    }
+}

@@ -1,0 +1,94 @@
+//! The machine: its disk, mounts, cgroups and claims, and the device plugin.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelet_core::{Memo, Recovery, Sizes};
+use keelet_model::{
+    Pod, PodUid,
+    device::DeviceLedger,
+    usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodUsage, Supply},
+};
+use keelet_placement::Placer;
+
+use super::runtime::Runtime;
+use crate::MIB;
+
+const MEMORY: u64 = 4096 * MIB;
+const DISK: u64 = 10_000 * MIB;
+
+#[derive(Default)]
+pub(crate) struct Host {
+    pub(crate) manifests: Vec<Pod>,
+    /// The pods that have a folder or logs.
+    pub(crate) folders: BTreeSet<PodUid>,
+    pub(crate) memos: BTreeMap<PodUid, Memo>,
+    /// What is sure to be on the disk after a power cut.
+    synced_memos: BTreeMap<PodUid, Memo>,
+    pub(crate) sizes: (Sizes, Sizes),
+    pub(crate) cpu_checkpoint: Option<String>,
+    pub(crate) device_ledger: DeviceLedger,
+    pub(crate) mounts: BTreeSet<PodUid>,
+    pub(crate) cgroups: BTreeSet<PodUid>,
+    pub(crate) claims: BTreeSet<PodUid>,
+    pub(crate) plugin_down: bool,
+    /// What is used by others than pods and images, in bytes.
+    pub(crate) other_memory: u64,
+    pub(crate) other_disk: u64,
+}
+
+impl Host {
+    pub(crate) fn remember(&mut self, uid: &PodUid, memo: &Memo) {
+        self.folders.insert(uid.clone());
+        self.memos.insert(uid.clone(), memo.clone());
+        if memo.must_outlast_reboot() {
+            self.synced_memos.insert(uid.clone(), memo.clone());
+        }
+    }
+
+    pub(crate) fn remove_files(&mut self, uid: &PodUid) {
+        self.folders.remove(uid);
+        self.memos.remove(uid);
+        self.synced_memos.remove(uid);
+    }
+
+    /// The kernel may have written an unsynced memo out by itself: `flushed` says for each. Returns those that are lost.
+    pub(crate) fn lose_power(&mut self, mut flushed: impl FnMut() -> bool) -> Vec<PodUid> {
+        self.mounts.clear();
+        self.cgroups.clear();
+        let lost = self.memos.extract_if(.., |uid, memo| self.synced_memos.get(uid) != Some(memo) && !flushed());
+        let lost: Vec<_> = lost.map(|(uid, _)| uid).collect();
+        self.memos.extend(lost.iter().filter_map(|uid| Some((uid.clone(), self.synced_memos.get(uid)?.clone()))));
+        lost
+    }
+
+    pub(crate) fn recover(&self, mut placer: Placer) -> Recovery {
+        let warnings = placer.restore(self.cpu_checkpoint.as_deref(), None, self.device_ledger.clone());
+        assert!(warnings.is_empty(), "the placer cannot read its own checkpoint");
+        let (allocated, actuated) = self.sizes.clone();
+        Recovery { memos: self.memos.clone(), allocated, actuated, placer }
+    }
+
+    pub(crate) fn leftovers(&self) -> BTreeSet<PodUid> {
+        [&self.folders, &self.cgroups, &self.claims].into_iter().flatten().cloned().collect()
+    }
+
+    pub(crate) fn node_usage(&self, runtime: &Runtime) -> NodeUsage {
+        let supply = |capacity: u64, used| Supply { available: capacity.saturating_sub(used), capacity };
+        let memory = self.other_memory + runtime.processes().map(|each| each.program.memory).sum::<u64>();
+        let layers = runtime.containers.iter().map(|each| each.program.disk);
+        let used_bytes = self.other_disk + layers.chain(runtime.images.values().map(|it| it.size_bytes)).sum::<u64>();
+        let disk = Some(Filesystem { device: 1, bytes: supply(DISK, used_bytes), used_bytes, inodes: None });
+        let memory = Some(supply(MEMORY, memory));
+        NodeUsage { memory, node_fs: disk, image_fs: disk, container_fs: disk, ..Default::default() }
+    }
+}
+
+pub(crate) fn pod_usage(runtime: &Runtime, uid: &PodUid) -> PodUsage {
+    let processes = || runtime.processes_of(uid);
+    let layer = |bytes| ContainerUsage { writable_layer: Some(DiskUsage { bytes, inodes: 1 }), logs: None };
+    PodUsage {
+        working_set_bytes: Some(processes().map(|each| each.program.memory).sum()),
+        containers: processes().map(|each| (each.run.name.clone(), layer(each.program.disk))).collect(),
+        ..Default::default()
+    }
+}
