@@ -81,7 +81,9 @@ impl Core {
             departed: VecDeque::new(),
         };
         core.agenda.now = now;
-        let traces: Vec<PodUid> = core.recovery.memos.keys().cloned().chain(core.placer.pods()).collect();
+        let Recovery { memos, allocated, actuated, .. } = &core.recovery;
+        let on_disk = memos.keys().chain(allocated.keys()).chain(actuated.keys());
+        let traces: Vec<PodUid> = on_disk.cloned().chain(core.placer.pods()).collect();
         traces.iter().for_each(|uid| core.found(uid));
         core.node.touch();
         core.settle();

@@ -139,13 +139,14 @@ impl Sim {
         let is_deferred = items(&status.conditions).iter().any(|each| each.type_ == "PodResizePending");
         let cpu = |size: &Option<api::ResourceRequirements>| resources::request(size.as_ref(), CPU);
         let due_cpus = self.core().placer().placement(pod.uid(), &spec.name).cpus;
+        let in_order = !self.referee.had_late_update(pod.uid());
         let flaws = [
             (process.program.runs.is_some() || process.sick, "has not ended yet"),
             (reported.container_id != Some(format!("sim://{}", process.run.id)), "runs unreported"),
             (role != Role::Ephemeral && !reported.ready, "is not ready"),
             (spec.image.as_ref() != Some(&process.run.image), "has an old image"),
-            (cpu(&process.size) != cpu(&spec.resources) && !is_deferred, "has an old size"),
-            (process.placement.cpus != due_cpus, "is on the wrong CPUs"),
+            (cpu(&process.size) != cpu(&spec.resources) && !is_deferred && in_order, "has an old size"),
+            (process.placement.cpus != due_cpus && in_order, "is on the wrong CPUs"),
         ];
         flaws.into_iter().find(|(flawed, _)| *flawed).map_or(Ok(()), |(_, how)| Err(how))
     }

@@ -92,6 +92,8 @@ pub(crate) struct Case {
     signalled: bool,
     /// A status write has landed after its caller gave it up, so it can have undone a newer one.
     late_write: bool,
+    /// The same for a change to a container's size or CPUs.
+    late_update: bool,
     /// For each kind of call, when its allowance will be whole again.
     allowances: BTreeMap<&'static str, Duration>,
 }
@@ -111,12 +113,13 @@ impl fmt::Display for Violation {
 }
 
 impl Referee {
-    pub(crate) fn case(&mut self, uid: &PodUid) -> &mut Case {
-        self.cases.entry(uid.clone()).or_default()
+    /// The runtime sends no word of a change of resources, so one that lands late goes unseen.
+    pub(crate) fn had_late_update(&self, uid: &PodUid) -> bool {
+        self.cases.get(uid).is_some_and(|case| case.late_update)
     }
 
-    pub(crate) fn runs(&self, uid: &PodUid, container: &str) -> u64 {
-        self.cases.get(uid).and_then(|case| case.pasts.get(container)).map_or(0, |past| past.runs)
+    pub(crate) fn case(&mut self, uid: &PodUid) -> &mut Case {
+        self.cases.entry(uid.clone()).or_default()
     }
 }
 
@@ -230,6 +233,9 @@ impl Sim {
             PodAction::WriteStatus { object, new, .. } => {
                 self.referee.case(pod.uid()).late_write |= !call.awaited;
                 self.judge_status(pod, object, new);
+            }
+            PodAction::ResizeContainer { .. } | PodAction::MoveContainer { .. } => {
+                self.referee.case(pod.uid()).late_update |= !call.awaited;
             }
             PodAction::DeleteObject(object) if runs => {
                 let Some(object) = self.api.get(&object.uid) else { return };

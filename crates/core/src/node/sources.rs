@@ -221,7 +221,8 @@ impl Core {
         let remembered = record.memo.as_ref().and_then(|memo| memo.verdict.clone());
         let is_open = status.is_some_and(|status| Phase::final_of(status).is_none());
         if let Some(verdict) = remembered.or_else(|| Verdict::reported_in(status?)).filter(|_| is_open) {
-            record.end(Cause::Condemned(verdict), record.pod.termination_grace(), now.moment);
+            let grace = record.pod.termination_grace().min(self.settings.eviction.most_grace(&verdict));
+            record.end(Cause::Condemned(verdict), grace, now.moment);
         }
     }
 

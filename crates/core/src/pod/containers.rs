@@ -188,7 +188,9 @@ impl Pass<'_> {
             let holdings =
                 self.placer.holdings(self.record.uid()).into_iter().filter(|holder| holder.container == *name);
             let devices = holdings.map(|holder| (holder.resource.clone(), self.placer.devices(&holder))).collect();
-            self.want(step, || PodAction::CreateContainer { launch, devices });
+            if self.want(step, || PodAction::CreateContainer { launch, devices }) {
+                self.record.actuating(name);
+            }
         }
         let troubled = troubled || self.record.slot(name).is_some_and(|slot| slot.waiting.is_some());
         if troubled { Progress::AtRest } else { Progress::Starting }
@@ -249,8 +251,7 @@ impl Pass<'_> {
         self.container_event(name, Severity::Warning, "Failed", message);
         self.record.slot_mut(name).into_iter().for_each(|slot| slot.write_off_created());
         self.record.status_is_stale = true;
-        // The next pass draws the consequences.
-        self.agenda.reached(self.agenda.moment() + Duration::from_millis(1));
+        self.decide_again();
         Progress::AtRest
     }
 }

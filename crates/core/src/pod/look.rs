@@ -111,6 +111,10 @@ impl Record {
             let before = slot.latest.as_ref().map(|run| (run.id.clone(), run.state.stage()));
             self.fill_started(slot, inherited);
             self.fill_created(slot, inherited);
+            let is_new = slot.latest.as_ref().map(|run| &run.id) != before.as_ref().map(|(id, _)| id);
+            if inherited || (is_new && !slot.size_is_sure) {
+                self.confirm_size(slot);
+            }
             if let Some(run) = &slot.latest
                 && let Some(exit) = exit_of(run)
                 && before != Some((run.id.clone(), Stage::Exited))

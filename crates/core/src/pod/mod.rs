@@ -104,9 +104,13 @@ impl<'a> Pass<'a> {
         self.record.status_is_stale |= self.waits != self.record.waits;
         self.publish();
         self.record.waits = std::mem::take(&mut self.waits);
-        if self.record.tasks.sweep(self.agenda).iter().any(Step::changes_runtime) {
+        let cancelled = self.record.tasks.sweep(self.agenda);
+        if cancelled.iter().any(Step::changes_runtime) {
             self.record.sight.void();
             self.look();
+        } else if !cancelled.is_empty() {
+            // No answer will come to prompt whatever was waiting for it to end.
+            self.decide_again();
         }
         self.warn_if_blocked();
     }
@@ -164,6 +168,11 @@ impl<'a> Pass<'a> {
         });
         *status_is_stale |= started && !routine;
         started
+    }
+
+    /// Has the next pass draw the consequences of this one.
+    fn decide_again(&mut self) {
+        self.agenda.reached(self.agenda.moment() + Duration::from_millis(1));
     }
 
     /// Names a wait, and returns the moment at which it began.

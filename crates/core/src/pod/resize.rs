@@ -7,11 +7,11 @@ use keelet_model::{
     event::Severity,
     items,
     launch::Placement,
-    observation::Run,
+    observation::{AppliedResources, Run},
     resources::{self, CPU, MEMORY},
 };
 
-use super::{Pass, Record, Wait, step::Step};
+use super::{Pass, Record, Wait, slot::Slot, step::Step};
 use crate::PodAction;
 
 /// Resources by container name.
@@ -42,6 +42,17 @@ pub(crate) fn differences(
 ) -> Vec<&'static str> {
     let amounts = |of, name| (resources::request(of, name), resources::limit(of, name));
     [CPU, MEMORY].into_iter().filter(|name| amounts(one, name) != amounts(other, name)).collect()
+}
+
+/// Only what the container itself asks for is compared: the rest can come from its pod, or be turned off.
+fn is_applied(applied: &AppliedResources, size: Option<&api::ResourceRequirements>) -> bool {
+    let (cpu, most_cpu, most_memory) =
+        (resources::request(size, CPU), resources::limit(size, CPU), resources::limit(size, MEMORY));
+    // The kernel's least quota is 10 millicores.
+    let same_quota = applied.cpu_limit_millis.abs_diff(most_cpu.millis().unsigned_abs()) < 10;
+    (cpu.is_zero() || applied.cpu_shares == resources::cpu_shares(cpu))
+        && (most_cpu.is_zero() || applied.cpu_limit_millis == 0 || same_quota)
+        && (most_memory.is_zero() || applied.memory_limit_bytes == most_memory.bytes())
 }
 
 /// The containers that have any resources.
@@ -103,8 +114,29 @@ impl Record {
         let size = pod.container(name).and_then(|(_, container)| container.resources.clone()).unwrap_or_default();
         let Some(slot) = self.slot_mut(name) else { return };
         let changed = !differences(slot.actuated.as_ref(), Some(&size)).is_empty();
-        (slot.actuated, slot.placement) = (Some(size), Some(placement));
+        (slot.actuated, slot.placement, slot.size_is_sure) = (Some(size), Some(placement), true);
         self.resizing.revision += u32::from(changed);
+    }
+
+    /// A call has begun that sets the container's resources, and may do so without its answer ever coming.
+    pub(super) fn actuating(&mut self, name: &str) {
+        self.slot_mut(name).into_iter().for_each(|slot| (slot.placement, slot.size_is_sure) = (None, false));
+    }
+
+    /// For a run that has just been read afresh. A checkpoint can be a little old, so the runtime has the last word.
+    pub(super) fn confirm_size(&mut self, slot: &mut Slot) {
+        let (Some(run), Some((_, container))) = (slot.live(), self.pod.container(&slot.name)) else { return };
+        let due = container.resources.as_ref();
+        let applied = run.resources.as_ref().filter(|applied| applied.cpu_shares > 0);
+        let fits = |size| applied.is_none_or(|applied| is_applied(applied, size));
+        if fits(slot.actuated.as_ref().or(due)) {
+            slot.size_is_sure = true;
+        } else if fits(due) {
+            (slot.actuated, slot.size_is_sure) = (Some(due.cloned().unwrap_or_default()), true);
+            self.resizing.revision += 1;
+        } else {
+            slot.size_is_sure = false;
+        }
     }
 
     pub(crate) fn actuated_size(&self) -> Size {
@@ -141,12 +173,15 @@ impl Pass<'_> {
         if items(&container.resize_policy).iter().any(needs_restart) {
             let message = format!("Container {name} resize requires restart");
             self.kill(run, self.record.pod.termination_grace(), true, message);
-        } else if !changed.is_empty() {
+        } else if !changed.is_empty() || !slot.size_is_sure {
             // The pod's cgroup grows before its containers do, and shrinks after them.
-            if self.record.provisions.cgroup == Some(self.due_cgroup()) {
-                self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement });
+            if self.record.provisions.cgroup == Some(self.due_cgroup())
+                && self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement })
+            {
+                self.record.actuating(&container.name);
             }
         } else if !placement.cpus.is_empty() && slot.placement.as_ref().is_none_or(|now| now.cpus != placement.cpus) {
+            self.record.slot_mut(&name).into_iter().for_each(|slot| slot.placement = None);
             self.want(Step::Move(name), || PodAction::MoveContainer { id, placement });
         }
     }

@@ -41,6 +41,8 @@ pub(crate) struct Slot {
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,
     pub(crate) placement: Option<Placement>,
+    /// `actuated` is not just the last that was heard: no call since can have changed it.
+    pub(crate) size_is_sure: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -10,6 +10,7 @@ use keelet_model::{
     hash::container_hash,
     launch::{ContainerLaunch, Placement},
     observation::{AppliedResources, Exit, Image, Observation, Outline, Run, RunState, Sandbox, StopRecipe},
+    resources::{self, CPU, MEMORY},
 };
 
 use crate::{MIB, spec::Program};
@@ -71,7 +72,12 @@ impl PodSandbox {
 
 impl Container {
     pub(crate) fn place(&mut self, placement: &Placement) {
-        self.run.resources = Some(AppliedResources { cpus: placement.cpus.clone(), ..Default::default() });
+        self.run.resources = Some(AppliedResources {
+            cpu_shares: resources::cpu_shares(resources::request(self.size.as_ref(), CPU)),
+            memory_limit_bytes: resources::limit(self.size.as_ref(), MEMORY).bytes(),
+            cpus: placement.cpus.clone(),
+            ..Default::default()
+        });
         self.placement = placement.clone();
     }
 }

@@ -17,7 +17,7 @@ use keelet_model::{
 
 use super::Chore;
 use crate::{
-    Core, Effect, Milestone, Moment, NodeAction,
+    Core, Effect, EvictionSettings, Milestone, Moment, NodeAction,
     pod::{
         Record,
         life::{Cause, Life, Verdict},
@@ -59,6 +59,18 @@ enum Relief {
         victim: PodUid,
         until: Moment,
     },
+}
+
+impl EvictionSettings {
+    /// The most grace that a pod can have been given with this verdict, for an agent that finds it already passed.
+    pub(crate) fn most_grace(&self, verdict: &Verdict) -> Duration {
+        let has_soft = self.thresholds.iter().any(|threshold| threshold.grace.is_some());
+        match verdict.reason.as_str() {
+            REASON if has_soft => self.max_pod_grace.unwrap_or(Duration::MAX),
+            REASON => Duration::ZERO,
+            _ => Duration::MAX,
+        }
+    }
 }
 
 impl Eviction {
@@ -145,7 +157,20 @@ impl Core {
         }
     }
 
+    /// One that an earlier agent began may be all that it takes.
+    fn eviction_under_way(&self) -> Option<Relief> {
+        self.records.iter().filter(|record| record.life.is_under_way()).find_map(|record| {
+            record.life.verdict().filter(|verdict| verdict.reason == REASON)?;
+            let until = record.life.ending()?.deadline + CLEAN_UP;
+            (self.agenda.moment() < until).then(|| Relief::Evicting { victim: record.uid().clone(), until })
+        })
+    }
+
     pub(super) fn evict_one(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
+        if let Some(relief) = self.eviction_under_way() {
+            self.node.eviction.relief = relief;
+            return;
+        }
         self.node.eviction.relief = Relief::None;
         let (Some(threshold), Some(node)) = (self.most_urgent(), &self.node.eviction.usage) else { return };
         let candidates = self.records.iter().filter(|record| is_evictable(record));

@@ -70,6 +70,8 @@ fn states<'a>(record: &Record, role: Role, slot: &'a Slot, runtime: &str) -> (ap
     let restarts = record.life == Life::Active && !slot.is_done(role, record.pod.restart_policy());
     match (&run.state, &slot.waiting) {
         (RunState::Exited(_), Some(reason)) if restarts => (waiting(reason.clone()), Some(run)),
+        // Once the API server has seen a clean exit under `OnFailure`, it refuses every status with another run.
+        (RunState::Exited(exit), None) if restarts && slot.replacing && exit.code == 0 => (creating(), Some(run)),
         (RunState::Exited(exit), _) => (terminated(runtime, Some(run), exit), previous),
         (RunState::Unknown, _) => (because("ContainerStatusUnknown"), previous),
         _ if slot.awaits_post_start() => (creating(), previous),

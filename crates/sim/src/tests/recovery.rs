@@ -1,0 +1,101 @@
+use super::*;
+
+#[test]
+fn a_restart_alone_changes_nothing() {
+    undisturbed(|sim| {
+        sim.run("web volume claim | init runs=0 | side startup | main readiness liveness gpu=1");
+        sim.write_manifest("etcd | main readiness");
+        sim.settle();
+        let before = (sim.api.objects.clone(), sim.runtime.list());
+        sim.crash(seconds(1));
+        sim.pass(seconds(30));
+        assert_eq!((sim.api.objects.clone(), sim.runtime.list()), before);
+    });
+}
+
+#[test]
+fn a_create_that_lands_after_its_timeout_is_adopted() {
+    crashing_everywhere(|sim| {
+        sim.decree("CreateContainer", "web", Fate::Slow(seconds(130)));
+        sim.create("web | main");
+        sim.pass(seconds(1));
+        sim.heal();
+        sim.until(seconds(170), |sim| sim.status("web") == "Running, main/0 running ready");
+        assert_eq!(sim.runtime.containers.len(), 1);
+    });
+}
+
+#[test]
+fn a_pruned_container_has_still_run() {
+    crashing_everywhere(|sim| {
+        sim.create("job restart=OnFailure | init runs=0 | main runs=1 | more crashes=2");
+        sim.shows("job", "Running, init/0 exit 0 ready, main/0 exit 0, more/1 CrashLoopBackOff");
+        sim.prune();
+        sim.shows("job", "Running, init/0 exit 0 ready, main/0 exit 0, more/2 running ready");
+    });
+}
+
+#[test]
+fn a_reboot_restarts_what_may_restart_and_fails_the_rest() {
+    crashing_everywhere(|sim| {
+        sim.run("web volume | main");
+        sim.create("job restart=Never | main");
+        sim.pass(seconds(1));
+        sim.reboot(seconds(1), seconds(0));
+        sim.shows("web", "Running, main/1 running ready");
+        sim.shows("job", "Failed");
+    });
+}
+
+#[test]
+fn pods_are_left_alone_while_the_api_server_is_away() {
+    crashing_everywhere(|sim| {
+        sim.run("web volume | main");
+        sim.stop_api(seconds(60));
+        sim.crash(seconds(1));
+        sim.pass(seconds(50));
+        assert_eq!(sim.running("web"), ["main"]);
+    });
+}
+
+#[test]
+fn a_hung_call_holds_up_only_its_own_pod() {
+    crashing_everywhere(|sim| {
+        sim.decree("RunSandbox", "stuck", Fate::Hangs(FOR_EVER));
+        sim.create("stuck | main");
+        sim.run("web | main");
+        assert!(sim.now < seconds(2) && sim.node_is("Ready"));
+        sim.crash(seconds(1));
+    });
+}
+
+#[test]
+fn a_step_of_the_clock_does_not_lengthen_a_back_off() {
+    crashing_everywhere(|sim| {
+        sim.create("web | main crashes=2");
+        sim.shows("web", "Running, main/1 CrashLoopBackOff");
+        sim.step_clock(-86_400);
+        sim.crash(seconds(1));
+        sim.until(seconds(13), |sim| sim.status("web") == "Running, main/2 running ready");
+    });
+}
+
+#[test]
+fn exits_are_seen_promptly_without_events() {
+    crashing_everywhere_on(Setup { flavour: Flavour::Docker, ..Setup::default() }, |sim| {
+        sim.create("job restart=OnFailure | main runs=1");
+        sim.until(seconds(5), |sim| sim.status("job") == "Succeeded, main/0 exit 0");
+    });
+}
+
+#[test]
+fn the_size_of_a_pod_that_left_no_other_trace_is_forgotten() {
+    undisturbed(|sim| {
+        sim.run("web | main cpu=1");
+        sim.pass(seconds(1));
+        sim.decree("SaveSizes", "", Fate::Fails("no space left on device"));
+        sim.delete("web");
+        sim.pass(seconds(2));
+        sim.crash(seconds(1));
+    });
+}

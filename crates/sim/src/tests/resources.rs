@@ -1,0 +1,157 @@
+use keelet_model::{
+    Quantity,
+    eviction::{Amount, Signal, Threshold},
+};
+
+use super::*;
+use crate::MIB;
+
+#[test]
+fn eviction_takes_pods_over_their_request_first_and_then_by_priority() {
+    crashing_everywhere(|sim| {
+        sim.create("modest | main memory=900Mi uses=800");
+        sim.create("valued priority=10 | main uses=700");
+        sim.create("greedy | main memory=100Mi uses=600");
+        sim.run("vital critical | main uses=900");
+        sim.use_memory(1000);
+        sim.shows("greedy", "Failed, Evicted");
+        sim.pass(seconds(3));
+        assert_eq!((sim.runtime.processes().count(), sim.node_is("MemoryPressure")), (3, true));
+        sim.use_memory(1600);
+        sim.shows("valued", "Failed, Evicted");
+        assert_eq!(sim.running("modest"), ["main"]);
+        sim.use_memory(4096);
+        sim.shows("modest", "Failed, Evicted");
+        sim.pass(seconds(3));
+        assert_eq!(sim.running("vital"), ["main"]);
+    });
+}
+
+#[test]
+fn a_soft_threshold_must_last_and_gives_the_pod_time() {
+    let mut setup = Setup::default();
+    let (below, grace) = (Amount::Exact(Quantity::from_bytes(1000 * MIB)), Some(seconds(20)));
+    setup.settings.eviction.thresholds.push(Threshold { signal: Signal::Memory, below, grace, minimum_reclaim: None });
+    crashing_everywhere_on(setup, |sim| {
+        sim.run("web | main uses=500 lingers=4");
+        for used in [3000, 0, 3000] {
+            sim.use_memory(used);
+            sim.pass(seconds(15));
+        }
+        assert_eq!(sim.running("web"), ["main"]);
+        sim.shows("web", "Failed, Evicted, main/0 exit 0");
+    });
+}
+
+#[test]
+fn a_pod_over_its_storage_limit_is_evicted() {
+    crashing_everywhere(|sim| {
+        sim.create("job restart=OnFailure | main storage=10Mi writes=20");
+        sim.shows("job", "Failed, Evicted");
+    });
+}
+
+#[test]
+fn disk_pressure_costs_unused_images_before_pods() {
+    crashing_everywhere(|sim| {
+        sim.runtime.pull("unused");
+        sim.run("web | main");
+        sim.crash(seconds(1));
+        sim.use_disk(8200);
+        sim.pass(seconds(20));
+        assert!(sim.runtime.images.keys().eq(["app", "pause"]));
+        assert_eq!(sim.running("web"), ["main"]);
+    });
+}
+
+#[test]
+fn image_collection_stops_at_the_low_threshold() {
+    crashing_everywhere(|sim| {
+        ["one", "two", "three"].into_iter().for_each(|name| drop(sim.runtime.pull(name)));
+        sim.run("web | main");
+        sim.use_disk(6000);
+        sim.until(seconds(250), |sim| sim.runtime.images.len() == 4);
+        sim.pass(seconds(70));
+        assert_eq!(sim.runtime.images.len(), 4);
+    });
+}
+
+#[test]
+fn a_resize_is_applied_in_place_deferred_or_infeasible() {
+    crashing_everywhere(|sim| {
+        let pending = |sim: &Sim| sim.condition("web", "PodResizePending").and_then(|it| it.reason.clone());
+        sim.run("web | main cpu=1");
+        sim.run("other | main cpu=2");
+        sim.edit("web", "main cpu=9");
+        sim.until(seconds(2), |sim| pending(sim).as_deref() == Some("Infeasible"));
+        sim.edit("web", "main cpu=3");
+        sim.until(seconds(2), |sim| pending(sim).as_deref() == Some("Deferred"));
+        sim.delete("other");
+        sim.settle();
+        assert_eq!((pending(sim), sim.status("web").as_str()), (None, "Running, main/0 running ready"));
+    });
+}
+
+#[test]
+fn a_resize_restarts_a_container_that_asks_for_it() {
+    crashing_everywhere(|sim| {
+        sim.run("web | main cpu=1 resize=RestartContainer");
+        sim.pass(seconds(1));
+        sim.edit("web", "main cpu=2");
+        sim.shows("web", "Running, main/1 running ready");
+        sim.pass(seconds(3));
+        assert_eq!(sim.status("web"), "Running, main/1 running ready");
+    });
+}
+
+#[test]
+fn a_resize_whose_answer_was_lost_is_undone_when_the_spec_goes_back() {
+    undisturbed(|sim| {
+        sim.run("web | main cpu=1");
+        sim.decree("ResizeContainer", "web", Fate::FailsAfterwards);
+        sim.edit("web", "main cpu=2");
+        sim.pass(millis(200));
+        sim.edit("web", "main cpu=1");
+    });
+}
+
+#[test]
+fn a_critical_pod_preempts_no_more_than_it_must() {
+    crashing_everywhere(|sim| {
+        sim.run("small | main cpu=1");
+        sim.run("large | main cpu=2500m lingers=2");
+        sim.run("vital critical | main cpu=2");
+        sim.shows("large", "Failed, Preempting");
+        assert_eq!(sim.running("small"), ["main"]);
+    });
+}
+
+#[test]
+fn shutdown_stops_critical_pods_last_and_static_pods_come_back() {
+    crashing_everywhere(|sim| {
+        sim.write_manifest("etcd critical | main");
+        sim.run("web | main lingers=3");
+        sim.shows("etcd", "Running, main/0 running ready");
+        let agents = sim.agents;
+        sim.shut_down();
+        sim.pass(seconds(2));
+        // The machine goes down at once if the agent dies, since that ends its inhibition.
+        if sim.shutting_down {
+            assert!(sim.running("etcd") == ["main"] && !sim.node_is("Ready"));
+            sim.shows("web", "Failed, Terminated");
+        }
+        sim.until(seconds(10), |sim| sim.agents > agents && sim.running("etcd") == ["main"]);
+    });
+}
+
+#[test]
+fn a_cancelled_shutdown_brings_static_pods_back() {
+    undisturbed(|sim| {
+        sim.write_manifest("proxy | main");
+        sim.run("vital critical | main lingers=4");
+        sim.shut_down();
+        sim.shows("proxy", "Failed, Terminated");
+        sim.cancel_shutdown();
+        sim.shows("proxy", "Running, main/0 running ready");
+    });
+}
