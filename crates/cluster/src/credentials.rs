@@ -10,11 +10,12 @@ use std::{
 };
 
 use http::HeaderValue;
+use keelet_host::blocking;
 use keelet_model::{Failure, Timestamp};
 use parking_lot::Mutex;
 
 pub(crate) use self::plugin::Plugin;
-use crate::{certificates::Identity, pace::blocking};
+use crate::certificates::Identity;
 
 /// Files are read again when a call finds them this old.
 const REREAD: Duration = Duration::from_secs(60);
@@ -157,7 +158,7 @@ impl Credentials {
     async fn refresh(&self, user: Arc<User>) -> Result<Proof, Failure> {
         let fresh = match user.active_plugin() {
             Some(plugin) => plugin.run().await.map(|(proof, expiry)| (proof, expiry.map_or(Duration::MAX, time_until))),
-            None => blocking(move || user.read()).await.map(|proof| (proof, REREAD)),
+            None => blocking(move || user.read().map_err(Failure::failed)).await.map(|proof| (proof, REREAD)),
         };
         let mut state = self.state.lock();
         let trouble = fresh.as_ref().err().cloned();

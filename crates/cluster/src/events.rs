@@ -10,6 +10,7 @@ use keelet_model::{
     event::{Event, EventSink, Severity, Subject},
     text::truncate,
 };
+use keelet_wire::Limiter;
 use serde_json::json;
 use tokio::{
     sync::mpsc,
@@ -20,7 +21,7 @@ use self::tally::{Series, Tally};
 use crate::{
     Cluster, PatchKind,
     client::{Call, Lane, escape},
-    pace::{Limiter, Retry},
+    pace::Retry,
 };
 
 /// Events beyond this many are dropped until the queue has room.

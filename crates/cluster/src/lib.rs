@@ -30,7 +30,7 @@ mod tests;
 mod transport;
 mod watch;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
 pub use certificates::{
     certificate_expiry,
@@ -38,10 +38,10 @@ pub use certificates::{
     serving::{ServingSource, serving_certificate},
 };
 pub use client::{Cluster, Observed, Observer, PatchKind, escape};
+use keelet_model::access::Certificate;
 pub use node::Registration;
 pub use objects::{ClusterObjects, Offline};
 pub use pods::Written;
-pub use review::{Access, UserInfo};
 pub use watch::Sighting;
 
 #[derive(Clone, Default)]
@@ -56,6 +56,16 @@ pub struct Settings {
     pub qps: u32,
     pub burst: u32,
     pub observer: Option<Observer>,
+    /// Called for each attempt to get a certificate that fails.
+    pub renewal_failed: Option<Arc<dyn Fn(Certificate) + Send + Sync>>,
+}
+
+impl Settings {
+    fn note_failed_renewal(&self, certificate: Certificate) {
+        if let Some(observer) = &self.renewal_failed {
+            observer(certificate);
+        }
+    }
 }
 
 /// A kubeconfig, certificate or key that cannot be used. It names the file, the field and the cause.

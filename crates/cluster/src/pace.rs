@@ -1,40 +1,9 @@
-//! Rate limits, and the pauses between attempts.
+//! The pauses between attempts, and the tasks that make them.
 
 use std::time::Duration;
 
 use keelet_model::{Failure, FailureKind};
-use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, sleep_until};
-
-/// A token bucket that serves callers in order of arrival.
-pub(crate) struct Limiter {
-    interval: Duration,
-    /// The time that an empty bucket takes to fill.
-    depth: Duration,
-    full_at: Mutex<Instant>,
-}
-
-impl Limiter {
-    /// A rate of zero is no limit.
-    pub(crate) fn new(per_second: u32, burst: u32) -> Self {
-        let interval = Duration::from_secs(1).checked_div(per_second).unwrap_or_default();
-        Self { interval, depth: interval.saturating_mul(burst.max(1)), full_at: Mutex::new(Instant::now()) }
-    }
-
-    pub(crate) async fn admit(&self) {
-        let now = Instant::now();
-        let wait = self.reserve(now);
-        if !wait.is_zero() {
-            sleep_until(now + wait).await;
-        }
-    }
-
-    fn reserve(&self, now: Instant) -> Duration {
-        let mut full_at = self.full_at.lock();
-        *full_at = now.max(*full_at) + self.interval;
-        (*full_at - now).saturating_sub(self.depth)
-    }
-}
+use tokio::time::sleep;
 
 /// Paces and logs the failures of one standing job: each cause is logged once, then counted.
 pub(crate) struct Retry {
@@ -99,25 +68,5 @@ impl Task {
 impl Drop for Task {
     fn drop(&mut self) {
         self.0.abort();
-    }
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, String> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::task::spawn_blocking(work).await.map_err(Failure::failed)?.map_err(Failure::failed)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn burst_passes_at_once_and_the_rest_at_the_rate() {
-        let (limiter, unlimited) = (Limiter::new(10, 3), Limiter::new(0, 0));
-        let now = Instant::now();
-        assert_eq!([(); 5].map(|()| limiter.reserve(now).as_millis()), [0, 0, 0, 100, 200]);
-        assert!(limiter.reserve(now + Duration::from_secs(1)).is_zero());
-        assert!((0..1000).all(|_| unlimited.reserve(now).is_zero()));
     }
 }

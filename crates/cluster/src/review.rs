@@ -1,8 +1,10 @@
 //! Asks the API server who a caller of the node API is, and what it may do. Nothing is cached here.
 
-use std::collections::BTreeMap;
-
-use keelet_model::Failure;
+use async_trait::async_trait;
+use keelet_model::{
+    Failure,
+    access::{Reviews, User},
+};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -11,27 +13,17 @@ use crate::{
     client::{Call, Lane, decode},
 };
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct UserInfo {
-    pub username: String,
-    pub uid: String,
-    pub groups: Vec<String>,
-    pub extra: BTreeMap<String, Vec<String>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct Access {
-    pub allowed: bool,
-    pub reason: String,
+struct Access {
+    allowed: bool,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Authentication {
     authenticated: bool,
-    user: UserInfo,
+    user: User,
 }
 
 #[derive(Deserialize)]
@@ -39,26 +31,27 @@ struct Review<T> {
     status: T,
 }
 
-impl Cluster {
-    /// `None` if the token is not valid.
-    pub async fn review_token(&self, token: &str) -> Result<Option<UserInfo>, Failure> {
+#[async_trait]
+impl Reviews for Cluster {
+    async fn review_token(&self, token: &str) -> Result<Option<User>, Failure> {
         let answer = self.review("/apis/authentication.k8s.io/v1/tokenreviews", json!({"token": token})).await?;
         let Review::<Authentication> { status } = decode(&answer)?;
         Ok(status.authenticated.then_some(status.user))
     }
 
-    /// Whether the user may apply the verb to a subresource of this Node, such as `proxy` or `stats`.
-    pub async fn review_access(&self, user: &UserInfo, verb: &str, subresource: &str) -> Result<Access, Failure> {
+    async fn review_access(&self, user: &User, verb: &str, node: &str, subresource: &str) -> Result<bool, Failure> {
         let spec = json!({
-            "user": user.username, "uid": user.uid, "groups": user.groups, "extra": user.extra,
+            "user": user.name, "uid": user.uid, "groups": user.groups, "extra": user.extra,
             "resourceAttributes": {
-                "verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": self.node_name(),
+                "verb": verb, "version": "v1", "resource": "nodes", "subresource": subresource, "name": node,
             },
         });
         let answer = self.review("/apis/authorization.k8s.io/v1/subjectaccessreviews", spec).await?;
-        Ok(decode::<Review<Access>>(&answer)?.status)
+        Ok(decode::<Review<Access>>(&answer)?.status.allowed)
     }
+}
 
+impl Cluster {
     async fn review(&self, path: &str, spec: Value) -> Result<Vec<u8>, Failure> {
         self.call(&Call::post(path, &json!({"spec": spec}))?.lane(Lane::Review)).await?.success()
     }

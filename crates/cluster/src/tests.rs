@@ -18,6 +18,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
+use keelet_wire::tls::provider;
 use rustls::{ServerConfig, sign::SingleCertAndKey};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -31,7 +32,6 @@ use crate::{
     certificates::{Identity, serving::self_signed},
     credentials::Material,
     pace::Task,
-    transport::tls::provider,
 };
 
 struct Server {

@@ -82,7 +82,6 @@ pub struct Node {
     pub external_cloud_provider: bool,
     pub register: bool,
     pub controller_attaches: bool,
-    pub status_update_frequency: Duration,
     pub status_report_frequency: Duration,
     pub lease_duration: Duration,
     /// `None` is all.

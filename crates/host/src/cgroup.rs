@@ -169,16 +169,6 @@ impl Cgroups {
         Ok(names.iter().filter_map(|name| classes.iter().find_map(|class| class.pod_uid(name, driver))).collect())
     }
 
-    /// Moves this process to `kubeletCgroups`, making it if need be.
-    pub async fn move_self(&self, cgroup: &str) -> Result<(), Failure> {
-        let path = Name::parse(cgroup, Driver::Cgroupfs)?.path(Driver::Cgroupfs);
-        self.blocking(move |tree| {
-            tree.create(&path)?;
-            tree.folders(&path).try_for_each(|folder| kernel::write(&folder.join("cgroup.procs"), std::process::id()))
-        })
-        .await
-    }
-
     /// The cgroup at a path such as `/` or `/system.slice`, to read from.
     pub fn at(&self, path: &str) -> Cgroup {
         Cgroup::new(self.0.tree.clone(), format!("/{}", path.trim_matches('/')))
@@ -274,6 +264,6 @@ impl Cgroups {
         work: impl FnOnce(&Tree) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
         let tree = self.0.tree.clone();
-        tokio::task::spawn_blocking(move || work(&tree)).await.map_err(Failure::unknown)?.map_err(Failure::failed)
+        crate::blocking_io(move || work(&tree)).await
     }
 }

@@ -5,15 +5,18 @@ mod walk;
 use std::{
     collections::HashSet,
     ffi::CStr,
-    fs::{File, Permissions},
+    fs::{DirBuilder, DirEntry, File, Permissions},
     io::{self, Write},
-    os::{fd::BorrowedFd, unix::fs::PermissionsExt},
+    os::{
+        fd::BorrowedFd,
+        unix::fs::{DirBuilderExt, PermissionsExt},
+    },
     path::Path,
 };
 
-use keelet_model::text::printable;
 pub use keelet_model::usage::DiskUsage;
 use keelet_model::usage::{Filesystem, Supply};
+use keelet_model::{Failure, text::printable};
 use rustix::{
     fs::{AtFlags, FileType, Mode, OFlags, Stat},
     io::Errno,
@@ -38,6 +41,25 @@ pub fn set_aside(path: &Path, cause: &dyn std::fmt::Display) {
     match std::fs::rename(path, &aside) {
         Ok(()) => tracing::warn!(%file, %cause, "setting a file that cannot be used aside as {}", aside.display()),
         Err(error) => tracing::warn!(%file, %cause, %error, "passing over a file that cannot be used or moved"),
+    }
+}
+
+/// Makes the folder and those above it, unless they are there.
+pub fn make_folders(path: &Path, mode: u32) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(mode).create(path).map_err(cannot("create", path))
+}
+
+/// A folder that is absent has no entries.
+pub fn entries(folder: &Path) -> io::Result<Vec<DirEntry>> {
+    let listing = if_present(std::fs::read_dir(folder).and_then(Iterator::collect));
+    listing.map(Option::unwrap_or_default).map_err(cannot("list", folder))
+}
+
+/// Turns the absence of a path into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 
@@ -86,7 +108,22 @@ pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
     })
 }
 
-/// Keeps the error's kind, and says what could not be done to which path.
+/// For `map_err`. Keeps the error's kind, and says what could not be done to which path.
+pub fn cannot<E: Into<io::Error>>(verb: &str, path: &Path) -> impl FnOnce(E) -> io::Error {
+    move |error| failed(verb, path, error.into())
+}
+
+/// [`cannot`], as a [`Failure`].
+pub trait OrCannot<T> {
+    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure>;
+}
+
+impl<T, E: Into<io::Error>> OrCannot<T> for Result<T, E> {
+    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure> {
+        self.map_err(cannot(verb, path)).map_err(Failure::failed)
+    }
+}
+
 pub(crate) fn failed(verb: &str, path: &Path, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", printable(&path.to_string_lossy())))
 }

@@ -20,5 +20,14 @@ use keelet_model::Failure;
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
+    // Boxed, so that tokio's task machinery is compiled once for each result type and not for each closure.
+    let work: Box<dyn FnOnce() -> Result<T, Failure> + Send> = Box::new(work);
     tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?
+}
+
+/// As [`blocking`], for work whose errors name their path.
+pub async fn blocking_io<T: Send + 'static>(
+    work: impl FnOnce() -> std::io::Result<T> + Send + 'static,
+) -> Result<T, Failure> {
+    blocking(|| work().map_err(Failure::failed)).await
 }

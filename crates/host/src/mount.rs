@@ -1,5 +1,6 @@
 //! Mounts. Every call blocks, and every error names its path.
 
+mod loop_devices;
 mod table;
 
 use std::{
@@ -16,8 +17,11 @@ use rustix::{
     thread::UnshareFlags,
 };
 
-pub use self::table::{Mount, MountTable};
-use crate::fs::failed;
+pub use self::{
+    loop_devices::detach_loop_devices,
+    table::{Mount, MountTable},
+};
+use crate::fs::{cannot, failed};
 
 /// Whether something is mounted at the path, by the mount table: what is mounted is not touched, so this is safe with a
 /// dead server. Links are followed up to the last component. A path that is absent is no mount point.
@@ -151,10 +155,6 @@ fn restrictions(point: &Path) -> io::Result<MountFlags> {
     flags.set(MountFlags::NODEV, found.contains(StatVfsMountFlags::NODEV));
     flags.set(MountFlags::NOEXEC, found.contains(StatVfsMountFlags::NOEXEC));
     Ok(flags)
-}
-
-fn cannot(verb: &str, path: &Path) -> impl FnOnce(Errno) -> io::Error {
-    move |error| failed(verb, path, error.into())
 }
 
 #[cfg(test)]

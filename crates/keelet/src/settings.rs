@@ -91,6 +91,7 @@ impl Settings {
 
     pub(crate) fn cluster(&self, metrics: Metrics) -> Option<keelet_cluster::Settings> {
         let cluster = self.config.cluster.as_ref()?;
+        let renewals = metrics.clone();
         Some(keelet_cluster::Settings {
             node_name: self.node_name.clone(),
             kubeconfig: cluster.kubeconfig.clone(),
@@ -100,6 +101,7 @@ impl Settings {
             qps: cluster.request_rate.per_second,
             burst: cluster.request_rate.burst,
             observer: Some(Arc::new(move |call| metrics.api_request(call.host, call.verb, call.code, call.duration))),
+            renewal_failed: Some(Arc::new(move |certificate| renewals.certificate_renewal_failed(certificate))),
         })
     }
 
@@ -111,7 +113,6 @@ impl Settings {
             labels: node.labels.clone(),
             architecture: self.machine.architecture.into(),
             taints: node.taints.clone(),
-            unschedulable: false,
             provider_id: node.provider_id.clone(),
             controller_attach_detach: node.controller_attaches,
             external_cloud_provider: node.external_cloud_provider,
@@ -212,7 +213,6 @@ impl Settings {
             pod_logs_dir: config.pod_logs_dir.clone(),
             volume_stats_period: config.server.volume_stats_period.unwrap_or_default(),
             runtime_cgroup: config.cgroups.runtime.clone(),
-            system_cgroup: None,
             pressure_stalls: config.features.pressure_stats,
         }
     }

@@ -16,6 +16,7 @@ use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process};
 use keelet_logs::Rotator;
 use keelet_model::{
     Failure,
+    access::Reviews,
     event::{Event, EventSink},
     node::NodeReport,
     objects::Objects,
@@ -24,13 +25,13 @@ use keelet_placement::Placer;
 use keelet_plugins::{Api, Plugins, Wiring};
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
-use keelet_server::{Backends, Listener, Port, Reviews, Server};
-use keelet_stats::{HttpRequest, Metrics};
+use keelet_server::{Backends, Listener, Port, Server};
+use keelet_stats::Metrics;
 use keelet_volumes::Volumes;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    adapters::{ApiReviews, Disks, Reports, Streams},
+    adapters::{Disks, Reports, Streams},
     capacity::Capacity,
     control::Control,
     driver::{Clock, Driver, Handle},
@@ -185,11 +186,8 @@ fn serve(
             cluster: executor.cluster.clone(),
             certificate: certificate.clone(),
         }),
-        reviews: executor.cluster.clone().map(|cluster| Arc::new(ApiReviews(cluster)) as Arc<dyn Reviews>),
-        observer: Some(Arc::new(move |labels, took| {
-            let keelet_server::RequestLabels { method, path, server_type, long_running } = labels;
-            metrics.http_request(HttpRequest { method, path, server_type, long_running }, took);
-        })),
+        reviews: executor.cluster.clone().map(|cluster| Arc::new(cluster) as Arc<dyn Reviews>),
+        observer: Some(Arc::new(move |labels, took| metrics.http_request(labels, took))),
     };
     let server = Server::new(settings.server(), certificate, backends).map_err(Failure::failed)?;
     listeners.into_iter().for_each(|listener| drop(tokio::spawn(server.serve(listener))));

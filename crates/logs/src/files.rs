@@ -6,12 +6,13 @@ use std::{
     collections::BTreeSet,
     ffi::OsStr,
     fs::{self, File},
-    io::{self, ErrorKind},
+    io,
     path::{Path, PathBuf},
 };
 
 use flate2::{Compression, write::GzEncoder};
 use jiff::{SignedDuration, Timestamp, civil::DateTime, tz::TimeZone};
+use keelet_host::fs::if_present;
 use parking_lot::Mutex;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -48,13 +49,6 @@ pub(crate) fn open_newest(live: &Path) -> io::Result<File> {
     }
     let rotated = stamps(live)?.last().and_then(|stamp| File::open(rotated_path(live, *stamp)).ok());
     rotated.map_or_else(|| File::open(live), Ok)
-}
-
-pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 /// The files of one container, for the one who changes them.

@@ -15,6 +15,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::BoxFuture};
 use inotify::{EventMask, EventStream, Inotify, WatchMask};
+use keelet_host::fs::if_present;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
@@ -23,7 +24,7 @@ use tokio::{
 
 use crate::{
     blocking,
-    files::{self, Stamp, if_present},
+    files::{self, Stamp},
 };
 
 /// Open files hold disk space, so a reader that falls further behind than this gets an error.

@@ -12,6 +12,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
+use keelet_host::fs::if_present;
 use keelet_model::{ContainerId, Failure};
 use parking_lot::Mutex;
 use tokio::{
@@ -20,11 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{
-    alarms::Alarms,
-    blocking,
-    files::{LogFiles, if_present},
-};
+use crate::{alarms::Alarms, blocking, files::LogFiles};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 /// How long a steady writer that turns fast can go unnoticed.

@@ -1,15 +1,13 @@
 //! The pods of `staticPodURL`.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use keelet_model::{Pod, Source};
 use keelet_probes::fetch::{self, Get, Url};
+use keelet_wire::tls;
 use md5::{Digest, Md5};
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
-};
+use rustls::{ClientConfig, RootCertStore};
 use tokio::{sync::mpsc, time::Instant};
 
 use crate::{
@@ -18,14 +16,6 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// Where distributions keep their trusted certificates.
-const BUNDLES: [&str; 5] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
 
 /// Polls `settings.url`. Sends nothing until the URL has given a valid answer.
 pub async fn watch_url(settings: Settings, channel: mpsc::Sender<Update>) {
@@ -103,7 +93,7 @@ async fn download(settings: &Settings, url: &Url, roots: &Arc<RootCertStore>) ->
         headers.entry(http::header::AUTHORIZATION).or_insert(credentials);
     }
     let tls = move || {
-        let builder = ClientConfig::builder_with_provider(fetch::crypto());
+        let builder = ClientConfig::builder_with_provider(tls::provider().into());
         Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots.clone()).with_no_client_auth())
     };
     let deadline = Some(Instant::now() + TIMEOUT);
@@ -115,10 +105,5 @@ async fn download(settings: &Settings, url: &Url, roots: &Arc<RootCertStore>) ->
 
 fn system_roots() -> RootCertStore {
     let chosen = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
-    let bundle = chosen.as_ref().map(Path::new).or_else(|| BUNDLES.iter().map(Path::new).find(|path| path.exists()));
-    let mut roots = RootCertStore::empty();
-    if let Some(Ok(certificates)) = bundle.map(CertificateDer::pem_file_iter) {
-        roots.add_parsable_certificates(certificates.map_while(Result::ok));
-    }
-    roots
+    chosen.map_or_else(tls::distribution_roots, tls::roots_in).unwrap_or_else(RootCertStore::empty)
 }

@@ -1,6 +1,6 @@
 //! The hashes that keelet must compute exactly as the kubelet does.
 
-use std::fmt::Write;
+use std::{collections::BTreeMap, fmt::Display};
 
 use crate::api::Container;
 
@@ -12,12 +12,17 @@ pub fn fnv1a(bytes: &[u8]) -> u32 {
 /// The value of `io.kubernetes.container.hash`. A container is replaced when its spec's hash changes.
 pub fn container_hash(container: &Container) -> u32 {
     let json = serde_json::json!({"image": container.image.as_deref().unwrap_or_default(), "name": container.name});
-    let mut dump = String::from("([]uint8)[");
-    for (index, byte) in json.to_string().bytes().enumerate() {
-        let _ = write!(dump, "{}{byte}", if index == 0 { "" } else { " " });
-    }
-    dump.push(']');
-    fnv1a(dump.as_bytes())
+    fnv1a(format!("([]uint8){}", dump_list(json.to_string().bytes())).as_bytes())
+}
+
+/// A slice, as it stands in the dump of a Go value that the kubelet hashes.
+pub fn dump_list(items: impl IntoIterator<Item: Display>) -> String {
+    format!("[{}]", items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(" "))
+}
+
+/// A map, as it stands in such a dump.
+pub fn dump_map<K: Display, V>(entries: &BTreeMap<K, V>, dump: impl Fn(&V) -> String) -> String {
+    format!("map{}", dump_list(entries.iter().map(|(key, value)| format!("{key}:{}", dump(value)))))
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod access;
 pub mod device;
 pub mod event;
 pub mod eviction;
@@ -18,8 +19,10 @@ pub mod observation;
 mod pod;
 pub mod probe;
 mod quantity;
+pub mod request;
 pub mod resources;
 pub mod selector;
+pub mod share;
 pub mod storage;
 pub mod text;
 pub mod topology;

@@ -53,6 +53,25 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+/// Replaces `$(NAME)` by what `lookup` gives, and `$$` by `$`. A reference to an unknown name stays as it is.
+pub fn expand<'v>(template: &str, mut lookup: impl FnMut(&str) -> Option<&'v str>) -> String {
+    let (mut expanded, mut rest) = (String::with_capacity(template.len()), template);
+    while let Some((before, after)) = rest.split_once('$') {
+        expanded.push_str(before);
+        if let Some((name, tail)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
+            match lookup(name) {
+                Some(value) => expanded.push_str(value),
+                None => expanded.extend(["$(", name, ")"]),
+            }
+            rest = tail;
+        } else {
+            expanded.push('$');
+            rest = after.strip_prefix('$').unwrap_or(after);
+        }
+    }
+    expanded + rest
+}
+
 fn write_escape(out: &mut String, c: char) -> std::fmt::Result {
     match "\x07\x08\t\n\x0b\x0c\r".chars().zip("abtnvfr".chars()).find(|(special, _)| *special == c) {
         Some((_, letter)) => write!(out, "\\{letter}"),

@@ -1,6 +1,6 @@
 //! What the node and its pods use at one moment, for eviction. `None`, or a missing entry, could not be measured.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::PathBuf};
 
 /// The readings behind the eviction signals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,6 +57,20 @@ pub struct ContainerUsage {
 pub struct DiskUsage {
     pub bytes: u64,
     pub inodes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeFilesystems {
+    pub images: Option<RuntimeFilesystem>,
+    /// `None` where writable layers are kept with the images.
+    pub containers: Option<RuntimeFilesystem>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RuntimeFilesystem {
+    pub mount_point: PathBuf,
+    /// What the runtime's own files take up there.
+    pub used: DiskUsage,
 }
 
 impl PodUsage {

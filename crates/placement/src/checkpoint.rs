@@ -4,7 +4,11 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use keelet_model::{PodUid, hash::fnv1a, text::printable};
+use keelet_model::{
+    PodUid,
+    hash::{dump_list, dump_map, fnv1a},
+    text::printable,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -105,7 +109,7 @@ fn restore_each<T>(held: Held<T>, mut restore: impl FnMut(PodUid, BTreeMap<Strin
 impl CpuState {
     fn sum(&self) -> u32 {
         let Self { policy_name, default_cpu_set, .. } = self;
-        let entries = map(&self.entries, |containers| map(containers, String::clone));
+        let entries = dump_map(&self.entries, |containers| dump_map(containers, String::clone));
         let dump = format!(
             "(*state.CPUManagerCheckpoint){{PolicyName:(string){policy_name} DefaultCPUSet:(string){default_cpu_set} \
              Entries:(map[string]map[string]string){entries} Checksum:(checksum.Checksum)0}}"
@@ -116,8 +120,10 @@ impl CpuState {
 
 impl MemoryState {
     fn sum(&self) -> u32 {
-        let (policy, machine) = (&self.policy_name, map(&self.machine_state, dump_node));
-        let entries = map(&self.entries, |containers| map(containers, |blocks| list(blocks.iter().map(dump_block))));
+        let (policy, machine) = (&self.policy_name, dump_map(&self.machine_state, dump_node));
+        let entries = dump_map(&self.entries, |containers| {
+            dump_map(containers, |blocks| dump_list(blocks.iter().map(dump_block)))
+        });
         let dump = format!(
             "(*state.MemoryManagerCheckpoint){{PolicyName:(string){policy} MachineState:(state.NUMANodeMap){machine} \
              Entries:(state.ContainerMemoryAssignments){entries} Checksum:(checksum.Checksum)0}}"
@@ -127,7 +133,7 @@ impl MemoryState {
 }
 
 fn dump_node(NodeState { number_of_assignments, memory_map, cells }: &NodeState) -> String {
-    let (tables, cells) = (map(memory_map, dump_table), list(cells.iter().map(u32::to_string)));
+    let (tables, cells) = (dump_map(memory_map, dump_table), dump_list(cells));
     format!(
         "<*>{{NumberOfAssignments:(int){number_of_assignments} \
          MemoryMap:(map[v1.ResourceName]*state.MemoryTable){tables} Cells:([]int){cells}}}"
@@ -142,14 +148,6 @@ fn dump_table(Table { total, system_reserved, allocatable, reserved, free }: &Ta
 }
 
 fn dump_block(MemoryBlock { numa_nodes, resource, bytes }: &MemoryBlock) -> String {
-    let nodes = list(numa_nodes.iter().map(u32::to_string));
+    let nodes = dump_list(numa_nodes);
     format!("{{NUMAAffinity:([]int){nodes} Type:(v1.ResourceName){resource} Size:(uint64){bytes}}}")
-}
-
-fn list(items: impl Iterator<Item = String>) -> String {
-    format!("[{}]", items.collect::<Vec<_>>().join(" "))
-}
-
-fn map<K: Display, V>(entries: &BTreeMap<K, V>, dump: impl Fn(&V) -> String) -> String {
-    format!("map{}", list(entries.iter().map(|(key, value)| format!("{key}:{}", dump(value)))))
 }

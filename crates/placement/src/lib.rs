@@ -26,9 +26,10 @@ use keelet_model::{
     launch::{Grants, Placement},
     observation::AppliedResources,
     resources::Resources,
+    share::{ListedDevice, MemoryBlock},
     topology::Topology,
 };
-pub use report::{Error, ListedDevice, MemoryBlock, Rejection, Share, Snapshot, Warning};
+pub use report::{Error, Rejection, Snapshot, Warning};
 pub use settings::{Alignment, CpuOptions, ReservedCpus, Scope, Settings, StaticCpus, TopologyPolicy};
 
 use crate::{align::Aligner, claim::Claim, cpus::Cpus, devices::Devices, memory::Memory};

@@ -1,11 +1,10 @@
 //! What a [`crate::Placer`] tells its caller.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use keelet_model::PodUid;
-use serde::{Deserialize, Serialize};
+use keelet_model::{PodUid, share::Share};
 
-use crate::{Held, cpu_list::CpuSet};
+use crate::Held;
 
 /// A setting that does not suit the machine.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -46,33 +45,6 @@ pub struct Snapshot {
     pub pods: BTreeMap<PodUid, BTreeMap<String, Share>>,
     /// All that containers could hold, whether or not they do.
     pub allocatable: Share,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Share {
-    pub cpus: CpuSet,
-    pub memory: Vec<MemoryBlock>,
-    pub devices: Vec<ListedDevice>,
-}
-
-/// It is serialized as in the kubelet's checkpoint.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryBlock {
-    #[serde(rename = "numaAffinity")]
-    pub numa_nodes: BTreeSet<u32>,
-    /// `memory`, or a name such as `hugepages-2Mi`.
-    #[serde(rename = "type")]
-    pub resource: String,
-    /// An init container's block shrinks by what later containers take over.
-    #[serde(rename = "size")]
-    pub bytes: u64,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ListedDevice {
-    pub resource: String,
-    pub id: String,
-    pub numa_nodes: BTreeSet<u32>,
 }
 
 impl Snapshot {

@@ -39,7 +39,7 @@ use self::{
     ledger::Ledger,
 };
 use crate::{
-    Api, Settings, Wiring, files,
+    Api, Settings, Wiring,
     registration::Registrar,
     roster::Roster,
     tasks::{Backoff, Locks, Reminders, to_the_end},
@@ -142,7 +142,7 @@ impl Volumes {
     /// Takes over the volumes that an earlier run, or the kubelet, left on disk.
     async fn survey(self: &Arc<Self>) -> Result<(), Failure> {
         let layout = self.layout.clone();
-        let found = files::blocking(move || survey::node(&layout)).await?;
+        let found = keelet_host::blocking_io(move || survey::node(&layout)).await?;
         let volumes = self.update(|ledger| ledger.recover(found));
         for volume in &volumes {
             self.sweep(volume);

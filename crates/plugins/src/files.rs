@@ -2,7 +2,6 @@
 
 use std::{
     fs, io,
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -11,20 +10,11 @@ use std::{
 };
 
 use async_trait::async_trait;
+use keelet_host::{blocking_io, fs::cannot};
 use keelet_model::Failure;
 use parking_lot::Mutex;
 
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?.map_err(Failure::failed)
-}
-
-pub(crate) fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("cannot {verb} {}: {error}", path.display()))
-}
-
-/// Turns the absence of a path into `None`.
+/// Turns the absence of a path into `None`, also where a plugin has put a file in place of a folder.
 pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
@@ -33,7 +23,7 @@ pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o750).create(path).map_err(cannot("create", path))
+    keelet_host::fs::make_folders(path, 0o750)
 }
 
 pub(crate) fn remove_file(path: &Path) -> io::Result<()> {
@@ -74,7 +64,7 @@ impl Checkpoint {
     /// A file that cannot be used is set aside with a warning, and counts as absent.
     pub(crate) async fn load<T: Default>(&self, parse: fn(&[u8]) -> Result<T, String>) -> T {
         let path = self.path.clone();
-        let cause = match blocking(move || present(fs::read(path))).await {
+        let cause = match blocking_io(move || present(fs::read(path))).await {
             Ok(None) => return T::default(),
             Ok(Some(content)) => match parse(&content) {
                 Ok(state) => return state,
@@ -82,12 +72,12 @@ impl Checkpoint {
             },
             Err(failure) => failure.message,
         };
-        let aside = self.path.with_added_extension("damaged");
-        let file = self.path.display();
-        match tokio::fs::rename(&self.path, &aside).await {
-            Ok(()) => tracing::warn!("{file} is damaged ({cause}); it is now {}", aside.display()),
-            Err(error) => tracing::warn!("{file} is damaged ({cause}), and cannot be set aside: {error}"),
-        }
+        let path = self.path.clone();
+        let aside = keelet_host::blocking(move || {
+            keelet_host::fs::set_aside(&path, &cause);
+            Ok(())
+        });
+        drop(aside.await);
         T::default()
     }
 }
@@ -97,7 +87,7 @@ impl Store for Checkpoint {
     async fn save(&self, content: Vec<u8>) -> Result<(), Failure> {
         let turn = self.issued.fetch_add(1, Ordering::Relaxed) + 1;
         let (path, written) = (self.path.clone(), self.written.clone());
-        blocking(move || {
+        blocking_io(move || {
             let mut written = written.lock();
             if *written < turn {
                 keelet_host::fs::write_atomic(&path, &content, 0o600)?;

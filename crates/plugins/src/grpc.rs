@@ -6,17 +6,14 @@ mod server;
 use std::{path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use hyper::client::conn::http2::{SendRequest, handshake};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use keelet_model::{Failure, FailureKind};
+use keelet_wire::grpc::Verbatim;
+pub(crate) use keelet_wire::grpc::failure;
 use prost::Message;
 use tokio::{net::UnixStream, task::JoinHandle};
-use tonic::{
-    Code, Status, Streaming,
-    body::Body,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-};
+use tonic::{Status, Streaming, body::Body};
 
 pub(crate) use self::server::{Replies, Service, listen, reply};
 
@@ -40,16 +37,6 @@ pub(crate) async fn call<Answer: Message + Default>(
 
 pub(crate) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {
     M::decode(bytes).map_err(|error| Status::internal(error.to_string()))
-}
-
-/// Worded as Go's gRPC words it, which is what people search for.
-pub(crate) fn failure(status: Status) -> Failure {
-    let kind = match status.code() {
-        Code::DeadlineExceeded | Code::Cancelled => FailureKind::Unknown,
-        Code::Unavailable => FailureKind::Unavailable,
-        _ => FailureKind::Failed,
-    };
-    Failure::new(kind, format_args!("rpc error: code = {:?} desc = {}", status.code(), status.message()))
 }
 
 /// A plugin's socket. Each call has a connection of its own: an idle plugin costs nothing, and may restart.
@@ -84,7 +71,7 @@ impl Socket {
         if let Some(timeout) = timeout {
             request.set_timeout(timeout);
         }
-        Ok(client.server_streaming(request, path, Raw).await?.into_inner())
+        Ok(client.server_streaming(request, path, Verbatim).await?.into_inner())
     }
 }
 
@@ -99,41 +86,5 @@ impl Peer for Socket {
         };
         let late = |_| Status::deadline_exceeded("context deadline exceeded");
         tokio::time::timeout(timeout, exchange).await.map_err(late)?
-    }
-}
-
-struct Raw;
-
-impl Codec for Raw {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Raw {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Raw {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
     }
 }

@@ -42,7 +42,7 @@ pub use crate::{
     csi::{Csi, Usage, VolumeStats},
     devices::DevicePlugins,
     dra::Dra,
-    pod_resources::{Assigned, AssignedDevice, AssignedMemory, AssignedPod, Assignments},
+    pod_resources::{AssignedPod, Assignments},
 };
 use crate::{files::Checkpoint, pod_resources::Lister, registration::Registrar};
 

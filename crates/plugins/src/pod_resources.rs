@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_model::{Failure, Pod, Role, api};
+use keelet_model::{Failure, Pod, Role, api, share::Share};
 use tonic::Status;
 
 use crate::{
@@ -23,7 +23,7 @@ pub trait Assignments: Send + Sync {
     async fn pods(&self) -> Result<Vec<AssignedPod>, Failure>;
 
     /// All that can be handed out for exclusive use, whether it is or not.
-    async fn allocatable(&self) -> Result<Assigned, Failure>;
+    async fn allocatable(&self) -> Result<Share, Failure>;
 }
 
 #[derive(Clone, Debug)]
@@ -32,30 +32,7 @@ pub struct AssignedPod {
     /// `status.resourceClaimStatuses`
     pub claim_statuses: Vec<api::PodResourceClaimStatus>,
     /// By name. A container that holds nothing may be left out.
-    pub containers: BTreeMap<String, Assigned>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Assigned {
-    pub devices: Vec<AssignedDevice>,
-    /// Exclusive CPUs only.
-    pub cpus: BTreeSet<u32>,
-    pub memory: Vec<AssignedMemory>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct AssignedDevice {
-    pub resource: String,
-    pub id: String,
-    pub numa_nodes: BTreeSet<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct AssignedMemory {
-    /// `memory`, or a size of huge pages such as `hugepages-2Mi`.
-    pub resource: String,
-    pub bytes: u64,
-    pub numa_nodes: BTreeSet<u32>,
+    pub containers: BTreeMap<String, Share>,
 }
 
 pub(crate) struct Lister {
@@ -108,7 +85,7 @@ impl Lister {
     }
 }
 
-fn resources(assigned: Assigned) -> wire::ContainerResources {
+fn resources(assigned: Share) -> wire::ContainerResources {
     let devices = assigned.devices.into_iter().map(|device| wire::ContainerDevices {
         resource_name: device.resource,
         device_ids: vec![device.id],

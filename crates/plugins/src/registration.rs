@@ -12,6 +12,7 @@ use std::{
 use async_trait::async_trait;
 use futures::{StreamExt, future::BoxFuture};
 use inotify::{Inotify, WatchMask, Watches};
+use keelet_host::fs::cannot;
 use keelet_model::Failure;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -73,7 +74,7 @@ async fn follow(
     let mut events = events.ready_chunks(32);
     loop {
         let (folder, mut watches) = (folder.to_owned(), watches.clone());
-        let sockets = files::blocking(move || {
+        let sockets = keelet_host::blocking_io(move || {
             files::make_folder(&folder)?;
             let mut sockets = Vec::new();
             scan(&folder, &mut watches, &mut sockets).map(|()| sockets)
@@ -92,7 +93,7 @@ async fn follow(
 
 fn scan(folder: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io::Result<()> {
     let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
-    files::present(watches.add(folder, mask)).map_err(files::cannot("watch", folder))?;
+    files::present(watches.add(folder, mask)).map_err(cannot("watch", folder))?;
     for name in files::names(folder)?.into_iter().filter(|name| !name.starts_with('.')) {
         let path = folder.join(name);
         let Ok(facts) = fs::metadata(&path) else { continue };

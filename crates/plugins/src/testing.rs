@@ -15,6 +15,7 @@ use keelet_model::{
     event::Event,
     node::NodeObject,
     objects::{Objects, Secret, ServiceLink, Token},
+    share::Share,
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -22,7 +23,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
 use crate::{
-    Api, Assigned, AssignedPod, Assignments, Settings, Wiring,
+    Api, AssignedPod, Assignments, Settings, Wiring,
     grpc::{Peer, Replies, Service},
 };
 
@@ -89,8 +90,8 @@ impl Assignments for FakeApi {
         Ok(self.pods.lock().clone())
     }
 
-    async fn allocatable(&self) -> Result<Assigned, Failure> {
-        Ok(Assigned { cpus: [1, 2].into(), ..Assigned::default() })
+    async fn allocatable(&self) -> Result<Share, Failure> {
+        Ok(Share { cpus: [1, 2].into(), ..Share::default() })
     }
 }
 

@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, fs, path::Path};
 
 use futures::StreamExt;
-use keelet_model::device::{DeviceChoice, DeviceLedger};
+use keelet_model::{
+    device::{DeviceChoice, DeviceLedger},
+    share::Share,
+};
 use parking_lot::Mutex;
 use prost::Message;
 use serde_json::json;
@@ -189,7 +192,7 @@ async fn pod_resources_are_listed_for_apps_and_sidecars() {
     bench.api.pods.lock().push(AssignedPod {
         pod: pod("p", json!({"initContainers": inits, "containers": [{"name": "app"}]})),
         claim_statuses: Vec::new(),
-        containers: BTreeMap::from([("app".into(), Assigned { cpus: [2].into(), ..Assigned::default() })]),
+        containers: BTreeMap::from([("app".into(), Share { cpus: [2].into(), ..Share::default() })]),
     });
     let _plugins = Plugins::start(bench.settings(), Wiring { api: None, ..bench.wiring.clone() }).await;
 

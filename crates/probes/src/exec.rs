@@ -62,22 +62,10 @@ pub(crate) async fn hook(runtime: &dyn Exec, action: &api::ExecAction, target: T
     Err(failure.context(format_args!("Exec lifecycle hook ([{line}]) for Container {name:?} failed - error")))
 }
 
-/// Replaces `$(NAME)` by the variable's literal value, which is empty for one with `valueFrom`, and `$$` by `$`.
-fn expand(mut word: &str, container: &api::Container) -> String {
-    let variable = |name: &str| items(&container.env).iter().rfind(|variable| variable.name == name);
-    let mut expanded = String::with_capacity(word.len());
-    while let Some((before, after)) = word.split_once('$') {
-        expanded.push_str(before);
-        if let Some((name, rest)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
-            match variable(name) {
-                Some(variable) => expanded.push_str(variable.value.as_deref().unwrap_or_default()),
-                None => expanded.extend(["$(", name, ")"]),
-            }
-            word = rest;
-        } else {
-            expanded.push('$');
-            word = after.strip_prefix('$').unwrap_or(after);
-        }
-    }
-    expanded + word
+/// A variable stands for its literal value, which is empty for one with `valueFrom`.
+fn expand(word: &str, container: &api::Container) -> String {
+    text::expand(word, |name| {
+        let variable = items(&container.env).iter().rfind(|variable| variable.name == name)?;
+        Some(variable.value.as_deref().unwrap_or_default())
+    })
 }

@@ -20,11 +20,11 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
+pub use crate::url::Url;
 use crate::{
     socket::{self, describe},
     url::split_origin,
 };
-pub use crate::{tls::crypto, url::Url};
 
 const MOST_REQUESTS: usize = 10;
 const HEADER_LIMIT: u32 = 256 << 10;

@@ -4,12 +4,13 @@
 
 use std::{
     collections::BTreeSet,
-    fs::{self, DirBuilder, File, Permissions},
+    fs::{self, DirEntry, File, Permissions},
     io::{self, ErrorKind, Read, Seek, SeekFrom},
-    os::unix::fs::{DirBuilderExt, FileExt, PermissionsExt, symlink},
+    os::unix::fs::{FileExt, PermissionsExt, symlink},
     path::{Component, Path, PathBuf},
 };
 
+use keelet_host::fs::OrCannot;
 use keelet_model::{
     ContainerId, Failure, Pod, PodUid, api, hash::fnv1a, items, launch::ContainerLaunch, text::truncate,
 };
@@ -47,13 +48,6 @@ impl Runtime {
             Ok(entries(&shared.settings.pod_logs_dir)?.iter().filter_map(|path| log_folder_uid(path)).collect())
         })
         .await
-    }
-
-    /// The last attempt that left a log, which outlives the runtime's record of it.
-    pub async fn highest_logged_attempt(&self, pod: &Pod, name: &str) -> Result<Option<u32>, Failure> {
-        let folder = self.0.settings.log_dir(pod).join(name);
-        let attempt = |log: &PathBuf| file_name(log).split_once(".log")?.0.parse().ok();
-        self.blocking(move |_| Ok(entries(&folder)?.iter().filter_map(attempt).max())).await
     }
 }
 
@@ -112,7 +106,7 @@ impl ContainerFiles {
         // In place and never empty: the pod's running containers have this very file mounted.
         let file = open_for_mounting(path, 0o644)?;
         let written = file.write_all_at(content.as_bytes(), 0).and_then(|()| file.set_len(content.len() as u64));
-        written.map_err(cannot("write", path))
+        written.or_cannot("write", path)
     }
 }
 
@@ -169,15 +163,15 @@ pub(crate) fn log_link(settings: &Settings, pod: &str, namespace: &str, containe
 pub(crate) fn make_link(target: &Path, link: &Path) -> Result<(), Failure> {
     link.parent().map(|folder| make_dir(folder, 0o755)).transpose()?;
     remove(link)?;
-    symlink(target, link).map_err(cannot("link", link))
+    symlink(target, link).or_cannot("link", link)
 }
 
 pub(crate) fn make_dir(path: &Path, mode: u32) -> Result<(), Failure> {
-    DirBuilder::new().recursive(true).mode(mode).create(path).map_err(cannot("create", path))
+    keelet_host::fs::make_folders(path, mode).map_err(Failure::failed)
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String, Failure> {
-    Ok(String::from_utf8_lossy(&fs::read(path).map_err(cannot("read", path))?).into_owned())
+    Ok(String::from_utf8_lossy(&fs::read(path).or_cannot("read", path)?).into_owned())
 }
 
 pub(crate) fn remove(path: &Path) -> Result<(), Failure> {
@@ -186,20 +180,13 @@ pub(crate) fn remove(path: &Path) -> Result<(), Failure> {
 
 /// A folder that is absent is empty.
 pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
-    match fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect()) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        outcome => outcome.map_err(cannot("list", folder)),
-    }
-}
-
-fn cannot(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Failure {
-    move |error| Failure::failed(format_args!("cannot {verb} {}: {error}", path.display()))
+    Ok(keelet_host::fs::entries(folder).map_err(Failure::failed)?.iter().map(DirEntry::path).collect())
 }
 
 fn open_for_mounting(path: &Path, mode: u32) -> Result<File, Failure> {
     path.parent().map(|folder| make_dir(folder, 0o750)).transpose()?;
-    let file = File::options().write(true).create(true).truncate(false).open(path).map_err(cannot("create", path))?;
-    file.set_permissions(Permissions::from_mode(mode)).map_err(cannot("set the mode of", path))?;
+    let file = File::options().write(true).create(true).truncate(false).open(path).or_cannot("create", path)?;
+    file.set_permissions(Permissions::from_mode(mode)).or_cannot("set the mode of", path)?;
     Ok(file)
 }
 

@@ -5,12 +5,13 @@ mod providers;
 mod pulls;
 mod reference;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_model::{ContainerId, Failure, Pod, observation::Image, usage::DiskUsage};
+use keelet_model::{
+    ContainerId, Failure, Pod,
+    observation::Image,
+    usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
+};
 
 use self::reference::Reference;
 pub(crate) use self::{providers::Providers, pulls::Pulls};
@@ -18,20 +19,6 @@ use crate::{
     Runtime, cri,
     rpc::{self, found},
 };
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ImageFilesystems {
-    pub images: Option<Store>,
-    /// Where writable layers are. It is the same as `images` unless the runtime keeps them apart.
-    pub containers: Option<Store>,
-}
-
-/// A folder of the runtime's, and what the runtime keeps in it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Store {
-    pub mountpoint: PathBuf,
-    pub used: DiskUsage,
-}
 
 impl Runtime {
     /// `image` is the name as the pod's spec has it. `None` if it is not on the node.
@@ -66,14 +53,18 @@ impl Runtime {
         Ok(self.images().await?.into_iter().filter(is_used).map(|image| image.id).collect())
     }
 
-    pub async fn image_filesystems(&self) -> Result<ImageFilesystems, Failure> {
+    pub async fn image_filesystems(&self) -> Result<RuntimeFilesystems, Failure> {
         let reply: cri::ImageFsInfoResponse = self.0.images.call(rpc::IMAGE_FS_INFO, &()).await?;
         let first = |list: &[cri::FilesystemUsage]| {
             let filesystem = list.first()?;
-            Some(Store { mountpoint: filesystem.mountpoint.as_ref()?.value.clone().into(), used: usage(filesystem) })
+            Some(RuntimeFilesystem {
+                mount_point: filesystem.mountpoint.as_ref()?.value.clone().into(),
+                used: usage(filesystem),
+            })
         };
         let images = first(&reply.image_filesystems);
-        Ok(ImageFilesystems { containers: first(&reply.container_filesystems).or_else(|| images.clone()), images })
+        let containers = first(&reply.container_filesystems).filter(|it| images.as_ref() != Some(it));
+        Ok(RuntimeFilesystems { images, containers })
     }
 
     /// The size of each container's writable layer, as the runtime last measured it.

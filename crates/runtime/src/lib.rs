@@ -32,16 +32,15 @@ use keelet_model::{
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-pub use self::{
-    images::{ImageFilesystems, Store},
-    monitor::FULL_LISTING,
-    settings::{CredentialProviderPaths, Observer, Settings, Swap},
-    streams::{ExecOutcome, Streams},
-};
 use self::{
     images::{Providers, Pulls},
     rpc::Connection,
     userns::Ranges,
+};
+pub use self::{
+    monitor::FULL_LISTING,
+    settings::{CredentialProviderPaths, Observer, Settings, Swap},
+    streams::ExecOutcome,
 };
 
 /// Clones share their connections and limits.
@@ -102,6 +101,6 @@ impl Runtime {
         work: impl FnOnce(&Shared) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let shared = Arc::clone(&self.0);
-        tokio::task::spawn_blocking(move || work(&shared)).await.map_err(Failure::failed)?
+        keelet_host::blocking(move || work(&shared)).await
     }
 }

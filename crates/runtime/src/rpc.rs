@@ -7,16 +7,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
-use keelet_model::{Failure, FailureKind};
+use keelet_model::Failure;
+use keelet_wire::grpc::{self, Verbatim};
 use prost::Message;
 use tokio::net::UnixStream;
 use tonic::{
     Code, Request, Status, Streaming,
     client::Grpc,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
     transport::{Channel, Endpoint},
 };
 
@@ -200,56 +200,14 @@ pub(crate) fn found<T>(outcome: Result<T, CallError>) -> Result<Option<T>, Failu
 
 impl From<CallError> for Failure {
     fn from(error: CallError) -> Self {
-        let status = match error {
-            CallError::Refused(status) => status,
-            CallError::Unanswered(failure) => return failure,
-        };
-        let kind = match status.code() {
-            Code::Unavailable => FailureKind::Unavailable,
-            Code::DeadlineExceeded | Code::Cancelled => FailureKind::Unknown,
-            _ => FailureKind::Failed,
-        };
-        Self::new(kind, format_args!("rpc error: code = {:?} desc = {}", status.code(), status.message()))
+        match error {
+            CallError::Refused(status) => grpc::failure(status),
+            CallError::Unanswered(failure) => failure,
+        }
     }
 }
 
 /// CRI counts in whole seconds. This rounds up, as zero means "at once" or "never".
 pub(crate) fn seconds(duration: Duration) -> i64 {
     i64::try_from(duration.min(LONGEST_WAIT).as_millis().div_ceil(1000)).unwrap_or(i64::MAX)
-}
-
-struct Verbatim;
-
-impl Codec for Verbatim {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Verbatim {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Verbatim {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelet_model::{ContainerId, Failure, SandboxId};
+use keelet_model::{ContainerId, Failure, SandboxId, request::Stdio};
 use tonic::Code;
 
 use crate::{
@@ -23,14 +23,6 @@ pub enum ExecOutcome {
     CannotRun(String),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Streams {
-    pub stdin: bool,
-    pub stdout: bool,
-    pub stderr: bool,
-    pub tty: bool,
-}
-
 impl Runtime {
     /// With no `timeout`, the command may run until this future is dropped.
     pub async fn exec_sync(
@@ -45,15 +37,15 @@ impl Runtime {
         outcome(self.0.runtime.call_within(patience, rpc::EXEC_SYNC, &request).await)
     }
 
-    pub async fn exec_url(&self, id: &ContainerId, argv: &[String], streams: Streams) -> Result<String, Failure> {
-        let Streams { stdin, stdout, stderr, tty } = streams;
+    pub async fn exec_url(&self, id: &ContainerId, argv: &[String], stdio: Stdio) -> Result<String, Failure> {
+        let Stdio { stdin, stdout, stderr, tty } = stdio;
         let (container_id, cmd) = (id.to_string(), argv.to_vec());
         self.url(rpc::EXEC, &cri::ExecRequest { container_id, cmd, tty, stdin, stdout, stderr: stderr && !tty }).await
     }
 
-    /// `streams.tty` must be that of the container's spec.
-    pub async fn attach_url(&self, id: &ContainerId, streams: Streams) -> Result<String, Failure> {
-        let Streams { stdin, stdout, stderr, tty } = streams;
+    /// `stdio.tty` must be that of the container's spec.
+    pub async fn attach_url(&self, id: &ContainerId, stdio: Stdio) -> Result<String, Failure> {
+        let Stdio { stdin, stdout, stderr, tty } = stdio;
         let container_id = id.to_string();
         self.url(rpc::ATTACH, &cri::AttachRequest { container_id, stdin, tty, stdout, stderr: stderr && !tty }).await
     }

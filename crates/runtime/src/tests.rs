@@ -135,7 +135,6 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
         fs::write(path, "").unwrap();
     }
     fs::write(&message, "last words").unwrap();
-    assert_eq!(runtime.highest_logged_attempt(&pod, "main").await, Ok(Some(2)));
 
     let status = cri::ContainerStatusResponse {
         status: Some(cri::ContainerStatus {
@@ -172,7 +171,10 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
         fake.next("ContainerStatus").await.answer(status);
         fake.next("RemoveContainer").await.answer(());
     });
-    assert_eq!((removed, runtime.highest_logged_attempt(&pod, "main").await), (Ok(()), Ok(Some(1))));
+    assert_eq!(
+        (removed, crate::files::entries(log.parent().unwrap())),
+        (Ok(()), Ok(vec![log.with_file_name("1.log")]))
+    );
     assert!(!link.is_symlink() && !Path::new(&message).exists());
     assert_eq!(runtime.log_folder_uids().await, Ok([pod.uid().clone()].into()));
     runtime.release_pod(pod.uid()).await.unwrap();

@@ -3,7 +3,6 @@
 //! A [`Failure`]'s message goes to the caller, who has been authorized by then. Any call may be dropped at any await.
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -11,7 +10,12 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_model::{ContainerId, Failure, SandboxId, view::PodDirectory};
+use keelet_model::{
+    ContainerId, Failure, SandboxId,
+    access::Reviews,
+    request::{RequestLabels, Stdio},
+    view::PodDirectory,
+};
 
 pub struct Backends {
     pub pods: Arc<dyn PodDirectory>,
@@ -38,14 +42,6 @@ pub trait Containers: Send + Sync {
 
     /// `None` if the runtime has no such container. It is asked once a second while a log is followed.
     async fn log(&self, id: &ContainerId) -> Result<Option<ContainerLog>, Failure>;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stdio {
-    pub stdin: bool,
-    pub stdout: bool,
-    pub stderr: bool,
-    pub tty: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -82,33 +78,5 @@ pub enum Report {
     ProbeMetrics,
 }
 
-/// The API server's verdicts. An error means that there is none; it must not hold the token.
-#[async_trait]
-pub trait Reviews: Send + Sync {
-    /// A TokenReview. `None` if the token is not valid.
-    async fn review_token(&self, token: &str) -> Result<Option<User>, Failure>;
-
-    /// A SubjectAccessReview of `verb` on a subresource of `nodes` (core group, `v1`) named `node`.
-    async fn review_access(&self, user: &User, verb: &str, node: &str, subresource: &str) -> Result<bool, Failure>;
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct User {
-    pub name: String,
-    pub uid: String,
-    pub groups: Vec<String>,
-    pub extra: BTreeMap<String, Vec<String>>,
-}
-
 /// Called with `None` when a request arrives, and with its duration when it is over.
 pub type Observer = Arc<dyn Fn(RequestLabels, Option<Duration>) + Send + Sync>;
-
-/// The labels of the `kubelet_http_*` metrics. None holds a caller's text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestLabels {
-    pub method: &'static str,
-    pub path: &'static str,
-    /// `readwrite` or `readonly`.
-    pub server_type: &'static str,
-    pub long_running: bool,
-}

@@ -28,7 +28,11 @@ mod tls;
 
 use std::sync::Arc;
 
-pub use backend::{Agent, Backends, ContainerLog, Containers, Observer, Report, RequestLabels, Reviews, Stdio, User};
+pub use backend::{Agent, Backends, ContainerLog, Containers, Observer, Report};
+use keelet_model::{
+    access::{Reviews, User},
+    request::{RequestLabels, Stdio},
+};
 pub use listener::{Listener, Port};
 pub use settings::{Authorization, Limits, Settings, StartError};
 pub use tls::ServingCertificate;

@@ -2,16 +2,12 @@
 
 use std::{io, sync::Arc};
 
+use keelet_wire::tls;
 use rustls::{
-    CipherSuite, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
-    SupportedProtocolVersion,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, ring},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-    server::{
-        NoServerSessionStorage,
-        danger::{ClientCertVerified, ClientCertVerifier},
-    },
+    CipherSuite, ClientConfig, ServerConfig, SupportedProtocolVersion,
+    crypto::CryptoProvider,
+    pki_types::ServerName,
+    server::NoServerSessionStorage,
     sign::{CertifiedKey, SingleCertAndKey},
     version::{TLS12, TLS13},
 };
@@ -88,7 +84,7 @@ impl Tls {
         let builder = ServerConfig::builder_with_provider(self.provider.clone());
         let builder = builder.with_protocol_versions(self.versions).map_err(io::Error::other)?;
         let builder = match trust {
-            Some(trust) => builder.with_client_cert_verifier(ProofOfKey::new(&self.provider, trust.subjects())),
+            Some(trust) => builder.with_client_cert_verifier(tls::any_client(trust.subjects())),
             None => builder.with_no_client_auth(),
         };
         let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
@@ -101,21 +97,14 @@ impl Tls {
 
 /// A runtime's streaming server has a certificate that it made up itself, so like the kubelet we do not check it.
 pub(crate) async fn connect_to_runtime(tcp: TcpStream) -> io::Result<client::TlsStream<TcpStream>> {
-    let provider = Arc::new(cryptography());
-    let verifier = ProofOfKey::new(&provider, &[]);
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let config = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(verifier);
+    let builder = ClientConfig::builder_with_provider(tls::provider().into()).with_safe_default_protocol_versions();
+    let config = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(tls::any_server());
     let name = ServerName::from(tcp.peer_addr()?.ip());
     TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, tcp).await
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange; it is the provider that the whole agent links")]
-pub(crate) fn cryptography() -> CryptoProvider {
-    ring::default_provider()
-}
-
 fn provider_with(names: &[String]) -> Result<CryptoProvider, StartError> {
-    let mut provider = cryptography();
+    let mut provider = tls::provider();
     let (mut chosen, mut missing) = (Vec::new(), Vec::new());
     for name in names.iter().map(String::as_str) {
         match OFFERED.iter().find(|(known, _)| *known == name) {
@@ -133,80 +122,4 @@ fn provider_with(names: &[String]) -> Result<CryptoProvider, StartError> {
         provider.cipher_suites.retain(|suite| suite.tls13().is_some() || chosen.contains(&suite.suite()));
     }
     Ok(provider)
-}
-
-/// Checks that the peer holds its certificate's key, and nothing about who issued it.
-#[derive(Debug)]
-struct ProofOfKey {
-    algorithms: WebPkiSupportedAlgorithms,
-    hints: Vec<DistinguishedName>,
-}
-
-impl ProofOfKey {
-    fn new(provider: &CryptoProvider, hints: &[DistinguishedName]) -> Arc<Self> {
-        Arc::new(Self { algorithms: provider.signature_verification_algorithms, hints: hints.to_vec() })
-    }
-}
-
-/// The methods that rustls's two verifier traits have in common.
-macro_rules! signature_checks {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer<'_>,
-            signature: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.algorithms.supported_schemes()
-        }
-    };
-}
-
-impl ClientCertVerifier for ProofOfKey {
-    signature_checks!();
-
-    fn client_auth_mandatory(&self) -> bool {
-        false
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        &self.hints
-    }
-
-    fn verify_client_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: UnixTime,
-    ) -> Result<ClientCertVerified, Error> {
-        Ok(ClientCertVerified::assertion())
-    }
-}
-
-impl ServerCertVerifier for ProofOfKey {
-    signature_checks!();
-
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, Error> {
-        Ok(ServerCertVerified::assertion())
-    }
 }

@@ -1,4 +1,4 @@
-//! `/metrics` and `/metrics/slis`: what the agent has recorded, and the gauges that are worked out for each scrape.
+//! `/metrics` and `/metrics/probes`: what the agent has recorded, and the gauges that are worked out for each scrape.
 
 use std::collections::BTreeMap;
 
@@ -24,14 +24,13 @@ const START_TIME: Family = gauge("process_start_time_seconds", "When the process
 
 type ClaimSeries = (Family, fn(&VolumeUsage) -> Option<u64>);
 
-const CLAIMS: [ClaimSeries; 7] = [
+const CLAIMS: [ClaimSeries; 6] = [
     (gauge("kubelet_volume_stats_capacity_bytes", "Size of the volume."), |usage| usage.capacity_bytes),
     (gauge("kubelet_volume_stats_available_bytes", "Bytes free in the volume."), |usage| usage.available_bytes),
     (gauge("kubelet_volume_stats_used_bytes", "Bytes in use in the volume."), |usage| usage.used_bytes),
     (gauge("kubelet_volume_stats_inodes", "Inodes in the volume."), |usage| usage.inodes),
     (gauge("kubelet_volume_stats_inodes_free", "Inodes free in the volume."), |usage| usage.inodes_free),
     (gauge("kubelet_volume_stats_inodes_used", "Inodes in use in the volume."), |usage| usage.inodes_used),
-    (gauge("kubelet_volume_stats_health_status_abnormal", "1 if unhealthy."), |usage| usage.abnormal.map(u64::from)),
 ];
 
 impl Stats {
@@ -54,11 +53,6 @@ impl Stats {
     /// `/metrics/probes`
     pub async fn probe_metrics(&self) -> Result<String, Failure> {
         self.blocking(|node| node.with_start_time(node.sources.metrics.probes())).await
-    }
-
-    /// `/metrics/slis`
-    pub async fn sli_metrics(&self) -> Result<String, Failure> {
-        self.blocking(|node| node.with_start_time(node.sources.metrics.health())).await
     }
 }
 

@@ -25,14 +25,11 @@ use async_trait::async_trait;
 use keelet_host::{cgroup::Cgroups, machine::Machine};
 use keelet_model::{
     ContainerId, Failure, PodUid,
-    usage::DiskUsage,
+    usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
     view::{PodDirectory, PodView},
 };
 
-pub use self::{
-    metrics::{Certificate, HttpRequest, Metrics, PodStart},
-    usage::PodSample,
-};
+pub use self::metrics::{Metrics, PodStart};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -47,8 +44,6 @@ pub struct Settings {
     pub volume_stats_period: Duration,
     /// `--runtime-cgroups`
     pub runtime_cgroup: Option<String>,
-    /// `systemCgroups`
-    pub system_cgroup: Option<String>,
     /// The `KubeletPSI` feature gate.
     pub pressure_stalls: bool,
 }
@@ -66,20 +61,6 @@ pub trait Storage: Send + Sync {
     async fn csi_volume(&self, pod: &PodUid, volume: &str) -> Result<Option<VolumeUsage>, Failure>;
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct RuntimeFilesystems {
-    pub images: Option<RuntimeFilesystem>,
-    /// `None` where writable layers are kept with the images.
-    pub containers: Option<RuntimeFilesystem>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct RuntimeFilesystem {
-    pub mount_point: PathBuf,
-    /// What the runtime's own files take up there.
-    pub used: DiskUsage,
-}
-
 /// `None` is a figure that is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VolumeUsage {
@@ -89,8 +70,6 @@ pub struct VolumeUsage {
     pub inodes: Option<u64>,
     pub inodes_free: Option<u64>,
     pub inodes_used: Option<u64>,
-    /// A CSI driver's verdict on the volume's health.
-    pub abnormal: Option<bool>,
 }
 
 pub struct Sources {
@@ -130,7 +109,7 @@ impl Stats {
 
     async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> T + Send + 'static) -> Result<T, Failure> {
         let node = self.0.clone();
-        let done = tokio::task::spawn_blocking(move || work(&node)).await;
-        done.map_err(|error| Failure::failed(error).context("cannot gather statistics"))
+        let done = keelet_host::blocking(move || Ok(work(&node))).await;
+        done.map_err(|failure| failure.context("cannot gather statistics"))
     }
 }

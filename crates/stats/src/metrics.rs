@@ -11,7 +11,9 @@ use std::{
 
 use keelet_model::{
     Pod, PodUid, Role, Timestamp,
+    access::Certificate,
     probe::{ProbeKind, ProbeResult},
+    request::RequestLabels,
 };
 use parking_lot::Mutex;
 
@@ -44,16 +46,9 @@ pub struct Metrics(Arc<Mutex<Recorded>>);
 #[derive(Default)]
 struct Recorded {
     agent: Registry,
-    health: Registry,
     probes: BTreeMap<PodUid, Registry>,
     expiries: BTreeMap<Certificate, Timestamp>,
     last_relist: Option<Instant>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Certificate {
-    Client,
-    Server,
 }
 
 /// How long a pod took until all of its containers had started.
@@ -65,16 +60,6 @@ pub struct PodStart {
     pub since_created: Option<Duration>,
     /// The part of that which went on pulling images, if it is known.
     pub pulling: Option<Duration>,
-}
-
-/// A request to the node API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HttpRequest {
-    pub method: &'static str,
-    pub path: &'static str,
-    /// `readwrite` or `readonly`.
-    pub server_type: &'static str,
-    pub long_running: bool,
 }
 
 impl Metrics {
@@ -186,7 +171,7 @@ impl Metrics {
     }
 
     /// Call it with `None` when a request arrives, and with its duration when it is over.
-    pub fn http_request(&self, request: HttpRequest, took: Option<Duration>) {
+    pub fn http_request(&self, request: RequestLabels, took: Option<Duration>) {
         let labels = [
             ("long_running", if request.long_running { "true" } else { "false" }),
             ("method", request.method),
@@ -203,19 +188,11 @@ impl Metrics {
     /// For a certificate that the agent rotates.
     pub fn certificate_expires(&self, certificate: Certificate, at: Timestamp) {
         self.0.lock().expiries.insert(certificate, at);
-        self.record(certificate.renewal_errors(), &[], 0.0);
+        self.record(renewal_errors(certificate), &[], 0.0);
     }
 
     pub fn certificate_renewal_failed(&self, certificate: Certificate) {
-        self.count(certificate.renewal_errors(), &[]);
-    }
-
-    /// One check of `/healthz`, such as `syncloop`.
-    pub fn health_checked(&self, name: &str, passed: bool) {
-        let health = &mut self.0.lock().health;
-        let status = ("status", if passed { "success" } else { "error" });
-        health.set(&HEALTH, &[("name", name), ("type", "healthz")], u8::from(passed).into());
-        health.record(&HEALTH_CHECKS, &[("name", name), status, ("type", "healthz")], 1.0);
+        self.count(renewal_errors(certificate), &[]);
     }
 
     /// `result` is `None` if the probe could not be run.
@@ -252,15 +229,10 @@ impl Metrics {
             (recorded.agent.clone(), recorded.expiries.clone())
         };
         agent.write(text);
-        self.health().write(text);
         for (certificate, expiry) in expiries {
             let family = if certificate == Certificate::Client { &CLIENT_TTL } else { &SERVER_TTL };
             text.sample(family, NO_LABELS, expiry.as_second() - Timestamp::now().as_second());
         }
-    }
-
-    pub(crate) fn health(&self) -> Registry {
-        self.0.lock().health.clone()
     }
 
     /// Durations carry no UID, so those of two pods with one name are added up.
@@ -283,11 +255,9 @@ impl Metrics {
     }
 }
 
-impl Certificate {
-    fn renewal_errors(self) -> &'static Family {
-        match self {
-            Self::Client => &CLIENT_RENEWAL_ERRORS,
-            Self::Server => &SERVER_RENEWAL_ERRORS,
-        }
+fn renewal_errors(certificate: Certificate) -> &'static Family {
+    match certificate {
+        Certificate::Client => &CLIENT_RENEWAL_ERRORS,
+        Certificate::Server => &SERVER_RENEWAL_ERRORS,
     }
 }

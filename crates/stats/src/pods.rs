@@ -67,14 +67,13 @@ impl Node {
         fs::disk_usage(&self.settings.pod_logs_dir.join(folder).join(container)).ok()
     }
 
-    /// The cgroups of the agent, the runtime, other daemons and all pods, under the Summary API's names.
+    /// The cgroups of the agent, the runtime and all pods, under the Summary API's names.
     pub(crate) fn system_cgroups(&self) -> impl Iterator<Item = (&'static str, Cgroup)> {
         let cgroups = &self.sources.cgroups;
-        let named = |path: &Option<String>| path.as_deref().filter(|path| !path.is_empty()).map(|it| cgroups.at(it));
+        let runtime = self.settings.runtime_cgroup.as_deref().filter(|path| !path.is_empty());
         let all = [
             ("kubelet", cgroups.own()),
-            ("runtime", named(&self.settings.runtime_cgroup)),
-            ("misc", named(&self.settings.system_cgroup)),
+            ("runtime", runtime.map(|path| cgroups.at(path))),
             ("pods", cgroups.all_pods()),
         ];
         all.into_iter().filter_map(|(name, cgroup)| Some((name, cgroup.filter(Cgroup::exists)?)))

@@ -10,9 +10,11 @@ use std::{
 use keelet_host::cgroup::{self, Driver};
 use keelet_model::{
     Pod, PodName, SandboxId, Timestamp,
+    access::Certificate,
     launch::Volume,
     observation::{Observation, Run, RunState, Sandbox},
     probe::{ProbeKind, ProbeResult},
+    request::RequestLabels,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -158,7 +160,6 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
         host_root,
         volume_stats_period: Duration::from_secs(60),
         runtime_cgroup: None,
-        system_cgroup: None,
         pressure_stalls: true,
     };
     (Stats::new(settings, sources), world)
@@ -231,7 +232,6 @@ async fn reports_keep_volume_figures_but_eviction_gets_fresh_ones() {
     let whole = stats.node_usage().await;
     assert_eq!([whole.memory, whole.pods_memory, whole.pids].map(|it| it.unwrap().available), [3396, 1300, 60]);
     assert_eq!(whole.container_fs.unwrap().device, whole.node_fs.unwrap().device);
-    assert_eq!(stats.pod_samples().await.into_values().next().unwrap().working_set_bytes, Some(700));
 }
 
 #[tokio::test]
@@ -312,13 +312,14 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
     metrics.relisted(Duration::ZERO);
     metrics.rejected("OutOfexample.com/gpu");
     metrics.certificate_expires(Certificate::Client, Timestamp::now() + Duration::from_secs(3600));
-    metrics.health_checked("syncloop", false);
-    let request = HttpRequest { method: "GET", path: "pods", server_type: "readwrite", long_running: false };
+    metrics.certificate_renewal_failed(Certificate::Client);
+    let request = RequestLabels { method: "GET", path: "pods", server_type: "readwrite", long_running: false };
     [None, None, Some(Duration::ZERO)].into_iter().for_each(|took| metrics.http_request(request, took));
     let text = stats.agent_metrics().await.unwrap();
     assert_has(
         &text,
         &[
+            "kubelet_certificate_manager_client_expiration_renew_errors 1",
             "# TYPE kubelet_runtime_operations_duration_seconds histogram",
             r#"kubelet_runtime_operations_duration_seconds_bucket{operation_type="pull_image",le="0.0125"} 0"#,
             r#"kubelet_runtime_operations_duration_seconds_bucket{operation_type="pull_image",le="0.03125"} 1"#,
@@ -338,5 +339,4 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
         ],
     );
     assert!(text.contains(r#"major="1",minor="34""#) && !text.contains("kubelet_volume_stats_inodes"));
-    assert_has(&stats.sli_metrics().await.unwrap(), &[r#"kubernetes_healthcheck{name="syncloop",type="healthz"} 0"#]);
 }

@@ -1,4 +1,4 @@
-//! The readings that eviction and `keeletctl top` need.
+//! The readings that eviction needs.
 
 use std::collections::BTreeMap;
 
@@ -14,13 +14,6 @@ use crate::{
     disks::{LOCATION_AGE, Layers},
     volumes::{Mounted, mounted},
 };
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PodSample {
-    /// Billionths of a core, since the previous sample. The first sample of an old pod has none.
-    pub nano_cores: Option<u64>,
-    pub working_set_bytes: Option<u64>,
-}
 
 impl Stats {
     /// A few small files and three `statvfs`. The runtime is asked where its filesystems are every five minutes.
@@ -47,23 +40,6 @@ impl Stats {
             pods.iter().map(|view| (view.pod.uid().clone(), node.pod_usage(view, layers.as_ref()))).collect()
         });
         usage.await.unwrap_or_default()
-    }
-
-    /// The CPU and memory of each running pod.
-    pub async fn pod_samples(&self) -> BTreeMap<PodUid, PodSample> {
-        let pods = self.pods().await;
-        let samples = self.blocking(move |node| {
-            node.rates.expire();
-            let sample = |view| {
-                let pod = node.live_pod(view)?;
-                let (uid, started) = (pod.view.pod.uid(), Some(pod.sandbox.created_at));
-                let used = pod.total(|cgroup| cgroup.cpu_nanos());
-                let nano_cores = used.and_then(|used| node.rates.nano_cores(uid.as_str(), used, started));
-                Some((uid.clone(), PodSample { nano_cores, working_set_bytes: pod.working_set_bytes() }))
-            };
-            pods.iter().filter_map(sample).collect()
-        });
-        samples.await.unwrap_or_default()
     }
 }
 

@@ -106,7 +106,6 @@ impl VolumeUsage {
             inodes: inodes.map(|inodes| inodes.capacity),
             inodes_free: inodes.map(|inodes| inodes.available),
             inodes_used: files.map(|files| files.inodes).or(all_inodes),
-            abnormal: None,
         }
     }
 }

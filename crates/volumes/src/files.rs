@@ -1,27 +1,18 @@
 //! Small blocking file operations whose failures name their path.
 
 use std::{
-    fs::{self, DirBuilder, DirEntry, Permissions},
+    fs::{self, DirEntry, Permissions},
     io::{self, ErrorKind},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::{DirBuilderExt, PermissionsExt},
+        unix::fs::PermissionsExt,
     },
     path::{Path, PathBuf},
 };
 
+pub(crate) use keelet_host::fs::OrCannot;
 use keelet_host::mount;
 use keelet_model::{Failure, text::printable};
-
-pub(crate) trait OrCannot<T> {
-    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure>;
-}
-
-impl<T, E: Into<io::Error>> OrCannot<T> for Result<T, E> {
-    fn or_cannot(self, verb: &str, path: &Path) -> Result<T, Failure> {
-        self.map_err(|error| Failure::failed(format_args!("cannot {verb} {}: {}", shown(path), error.into())))
-    }
-}
 
 pub(crate) fn shown(path: &Path) -> String {
     printable(&path.to_string_lossy()).into_owned()
@@ -38,7 +29,7 @@ pub(crate) fn make_folders(path: &Path) -> Result<(), Failure> {
 }
 
 pub(crate) fn make_folders_with(path: &Path, mode: u32) -> Result<(), Failure> {
-    DirBuilder::new().recursive(true).mode(mode).create(path).or_cannot("create", path)
+    keelet_host::fs::make_folders(path, mode).map_err(Failure::failed)
 }
 
 pub(crate) fn make_parent(path: &Path) -> Result<(), Failure> {
@@ -63,10 +54,7 @@ pub(crate) fn is_mounted(path: &Path) -> Result<bool, Failure> {
 
 /// A folder that is absent has no entries.
 pub(crate) fn entries(folder: &Path) -> Result<Vec<DirEntry>, Failure> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        listing => listing.and_then(Iterator::collect).or_cannot("list", folder),
-    }
+    keelet_host::fs::entries(folder).map_err(Failure::failed)
 }
 
 /// Links to folders are left out, and nothing that is mounted on an entry is touched.

@@ -37,18 +37,6 @@ impl Request<'_> {
     }
 }
 
-/// Whether setting the volume up again can change it: its content, its size, or what a CSI driver has to renew.
-pub fn is_refreshable(volume: &api::Volume) -> bool {
-    volume.config_map.is_some()
-        || volume.secret.is_some()
-        || volume.downward_api.is_some()
-        || volume.projected.is_some()
-        || volume.csi.is_some()
-        || volume.persistent_volume_claim.is_some()
-        || volume.ephemeral.is_some()
-        || volume.empty_dir.as_ref().is_some_and(|source| source.medium.as_deref() == Some(empty_dir::MEMORY))
-}
-
 /// The first in-tree driver that keelet lacks among the fields of a pod's volume or a persistent one.
 macro_rules! legacy_driver {
     ($source:expr) => {

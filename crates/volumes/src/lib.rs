@@ -21,10 +21,10 @@ mod tests;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
-use keelet_host::mount;
+use keelet_host::{blocking, mount};
 use keelet_model::{Failure, Pod, PodUid, launch::Volume, objects::Objects, resources::Resources, storage::CsiVolumes};
 
-pub use self::kinds::{is_refreshable, unsupported_kind};
+pub use self::kinds::unsupported_kind;
 use self::{command::Tools, layout::Layout, locks::Locks};
 
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ impl Volumes {
     /// Makes the root folder's layout, and lets the mounts in it propagate to and from containers.
     pub async fn prepare_root(&self) -> Result<(), Failure> {
         let layout = self.0.layout.clone();
-        locks::blocking(move || {
+        blocking(move || {
             layout.standing_folders().iter().try_for_each(|folder| files::make_folders(folder))?;
             mount::ensure_shared(layout.root()).map_err(Failure::failed)
         })
@@ -91,7 +91,7 @@ impl Volumes {
     /// The pods that have a folder.
     pub async fn pod_uids(&self) -> Result<Vec<PodUid>, Failure> {
         let pods = self.0.layout.pods();
-        let folders = locks::blocking(move || files::subfolders(&pods)).await?;
+        let folders = blocking(move || files::subfolders(&pods)).await?;
         Ok(folders.iter().filter_map(|folder| PodUid::new(folder.file_name()?.to_str()?).ok()).collect())
     }
 

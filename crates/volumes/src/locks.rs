@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use keelet_host::blocking;
 use keelet_model::Failure;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -60,14 +61,6 @@ impl Drop for Held {
         self.locks.held.lock().retain(|path| *path != self.path);
         self.locks.released.notify_waiters();
     }
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    // Boxed, so that tokio's task machinery is compiled once for each result type and not for each closure.
-    let work: Box<dyn FnOnce() -> Result<T, Failure> + Send> = Box::new(work);
-    tokio::task::spawn_blocking(work).await.map_err(Failure::unknown)?
 }
 
 #[cfg(test)]

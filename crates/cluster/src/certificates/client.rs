@@ -2,7 +2,8 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use keelet_model::{Failure, Timestamp};
+use keelet_host::blocking;
+use keelet_model::{Failure, Timestamp, access::Certificate};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -14,7 +15,7 @@ use crate::{
     Cluster, Settings, SetupError,
     credentials::{Credentials, Proof, time_until},
     kubeconfig::Kubeconfig,
-    pace::{Retry, blocking},
+    pace::Retry,
 };
 
 /// What the files on disk allow. Making it reads them and changes nothing.
@@ -140,7 +141,7 @@ impl Rotation {
         let mut retry = Retry::new("write the kubeconfig");
         while let Some(text) = unwritten.clone() {
             let path = settings.kubeconfig.clone();
-            match blocking(move || write(&path, text.as_bytes(), 0o600)).await {
+            match blocking(move || write(&path, text.as_bytes(), 0o600).map_err(Failure::failed)).await {
                 Ok(()) => break,
                 Err(failure) => retry.failed(failure).await,
             }
@@ -171,7 +172,10 @@ impl Rotation {
                     self.cluster.0.credentials.adopt(identity.clone());
                     return identity;
                 }
-                Err(failure) => retry.failed(failure).await,
+                Err(failure) => {
+                    self.cluster.0.settings.note_failed_renewal(Certificate::Client);
+                    retry.failed(failure).await;
+                }
             }
         }
     }
@@ -185,7 +189,7 @@ impl Rotation {
         let path = settings.bootstrap_kubeconfig.clone();
         let path =
             path.ok_or_else(|| Failure::failed("the old one has expired, and --bootstrap-kubeconfig is not set"))?;
-        let config = blocking(move || load_bootstrap(&path).map_err(|error| error.0)).await?;
+        let config = blocking(move || load_bootstrap(&path).map_err(Failure::failed)).await?;
         let applicant = Cluster::assemble(settings, config.endpoint, Credentials::new(Some(config.user), None));
         let mut retry = Retry::new("request a client certificate");
         loop {

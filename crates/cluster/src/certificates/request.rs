@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use keelet_host::blocking;
 use keelet_model::{Failure, text::printable};
 use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
@@ -13,7 +14,7 @@ use crate::{
     Cluster, Sighting,
     client::{Call, decode, escape},
     credentials::Material,
-    pace::{Retry, blocking},
+    pace::Retry,
 };
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
@@ -54,7 +55,7 @@ pub(super) async fn obtain(cluster: &Cluster, purpose: &Purpose, store: &Store) 
     let mut retry = Retry::new("save the new certificate");
     loop {
         let (store, pem) = (store.clone(), pem.clone());
-        match blocking(move || store.save(&pem)).await {
+        match blocking(move || store.save(&pem).map_err(Failure::failed)).await {
             Ok(()) => return Ok(identity),
             Err(failure) => retry.failed(failure).await,
         }

@@ -10,7 +10,8 @@ use std::{
 
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
-use keelet_model::{Timestamp, node::NodeObject};
+use keelet_host::blocking;
+use keelet_model::{Failure, Timestamp, access::Certificate, node::NodeObject};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose,
@@ -24,11 +25,7 @@ use super::{
     request::{Purpose, obtain},
     write,
 };
-use crate::{
-    Cluster, SetupError,
-    credentials::Material,
-    pace::{Retry, blocking},
-};
+use crate::{Cluster, SetupError, credentials::Material, pace::Retry};
 
 type Publisher = watch::Sender<Option<Arc<CertifiedKey>>>;
 
@@ -110,7 +107,7 @@ impl Files {
             // The two files change one after the other.
             sleep(Duration::from_millis(200)).await;
             let files = self.clone();
-            let loaded = blocking(move || files.load()).await;
+            let loaded = blocking(move || files.load().map_err(Failure::failed)).await;
             match &loaded {
                 Ok(identity) if publisher.borrow().as_ref().is_some_and(|old| old.cert == identity.key.cert) => {}
                 Ok(identity) => publish(&publisher, identity),
@@ -187,7 +184,10 @@ async fn rotate(
                 publish(&publisher, &identity);
                 current = Some((names, identity));
             }
-            Err(failure) => retry.failed(failure).await,
+            Err(failure) => {
+                cluster.0.settings.note_failed_renewal(Certificate::Server);
+                retry.failed(failure).await;
+            }
         }
     }
 }

@@ -30,8 +30,6 @@ pub struct Registration {
     /// As Go names it, such as `amd64`.
     pub architecture: String,
     pub taints: Vec<api::Taint>,
-    /// `--register-schedulable=false`.
-    pub unschedulable: bool,
     pub provider_id: Option<String>,
     /// `enableControllerAttachDetach`.
     pub controller_attach_detach: bool,
@@ -62,23 +60,15 @@ impl Registration {
 
     pub(super) fn new_node(&self, name: &str) -> Value {
         let mut taints = self.taints.clone();
-        let mut add = |key: &str, value: Option<&str>| {
-            if taints.iter().all(|taint| taint.key != key) {
-                let (key, value, effect) = (key.into(), value.map(Into::into), "NoSchedule".into());
-                taints.push(api::Taint { key, value, effect, time_added: None });
-            }
-        };
-        if self.external_cloud_provider {
-            add(UNINITIALIZED, Some("true"));
-        }
-        if self.unschedulable {
-            add("node.kubernetes.io/unschedulable", None);
+        if self.external_cloud_provider && taints.iter().all(|taint| taint.key != UNINITIALIZED) {
+            let (key, value, effect) = (UNINITIALIZED.into(), Some("true".into()), "NoSchedule".into());
+            taints.push(api::Taint { key, value, effect, time_added: None });
         }
         let mut annotations = self.annotations();
         annotations.retain(|_, value| value.is_some());
         json!({
             "metadata": {"name": name, "labels": self.initial_labels(name), "annotations": annotations},
-            "spec": {"taints": taints, "providerID": self.provider_id, "unschedulable": self.unschedulable},
+            "spec": {"taints": taints, "providerID": self.provider_id},
         })
     }
 

@@ -3,7 +3,8 @@
 use std::{io, net::IpAddr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use keelet_model::text::printable;
+use keelet_host::blocking;
+use keelet_model::{Failure, text::printable};
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -11,7 +12,7 @@ use super::{
     dial::{self, Io},
     tls::{self, Trust},
 };
-use crate::{kubeconfig::Url, pace::blocking};
+use crate::kubeconfig::Url;
 
 const LONGEST_HEAD: usize = 16 << 10;
 
@@ -61,7 +62,11 @@ pub(super) async fn tunnel(proxy: &Url, server: &Url) -> io::Result<Box<dyn Io>>
     let mut io = dial::tcp(proxy).await?;
     if proxy.secure {
         let host = proxy.host.clone();
-        let trust = blocking(move || Trust::new(&host, Some(tls::system_roots()?))).await.map_err(io::Error::other)?;
+        let trust = blocking(move || {
+            tls::system_roots().and_then(|roots| Trust::new(&host, Some(roots))).map_err(Failure::failed)
+        })
+        .await
+        .map_err(io::Error::other)?;
         (io, _) = tls::secure(io, &trust, None, &[]).await?;
     }
     let Url { host, port, .. } = server;

@@ -2,27 +2,17 @@
 
 use std::{io, sync::Arc};
 
+use keelet_wire::tls::{self, provider};
 use rustls::{
-    ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    client::{
-        Resumption, WebPkiServerVerifier,
-        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    },
-    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
-    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    ClientConfig, RootCertStore,
+    client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier},
+    pki_types::ServerName,
     sign::SingleCertAndKey,
 };
 use tokio_rustls::TlsConnector;
 
 use super::dial::Io;
 use crate::certificates::Identity;
-
-const SYSTEM_BUNDLES: [&str; 4] = [
-    "/etc/ssl/certs/ca-certificates.crt",
-    "/etc/pki/tls/certs/ca-bundle.crt",
-    "/etc/ssl/ca-bundle.pem",
-    "/etc/ssl/cert.pem",
-];
 
 #[derive(Clone)]
 pub(crate) struct Trust {
@@ -34,32 +24,18 @@ impl Trust {
     /// With no roots, any certificate passes.
     pub(crate) fn new(name: &str, roots: Option<RootCertStore>) -> Result<Self, String> {
         let name = ServerName::try_from(name.to_owned()).map_err(|_| format!("{name:?} is not a host name"))?;
-        let provider = provider();
         let verifier: Arc<dyn ServerCertVerifier> = match roots {
-            Some(roots) => WebPkiServerVerifier::builder_with_provider(roots.into(), provider.into())
+            Some(roots) => WebPkiServerVerifier::builder_with_provider(roots.into(), provider().into())
                 .build()
                 .map_err(|error| error.to_string())?,
-            None => Arc::new(AnyCertificate(provider.signature_verification_algorithms)),
+            None => tls::any_server(),
         };
         Ok(Self { name, verifier })
     }
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the binary small")]
-pub(crate) fn provider() -> CryptoProvider {
-    crypto::ring::default_provider()
-}
-
-pub(crate) fn roots(pem: &[u8]) -> Result<RootCertStore, String> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
-    if roots.is_empty() { Err("holds no PEM certificate".into()) } else { Ok(roots) }
-}
-
 pub(crate) fn system_roots() -> Result<RootCertStore, String> {
-    let chosen = std::env::var("SSL_CERT_FILE").ok();
-    let mut bundles = chosen.as_deref().into_iter().chain(SYSTEM_BUNDLES);
-    let found = bundles.find_map(|path| roots(&std::fs::read(path).ok()?).ok());
+    let found = std::env::var_os("SSL_CERT_FILE").and_then(tls::roots_in).or_else(tls::distribution_roots);
     found.ok_or_else(|| "this machine has no bundle of trusted certificates".into())
 }
 
@@ -84,43 +60,4 @@ pub(super) async fn secure(
     let stream = TlsConnector::from(Arc::new(config)).connect(trust.name.clone(), io).await?;
     let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok((Box::new(stream), multiplexed))
-}
-
-/// For `insecure-skip-tls-verify`.
-#[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
-
-impl ServerCertVerifier for AnyCertificate {
-    fn verify_server_cert(
-        &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
-    }
 }

@@ -32,7 +32,6 @@ pub(super) fn node(values: &Values) -> Result<Node, Error> {
         external_cloud_provider: values.text("cloud-provider") == "external",
         register: values.is_on("registerNode"),
         controller_attaches: values.is_on("enableControllerAttachDetach"),
-        status_update_frequency: values.duration("nodeStatusUpdateFrequency"),
         status_report_frequency: values.duration("nodeStatusReportFrequency"),
         lease_duration: Duration::from_secs(values.count("nodeLeaseDurationSeconds")),
         max_images: values.number("nodeStatusMaxImages"),

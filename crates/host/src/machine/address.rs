@@ -32,7 +32,7 @@ pub async fn node_addresses(settings: &AddressSettings) -> Result<Vec<NodeAddres
         let internal = ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: ip.to_string() });
         Ok(internal.chain([NodeAddress { type_: "Hostname".into(), address: settings.hostname }]).collect())
     };
-    tokio::task::spawn_blocking(choose).await.map_err(Failure::unknown)?
+    crate::blocking(choose).await
 }
 
 struct Network {

@@ -6,13 +6,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_cluster::{Cluster, certificate_expiry};
 use keelet_model::{
-    Failure, PodName, items,
+    Failure, PodName,
+    access::Certificate,
+    items,
+    share::Share,
     view::{PodDirectory, PodView},
 };
-use keelet_placement::Share;
-use keelet_plugins::{Assigned, AssignedDevice, AssignedMemory, AssignedPod, Assignments};
+use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report, ServingCertificate};
-use keelet_stats::{Certificate, Metrics};
+use keelet_stats::Metrics;
 
 use crate::{driver::Handle, gauges::Gauges, logging, settings::Settings};
 
@@ -43,12 +45,7 @@ impl Assignments for Handle {
         self.ask(|core, _| {
             let mut shares = core.placer().snapshot().pods;
             let assign = |view: PodView| AssignedPod {
-                containers: shares
-                    .remove(view.pod.uid())
-                    .into_iter()
-                    .flatten()
-                    .map(|(name, share)| (name, assigned(share)))
-                    .collect(),
+                containers: shares.remove(view.pod.uid()).unwrap_or_default(),
                 claim_statuses: items(&view.status.resource_claim_statuses).to_vec(),
                 pod: view.pod,
             };
@@ -57,23 +54,9 @@ impl Assignments for Handle {
         .await
     }
 
-    async fn allocatable(&self) -> Result<Assigned, Failure> {
-        self.ask(|core, _| assigned(core.placer().snapshot().allocatable)).await
+    async fn allocatable(&self) -> Result<Share, Failure> {
+        self.ask(|core, _| core.placer().snapshot().allocatable).await
     }
-}
-
-fn assigned(share: Share) -> Assigned {
-    let devices = share.devices.into_iter().map(|each| AssignedDevice {
-        resource: each.resource,
-        id: each.id,
-        numa_nodes: each.numa_nodes,
-    });
-    let memory = share.memory.into_iter().map(|each| AssignedMemory {
-        resource: each.resource,
-        bytes: each.bytes,
-        numa_nodes: each.numa_nodes,
-    });
-    Assigned { devices: devices.collect(), cpus: share.cpus, memory: memory.collect() }
 }
 
 #[async_trait]

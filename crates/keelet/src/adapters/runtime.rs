@@ -3,12 +3,16 @@
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_model::{ContainerId, Failure, PodUid, SandboxId, usage::DiskUsage};
+use keelet_model::{
+    ContainerId, Failure, PodUid, SandboxId,
+    request::Stdio,
+    usage::{DiskUsage, RuntimeFilesystems},
+};
 use keelet_plugins::Csi;
 use keelet_probes::Exec;
-use keelet_runtime::{ExecOutcome, Runtime, Store};
-use keelet_server::{ContainerLog, Containers, Stdio};
-use keelet_stats::{RuntimeFilesystem, RuntimeFilesystems, Storage, VolumeUsage};
+use keelet_runtime::{ExecOutcome, Runtime};
+use keelet_server::{ContainerLog, Containers};
+use keelet_stats::{Storage, VolumeUsage};
 
 pub(crate) struct Streams {
     pub(crate) runtime: Runtime,
@@ -21,18 +25,14 @@ pub(crate) struct Disks {
     pub(crate) csi: Arc<Csi>,
 }
 
-fn streams(Stdio { stdin, stdout, stderr, tty }: Stdio) -> keelet_runtime::Streams {
-    keelet_runtime::Streams { stdin, stdout, stderr, tty }
-}
-
 #[async_trait]
 impl Containers for Streams {
     async fn exec_url(&self, id: &ContainerId, command: Vec<String>, stdio: Stdio) -> Result<String, Failure> {
-        self.runtime.exec_url(id, &command, streams(stdio)).await
+        self.runtime.exec_url(id, &command, stdio).await
     }
 
     async fn attach_url(&self, id: &ContainerId, stdio: Stdio) -> Result<String, Failure> {
-        self.runtime.attach_url(id, streams(stdio)).await
+        self.runtime.attach_url(id, stdio).await
     }
 
     async fn port_forward_url(&self, id: &SandboxId, ports: Vec<u16>) -> Result<String, Failure> {
@@ -77,10 +77,7 @@ impl Exec for Streams {
 #[async_trait]
 impl Storage for Disks {
     async fn runtime_filesystems(&self) -> Result<RuntimeFilesystems, Failure> {
-        let found = self.runtime.image_filesystems().await?;
-        let apart = found.containers.filter(|containers| found.images.as_ref() != Some(containers));
-        let convert = |store: Store| RuntimeFilesystem { mount_point: store.mountpoint, used: store.used };
-        Ok(RuntimeFilesystems { images: found.images.map(convert), containers: apart.map(convert) })
+        self.runtime.image_filesystems().await
     }
 
     async fn writable_layers(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure> {
@@ -95,7 +92,6 @@ impl Storage for Disks {
             inodes: stats.inodes.map(|inodes| inodes.capacity),
             inodes_free: stats.inodes.map(|inodes| inodes.available),
             inodes_used: stats.inodes.map(|inodes| inodes.used),
-            abnormal: None,
         }))
     }
 }

@@ -3,11 +3,14 @@
 use std::{fs, io, os::unix::fs::symlink, path::Path, process::Command};
 
 use async_trait::async_trait;
-use keelet_host::mount::{self, MountTable};
+use keelet_host::{
+    fs::cannot,
+    mount::{self, MountTable},
+};
 use keelet_model::Failure;
 
 use super::layout::{Layout, RECORD, Record, Slot, Staging};
-use crate::files::{self, cannot, make_folder, remove_empty_folder, remove_file};
+use crate::files::{self, make_folder, remove_empty_folder, remove_file};
 
 /// Each can be repeated.
 #[derive(Debug)]
@@ -32,7 +35,7 @@ pub(crate) struct HostDisk;
 impl Disk for HostDisk {
     async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure> {
         let layout = layout.clone();
-        files::blocking(move || match change {
+        keelet_host::blocking_io(move || match change {
             Change::RecordStaging(staging, record) => {
                 write(&layout.staging_record(&staging), &record)?;
                 // Unlike creating it, this does not wait for a mount that is there already.
@@ -114,19 +117,7 @@ fn unmap(layout: &Layout, slot: &Slot) -> io::Result<()> {
     }
     // Seen from another mount namespace, the backing file's path can differ in its beginning.
     let own = point.strip_prefix(layout.plugin()).unwrap_or(&point);
-    for device in files::names(Path::new("/sys/block"))? {
-        let backing = fs::read_to_string(format!("/sys/block/{device}/loop/backing_file")).unwrap_or_default();
-        if Path::new(backing.trim_end()).ends_with(own) {
-            let device = Path::new("/dev").join(device);
-            let output = Command::new("losetup").arg("-d").arg(&device).output();
-            let output = output.map_err(cannot("run losetup to detach", &device))?;
-            if !output.status.success() {
-                return Err(cannot("detach", &device)(io::Error::other(
-                    String::from_utf8_lossy(&output.stderr).trim(),
-                )));
-            }
-        }
-    }
+    mount::detach_loop_devices(|| Command::new("losetup"), |backing| backing.ends_with(own))?;
     mount::unmount(&point)?;
     remove_file(&point)
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path};
 
+use keelet_host::fs::cannot;
 use keelet_model::PodUid;
 
 use super::{
@@ -73,7 +74,7 @@ fn uids(folder: &Path) -> io::Result<Vec<PodUid>> {
 }
 
 fn read(path: &Path) -> io::Result<Option<Record>> {
-    let Some(content) = files::present(fs::read(path)).map_err(files::cannot("read", path))? else { return Ok(None) };
+    let Some(content) = files::present(fs::read(path)).map_err(cannot("read", path))? else { return Ok(None) };
     Ok(serde_json::from_slice(&content)
         .inspect_err(|error| tracing::warn!("{} is damaged: {error}", path.display()))
         .ok())

@@ -14,7 +14,6 @@ use super::{
     survey,
 };
 use crate::{
-    files,
     proto::csi as wire,
     tasks::{Backoff, to_the_end},
 };
@@ -29,7 +28,7 @@ impl Volumes {
         let turn = self.pod_locks.alone(pod).await;
         self.reminders.forget(pod);
         let (layout, uid) = (self.layout.clone(), pod.clone());
-        let mut slots = files::blocking(move || survey::pod(&layout, &uid)).await?;
+        let mut slots = keelet_host::blocking_io(move || survey::pod(&layout, &uid)).await?;
         self.update(|ledger| {
             ledger.want_nothing(pod);
             let known = ledger.publications.iter().filter(|(slot, _)| slot.pod == *pod);
@@ -99,7 +98,7 @@ impl Volumes {
         let since =
             self.update(|ledger| *ledger.publication(slot, volume).driverless_since.get_or_insert_with(Instant::now));
         let target = self.layout.target(slot);
-        match files::blocking(move || disk::inspect(&target)).await? {
+        match keelet_host::blocking_io(move || disk::inspect(&target)).await? {
             Target::Missing => {
                 drop(tokio::time::timeout_at(since + PATIENCE_IF_MISSING, self.drivers.arrival(&volume.driver)).await);
             }

@@ -1,12 +1,12 @@
 //! The format of `kubelet_internal_checkpoint`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fmt::Display};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelet_model::{
     PodUid,
     device::{DeviceLedger, Holder, Holding},
-    hash::fnv1a,
+    hash::{self, fnv1a},
     launch::{GrantedDevice, GrantedMount, Grants},
 };
 use prost::Message;
@@ -127,15 +127,12 @@ impl Entry {
     }
 }
 
-fn dump_list<T: ToString>(list: Option<&[T]>) -> String {
-    list.map_or("<nil>".into(), |list| format!("[{}]", list.iter().map(T::to_string).collect::<Vec<_>>().join(" ")))
+fn dump_list<T: Display>(list: Option<&[T]>) -> String {
+    list.map_or("<nil>".into(), hash::dump_list)
 }
 
-fn dump_map<K: std::fmt::Display>(map: Option<&IdsBy<K>>) -> String {
-    map.map_or("<nil>".into(), |map| {
-        let pairs: Vec<_> = map.iter().map(|(key, ids)| format!("{key}:{}", dump_list(ids.as_deref()))).collect();
-        format!("map{}", dump_list(Some(&pairs)))
-    })
+fn dump_map<K: Display>(map: Option<&IdsBy<K>>) -> String {
+    map.map_or("<nil>".into(), |map| hash::dump_map(map, |ids| dump_list(ids.as_deref())))
 }
 
 impl From<wire::ContainerAllocateResponse> for Grants {

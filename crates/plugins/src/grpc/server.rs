@@ -7,6 +7,8 @@ use bytes::Bytes;
 use futures::{StreamExt, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use keelet_host::fs::cannot;
+use keelet_wire::grpc::Verbatim;
 use prost::Message;
 use tokio::{
     net::{UnixListener, UnixStream},
@@ -15,7 +17,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
-use super::{Raw, authority};
+use super::authority;
 use crate::files;
 
 pub(crate) type Replies = BoxStream<'static, Result<Vec<u8>, Status>>;
@@ -33,8 +35,8 @@ pub(crate) fn reply(message: &impl Message) -> Replies {
 pub(crate) fn listen(path: &Path, service: Arc<dyn Service>) -> io::Result<AbortOnDropHandle<()>> {
     path.parent().map_or(Ok(()), files::make_folder)?;
     files::remove_file(path)?;
-    let listener = UnixListener::bind(path).map_err(files::cannot("listen on", path))?;
-    fs::set_permissions(path, fs::Permissions::from_mode(0o700)).map_err(files::cannot("protect", path))?;
+    let listener = UnixListener::bind(path).map_err(cannot("listen on", path))?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o700)).map_err(cannot("protect", path))?;
     Ok(AbortOnDropHandle::new(tokio::spawn(async move {
         let mut connections = JoinSet::new();
         loop {
@@ -59,7 +61,7 @@ async fn converse(stream: UnixStream, service: Arc<dyn Service>) {
             let (service, method) = (service.clone(), method.clone());
             async move { service.answer(&method, request.into_inner()).await.map(tonic::Response::new) }
         });
-        async move { Ok::<_, Infallible>(tonic::server::Grpc::new(Raw).server_streaming(handler, request).await) }
+        async move { Ok::<_, Infallible>(tonic::server::Grpc::new(Verbatim).server_streaming(handler, request).await) }
     });
     let io = TokioIo::new(tokio::io::join(mended, to_client));
     // Either one ending is the end of the connection.

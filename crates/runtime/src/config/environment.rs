@@ -7,6 +7,7 @@ use keelet_model::{
     launch::ContainerLaunch,
     objects::{Objects, Secret, ServiceLink},
     resources::Resources,
+    text::expand,
 };
 
 use super::text;
@@ -197,24 +198,6 @@ impl Table {
         };
         format!("{kind} {}/{}", text(&meta.namespace), text(&meta.name))
     }
-}
-
-fn expand<'v>(template: &str, mut lookup: impl FnMut(&str) -> Option<&'v str>) -> String {
-    let (mut expanded, mut rest) = (String::with_capacity(template.len()), template);
-    while let Some((before, after)) = rest.split_once('$') {
-        expanded.push_str(before);
-        if let Some((name, tail)) = after.strip_prefix('(').and_then(|inner| inner.split_once(')')) {
-            match lookup(name) {
-                Some(value) => expanded.push_str(value),
-                None => expanded.extend(["$(", name, ")"]),
-            }
-            rest = tail;
-        } else {
-            expanded.push('$');
-            rest = after.strip_prefix('$').unwrap_or(after);
-        }
-    }
-    expanded + rest
 }
 
 #[cfg(test)]

@@ -7,8 +7,9 @@ use std::{
 
 use futures::future::{BoxFuture, FutureExt, Shared, WeakShared};
 use keelet_model::{Failure, FailureKind, Pod, observation::Image};
+use keelet_wire::Limiter;
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::sync::Semaphore;
 
 use super::{Reference, by_id, spec};
 use crate::{
@@ -22,11 +23,7 @@ pub(crate) struct Pulls {
     /// Only those who wait hold a pull, so it is cancelled when the last of them leaves.
     running: Mutex<Vec<(Weak<Wish>, WeakShared<Pull>)>>,
     turns: Semaphore,
-    /// The time between pulls at the steady rate, and how far ahead of that rate a burst may get.
-    interval: Duration,
-    headroom: Duration,
-    /// When the pulls so far would have begun, had they kept to the steady rate.
-    paced_until: Mutex<Instant>,
+    rate: Limiter,
 }
 
 /// Pods share a pull only if they agree in all of this, so that none gains from another's credentials.
@@ -70,7 +67,7 @@ impl Runtime {
 
     async fn pull(&self, wish: &Wish, mut request: cri::PullImageRequest) -> Result<Image, Failure> {
         let _turn = self.0.pulls.turns.acquire().await;
-        tokio::time::sleep(self.0.pulls.delay(Instant::now())).await;
+        self.0.pulls.rate.admit().await;
         let mut credentials = wish.credentials.iter().cloned();
         let mut refusals = Vec::new();
         request.auth = credentials.next();
@@ -94,27 +91,16 @@ impl Runtime {
 
 impl Pulls {
     pub(crate) fn new(settings: &Settings) -> Self {
-        let interval = Duration::from_secs(1).checked_div(settings.registry_pull_qps).unwrap_or_default();
         Self {
             running: Mutex::default(),
             turns: Semaphore::new(settings.max_parallel_pulls.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS)),
-            interval,
-            headroom: interval.saturating_mul(settings.registry_burst.saturating_sub(1)),
-            paced_until: Mutex::new(Instant::now()),
+            rate: Limiter::new(settings.registry_pull_qps, settings.registry_burst),
         }
     }
 
     #[cfg(test)]
     pub(crate) fn waiters(&self) -> usize {
         self.running.lock().iter().filter_map(|(_, pull)| pull.upgrade()?.strong_count()).map(|count| count - 1).sum()
-    }
-
-    /// Books a pull, and says how long it must wait to keep within the rate.
-    fn delay(&self, now: Instant) -> Duration {
-        let mut paced_until = self.paced_until.lock();
-        let ahead = paced_until.saturating_duration_since(now);
-        *paced_until = now + ahead + self.interval;
-        ahead.saturating_sub(self.headroom)
     }
 }
 
@@ -134,14 +120,6 @@ mod tests {
     use tonic::Status;
 
     use super::*;
-
-    #[test]
-    fn pulls_beyond_the_burst_keep_to_the_rate() {
-        let pulls = Pulls::new(&Settings { registry_pull_qps: 5, registry_burst: 2, ..Settings::default() });
-        let now = Instant::now();
-        assert_eq!([(); 4].map(|()| pulls.delay(now).as_millis()), [0, 0, 200, 400]);
-        assert_eq!(pulls.delay(now + Duration::from_secs(1)), Duration::ZERO);
-    }
 
     #[test]
     fn a_registry_that_is_away_is_not_the_runtime_being_away() {

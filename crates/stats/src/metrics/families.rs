@@ -87,5 +87,3 @@ pub(super) const SERVER_RENEWAL_ERRORS: Family =
 pub(super) const PROBES: Family = counter("prober_probe_total", "Probes, by result.");
 pub(super) const PROBE_DURATION: Family =
     histogram("prober_probe_duration_seconds", "Duration of the probes that did not fail.", DEFAULT);
-pub(super) const HEALTH: Family = gauge("kubernetes_healthcheck", "1 if the health check passed last time.");
-pub(super) const HEALTH_CHECKS: Family = counter("kubernetes_healthchecks_total", "Health checks, by result.");

@@ -75,9 +75,7 @@ object!(Space {
     inodes_used: u64,
     name: String,
     pvc_ref: Reference,
-    volume_health_stats: Health,
 });
-object!(Health { abnormal: bool });
 object!(Runtime { image_fs: Space, container_fs: Space });
 object!(Rlimit { time: Time, maxpid: u64, curproc: u64 });
 object!(Processes {
@@ -129,7 +127,6 @@ impl From<VolumeUsage> for Space {
             inodes_free: usage.inodes_free,
             inodes: usage.inodes,
             inodes_used: usage.inodes_used,
-            volume_health_stats: usage.abnormal.map(|abnormal| Health { abnormal: Some(abnormal) }),
             ..Self::default()
         }
     }

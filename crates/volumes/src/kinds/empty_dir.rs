@@ -12,7 +12,7 @@ use crate::{
     ownership::Ownership,
 };
 
-pub(super) const MEMORY: &str = "Memory";
+const MEMORY: &str = "Memory";
 const HUGE_PAGES: &str = "HugePages";
 
 #[derive(Clone, Copy)]

@@ -172,12 +172,8 @@ pub(crate) fn release_devices(layout: &Layout, tools: &Tools, pod: &PodUid) -> R
     for link in files::entries(&layout.pod(pod).join(layout::DEVICES).join(layout::LOCAL))? {
         let pins = layout.local_pins(&link.file_name());
         if let Ok(pin) = pins.join(pod.as_str()).canonicalize() {
-            for disk in files::entries("/sys/block".as_ref())? {
-                let backing = fs::read_to_string(disk.path().join("loop/backing_file"));
-                if backing.is_ok_and(|backing| Path::new(backing.trim_end()) == pin) {
-                    command::run(tools.command("losetup").arg("-d").arg(Path::new("/dev").join(disk.file_name())))?;
-                }
-            }
+            mount::detach_loop_devices(|| tools.command("losetup"), |backing| backing == pin)
+                .map_err(Failure::failed)?;
             tear_down::discard(&pin)?;
         }
         tear_down::detach(&pins)?;

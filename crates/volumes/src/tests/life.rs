@@ -4,7 +4,7 @@ use keelet_model::{
 };
 
 use super::*;
-use crate::{is_refreshable, unsupported_kind};
+use crate::unsupported_kind;
 
 #[tokio::test]
 async fn an_empty_dir_is_prepared_once_and_ends_with_the_pod() {
@@ -30,7 +30,6 @@ async fn memory_follows_the_least_of_the_limits() {
     for (limit, own, mebibytes) in [("0", "0", 64), ("16Mi", "32Mi", 16), ("48Mi", "32Mi", 32), ("1Gi", "1Gi", 64)] {
         let pod = pod(json!({"containers": [{"name": "c", "resources": {"limits": {"memory": limit}}}],
             "volumes": [{"name": "v", "emptyDir": {"medium": "Memory", "sizeLimit": own}}]}));
-        assert!(is_refreshable(&pod.volumes()[0]));
         assert_eq!(keelet_host::fs::filesystem(&node.set_up(&pod).await).unwrap().bytes.capacity, mebibytes << 20);
     }
 }

@@ -1,0 +1,9 @@
+//! What keelet's clients and servers have in common: TLS, gRPC and rate limits. There are no tasks and no channels.
+
+#![forbid(unsafe_code)]
+
+pub mod grpc;
+mod limiter;
+pub mod tls;
+
+pub use limiter::Limiter;

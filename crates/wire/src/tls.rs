@@ -1,0 +1,149 @@
+//! The cryptography that keelet links, the machine's trusted authorities, and verifiers that ask for none.
+
+use std::{path::Path, sync::Arc};
+
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject},
+    server::danger::{ClientCertVerified, ClientCertVerifier},
+};
+
+/// Where distributions keep their trusted certificates.
+const BUNDLES: [&str; 5] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+/// What a server may sign with when nobody checks.
+const COMMON_SCHEMES: [SignatureScheme; 10] = [
+    SignatureScheme::ECDSA_NISTP256_SHA256,
+    SignatureScheme::ECDSA_NISTP384_SHA384,
+    SignatureScheme::ECDSA_NISTP521_SHA512,
+    SignatureScheme::ED25519,
+    SignatureScheme::RSA_PSS_SHA256,
+    SignatureScheme::RSA_PSS_SHA384,
+    SignatureScheme::RSA_PSS_SHA512,
+    SignatureScheme::RSA_PKCS1_SHA256,
+    SignatureScheme::RSA_PKCS1_SHA384,
+    SignatureScheme::RSA_PKCS1_SHA512,
+];
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the binary small")]
+pub fn provider() -> CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+pub fn roots(pem: &[u8]) -> Result<RootCertStore, String> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
+    if roots.is_empty() { Err("holds no PEM certificate".into()) } else { Ok(roots) }
+}
+
+/// `None` if the file cannot be read or holds no certificate. It blocks.
+pub fn roots_in(bundle: impl AsRef<Path>) -> Option<RootCertStore> {
+    roots(&std::fs::read(bundle).ok()?).ok()
+}
+
+/// The authorities that this machine's distribution trusts. It blocks.
+pub fn distribution_roots() -> Option<RootCertStore> {
+    BUNDLES.into_iter().find_map(roots_in)
+}
+
+/// Takes no certificate, or any whose key the client proves to hold. The caller must judge who issued it.
+pub fn any_client(hints: &[DistinguishedName]) -> Arc<dyn ClientCertVerifier> {
+    Arc::new(AnyIssuer { proof: Some(provider().signature_verification_algorithms), hints: hints.to_vec() })
+}
+
+/// Takes any certificate whose key the server proves to hold.
+pub fn any_server() -> Arc<dyn ServerCertVerifier> {
+    Arc::new(AnyIssuer { proof: Some(provider().signature_verification_algorithms), hints: Vec::new() })
+}
+
+/// Checks nothing, for probes. A signature by an unknown key proves nothing, and checking it would only turn away the
+/// X.509 v1 certificates, short RSA keys and P-521 keys that applications do serve.
+pub fn any_server_unproven() -> Arc<dyn ServerCertVerifier> {
+    Arc::new(AnyIssuer { proof: None, hints: Vec::new() })
+}
+
+#[derive(Debug)]
+struct AnyIssuer {
+    /// How the peer's signature is checked, if it is.
+    proof: Option<WebPkiSupportedAlgorithms>,
+    hints: Vec<DistinguishedName>,
+}
+
+impl AnyIssuer {
+    fn check(
+        &self,
+        verify: impl FnOnce(&WebPkiSupportedAlgorithms) -> Result<HandshakeSignatureValid, Error>,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.proof.as_ref().map_or(Ok(HandshakeSignatureValid::assertion()), verify)
+    }
+}
+
+/// The methods that rustls's two verifier traits have in common.
+macro_rules! signature_checks {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            self.check(|algorithms| crypto::verify_tls12_signature(message, certificate, signature, algorithms))
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer<'_>,
+            signature: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            self.check(|algorithms| crypto::verify_tls13_signature(message, certificate, signature, algorithms))
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.proof.map_or_else(|| COMMON_SCHEMES.into(), |algorithms| algorithms.supported_schemes())
+        }
+    };
+}
+
+impl ClientCertVerifier for AnyIssuer {
+    signature_checks!();
+
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &self.hints
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+}
+
+impl ServerCertVerifier for AnyIssuer {
+    signature_checks!();
+
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+}
