@@ -76,7 +76,7 @@ def test_runtime_keeps_the_contract(make_node, title):
     for step in CONTRACT[title].split("; "):
         words = step.rstrip("!").split()
         if words[0] == "=":
-            until(lambda: client.states() == words[1:], f"{step}, and not {client.states()}", 10)
+            until(lambda words=words: client.states() == words[1:], f"{step}, and not {client.states()}", 10)
         elif step.endswith("!"):
             with pytest.raises(grpc.RpcError):
                 client.call(*words)
