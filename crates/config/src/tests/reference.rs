@@ -33,11 +33,7 @@ fn every_honoured_setting_is_used() {
     values.slot_mut("kubeconfig").unwrap().value = "/k".into();
     build::config(&values).unwrap();
     let unused = values.slots.iter().filter(|slot| slot.setting.support == Support::Honoured && !slot.was_read.get());
-    // These have their effect while the files are read.
-    assert_eq!(
-        unused.map(|slot| slot.setting.key()).collect::<Vec<_>>(),
-        ["config", "config-dir", "nodeStatusUpdateFrequency"]
-    );
+    assert_eq!(unused.map(|slot| slot.setting.key()).collect::<Vec<_>>(), ["config", "config-dir"]);
 }
 
 #[test]
