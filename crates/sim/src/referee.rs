@@ -82,6 +82,8 @@ pub(crate) struct Case {
     pub(crate) may_be_stopped: bool,
     /// It is a static pod that was ended, and may begin a new life under the same UID.
     pub(crate) reborn: bool,
+    /// A user has changed an image, which asks for another run whatever the restart policy.
+    pub(crate) reimaged: bool,
     /// Someone else has removed records of it from the runtime.
     pub(crate) pruned: bool,
     /// An agent has ended before its memo of the pod was safely on disk.
@@ -149,13 +151,14 @@ impl Sim {
         let in_turn =
             role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
 
-        let Case { pasts, reborn, pruned, memo_lost, late_write, .. } = self.referee.case(uid);
+        let Case { pasts, reborn, reimaged, pruned, memo_lost, late_write, .. } = self.referee.case(uid);
         let past = pasts.entry(name.clone()).or_default();
         // With the runtime's record pruned, the memo lost and the API server not told, nothing says that it ran.
         let traceless = *pruned && *memo_lost && past.unreported;
         let may_run = match (role, pod.restart_policy()) {
             _ if *reborn || traceless => true,
             (Role::Sidecar, _) => true,
+            (Role::App, _) if *reimaged => true,
             (Role::Ephemeral, _) | (_, RestartPolicy::Never) => past.runs == 0,
             // A run that was pruned before its exit was seen counts as failed.
             (Role::App, RestartPolicy::OnFailure) => !past.succeeded || *pruned,
@@ -231,7 +234,9 @@ impl Sim {
                 self.require(!runs, Promise::NothingReleasedInUse, pod, format_args!("{action:?} under a process"));
             }
             PodAction::WriteStatus { object, new, .. } => {
-                self.referee.case(pod.uid()).late_write |= !call.awaited;
+                let case = self.referee.case(pod.uid());
+                case.late_write |= !call.awaited;
+                case.may_be_stopped |= !call.awaited && is_final(new);
                 self.judge_status(pod, object, new);
             }
             PodAction::ResizeContainer { .. } | PodAction::MoveContainer { .. } => {

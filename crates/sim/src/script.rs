@@ -67,8 +67,9 @@ impl Sim {
     pub fn edit(&mut self, name: &str, text: &str) {
         let Some(pod) = self.api.named(name).map(|object| object.pod.clone()) else { return };
         self.note(format_args!("> edit {}: {text}", pod.uid()));
-        let restarts = text.contains("image=") || pod.containers().any(|(_, each)| each.resize_policy.is_some());
-        self.referee.case(pod.uid()).may_be_stopped |= restarts;
+        let case = self.referee.case(pod.uid());
+        case.reimaged |= text.contains("image=");
+        case.may_be_stopped |= case.reimaged || pod.containers().any(|(_, each)| each.resize_policy.is_some());
         self.api.update(pod.uid(), |object, _| {
             object.spec.iter_mut().for_each(|pod| spec::amend(pod, text));
             object.metadata.generation = object.metadata.generation.map(|generation| generation + 1);

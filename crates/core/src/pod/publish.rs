@@ -110,7 +110,10 @@ impl Record {
     fn status_is_frozen(&self) -> bool {
         let runs = |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
         matches!(self.life.cause(), Some(Cause::Reported(_)))
-            && self.remote.as_ref().is_some_and(|remote| !container_statuses(&remote.status).any(runs))
+            && self.remote.as_ref().is_some_and(|remote| {
+                // A write that lands late can take the final phase away again.
+                Phase::final_of(&remote.status).is_some() && !container_statuses(&remote.status).any(runs)
+            })
     }
 }
 

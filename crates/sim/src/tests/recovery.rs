@@ -26,6 +26,21 @@ fn a_create_that_lands_after_its_timeout_is_adopted() {
 }
 
 #[test]
+fn a_final_phase_that_a_late_write_undoes_is_written_again() {
+    undisturbed(|sim| {
+        sim.decree("WriteStatus", "job", Fate::Delayed(seconds(20)));
+        sim.create("job restart=Never | main runs=1");
+        sim.pass(millis(500));
+        sim.heal();
+        sim.crash(millis(50));
+        sim.shows("job", "Succeeded");
+        sim.crash(millis(50));
+        sim.pass(seconds(25));
+        assert_eq!(sim.status("job"), "Succeeded, main/0 exit 0");
+    });
+}
+
+#[test]
 fn a_pruned_container_has_still_run() {
     crashing_everywhere(|sim| {
         sim.create("job restart=OnFailure | init runs=0 | main runs=1 | more crashes=2");
