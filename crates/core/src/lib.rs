@@ -134,6 +134,9 @@ impl Core {
                     self.node.images.expect_change(self.agenda.moment());
                     self.node.touch();
                 }
+                if let PodAction::CreateContainer { launch, .. } = &action {
+                    self.node.images.note_use(&launch.image.id);
+                }
                 self.with_pass(pod.uid(), None, |pass| pass.finish(op.id, &pod, action, result));
                 self.records.mark(pod.uid());
             }

@@ -20,6 +20,12 @@ impl Moment {
     pub fn since(self, earlier: Self) -> Duration {
         self.0.saturating_sub(earlier.0)
     }
+
+    /// The first multiple of `step` that is not before it.
+    pub(crate) fn rounded_up(self, step: Duration) -> Self {
+        let nanos = self.0.as_nanos().checked_next_multiple_of(step.as_nanos());
+        nanos.and_then(|nanos| nanos.try_into().ok()).map_or(self, |nanos| Self(Duration::from_nanos(nanos)))
+    }
 }
 
 impl Add<Duration> for Moment {

@@ -61,7 +61,7 @@ impl Runtime {
             Err(failure) if failure.kind == FailureKind::Failed => None,
             status => status?,
         };
-        found::<()>(self.0.runtime.call(rpc::REMOVE_CONTAINER, &cri::Text::of(id)).await)?;
+        found::<()>(self.0.tear_downs.take(self.0.runtime.call(rpc::REMOVE_CONTAINER, &cri::Text::of(id))).await)?;
         let (Some(status), id) = (status, id.clone()) else { return Ok(()) };
         self.blocking(move |shared| files::remove_traces(&shared.settings, &id, &status)).await
     }

@@ -22,6 +22,7 @@ mod streams;
 mod testing;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod userns;
 
 use std::{num::NonZero, sync::Arc};
@@ -30,11 +31,11 @@ use keelet_model::{
     Failure, event::EventSink, launch::SubPaths, objects::Objects, observation::RuntimeInfo, resources::Resources,
 };
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 
 use self::{
     images::{Providers, Pulls},
     rpc::Connection,
+    turns::Turns,
     userns::Ranges,
 };
 pub use self::{
@@ -57,7 +58,9 @@ struct Shared {
     /// What the runtime last said of itself.
     info: Mutex<Option<Arc<RuntimeInfo>>>,
     allocatable: Mutex<Arc<Resources>>,
-    sandbox_turns: Semaphore,
+    set_ups: Turns,
+    /// Removals share these with the stops of sandboxes, and so queue behind those that deletions are waiting for.
+    tear_downs: Turns,
     id_ranges: Ranges,
     providers: Providers,
     pulls: Pulls,
@@ -79,7 +82,8 @@ impl Runtime {
             images: Connection::new(image_endpoint.unwrap_or(&settings.endpoint), &settings)?,
             info: Mutex::default(),
             allocatable: Mutex::default(),
-            sandbox_turns: Semaphore::new(2 * cores),
+            set_ups: Turns::new(2 * cores),
+            tear_downs: Turns::new(4 * cores),
             id_ranges: Ranges::default(),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),

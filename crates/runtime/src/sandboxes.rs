@@ -1,7 +1,5 @@
 //! Makes, stops and removes sandboxes.
 
-use std::{pin::pin, time::Duration};
-
 use keelet_model::{
     Failure, Pod, SandboxId,
     event::{Event, Severity},
@@ -14,8 +12,6 @@ use crate::{
     rpc::{self, found},
 };
 
-/// A creation that takes longer than this is presumed stuck, and lets the next one begin.
-const LONGEST_TURN: Duration = Duration::from_secs(2);
 /// On a PersistentVolume: a group that every pod which uses it joins.
 const VOLUME_GROUP: &str = "pv.beta.kubernetes.io/gid";
 
@@ -29,23 +25,17 @@ impl Runtime {
         let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler: facts.handler };
         let patience = self.0.settings.request_timeout.saturating_mul(2);
 
-        let turn = self.0.sandbox_turns.acquire().await;
-        let mut call = pin!(self.0.runtime.call_within::<cri::Text>(patience, rpc::RUN_SANDBOX, &request));
-        let prompt = tokio::time::timeout(LONGEST_TURN, &mut call).await;
-        drop(turn);
-        let reply = match prompt {
-            Ok(reply) => reply,
-            Err(_) => call.await,
-        };
-        Ok(SandboxId::new(&reply?.value))
+        let call = self.0.runtime.call_within::<cri::Text>(patience, rpc::RUN_SANDBOX, &request);
+        Ok(SandboxId::new(&self.0.set_ups.take(call).await?.value))
     }
 
     pub async fn stop_sandbox(&self, id: &SandboxId) -> Result<(), Failure> {
-        found::<()>(self.0.runtime.call(rpc::STOP_SANDBOX, &cri::Text::of(id)).await).map(drop)
+        found::<()>(self.0.tear_downs.take(self.0.runtime.call(rpc::STOP_SANDBOX, &cri::Text::of(id))).await).map(drop)
     }
 
     pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<(), Failure> {
-        found::<()>(self.0.runtime.call(rpc::REMOVE_SANDBOX, &cri::Text::of(id)).await).map(drop)
+        found::<()>(self.0.tear_downs.take(self.0.runtime.call(rpc::REMOVE_SANDBOX, &cri::Text::of(id))).await)
+            .map(drop)
     }
 
     pub(crate) fn warn(&self, pod: &Pod, reason: &str, message: String) {

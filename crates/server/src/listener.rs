@@ -16,7 +16,7 @@ use hyper_util::{
 };
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     time::{sleep, timeout},
 };
@@ -119,12 +119,26 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-async fn converse(api: Arc<Api>, port: Port, tcp: TcpStream, seat: Arc<Seat>) -> io::Result<()> {
+/// Tells a client that has left out the `s` of `https` so, in words that it can read.
+async fn refuse_plain_http(tcp: &mut TcpStream) -> io::Result<()> {
+    let mut first = [0];
+    // A TLS record begins with a control character, and an HTTP request with its method.
+    if tcp.peek(&mut first).await? == 0 || !first[0].is_ascii_uppercase() {
+        return Ok(());
+    }
+    // Closing with the request unread would reset the connection, and lose the reply.
+    let _ = tcp.read(&mut vec![0; 4096]).await?;
+    tcp.write_all(b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n").await?;
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, seat: Arc<Seat>) -> io::Result<()> {
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
     let mut peer = Peer::default();
     let mut http = auto::Builder::new(TokioExecutor::new());
     let transport: Box<dyn Transport> = if port == Port::Secure {
+        timeout(api.settings.limits.handshake, refuse_plain_http(&mut tcp)).await??;
         let trust = api.gate.trust().await;
         let tls = timeout(api.settings.limits.handshake, api.tls.accept(tcp, trust.as_ref())).await??;
         peer.certificates = tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();

@@ -29,6 +29,8 @@ pub(crate) struct Images {
     known: Option<BTreeMap<String, Known>>,
     list_at: Moment,
     doomed: Doomed,
+    /// The ids of images that containers were made from, perhaps too late for the next listing to show.
+    just_used: BTreeSet<String>,
     reclaim: Reclaim,
     /// The node's status lists these.
     pub(super) reported: Vec<api::ContainerImage>,
@@ -53,6 +55,11 @@ struct Known {
 impl Images {
     pub(crate) fn expect_change(&mut self, now: Moment) {
         self.list_at = self.list_at.min(now + AFTER_PULL);
+    }
+
+    pub(crate) fn note_use(&mut self, id: &str) {
+        self.doomed.retain(|(each, _)| each != id);
+        self.just_used.insert(id.to_owned());
     }
 
     pub(super) fn begin_reclaim(&mut self) {
@@ -88,8 +95,10 @@ impl Core {
     pub(super) fn images_listed(&mut self, mut images: Vec<Image>, in_use: &BTreeSet<String>) {
         let (now, state) = (self.agenda.moment(), &mut self.node.images);
         let reserved: BTreeSet<_> = self.records.iter().flat_map(Record::reserved_images).collect();
+        let just_used = std::mem::take(&mut state.just_used);
         let is_used = |image: &Image| {
             reserved.contains(&*image.id)
+                || just_used.contains(&image.id)
                 || in_use.contains(&image.id)
                 || image.names.iter().any(|name| in_use.contains(name))
         };

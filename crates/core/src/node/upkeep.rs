@@ -95,7 +95,7 @@ impl Core {
             NodeAction::SaveSizes { allocated, actuated } if succeeded => {
                 upkeep.saved_sizes = Some((allocated, actuated))
             }
-            NodeAction::SaveSizes { .. } => upkeep.sizes_are_stale = true,
+            NodeAction::SaveSizes { .. } => (upkeep.saved_sizes, upkeep.sizes_are_stale) = (None, true),
             NodeAction::SavePlacement { revision, .. } => {
                 (upkeep.tried_placement, upkeep.saved_placement) = (Some(revision), succeeded.then_some(revision));
                 self.records.mark_contingent();

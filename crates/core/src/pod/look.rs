@@ -9,6 +9,7 @@ use keelet_model::{
 
 use super::{
     Origin, Pass, Record,
+    life::Life,
     slot::{Created, Slot, Start, exit_of, runs_once, unknown_exit},
     step::Step,
     stray,
@@ -17,6 +18,12 @@ use crate::{Moment, Now, PodAction};
 
 /// A call that changes the pod causes hints, and is followed by an inspection anyway. Hints wait this long for it.
 const HINT_PATIENCE: Duration = Duration::from_millis(500);
+const QUIET_PATIENCE: Duration = Duration::from_secs(10);
+/// After a restart, all but the first few of the pods that were left running are inspected one by one, so that a new
+/// pod does not queue behind them in the runtime.
+const FIRST_FEW: u64 = 12;
+const FIRST_TURN: Duration = Duration::from_millis(600);
+const TURN: Duration = Duration::from_millis(8);
 
 /// How far the record's observation can be trusted.
 #[derive(Default)]
@@ -31,9 +38,17 @@ pub(crate) struct Sight {
     hinted: Option<Moment>,
     /// Before the first inspection: whether a listing showed the pod, and if so whether anything of it may run.
     pub(crate) listed_live: Option<bool>,
+    /// When the first inspection is due, if nothing calls for it sooner.
+    turn: Moment,
 }
 
 impl Sight {
+    /// For the agent's `serial`-th record.
+    pub(super) fn new(serial: u64) -> Self {
+        let place = serial.checked_sub(FIRST_FEW).map(|place| place.try_into().unwrap_or(u32::MAX));
+        Self { turn: Moment(place.map_or(Duration::ZERO, |place| FIRST_TURN + TURN * place)), ..Self::default() }
+    }
+
     pub(crate) fn hint(&mut self, now: Moment) {
         self.hinted.get_or_insert(now);
     }
@@ -51,8 +66,16 @@ impl Pass<'_> {
         }
         let Sight { current, hinted, .. } = self.record.sight;
         let brief = |step: &Step| step.changes_runtime() && !matches!(step, Step::Stop(..));
-        let patience = if self.record.tasks.any_running(brief) { HINT_PATIENCE } else { Duration::ZERO };
+        let patience = match self.record.tasks.any_running(brief) {
+            false => Duration::ZERO,
+            // Nothing runs, so no exit can be missed.
+            true if self.record.life == Life::Active && self.record.live_runs().next().is_none() => QUIET_PATIENCE,
+            true => HINT_PATIENCE,
+        };
         if current && !hinted.is_some_and(|since| self.agenda.reached(since + patience)) {
+            return;
+        }
+        if self.record.can_wait_for_first_look() && !self.agenda.reached(self.record.sight.turn) {
             return;
         }
         let known = self.record.observation.clone();
@@ -63,6 +86,12 @@ impl Pass<'_> {
 }
 
 impl Record {
+    fn can_wait_for_first_look(&self) -> bool {
+        let Sight { seen, hinted, listed_live, .. } = self.sight;
+        let left_alone = matches!(self.life, Life::Unclaimed | Life::Active) && !self.pod.is_static();
+        !seen && hinted.is_none() && listed_live != Some(false) && left_alone
+    }
+
     /// Says whether the listing gives reason to look again.
     pub(crate) fn compare_with(&mut self, listed: Option<&Outline>, now: Moment) -> bool {
         if !self.sight.seen {
@@ -87,9 +116,13 @@ impl Record {
         (self.sight.seen, self.sight.current) = (true, true);
 
         // Something that lands after the pod's release needs another.
-        let is_known = |id| self.observation.sandboxes.iter().any(|known| known.id == id);
-        if !observation.sandboxes.iter().all(|sandbox| is_known(sandbox.id.clone())) {
-            self.released.reopen();
+        for sandbox in &observation.sandboxes {
+            // One that was not ready may have been in the making, and then a stop of it did nothing.
+            if !self.observation.sandboxes.iter().any(|known| known.id == sandbox.id && (known.ready || !sandbox.ready))
+            {
+                self.released.reopen();
+                self.stopped_sandboxes.remove(&sandbox.id);
+            }
         }
         self.kills.retain(|id, _| observation.runs.iter().any(|run| run.id == *id && exit_of(run).is_none()));
         self.stopped_sandboxes.retain(|id| observation.sandboxes.iter().any(|sandbox| sandbox.id == *id));

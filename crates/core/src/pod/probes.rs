@@ -15,6 +15,8 @@ use crate::{Moment, Now, PodAction, Target, time::seconds};
 
 /// A server that has just started is often a moment from listening, so it is asked again this soon.
 const SOON: Duration = Duration::from_secs(1);
+/// Probes fall due together, on these beats: waking up costs more than a probe does. A period is a multiple of it.
+const GRID: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Probes {
@@ -143,7 +145,7 @@ impl Pass<'_> {
         let state = probes.state(latest.as_ref()?, kind, probe, self.agenda.now)?;
         if self.agenda.reached(state.due) {
             let (now, next) = (self.agenda.moment(), state.due + period(probe));
-            state.due = if next > now { next } else { now + period(probe) };
+            state.due = if next > now { next } else { now + period(probe) }.rounded_up(GRID);
             self.want(step, || PodAction::Probe { target, kind });
         }
         Some(())

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use keelet_model::{
-    Pod, api, items,
+    Pod, Role, api, items,
     node::{ApiPod, ObjectRef},
 };
 
@@ -17,9 +17,9 @@ use super::{
 use crate::{Moment, Outcome, PodAction};
 
 /// How long a starting pod's status is held back, so that one write can say it all.
-const HOLD: Duration = Duration::from_secs(1);
+const HOLD: Duration = Duration::from_secs(3);
 /// The same, once the API server has heard of the start and no container has got further since.
-const HOLD_DETAILS: Duration = Duration::from_secs(10);
+const HOLD_DETAILS: Duration = Duration::from_secs(30);
 
 /// The pod's object in the API server, which for a static pod is its mirror.
 pub(crate) struct Remote {
@@ -128,9 +128,13 @@ impl Pass<'_> {
             // The final phase is written first: controllers count on seeing it.
             remote.doomed && is_done && record.is_reported()
         } else if record.origin == Origin::Wanted {
-            // A phase cannot leave a final one, so a static pod that runs again needs a new mirror.
-            let outlived =
-                record.sight.seen && record.life == Life::Active && Phase::final_of(&remote.status).is_some();
+            // What the server takes for final cannot be undone, so a static pod that runs again needs a new mirror.
+            let revived = record.containers().any(|(role, spec, slot)| {
+                role == Role::App && slot.live().is_some() && record.sealed_status(role, &spec.name).is_some()
+            });
+            let outlived = record.sight.seen
+                && record.life == Life::Active
+                && (revived || Phase::final_of(&remote.status).is_some());
             remote.doomed || outlived
         } else {
             record.life.is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)

@@ -116,7 +116,7 @@ impl Record {
             qos: QosClass::BestEffort,
             cleared: false,
             observation: Observation::default(),
-            sight: Sight::default(),
+            sight: Sight::new(serial),
             slots: Vec::new(),
             kills: BTreeMap::new(),
             stopped_sandboxes: BTreeSet::new(),

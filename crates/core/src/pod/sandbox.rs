@@ -47,7 +47,8 @@ impl Pass<'_> {
         let restarts = self.record.pod.restart_policy() != RestartPolicy::Never;
         for run in &stranded {
             let grace = self.record.pod.termination_grace();
-            self.kill(run, grace, restarts, format!("Stopping container {}", run.name));
+            let lasts = self.record.pod.container(&run.name).is_some_and(|(role, _)| role != Role::Ephemeral);
+            self.kill(run, grace, restarts && lasts, format!("Stopping container {}", run.name));
         }
         let mut others: Vec<_> = self.record.observation.sandboxes.iter().map(|sandbox| sandbox.id.clone()).collect();
         others.retain(|id| !is_current(id.clone()) && !self.record.stopped_sandboxes.contains(id));

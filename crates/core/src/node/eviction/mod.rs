@@ -79,8 +79,9 @@ impl Eviction {
     }
 }
 
+/// A pod whose phase is decided is not: its work is done, and only its sidecars are still stopping.
 fn is_evictable(record: &Record) -> bool {
-    record.holds_resources() && !record.pod.is_critical() && record.life.verdict().is_none()
+    record.holds_resources() && !record.pod.is_critical() && matches!(record.life.cause(), None | Some(Cause::Deleted))
 }
 
 impl Core {

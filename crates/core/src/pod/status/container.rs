@@ -1,7 +1,7 @@
 //! The status of one container.
 
 use keelet_model::{
-    Role, api, items,
+    RestartPolicy, Role, api, items,
     observation::{Exit, Run, RunState},
 };
 
@@ -10,7 +10,8 @@ use crate::{
     pod::{
         Record, Surroundings,
         life::Life,
-        slot::{Slot, exit_of, unknown_exit},
+        recall::container_statuses,
+        slot::{Slot, exit_of, runs_once, unknown_exit},
     },
     time::api_time,
 };
@@ -25,6 +26,9 @@ pub(super) fn build(
     let runtime = node.health.runtime_name();
     let latest = slot.latest.as_deref();
     let (state, last) = states(record, role, slot, runtime);
+    if let Some(sealed) = record.sealed_status(role, &spec.name).filter(|_| state.terminated.is_none()) {
+        return sealed.clone();
+    }
     let actuated = slot.actuated.as_ref().filter(|_| slot.live().is_some());
     let text = |text: &String| (!text.is_empty()).then(|| text.clone());
     let requests = spec.resources.as_ref().and_then(|resources| resources.requests.clone());
@@ -50,6 +54,21 @@ pub(super) fn build(
     }
 }
 
+/// Whether the restart policy lets no run follow one that ended so.
+fn is_last_exit(record: &Record, role: Role, code: i32) -> bool {
+    let policy = record.pod.restart_policy();
+    runs_once(role, policy) || (role != Role::Sidecar && policy == RestartPolicy::OnFailure && code == 0)
+}
+
+impl Record {
+    /// What the API server holds of a container that it takes to have ended for good. It refuses a whole status that
+    /// says otherwise, as of an init container that runs again in a new sandbox.
+    pub(crate) fn sealed_status(&self, role: Role, name: &str) -> Option<&api::ContainerStatus> {
+        let theirs = container_statuses(&self.remote.as_ref()?.status).find(|each| each.name == name)?;
+        is_last_exit(self, role, theirs.state.as_ref()?.terminated.as_ref()?.exit_code).then_some(theirs)
+    }
+}
+
 /// The container's state, and the run that its last state tells of.
 fn states<'a>(record: &Record, role: Role, slot: &'a Slot, runtime: &str) -> (api::ContainerState, Option<&'a Run>) {
     let waiting = |waiting| api::ContainerState { waiting: Some(waiting), ..Default::default() };
@@ -70,8 +89,8 @@ fn states<'a>(record: &Record, role: Role, slot: &'a Slot, runtime: &str) -> (ap
     let restarts = record.life == Life::Active && !slot.is_done(role, record.pod.restart_policy());
     match (&run.state, &slot.waiting) {
         (RunState::Exited(_), Some(reason)) if restarts => (waiting(reason.clone()), Some(run)),
-        // Once the API server has seen a clean exit under `OnFailure`, it refuses every status with another run.
-        (RunState::Exited(exit), None) if restarts && slot.replacing && exit.code == 0 => (creating(), Some(run)),
+        // The API server would take this exit for the last, and refuse to hear of the run that follows.
+        (RunState::Exited(exit), None) if restarts && is_last_exit(record, role, exit.code) => (creating(), Some(run)),
         (RunState::Exited(exit), _) => (terminated(runtime, Some(run), exit), previous),
         (RunState::Unknown, _) => (because("ContainerStatusUnknown"), previous),
         _ if slot.awaits_post_start() => (creating(), previous),
