@@ -43,9 +43,9 @@ need_agent() {
   need_rust
   say "Building keelet ($1)"
   # With every target, dependencies get the features that `cargo test` gives them, and are compiled once.
-  local how=--all-targets
-  [ "$1" = debug ] || how=--release
-  (cd "$root" && cargo build --locked --workspace "$how")
+  local how=(--workspace --all-targets)
+  [ "$1" = debug ] || how=(--release --package keelet --package keeletctl)
+  (cd "$root" && cargo build --locked "${how[@]}")
   KUBELAB_AGENT=$(cd "$root" && realpath "${CARGO_TARGET_DIR:-target}/$1/keelet")
   export KUBELAB_AGENT
 }
