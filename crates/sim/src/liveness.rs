@@ -139,7 +139,14 @@ impl Sim {
         let is_deferred = items(&status.conditions).iter().any(|each| each.type_ == "PodResizePending");
         let cpu = |size: &Option<api::ResourceRequirements>| resources::request(size.as_ref(), CPU);
         let due_cpus = self.core().placer().placement(pod.uid(), &spec.name).cpus;
-        let in_order = !self.referee.had_late_update(pod.uid());
+        // The runtime sends no word of a change of resources, so one that lands late goes unseen.
+        let in_order = !self.referee.knows(pod.uid(), |case| case.late_update);
+        // The API server does not let a run-once container come back from a reported end.
+        if reported.state.iter().any(|state| state.terminated.is_some())
+            && self.referee.knows(pod.uid(), |case| case.written_off)
+        {
+            return Ok(());
+        }
         let flaws = [
             (process.program.runs.is_some() || process.sick, "has not ended yet"),
             (reported.container_id != Some(format!("sim://{}", process.run.id)), "runs unreported"),

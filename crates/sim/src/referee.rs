@@ -11,7 +11,6 @@ use keelet_model::{
     event::{Event, Subject},
     items,
     node::ObjectRef,
-    observation::RunState,
     resources::{self, CPU},
 };
 use keelet_placement::cpu_list;
@@ -95,7 +94,9 @@ pub(crate) struct Case {
     /// A status write has landed after its caller gave it up, so it can have undone a newer one.
     late_write: bool,
     /// The same for a change to a container's size or CPUs.
-    late_update: bool,
+    pub(crate) late_update: bool,
+    /// A run-once container was failed because its start was in doubt. That start can still land.
+    pub(crate) written_off: bool,
     /// For each kind of call, when its allowance will be whole again.
     allowances: BTreeMap<&'static str, Duration>,
 }
@@ -115,9 +116,8 @@ impl fmt::Display for Violation {
 }
 
 impl Referee {
-    /// The runtime sends no word of a change of resources, so one that lands late goes unseen.
-    pub(crate) fn had_late_update(&self, uid: &PodUid) -> bool {
-        self.cases.get(uid).is_some_and(|case| case.late_update)
+    pub(crate) fn knows(&self, uid: &PodUid, fact: impl Fn(&Case) -> bool) -> bool {
+        self.cases.get(uid).is_some_and(fact)
     }
 
     pub(crate) fn case(&mut self, uid: &PodUid) -> &mut Case {
@@ -151,7 +151,8 @@ impl Sim {
         let in_turn =
             role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
 
-        let Case { pasts, reborn, reimaged, pruned, memo_lost, late_write, .. } = self.referee.case(uid);
+        let Case { pasts, reborn, reimaged, may_be_stopped, pruned, memo_lost, late_write, .. } =
+            self.referee.case(uid);
         let past = pasts.entry(name.clone()).or_default();
         // With the runtime's record pruned, the memo lost and the API server not told, nothing says that it ran.
         let traceless = *pruned && *memo_lost && past.unreported;
@@ -160,8 +161,8 @@ impl Sim {
             (Role::Sidecar, _) => true,
             (Role::App, _) if *reimaged => true,
             (Role::Ephemeral, _) | (_, RestartPolicy::Never) => past.runs == 0,
-            // A run that was pruned before its exit was seen counts as failed.
-            (Role::App, RestartPolicy::OnFailure) => !past.succeeded || *pruned,
+            // An exit is no success if it was pruned unseen, or came just as the node set out to replace the run.
+            (Role::App, RestartPolicy::OnFailure) => !past.succeeded || *pruned || *may_be_stopped,
             _ => true,
         };
         let (earlier_runs, finished) = (past.runs, finished && !*late_write);
@@ -185,9 +186,7 @@ impl Sim {
     pub(crate) fn judge_exit(&mut self, id: &ContainerId, code: i32) {
         let Some(Container { pod, run, .. }) = self.runtime.container(id) else { return };
         let case = self.referee.case(pod.uid());
-        // A clean exit on the node's own SIGTERM is not the container's success.
-        let succeeded = code == 0 && !case.may_be_stopped && run.state == RunState::Running;
-        case.pasts.entry(run.name.clone()).or_default().succeeded = succeeded;
+        case.pasts.entry(run.name.clone()).or_default().succeeded = code == 0;
     }
 
     /// The core has asked for something.
@@ -231,7 +230,15 @@ impl Sim {
             | PodAction::UnprepareClaims
             | PodAction::RemoveCgroup
             | PodAction::RemoveFiles => {
-                self.require(!runs, Promise::NothingReleasedInUse, pod, format_args!("{action:?} under a process"));
+                // A plugin can still be at work on an earlier agent's call, about an earlier life of a static pod.
+                let is_void =
+                    !call.awaited && !self.host.mounts.contains(pod.uid()) && !self.host.claims.contains(pod.uid());
+                self.require(
+                    !runs || is_void,
+                    Promise::NothingReleasedInUse,
+                    pod,
+                    format_args!("{action:?} under a process"),
+                );
             }
             PodAction::WriteStatus { object, new, .. } => {
                 let case = self.referee.case(pod.uid());
@@ -247,7 +254,9 @@ impl Sim {
                 let is_wanted = self.host.manifests.iter().any(|each| each.uid() == pod.uid());
                 // A mirror may be replaced if a user has deleted it, or it tells of an earlier life.
                 let is_stale = object.pod.meta().deletion_timestamp.is_some() || is_final(&object.status);
-                let replaced = pod.is_static() && (is_stale || (is_wanted && self.referee.case(pod.uid()).reborn));
+                let case = self.referee.case(pod.uid());
+                let lives_anew = case.reborn || case.written_off || (case.pruned && case.memo_lost);
+                let replaced = pod.is_static() && (is_stale || (is_wanted && lives_anew));
                 self.require(replaced, Promise::ObjectOutlastsProcesses, pod, "its object is deleted while it runs");
             }
             _ => {}
@@ -295,7 +304,9 @@ impl Sim {
     pub(crate) fn judge_event(&mut self, event: &Event) {
         let Subject::Pod { uid, .. } = &event.subject else { return };
         self.referee.last_subject = Some(uid.clone());
-        self.referee.case(uid).may_be_stopped |= event.reason == "DeadlineExceeded";
+        let case = self.referee.case(uid);
+        case.written_off |= event.message.starts_with("It cannot be known whether the container started");
+        case.may_be_stopped |= case.written_off || event.reason == "DeadlineExceeded";
     }
 
     /// Each of these follows the event that names its pod.

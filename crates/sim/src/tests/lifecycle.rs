@@ -75,6 +75,36 @@ fn a_dead_sandbox_is_replaced_and_init_containers_run_again() {
 }
 
 #[test]
+fn an_ephemeral_container_does_not_come_back_in_a_new_sandbox() {
+    crashing_everywhere(|sim| {
+        sim.run("web | main");
+        sim.edit("web", "debug");
+        sim.pass(seconds(1));
+        sim.kill_sandbox("web");
+        sim.shows("web", "Running, main/1 running ready, debug/0 exit");
+    });
+}
+
+#[test]
+fn a_pod_is_reported_unready_while_its_init_container_runs_again() {
+    undisturbed(|sim| {
+        sim.run("job restart=OnFailure | init runs=5 | main");
+        sim.stop_api(seconds(1));
+        sim.kill_sandbox("job");
+        sim.until(seconds(4), |sim| sim.condition("job", "Ready").is_some_and(|ready| ready.status == "False"));
+    });
+}
+
+#[test]
+fn a_new_image_is_reported_in_a_pod_that_never_restarts() {
+    undisturbed(|sim| {
+        sim.run("job restart=Never grace=1 | main lingers=60");
+        sim.edit("job", "main image=other");
+        sim.shows("job", "Running, main/1 running ready");
+    });
+}
+
+#[test]
 fn sidecars_stop_after_the_apps() {
     crashing_everywhere(|sim| {
         sim.run("web | side | main lingers=3");

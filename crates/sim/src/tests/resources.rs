@@ -52,6 +52,29 @@ fn a_pod_over_its_storage_limit_is_evicted() {
 }
 
 #[test]
+fn a_pod_that_has_done_its_work_is_not_evicted() {
+    undisturbed(|sim| {
+        sim.run("job restart=Never | side lingers=10 | main runs=1");
+        sim.pass(seconds(2));
+        sim.use_memory(4096);
+        sim.shows("job", "Succeeded");
+    });
+}
+
+#[test]
+fn an_image_that_comes_into_use_during_a_listing_stays() {
+    undisturbed(|sim| {
+        sim.decree("ListImages", "", Fate::Slow(seconds(5)));
+        sim.use_disk(8000);
+        sim.crash(millis(50));
+        sim.pass(seconds(1));
+        sim.run("web | main");
+        sim.pass(seconds(10));
+        assert!(sim.runtime.images.contains_key("app"));
+    });
+}
+
+#[test]
 fn disk_pressure_costs_unused_images_before_pods() {
     crashing_everywhere(|sim| {
         sim.runtime.pull("unused");

@@ -39,6 +39,18 @@ fn a_deleted_mirror_comes_back_and_its_pod_runs_on() {
 }
 
 #[test]
+fn a_static_pod_whose_past_is_lost_gets_a_mirror_that_can_show_it() {
+    undisturbed(|sim| {
+        sim.write_manifest("setup restart=OnFailure | main | once runs=3");
+        sim.shows("setup", "Running, main/0 running ready, once/0 exit 0");
+        sim.prune();
+        sim.crash(millis(50));
+        std::mem::take(&mut sim.host.memos).keys().for_each(|uid| sim.referee.case(uid).memo_lost = true);
+        sim.shows("setup", "Running, main/0 running ready, once/0 running ready");
+    });
+}
+
+#[test]
 fn a_manifest_that_is_put_back_runs_again() {
     crashing_everywhere(|sim| {
         sim.write_manifest("etcd volume | main lingers=2");
