@@ -10,10 +10,25 @@ use std::{
 use fastrand::Rng;
 use keelet_model::{Source, resources::CPU};
 
-use crate::{Flavour, Setup, Sim, Violation, millis, seconds};
+use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds};
 
 const API_PODS: [&str; 3] = ["a", "b", "c"];
 const STATIC_POD: &str = "s";
+/// The calls that can fail for one pod until all trouble ends.
+const LASTING_FAILURES: [&str; 12] = [
+    "Inspect",
+    "RunSandbox",
+    "StopSandbox",
+    "RemoveSandbox",
+    "CreateContainer",
+    "StopContainer",
+    "RemoveContainer",
+    "Probe",
+    "TearDownVolumes",
+    "RemoveCgroup",
+    "Remember",
+    "WriteStatus",
+];
 
 /// `None` if every promise was kept.
 pub fn run_seed(seed: u64) -> Option<Violation> {
@@ -111,7 +126,7 @@ impl Workload {
 
     fn make_trouble(&mut self, sim: &mut Sim) {
         let (name, dice) = (self.some_pod(sim), &mut self.dice);
-        match dice.0.u8(..24) {
+        match dice.0.u8(..27) {
             0..3 => sim.crash(dice.time()),
             3..6 => sim.crash_at = Some(sim.steps + dice.0.u32(1..20)),
             6 | 7 => sim.reboot(dice.time(), dice.time()),
@@ -129,6 +144,15 @@ impl Workload {
                 Some(object) => object.pod.uid().clone(),
                 None => return,
             })),
+            22..25 => {
+                let name = API_PODS.into_iter().find(|each| *each == name).unwrap_or(STATIC_POD);
+                let call = dice.pick(LASTING_FAILURES);
+                sim.decree(
+                    call,
+                    name,
+                    if call == "RemoveSandbox" { Fate::NotFound } else { Fate::Fails("it is stuck") },
+                );
+            }
             _ if sim.shutting_down => sim.cancel_shutdown(),
             _ => sim.shut_down(),
         }

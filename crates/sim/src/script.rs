@@ -78,6 +78,7 @@ impl Sim {
 
     /// From now on, every such call about the pod has this fate. A call of the node has the pod `""`.
     pub fn decree(&mut self, call: &'static str, pod: &'static str, fate: Fate) {
+        self.note(format_args!("> from now on, {call} of {pod}: {fate:?}"));
         self.calls.rules.insert(0, (call, pod, fate));
     }
 
