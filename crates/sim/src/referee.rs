@@ -11,6 +11,7 @@ use keelet_model::{
     event::{Event, Subject},
     items,
     node::ObjectRef,
+    observation::RunState,
     resources::{self, CPU},
 };
 use keelet_placement::cpu_list;
@@ -222,6 +223,9 @@ impl Sim {
             }
             PodAction::StopContainer { id, .. } | PodAction::RemoveContainer(id) => {
                 self.judge_kill(pod, |each| each.run.id == *id);
+                // The node itself removes a record that shows no start, though a power cut may have hidden one.
+                let hides_a_run = |it: &mut Container| it.run.state == RunState::Created && it.run.started_at.is_some();
+                self.referee.case(pod.uid()).pruned |= self.runtime.container(id).is_some_and(hides_a_run);
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
                 self.judge_kill(pod, |each| each.run.sandbox == *id);
