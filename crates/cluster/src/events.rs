@@ -27,6 +27,8 @@ use crate::{
 /// Events beyond this many are dropped until the queue has room.
 const QUEUE: usize = 1000;
 const LONGEST_MESSAGE: usize = 4096;
+/// Events come in the middle of a pod's start or stop, and wait this long to stay out of its way.
+const LINGER: Duration = Duration::from_millis(250);
 /// How long an event gives way to other calls.
 const COURTESY: Duration = Duration::from_millis(500);
 /// How long an event waits for the server: as long as the server would keep it.
@@ -58,6 +60,7 @@ impl Cluster {
         while let Some(Queued { mut event, at, since }) = queue.recv().await {
             let Some(series) = tally.count(&mut event, at) else { continue };
             limiter.admit().await;
+            tokio::time::sleep_until(since + LINGER).await;
             let _ = timeout_at(since + COURTESY, self.idle()).await;
             while since.elapsed() < SHELF_LIFE {
                 match self.write_event(&event, series, at).await {

@@ -215,7 +215,7 @@ async fn a_pull_is_shared_only_with_the_same_logins_and_tries_each() {
 async fn hung_sandbox_creations_do_not_hold_up_the_next() {
     let (runtime, mut fake, _folder) = connected().await;
     let mut hung = Vec::new();
-    for attempt in (0..).take(runtime.0.sandbox_turns.available_permits() + 1) {
+    for attempt in (0..).take(2 * std::thread::available_parallelism().unwrap().get() + 1) {
         let runtime = runtime.clone();
         tokio::spawn(async move { runtime.run_sandbox(&pod(json!({})), attempt, "").await });
         hung.push(fake.next("RunPodSandbox").await);

@@ -1,5 +1,7 @@
 //! What must be in place before a container starts: the pod's cgroup, CPUs and devices, claims, and volumes.
 
+use std::time::Duration;
+
 use keelet_model::{Pod, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits};
 
 use super::{
@@ -8,6 +10,10 @@ use super::{
     step::{Need, Step, User},
 };
 use crate::PodAction;
+
+/// The Node authorizer hears of a pod a moment after the node does, and would refuse its token. The sandbox takes longer
+/// than this wait and the token together.
+const AUTHORIZER_LAG: Duration = Duration::from_millis(50);
 
 /// The volumes that some container uses. The others are not set up.
 fn used_volumes(pod: &Pod) -> impl Iterator<Item = &api::Volume> {
@@ -170,6 +176,9 @@ impl Pass<'_> {
         self.record.tasks.carry_on(|step| matches!(step, Step::SetUpVolume(_)));
         let pod = self.record.pod.clone();
         for volume in used_volumes(&pod) {
+            if is_api_access(volume) && !self.agenda.reached(self.record.arrived + AUTHORIZER_LAG) {
+                continue;
+            }
             if self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name) {
                 let name = volume.name.clone();
                 if self.want(Step::SetUpVolume(name.clone()), || PodAction::SetUpVolume { name }) {
