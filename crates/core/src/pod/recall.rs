@@ -69,7 +69,11 @@ fn reported_runs(status: &api::ContainerStatus) -> impl Iterator<Item = Run> {
         started_at: running.started_at.as_ref().map(|time| time.0),
         ..run(status.container_id.as_deref(), attempt, RunState::Running)
     });
-    let current = running.or_else(|| ended(&status.state, attempt));
+    // A run is reported as waiting while its `postStart` hook is under way, or its state is unknown.
+    let last_id = status.last_state.as_ref().and_then(|state| state.terminated.as_ref()?.container_id.as_deref());
+    let waiting_id = status.container_id.as_deref().filter(|id| Some(*id) != last_id);
+    let waiting = || Some(run(Some(waiting_id?), attempt, RunState::Running));
+    let current = running.or_else(|| ended(&status.state, attempt)).or_else(waiting);
     let last = ended(&status.last_state, if current.is_some() { attempt.saturating_sub(1) } else { attempt });
     last.into_iter().chain(current)
 }

@@ -51,6 +51,18 @@ fn a_pruned_container_has_still_run() {
 }
 
 #[test]
+fn a_run_that_was_reported_during_its_hook_has_still_run() {
+    undisturbed(|sim| {
+        sim.create("job restart=Never | main poststart hook=60");
+        sim.pass(seconds(3));
+        sim.reboot(seconds(0), seconds(0));
+        sim.host.memos.clear();
+        sim.prune();
+        sim.shows("job", "Failed");
+    });
+}
+
+#[test]
 fn a_reboot_restarts_what_may_restart_and_fails_the_rest() {
     crashing_everywhere(|sim| {
         sim.run("web volume | main");

@@ -51,6 +51,19 @@ fn a_static_pod_whose_past_is_lost_gets_a_mirror_that_can_show_it() {
 }
 
 #[test]
+fn an_init_container_of_which_nothing_is_left_is_reported_as_completed() {
+    undisturbed(|sim| {
+        sim.decree("Remember", "etcd", Fate::Fails("read-only file system"));
+        sim.write_manifest("etcd | init runs=0 | main");
+        sim.shows("etcd", "Running");
+        sim.prune();
+        sim.crash(millis(50));
+        sim.pass(seconds(1));
+        assert!(sim.status("etcd").starts_with("Running, init/0 exit 0"));
+    });
+}
+
+#[test]
 fn a_manifest_that_is_put_back_runs_again() {
     crashing_everywhere(|sim| {
         sim.write_manifest("etcd volume | main lingers=2");

@@ -81,6 +81,9 @@ fn states<'a>(record: &Record, role: Role, slot: &'a Slot, runtime: &str) -> (ap
         let skipped = role == Role::App && record.life.is_stopped() && record.incomplete_init().is_empty();
         let state = if skipped {
             terminated(runtime, None, &unknown_exit())
+        } else if role == Role::Init && !record.incomplete_init().contains(&slot.name.as_str()) {
+            let message = "Its record is gone, but a later container has started, so it succeeded".into();
+            terminated(runtime, None, &Exit { code: 0, reason: "Completed".into(), message, finished_at: None })
         } else {
             slot.waiting.clone().map_or_else(creating, waiting)
         };
