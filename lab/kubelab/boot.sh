@@ -10,7 +10,10 @@ copy_on_write() {
   mount -t overlay overlay -o "lowerdir=/$1,upperdir=/var/.$1/upper,workdir=/var/.$1/work" "/$1"
 }
 copy_on_write etc
-rm -rf /etc/{cdi,cni,containerd,crio,kubernetes,nri} # the host may be a node itself
+if [ ! -e /var/.etc/cleared ]; then # the host may be a node itself; after a reboot, these are the node's own
+  rm -rf /etc/{cdi,cni,containerd,crio,kubernetes,nri}
+  touch /var/.etc/cleared
+fi
 mount -t tmpfs -o mode=755 tmpfs /run
 echo "$NODE" >/etc/hostname
 echo "$DIR" | md5sum | cut -c-32 >/etc/machine-id
