@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
+    Role,
     launch::Placement,
     observation::{Observation, Outline, Run, RunState, Stage},
 };
@@ -202,7 +203,8 @@ impl Record {
 
     fn fill_created(&self, slot: &mut Slot, inherited: bool) {
         let name = slot.name.clone();
-        let once = self.pod.container(&name).is_some_and(|(role, _)| runs_once(role, self.pod.restart_policy()));
+        let role = self.pod.container(&name).map(|(role, _)| role);
+        let once = role.is_some_and(|role| runs_once(role, self.pod.restart_policy()));
         let is_next = |run: &&Run| slot.latest.as_ref().is_none_or(|latest| latest.attempt < run.attempt);
         let found = self.runs_of(&name).filter(|run| run.state == RunState::Created).rfind(is_next);
         if slot.created.as_ref().map(|created| &created.id) == found.map(|run| &run.id) {
@@ -211,6 +213,8 @@ impl Record {
         if once && slot.created.as_ref().is_some_and(|created| created.start != Start::NotAsked) {
             return slot.write_off_created();
         }
+        // An earlier agent meant the container to run again, whatever its last exit code.
+        slot.replacing |= inherited && found.is_some() && slot.exit().is_some() && role == Some(Role::App);
         slot.created = found.map(|run| {
             // The memo is not synced, so it proves nothing once the sandbox has died: the machine may have too.
             let same_boot = self.sandbox().is_some_and(|sandbox| sandbox.id == run.sandbox);
