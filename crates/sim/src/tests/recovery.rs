@@ -148,3 +148,16 @@ fn the_size_of_a_pod_that_left_no_other_trace_is_forgotten() {
         sim.crash(seconds(1));
     });
 }
+
+#[test]
+fn a_replacement_that_was_starting_at_a_crash_is_reported() {
+    undisturbed(|sim| {
+        sim.run("job restart=OnFailure | main | more");
+        sim.decree("StartContainer", "job", Fate::Slow(seconds(7)));
+        sim.edit("job", "main image=other");
+        sim.pass(seconds(1));
+        sim.heal();
+        sim.crash(millis(50));
+        sim.shows("job", "Running, main/1 running ready, more/0 running ready");
+    });
+}
