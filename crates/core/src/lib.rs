@@ -17,6 +17,7 @@ mod pod;
 mod query;
 mod records;
 mod settings;
+mod tally;
 mod tasks;
 mod time;
 

@@ -7,6 +7,7 @@ use keelet_model::{PodName, PodUid};
 use crate::{
     Moment,
     pod::{Origin, Record, life::Life},
+    tally::{Share, Tally},
 };
 
 #[derive(Default)]
@@ -18,12 +19,16 @@ pub(crate) struct Records {
     /// The pods that wait for another pod, or for the node.
     contingent: BTreeSet<PodUid>,
     serials: u64,
+    tally: Tally,
+    /// The pods that may have changed since they were last counted into the tally.
+    uncounted: BTreeSet<PodUid>,
 }
 
 struct Entry {
     record: Record,
     wake_at: Option<Moment>,
     standing: Option<Standing>,
+    counted: Option<Share>,
 }
 
 /// What other pods and the node can tell of a pod. They are not troubled while it stays the same.
@@ -33,6 +38,7 @@ struct Standing {
     origin: Origin,
     seen: bool,
     may_run: bool,
+    holds_resources: bool,
     has_remote: bool,
     resize_revision: u32,
 }
@@ -49,6 +55,7 @@ impl Record {
             origin: self.origin,
             seen: self.sight.seen,
             may_run: self.may_run(),
+            holds_resources: self.holds_resources(),
             has_remote: self.remote.is_some(),
             resize_revision: self.resizing.revision,
         }
@@ -62,11 +69,17 @@ impl Records {
 
     /// For a change that the caller follows up itself. Otherwise see [`Self::touch`].
     pub(crate) fn get_mut(&mut self, uid: &PodUid) -> Option<&mut Record> {
-        self.entries.get_mut(uid).map(|entry| &mut entry.record)
+        let entry = self.entries.get_mut(uid)?;
+        self.uncounted.insert(uid.clone());
+        Some(&mut entry.record)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Record> + Clone {
         self.entries.values().map(|entry| &entry.record)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
     }
 
     pub(crate) fn named<'a>(&'a self, name: &'a PodName) -> impl Iterator<Item = &'a Record> {
@@ -84,7 +97,8 @@ impl Records {
 
     pub(crate) fn insert(&mut self, record: Record) {
         let uid = record.uid().clone();
-        self.entries.insert(uid.clone(), Box::new(Entry { record, wake_at: None, standing: None }));
+        self.entries.insert(uid.clone(), Box::new(Entry { record, wake_at: None, standing: None, counted: None }));
+        self.uncounted.insert(uid.clone());
         self.mark(&uid);
     }
 
@@ -93,6 +107,8 @@ impl Records {
         if let Some(moment) = entry.wake_at {
             self.timers.remove(&(moment, uid.clone()));
         }
+        entry.counted.iter().for_each(|share| self.tally.subtract(share));
+        self.uncounted.remove(uid);
         self.contingent.remove(uid);
         self.mark_contingent();
         Some(entry.record)
@@ -118,8 +134,23 @@ impl Records {
             if change(&mut entry.record) {
                 entry.record.status_is_stale = true;
                 self.marked.insert((entry.record.serial, uid.clone()));
+                self.uncounted.insert(uid.clone());
             }
         }
+    }
+
+    /// What the pods hold between them.
+    pub(crate) fn tally(&mut self) -> &Tally {
+        while let Some(uid) = self.uncounted.pop_first() {
+            let Some(entry) = self.entries.get_mut(&uid) else { continue };
+            let before = std::mem::replace(&mut entry.counted, Share::of(&entry.record));
+            if before != entry.counted {
+                before.iter().for_each(|share| self.tally.subtract(share));
+                entry.counted.iter().for_each(|share| self.tally.add(share));
+            }
+        }
+        debug_assert_eq!(self.tally, self.iter().filter_map(Share::of).collect());
+        &self.tally
     }
 
     pub(crate) fn mark_contingent(&mut self) {

@@ -3,8 +3,8 @@
 //!
 //! `world` is what outlives an agent: the runtime, the API server and the host. `calls` gives each of the core's
 //! operations its three moments (issued, applied, acknowledged), and `execute` says what applying it does. `script` is
-//! what users and bad luck can do, and `random` does those things by seed. `referee` checks safety as things happen, and
-//! `liveness` checks the end.
+//! what users and bad luck can do, and `random` does those things by seed. `referee` checks safety as things happen,
+//! and `liveness` checks the end.
 
 #![forbid(unsafe_code)]
 #![allow(clippy::panic, clippy::expect_used, reason = "a mistake in a script should stop its test")]

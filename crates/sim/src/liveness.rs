@@ -62,7 +62,7 @@ impl Sim {
         }
     }
 
-    fn wanted(&self) -> Vec<Pod> {
+    pub(crate) fn wanted(&self) -> Vec<Pod> {
         let own = self.api.objects.iter().map(|object| &object.pod).filter(|pod| pod.mirror_of().is_none());
         own.chain(&self.host.manifests).cloned().collect()
     }

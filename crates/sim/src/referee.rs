@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use keelet_core::{Milestone, NodeAction, PodAction, Work};
+use keelet_core::{Memo, Milestone, NodeAction, PodAction, Work};
 use keelet_model::{
     ContainerId, Pod, PodUid, RestartPolicy, Role, api,
     event::{Event, Subject},
@@ -89,6 +89,9 @@ pub(crate) struct Case {
     /// An agent has ended before its memo of the pod was safely on disk.
     pub(crate) memo_lost: bool,
     memo_troubled: bool,
+    /// The memo that the agent last tried to write, and whether an agent has ended with that undone.
+    latest_memo: Option<Memo>,
+    memo_unwritten: bool,
     /// The node has decided to evict it, and has since signalled one of its processes.
     evicted: bool,
     signalled: bool,
@@ -113,6 +116,13 @@ struct Past {
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {}", self.promise, self.how)
+    }
+}
+
+impl Case {
+    /// Whether the node itself may have lost every trace of a run.
+    fn is_forgotten(&self) -> bool {
+        self.pruned && (self.memo_lost || self.memo_unwritten)
     }
 }
 
@@ -203,7 +213,10 @@ impl Sim {
             Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
             Work::Pod(pod, action) => {
                 let case = self.referee.case(pod.uid());
-                case.memo_troubled |= matches!(action, PodAction::Remember(_)) && fate != Fate::Normal;
+                if let PodAction::Remember(memo) = action {
+                    case.latest_memo = Some(memo.clone());
+                    case.memo_troubled |= fate != Fate::Normal;
+                }
                 // A hook that fails costs its container.
                 case.may_be_stopped |= matches!(action, PodAction::Hook { .. }) && fate != Fate::Normal;
                 let whole_at = case.allowances.entry(name).or_default();
@@ -235,8 +248,12 @@ impl Sim {
             | PodAction::RemoveCgroup
             | PodAction::RemoveFiles => {
                 // A plugin can still be at work on an earlier agent's call, about an earlier life of a static pod.
-                let is_void =
-                    !call.awaited && !self.host.mounts.contains(pod.uid()) && !self.host.claims.contains(pod.uid());
+                let is_void = !call.awaited
+                    && match action {
+                        PodAction::TearDownVolumes => !self.host.mounts.contains(pod.uid()),
+                        PodAction::UnprepareClaims => !self.host.claims.contains(pod.uid()),
+                        _ => false,
+                    };
                 self.require(
                     !runs || is_void,
                     Promise::NothingReleasedInUse,
@@ -258,13 +275,19 @@ impl Sim {
                 let is_wanted = self.host.manifests.iter().any(|each| each.uid() == pod.uid());
                 // A mirror may be replaced if a user has deleted it, or it tells of an earlier life.
                 let is_stale = object.pod.meta().deletion_timestamp.is_some() || is_final(&object.status);
+                let shows_a_process = container_statuses(&object.status).any(|each| self.process_of(each).is_some());
                 let case = self.referee.case(pod.uid());
-                let lives_anew = case.reborn || case.written_off || (case.pruned && case.memo_lost);
-                let replaced = pod.is_static() && (is_stale || (is_wanted && lives_anew));
+                let lives_anew = case.reborn || case.written_off || case.is_forgotten();
+                let replaced = pod.is_static() && (is_stale || (lives_anew && (is_wanted || !shows_a_process)));
                 self.require(replaced, Promise::ObjectOutlastsProcesses, pod, "its object is deleted while it runs");
             }
             _ => {}
         }
+    }
+
+    fn process_of(&self, status: &api::ContainerStatus) -> Option<&Container> {
+        let id = status.container_id.as_deref()?.strip_prefix("sim://")?;
+        self.runtime.processes().find(|each| each.run.id.as_str() == id)
     }
 
     fn judge_kill(&mut self, pod: &Pod, hits: impl Fn(&Container) -> bool) {
@@ -283,14 +306,11 @@ impl Sim {
 
     fn judge_status(&mut self, pod: &Pod, object: &ObjectRef, new: &api::PodStatus) {
         let Some(old) = self.api.get(&object.uid).map(|object| &object.status) else { return };
-        let case = self.referee.case(pod.uid());
+        let Some(case) = self.referee.cases.get(pod.uid()) else { return };
         // A static pod's runs are not recalled from its mirror, which anyone can delete.
-        let forgotten = pod.is_static() && (case.reborn || (case.pruned && case.memo_lost));
+        let forgotten = pod.is_static() && (case.reborn || case.is_forgotten());
         let pairs = || container_statuses(old).filter_map(|old| Some((old, container_status(new, &old.name)?)));
-        let runs_on = |status: &api::ContainerStatus| {
-            let id = status.container_id.as_deref().and_then(|id| id.strip_prefix("sim://"));
-            self.runtime.processes_of(pod.uid()).any(|each| Some(each.run.id.as_str()) == id && !each.sick)
-        };
+        let runs_on = |status| self.process_of(status).is_some_and(|process| !process.sick);
         let fell = pairs().any(|(old, new)| new.restart_count < old.restart_count) && !forgotten;
         let unready = pairs().any(|(old, new)| old.ready && !new.ready && runs_on(old)) && !case.may_be_stopped;
         let changed = is_final(old) && old.phase != new.phase && !forgotten;
@@ -342,6 +362,7 @@ impl Sim {
         for (uid, case) in &mut self.referee.cases {
             let status = self.api.get(uid).map(|object| &*object.status);
             let memo = self.host.memos.get(uid);
+            case.memo_unwritten |= case.latest_memo.take().is_some_and(|latest| Some(&latest) != memo);
             // A verdict that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
             case.evicted &= memo.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
             for (name, past) in &mut case.pasts {

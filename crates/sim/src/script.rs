@@ -127,9 +127,10 @@ impl Sim {
             return;
         }
         self.note(format_args!("> shutdown"));
-        for view in self.agent.iter().flat_map(|agent| agent.core.views()) {
-            let case = self.referee.case(view.pod.uid());
-            (case.may_be_stopped, case.reborn) = (true, view.pod.is_static());
+        let known = self.agent.iter().flat_map(|agent| agent.core.views()).map(|view| view.pod);
+        for pod in known.chain(self.wanted()) {
+            let case = self.referee.case(pod.uid());
+            (case.may_be_stopped, case.reborn) = (true, pod.is_static());
         }
         self.tell(Input::Shutdown(true));
         self.schedule(LONGEST_INHIBITION, Happening::Run(Self::power_off));

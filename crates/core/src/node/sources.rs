@@ -84,7 +84,8 @@ impl Core {
             match self.records.get_mut(pod.uid()) {
                 Some(record) if record.origin == Origin::Wanted && record.pod.source() == source => record.update(pod),
                 Some(record) if record.origin == Origin::Wanted => {
-                    tracing::warn!(pod = %pod.full_name(), other = %record.pod.full_name(), "ignoring a static pod whose UID another pod has");
+                    let (pod, other) = (pod.full_name(), record.pod.full_name());
+                    tracing::warn!(%pod, %other, "ignoring a static pod whose UID another pod has");
                 }
                 _ => self.claim(pod, None),
             }
@@ -273,7 +274,7 @@ impl Core {
         let Some(successor) = record.successor else { return };
         self.claim(successor, None);
         if let (Some(next), Some(mut mirror)) = (self.records.get_mut(uid), record.remote) {
-            mirror.doomed = true;
+            mirror.outlived = true;
             next.remote = Some(mirror);
         }
     }

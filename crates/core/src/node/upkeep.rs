@@ -20,8 +20,10 @@ use crate::{
 
 /// Leftovers come from a crash, and are found at start. Later searches are for calls that landed late.
 const SEARCH_PERIOD: Duration = Duration::from_secs(300);
-/// The checkpoints of pod resources hold every pod, so a burst of pods shares its writes.
+/// The checkpoints of pod resources hold every pod, so a burst of pods shares its writes: the more so, the larger
+/// the files are.
 const SAVE_PERIOD: Duration = Duration::from_millis(500);
+const SAVE_PERIOD_PER_POD: Duration = Duration::from_millis(4);
 /// How long the devices of a plugin that has gone stay in the node's capacity.
 const PLUGIN_GRACE: Duration = Duration::from_secs(300);
 
@@ -137,15 +139,12 @@ impl Core {
 
     /// The Burstable class weighs what its pods request. With `qosReserved`, each class is also kept out of memory that
     /// the classes above it have requested.
-    fn class_limits(&self) -> Vec<(QosClass, CgroupLimits)> {
-        let requested = |class: QosClass, resource: &str| {
-            let asking = self.records.iter().filter(|record| record.holds_resources());
-            let amounts = asking.filter_map(|record| record.requests.get(resource).filter(|_| record.qos == class));
-            amounts.fold(Quantity::default(), |sum, amount| sum + *amount)
-        };
+    fn class_limits(&mut self) -> Vec<(QosClass, CgroupLimits)> {
+        let tally = self.records.tally();
+        let burstable_cpu = Quantity::from_millis(tally.held(CPU, |class| class == QosClass::Burstable));
         let memory = |above: &[QosClass]| {
             let share = self.settings.qos_reserved_memory?;
-            let reserved: u64 = above.iter().map(|class| requested(*class, MEMORY).bytes()).sum();
+            let reserved = tally.held(MEMORY, |class| above.contains(&class));
             Some(self.settings.allocatable.get(MEMORY)?.bytes().saturating_sub((reserved as f64 * share) as u64))
         };
         let limits = |cpu, above| CgroupLimits {
@@ -154,7 +153,7 @@ impl Core {
             ..Default::default()
         };
         vec![
-            (QosClass::Burstable, limits(requested(QosClass::Burstable, CPU), &[QosClass::Guaranteed])),
+            (QosClass::Burstable, limits(burstable_cpu, &[QosClass::Guaranteed])),
             (QosClass::BestEffort, limits(Quantity::default(), &[QosClass::Guaranteed, QosClass::Burstable])),
         ]
     }
@@ -192,7 +191,8 @@ impl Core {
         };
         let allocated = sizes(&self.recovery.allocated, |record| size_of(&record.pod));
         let actuated = sizes(&self.recovery.actuated, Record::actuated_size);
-        (self.node.upkeep.sizes_are_stale, self.node.upkeep.save_at) = (false, self.agenda.moment() + SAVE_PERIOD);
+        let period = SAVE_PERIOD.max(SAVE_PERIOD_PER_POD * u32::try_from(self.records.len()).unwrap_or(u32::MAX));
+        (self.node.upkeep.sizes_are_stale, self.node.upkeep.save_at) = (false, self.agenda.moment() + period);
         if self.node.upkeep.saved_sizes.as_ref().is_none_or(|saved| (&saved.0, &saved.1) != (&allocated, &actuated)) {
             self.want(Chore::SaveSizes, || NodeAction::SaveSizes { allocated, actuated });
         }

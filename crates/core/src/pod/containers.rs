@@ -13,7 +13,7 @@ use keelet_model::{
 
 use super::{
     Pass, Record, Wait,
-    slot::{Created, Start, runs_once},
+    slot::{Created, Slot, Start, runs_once},
     step::{Need, Step, User},
 };
 use crate::{PodAction, Target};
@@ -33,9 +33,7 @@ impl Record {
     /// How many containers, in starting order, the sandbox has got past. It belongs to the sandbox, and any later
     /// container that exists there proves it, so the record of an init container can be pruned at no cost.
     pub(super) fn passed_in(&self, sandbox: &Sandbox) -> usize {
-        let there = |slot: &super::slot::Slot| {
-            slot.ran_in(&sandbox.id) || slot.created.as_ref().is_some_and(|created| created.sandbox == sandbox.id)
-        };
+        let there = |slot: &Slot| slot.has_reached(&sandbox.id);
         let reached =
             self.containers().enumerate().filter(|(_, (role, _, slot))| *role != Role::Ephemeral && there(slot));
         reached.last().map_or(0, |(index, _)| index)

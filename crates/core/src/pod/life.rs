@@ -117,7 +117,7 @@ impl Record {
     /// Whether its requests and ports count against the node. A finished pod holds nothing, and neither does one that
     /// the scheduler no longer sees.
     pub(crate) fn holds_resources(&self) -> bool {
-        self.life.is_under_way() && self.origin == Origin::Wanted
+        self.life.is_under_way() && self.origin == Origin::Wanted && !self.is_final_in_api()
     }
 }
 

@@ -116,17 +116,8 @@ impl Record {
         let first = !self.sight.seen;
         (self.sight.seen, self.sight.current) = (true, true);
 
-        // Something that lands after the pod's release needs another.
-        for sandbox in &observation.sandboxes {
-            // One that was not ready may have been in the making, and then a stop of it did nothing.
-            if !self.observation.sandboxes.iter().any(|known| known.id == sandbox.id && (known.ready || !sandbox.ready))
-            {
-                self.released.reopen();
-                self.stopped_sandboxes.remove(&sandbox.id);
-            }
-        }
+        self.follow_sandboxes(&observation.sandboxes);
         self.kills.retain(|id, _| observation.runs.iter().any(|run| run.id == *id && exit_of(run).is_none()));
-        self.stopped_sandboxes.retain(|id| observation.sandboxes.iter().any(|sandbox| sandbox.id == *id));
         self.observation = observation;
 
         if self.origin == Origin::Nameless

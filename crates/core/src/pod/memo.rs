@@ -47,7 +47,7 @@ struct End {
 }
 
 impl Memo {
-    /// Whether it is worth a sync. The runs matter only as long as their sandbox lives, but a verdict outlasts a reboot.
+    /// Whether it is worth a sync. The runs matter only while their sandbox lives, but a verdict outlasts a reboot.
     pub fn must_outlast_reboot(&self) -> bool {
         self.verdict.is_some()
     }

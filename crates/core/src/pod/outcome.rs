@@ -90,8 +90,8 @@ impl Pass<'_> {
             }
             (Step::TearDownVolumes, ..) => record.released.volumes = true,
             (Step::UnprepareClaims, ..) => record.released.claims = true,
-            (Step::RemoveCgroup, ..) => record.released.cgroup = true,
-            (Step::RemoveFiles, ..) => record.released.files = true,
+            (Step::RemoveCgroup, ..) => record.released.cgroup.succeed(),
+            (Step::RemoveFiles, ..) => record.released.files.succeed(),
             (_, PodAction::Remember(memo), _) => record.memo = Some(memo),
             (_, PodAction::WriteStatus { object, new, .. }, outcome) => record.status_written(&object, new, outcome),
             (_, PodAction::DeleteObject(object), _) => record.object_deleted(&object),

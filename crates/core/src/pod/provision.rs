@@ -11,8 +11,8 @@ use super::{
 };
 use crate::PodAction;
 
-/// The Node authorizer hears of a pod a moment after the node does, and would refuse its token. The sandbox takes longer
-/// than this wait and the token together.
+/// The Node authorizer hears of a pod a moment after the node does, and would refuse its token. The sandbox takes
+/// longer than this wait and the token together.
 const AUTHORIZER_LAG: Duration = Duration::from_millis(50);
 
 /// The volumes that some container uses. The others are not set up.
@@ -105,10 +105,7 @@ impl Pass<'_> {
     /// Admission places a new pod. This covers one that was adopted, and has plugins hand over the devices.
     fn place(&mut self) -> bool {
         let pod = self.record.pod.clone();
-        let idle = self
-            .record
-            .containers()
-            .any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, pod.restart_policy()));
+        let idle = self.record.has_idle_container();
         if !self.record.provisions.placed {
             for run in self.record.live_runs() {
                 self.placer.adopt(&pod, &run.name, run.resources.as_ref().unwrap_or(&AppliedResources::default()));
@@ -167,9 +164,7 @@ impl Pass<'_> {
         if !(starting || (record.holds_resources() && running)) {
             return;
         }
-        let policy = record.pod.restart_policy();
-        let urgent =
-            starting && record.containers().any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, policy));
+        let urgent = starting && record.has_idle_container();
         if !urgent && !self.agenda.reached(record.provisions.refresh_from) {
             return;
         }

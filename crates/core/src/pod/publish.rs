@@ -11,6 +11,7 @@ use super::{
     Origin, Pass, Record, Wait,
     life::{Cause, Life, Phase},
     recall::container_statuses,
+    slot::Slot,
     status,
     step::Step,
 };
@@ -30,8 +31,10 @@ pub(crate) struct Remote {
     /// What was written to get `status`. The server may have spelt it differently.
     written: Option<Arc<api::PodStatus>>,
     unsynced_since: Option<Moment>,
-    /// Someone has asked for its deletion, or it is the mirror of an earlier life.
-    pub(crate) doomed: bool,
+    /// Someone has asked for its deletion.
+    doomed: bool,
+    /// It is the mirror of an earlier life. Its deletion may be under way, so it is never written to again.
+    pub(crate) outlived: bool,
     finalizers: Vec<String>,
     deleted: bool,
 }
@@ -45,6 +48,7 @@ impl Remote {
             written: None,
             unsynced_since: None,
             doomed: false,
+            outlived: false,
             finalizers: Vec::new(),
             deleted: false,
         };
@@ -106,6 +110,23 @@ impl Record {
         self.remote.iter_mut().filter(|remote| remote.object == *object).for_each(|remote| remote.deleted = true);
     }
 
+    /// Whether the pod's own object has a final phase, so that the scheduler no longer counts it.
+    pub(super) fn is_final_in_api(&self) -> bool {
+        (self.remote.as_ref()).is_some_and(|it| Phase::final_of(&it.status).is_some() && it.object.uid == *self.uid())
+    }
+
+    /// What the server takes for final cannot be undone, so a static pod that runs again needs a new mirror.
+    fn has_outlived_mirror(&self) -> bool {
+        let Some(mirror) = self.remote.as_ref().filter(|remote| remote.object.uid != *self.uid()) else { return false };
+        let is_revived = |(role, spec, slot): (Role, &api::Container, &Slot)| {
+            role == Role::App && slot.live().is_some() && self.sealed_status(role, &spec.name).is_some()
+        };
+        let is_judged = self.sight.seen && !matches!(self.life, Life::Unclaimed | Life::Arrived { .. });
+        is_judged
+            && (Phase::final_of(&mirror.status).is_some_and(|theirs| theirs != self.phase())
+                || (self.life == Life::Active && self.containers().any(is_revived)))
+    }
+
     /// A final status that another agent wrote is left as it is.
     fn status_is_frozen(&self) -> bool {
         let runs = |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
@@ -121,21 +142,18 @@ impl Pass<'_> {
     pub(super) fn publish(&mut self) {
         self.refresh_status();
         self.name_gate_waits();
+        let outlived = self.record.has_outlived_mirror();
+        self.record.remote.iter_mut().for_each(|remote| remote.outlived |= outlived);
         let Some(remote) = &self.record.remote else { return self.create_mirror() };
         let record = &*self.record;
         let is_done = record.life.is_stopped() && record.released.is_complete();
         let delete = if remote.object.uid == *record.uid() {
             // The final phase is written first: controllers count on seeing it.
             remote.doomed && is_done && record.is_reported()
+        } else if remote.outlived {
+            true
         } else if record.origin == Origin::Wanted {
-            // What the server takes for final cannot be undone, so a static pod that runs again needs a new mirror.
-            let revived = record.containers().any(|(role, spec, slot)| {
-                role == Role::App && slot.live().is_some() && record.sealed_status(role, &spec.name).is_some()
-            });
-            let outlived = record.sight.seen
-                && record.life == Life::Active
-                && (revived || Phase::final_of(&remote.status).is_some());
-            remote.doomed || outlived
+            remote.doomed
         } else {
             record.life.is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)
         };

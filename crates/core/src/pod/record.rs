@@ -43,7 +43,7 @@ pub(crate) struct Record {
     /// Orders records by arrival.
     pub(crate) serial: u64,
     pub(crate) arrived: Moment,
-    pub(crate) requests: Resources,
+    pub(crate) requests: Arc<Resources>,
     pub(crate) qos: QosClass,
     /// No other version of this static pod can be running.
     pub(crate) cleared: bool,
@@ -54,6 +54,8 @@ pub(crate) struct Record {
     pub(crate) kills: BTreeMap<ContainerId, Kill>,
     /// A sandbox that is not ready may still hold its network. These are known not to.
     pub(crate) stopped_sandboxes: BTreeSet<SandboxId>,
+    /// A stop of these has been asked for. Whatever the answer was, it can still take effect.
+    pub(super) forsaken_sandboxes: BTreeSet<SandboxId>,
 
     pub(crate) provisions: Provisions,
     pub(crate) resizing: Resizing,
@@ -112,7 +114,7 @@ impl Record {
             successor: None,
             serial,
             arrived: now.moment,
-            requests: Resources::new(),
+            requests: Arc::default(),
             qos: QosClass::BestEffort,
             cleared: false,
             observation: Observation::default(),
@@ -120,6 +122,7 @@ impl Record {
             slots: Vec::new(),
             kills: BTreeMap::new(),
             stopped_sandboxes: BTreeSet::new(),
+            forsaken_sandboxes: BTreeSet::new(),
             provisions: Provisions::default(),
             resizing: Resizing::default(),
             released: Released::default(),
@@ -140,7 +143,7 @@ impl Record {
     }
 
     pub(crate) fn set_pod(&mut self, pod: Pod) {
-        (self.requests, self.qos) = (resources::pod_requests(&pod), QosClass::of(&pod));
+        (self.requests, self.qos) = (Arc::new(resources::pod_requests(&pod)), QosClass::of(&pod));
         for (_, container) in pod.containers() {
             if self.slot(&container.name).is_none() {
                 self.slots.reserve_exact(1);
@@ -187,14 +190,23 @@ impl Record {
         }
     }
 
-    /// The sandbox that containers belong in. One that has containers running is never given up for another.
+    /// Whether a container that is to run has no process.
+    pub(super) fn has_idle_container(&self) -> bool {
+        let policy = self.pod.restart_policy();
+        self.containers().any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, policy))
+    }
+
+    /// The sandbox that containers belong in. One that has been used is never given up for another.
     pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
         let occupied = |sandbox: &Sandbox| self.live_runs().any(|run| run.sandbox == sandbox.id);
-        let networked = |sandbox: &Sandbox| sandbox.host_network || !sandbox.ips.is_empty();
+        let used = |sandbox: &Sandbox| self.slots.iter().any(|slot| slot.has_reached(&sandbox.id));
+        let usable = |sandbox: &Sandbox| {
+            (sandbox.host_network || !sandbox.ips.is_empty()) && !self.forsaken_sandboxes.contains(&sandbox.id)
+        };
         let ready = |sandbox: &&Sandbox| sandbox.ready && !self.stopped_sandboxes.contains(&sandbox.id);
         (self.observation.sandboxes.iter().filter(ready))
-            .filter(|sandbox| networked(sandbox) || occupied(sandbox))
-            .max_by_key(|sandbox| (occupied(sandbox), sandbox.attempt))
+            .filter(|sandbox| usable(sandbox) || occupied(sandbox))
+            .max_by_key(|sandbox| (occupied(sandbox), used(sandbox), sandbox.attempt))
     }
 
     /// The pod's addresses, the node's primary family first. A pod without a sandbox keeps its last.

@@ -13,18 +13,38 @@ use crate::{PodAction, time::between};
 pub(crate) struct Released {
     pub(crate) volumes: bool,
     pub(crate) claims: bool,
-    pub(crate) cgroup: bool,
-    pub(crate) files: bool,
+    pub(super) cgroup: Removal,
+    pub(super) files: Removal,
+    /// A sandbox was first seen as not ready, so it may have been in the making.
+    pub(super) saw_unready_sandbox: bool,
+}
+
+/// The removal of something that a late sandbox can bring back.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Removal {
+    #[default]
+    Due,
+    Begun,
+    Done,
+}
+
+impl Removal {
+    /// One that has fallen due again since it began has proved nothing.
+    pub(super) fn succeed(&mut self) {
+        if *self == Self::Begun {
+            *self = Self::Done;
+        }
+    }
 }
 
 impl Released {
     /// A sandbox has appeared, which makes its cgroup and log folder anew.
     pub(super) fn reopen(&mut self) {
-        (self.cgroup, self.files) = (false, false);
+        (self.cgroup, self.files) = (Removal::Due, Removal::Due);
     }
 
     pub(crate) fn is_complete(&self) -> bool {
-        self.volumes && self.claims && self.cgroup
+        self.volumes && self.claims && self.cgroup == Removal::Done
     }
 }
 
@@ -41,7 +61,7 @@ impl Record {
 
     /// Whether nothing of the pod is left on the node.
     pub(crate) fn is_erased(&self) -> bool {
-        self.is_leaving() && self.sight.current && self.observation.is_empty() && self.released.files
+        self.is_leaving() && self.sight.current && self.observation.is_empty() && self.released.files == Removal::Done
     }
 
     /// An evicted pod's writable layers and logs may be what the node is short of.
@@ -75,14 +95,15 @@ impl Pass<'_> {
         if !sandboxes_stopped {
             return;
         }
-        if !self.record.released.cgroup {
-            self.want(Step::RemoveCgroup, || PodAction::RemoveCgroup);
+        if self.record.released.cgroup != Removal::Done && self.want(Step::RemoveCgroup, || PodAction::RemoveCgroup) {
+            self.record.released.cgroup = Removal::Begun;
         }
         self.remove_dead_runs();
         let record = &*self.record;
         let unused = record.released.is_complete() && !record.tasks.is_running(&Step::Remember);
-        if record.is_leaving() && unused && record.observation.is_empty() && !record.released.files {
-            self.want(Step::RemoveFiles, || PodAction::RemoveFiles);
+        let due = record.is_leaving() && record.observation.is_empty() && record.released.files != Removal::Done;
+        if unused && due && self.want(Step::RemoveFiles, || PodAction::RemoveFiles) {
+            self.record.released.files = Removal::Begun;
         }
     }
 

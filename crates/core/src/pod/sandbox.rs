@@ -1,12 +1,16 @@
 //! Keeping exactly one sandbox under an active pod.
 
 use keelet_model::{
-    RestartPolicy, Role,
+    RestartPolicy, Role, SandboxId,
     event::Severity,
     observation::{Run, Sandbox},
 };
 
-use super::{Pass, Record, Wait, slot::Start, step::Step};
+use super::{
+    Pass, Record, Wait,
+    slot::{Slot, Start},
+    step::Step,
+};
 use crate::PodAction;
 
 impl Record {
@@ -14,13 +18,36 @@ impl Record {
     pub(super) fn has_finished(&self) -> bool {
         let policy = self.pod.restart_policy();
         let of = |wanted| self.containers().filter(move |(role, ..)| *role == wanted).map(|(_, _, slot)| slot);
-        let began = |slot: &super::slot::Slot| {
+        let began = |slot: &Slot| {
             slot.latest.is_some() || slot.created.as_ref().is_some_and(|created| created.start != Start::NotAsked)
         };
+        // A new sandbox would start the pod from its first container again.
+        let is_stranded = || self.sandbox().is_none() && of(Role::Init).chain(of(Role::App)).any(began);
         of(Role::App).all(|slot| slot.is_done(Role::App, policy))
             || of(Role::Init).any(|slot| slot.is_done(Role::Init, policy) && !slot.succeeded())
-            // A new sandbox would start the pod from its first container again.
-            || (policy == RestartPolicy::Never && self.sandbox().is_none() && of(Role::Init).chain(of(Role::App)).any(began))
+            || (policy == RestartPolicy::Never && is_stranded())
+    }
+
+    /// Compares the sandboxes of a new observation with the last one's. One that lands after the pod's release calls
+    /// for another release.
+    pub(super) fn follow_sandboxes(&mut self, seen: &[Sandbox]) {
+        let known = &self.observation.sandboxes;
+        for sandbox in seen {
+            let was_ready = known.iter().find(|each| each.id == sandbox.id).map(|each| each.ready);
+            self.released.saw_unready_sandbox |= was_ready.is_none() && !sandbox.ready;
+            // One that was not ready may have been in the making, and then a stop of it did nothing.
+            if was_ready.is_none_or(|was_ready| sandbox.ready && !was_ready) {
+                self.released.reopen();
+                self.stopped_sandboxes.remove(&sandbox.id);
+            }
+        }
+        let remains = |id: &SandboxId| seen.iter().any(|each| each.id == *id);
+        // It can also have landed, and been removed, between two observations.
+        if self.released.saw_unready_sandbox && !known.iter().all(|each| remains(&each.id)) {
+            self.released.reopen();
+        }
+        self.stopped_sandboxes.retain(remains);
+        self.forsaken_sandboxes.retain(remains);
     }
 }
 
@@ -53,6 +80,7 @@ impl Pass<'_> {
         let mut others: Vec<_> = self.record.observation.sandboxes.iter().map(|sandbox| sandbox.id.clone()).collect();
         others.retain(|id| !is_current(id.clone()) && !self.record.stopped_sandboxes.contains(id));
         for id in others.iter().filter(|id| !stranded.iter().any(|run| run.sandbox == **id)) {
+            self.record.forsaken_sandboxes.insert(id.clone());
             self.want(Step::StopSandbox(id.clone()), || PodAction::StopSandbox(id.clone()));
         }
         others.is_empty() && stranded.is_empty()

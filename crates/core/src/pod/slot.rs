@@ -124,6 +124,11 @@ impl Slot {
         self.latest.as_ref().is_some_and(|run| run.sandbox == *sandbox)
     }
 
+    /// Whether its latest run, or the next, is in the sandbox.
+    pub(crate) fn has_reached(&self, sandbox: &SandboxId) -> bool {
+        self.ran_in(sandbox) || self.created.as_ref().is_some_and(|created| created.sandbox == *sandbox)
+    }
+
     pub(crate) fn awaits_post_start(&self) -> bool {
         self.live().is_some_and(|run| self.post_start.as_ref() == Some(&run.id))
     }

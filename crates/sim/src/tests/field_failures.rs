@@ -144,6 +144,18 @@ fn after_a_reboot_finished_pods_hold_nothing_and_running_ones_are_not_judged_aga
 }
 
 #[test]
+fn a_pod_that_has_finished_in_the_api_holds_nothing_while_the_runtime_is_away() {
+    undisturbed(|sim| {
+        sim.run("done restart=Never | main cpu=3");
+        sim.stop_runtime(seconds(10));
+        sim.kill_process("done");
+        let uid = sim.api.named("done").unwrap().pod.uid().clone();
+        sim.api.update(&uid, |_, status| status.phase = Some("Failed".into()));
+        sim.run("web | main cpu=3");
+    });
+}
+
+#[test]
 fn a_rejection_is_explained_by_what_really_runs() {
     undisturbed(|sim| {
         reboot_with_a_finished_pod(sim);

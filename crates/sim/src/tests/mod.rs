@@ -3,6 +3,7 @@
 mod contract;
 mod devices;
 mod field_failures;
+mod late_calls;
 mod lifecycle;
 mod recovery;
 mod resources;

@@ -116,17 +116,6 @@ fn exits_are_seen_promptly_without_events() {
 }
 
 #[test]
-fn a_sandbox_that_was_stopped_while_being_made_is_stopped_again() {
-    let script = |sim: &mut Sim| {
-        sim.decree("RunSandbox", "job", Fate::Slow(seconds(20)));
-        sim.create("job deadline=2 | main");
-        sim.pass(seconds(30));
-        assert!(sim.runtime.sandboxes.iter().all(|sandbox| !sandbox.networked));
-    };
-    play(&Setup { flavour: Flavour::Docker, ..Setup::default() }, None, &script);
-}
-
-#[test]
 fn a_checkpoint_whose_write_seemed_to_fail_is_written_again() {
     undisturbed(|sim| {
         sim.decree("SaveSizes", "", Fate::FailsAfterwards);

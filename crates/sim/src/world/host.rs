@@ -51,7 +51,8 @@ impl Host {
         self.synced_memos.remove(uid);
     }
 
-    /// The kernel may have written an unsynced memo out by itself: `flushed` says for each. Returns those that are lost.
+    /// The kernel may have written an unsynced memo out by itself: `flushed` says for each. Returns those that are
+    /// lost.
     pub(crate) fn lose_power(&mut self, mut flushed: impl FnMut() -> bool) -> Vec<PodUid> {
         self.mounts.clear();
         self.cgroups.clear();

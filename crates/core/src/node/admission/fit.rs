@@ -3,13 +3,14 @@
 use std::iter;
 
 use keelet_model::{
-    Pod, Quantity, Role, api, items,
-    resources::{self, CPU, PODS},
+    Pod, PodUid, Quantity, Role, api, items,
+    resources::{self, PODS},
 };
 
 use crate::{
     Core,
     pod::{Record, life::Verdict},
+    tally::{Share, Tally, count},
 };
 
 /// Amounts are in millicores for CPU and whole units for the rest.
@@ -35,17 +36,20 @@ impl Shortage {
     }
 }
 
-fn count(resource: &str, amount: Quantity) -> i64 {
-    if resource == CPU { amount.millis() } else { amount.units() }
-}
-
 pub(super) fn held(record: &Record, resource: &str) -> i64 {
     if resource == PODS { 1 } else { record.requests.get(resource).map_or(0, |amount| count(resource, *amount)) }
 }
 
 impl Core {
-    /// What is short if `record` takes the size of `pod`, beside the other pods that count.
-    pub(super) fn shortages(&self, record: &Record, pod: &Pod, counts: impl Fn(&Record) -> bool) -> Vec<Shortage> {
+    /// What all pods but this one hold.
+    pub(super) fn held_beside(&mut self, uid: &PodUid) -> Tally {
+        let mut tally = self.records.tally().clone();
+        self.records.get(uid).and_then(Share::of).iter().for_each(|own| tally.subtract(own));
+        tally
+    }
+
+    /// What is short if `pod` is to run beside the others.
+    pub(super) fn shortages(&self, pod: &Pod, others: &Tally) -> Vec<Shortage> {
         let requests = resources::pod_requests(pod).into_iter().filter(|(_, amount)| !amount.is_zero());
         let shortage = |(resource, amount): (String, Quantity)| {
             let capacity = if !resources::is_extended(&resource) {
@@ -57,8 +61,7 @@ impl Core {
                 // One that the node does not list is managed for the whole cluster.
                 *self.object.as_ref()?.allocatable.get(&resource)?
             };
-            let others = self.records.iter().filter(|other| other.uid() != record.uid() && counts(other));
-            let used = others.fold(0_i64, |sum, other| sum.saturating_add(held(other, &resource)));
+            let used = others.held(&resource, |_| true);
             Some(Shortage { requested: count(&resource, amount), used, capacity: count(&resource, capacity), resource })
         };
         let wanted = iter::once((PODS.to_owned(), Quantity::from_units(1))).chain(requests);

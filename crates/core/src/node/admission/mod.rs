@@ -94,6 +94,7 @@ impl Core {
         // If a checkpoint was lost, only the running containers can tell which CPUs are taken.
         let is_unplaced = |other: &Record| other.holds_resources() && !other.sight.seen;
         if !self.settings.pinned_resources.is_empty()
+            && self.agenda.moment() < Moment(UNCERTAINTY)
             && self.records.iter().any(is_unplaced)
             && !self.agenda.reached(Moment(UNCERTAINTY))
         {
@@ -101,8 +102,8 @@ impl Core {
         }
         let mut objection = self.mismatch(&pod);
         if objection.is_none() {
-            let shortages = self.shortages(self.records.get(uid)?, &pod, Record::holds_resources);
-            if let Some(first) = shortages.first() {
+            let others = self.held_beside(uid);
+            if let Some(first) = self.shortages(&pod, &others).first() {
                 let verdict = first.verdict();
                 objection = Some(match pod.is_critical().then(|| self.preempt_for(uid)) {
                     Some(Ok(())) => return Some(Wait::Admission(verdict.message)),

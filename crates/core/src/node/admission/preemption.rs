@@ -13,6 +13,7 @@ use crate::{
         Record,
         life::{Cause, Life, Verdict},
     },
+    tally::Share,
 };
 
 impl Core {
@@ -20,7 +21,8 @@ impl Core {
     pub(super) fn preempt_for(&mut self, uid: &PodUid) -> Result<(), Verdict> {
         let Some(critical) = self.records.get(uid) else { return Ok(()) };
         let is_staying = |other: &Record| other.holds_resources() && other.life == Life::Active;
-        let needs = self.shortages(critical, &critical.pod, is_staying);
+        let staying = self.records.iter().filter(|other| is_staying(other)).filter_map(Share::of).collect();
+        let needs = self.shortages(&critical.pod, &staying);
         let Some(resource) = needs.first().map(|need| need.resource.clone()) else { return Ok(()) };
         let outranks = |other: &&Record| !other.pod.is_critical() || other.pod.priority() < critical.pod.priority();
         let candidates: Vec<_> = self.records.iter().filter(|other| is_staying(other)).filter(outranks).collect();

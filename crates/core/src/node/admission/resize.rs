@@ -12,12 +12,14 @@ use crate::{
         Record,
         resize::{Obstacle, differences},
     },
+    tally::Tally,
 };
 
 impl Core {
     pub(super) fn judge_resize(&mut self, uid: &PodUid) -> Option<()> {
-        let record = self.records.get(uid)?;
-        let obstacle = self.obstacle(record, record.resizing.desired.as_ref()?);
+        let desired = self.records.get(uid)?.resizing.desired.clone()?;
+        let others = self.held_beside(uid);
+        let obstacle = self.obstacle(self.records.get(uid)?, &desired, &others);
         let record = self.records.get_mut(uid)?;
         let (severity, reason, message) = match &obstacle {
             None => (Severity::Normal, "ResizeStarted".to_owned(), "Pod resize started".to_owned()),
@@ -38,7 +40,7 @@ impl Core {
         Some(())
     }
 
-    fn obstacle(&self, record: &Record, desired: &Pod) -> Option<Obstacle> {
+    fn obstacle(&self, record: &Record, desired: &Pod, others: &Tally) -> Option<Obstacle> {
         let pairs = resources::sized_containers(&record.pod).zip(resources::sized_containers(desired));
         let mut changed =
             pairs.flat_map(|((_, now), (_, next))| differences(now.resources.as_ref(), next.resources.as_ref()));
@@ -49,7 +51,7 @@ impl Core {
                 format!("Resize is infeasible for Guaranteed Pods while the {resource} manager has a static policy");
             return Some(Obstacle { reason: "Infeasible", message });
         }
-        let shortages = self.shortages(record, desired, Record::holds_resources);
+        let shortages = self.shortages(desired, others);
         // A node that is over its limits in something else, as after a change of reservations, still lets pods shrink.
         let mut growing = shortages.iter().filter(|each| each.requested > super::fit::held(record, &each.resource));
         match growing.clone().find(|each| each.requested > each.capacity) {

@@ -1,0 +1,67 @@
+//! What the pods hold of the node, kept as running sums so that no decision has to add every pod up.
+
+use std::{collections::BTreeMap, iter, sync::Arc};
+
+use keelet_model::{
+    Quantity,
+    resources::{CPU, PODS, QosClass, Resources},
+};
+
+use crate::pod::Record;
+
+/// Amounts are in millicores for CPU and whole units for the rest.
+pub(crate) fn count(resource: &str, amount: Quantity) -> i64 {
+    if resource == CPU { amount.millis() } else { amount.units() }
+}
+
+/// What one pod holds.
+#[derive(PartialEq)]
+pub(crate) struct Share {
+    class: QosClass,
+    requests: Arc<Resources>,
+}
+
+impl Share {
+    pub(crate) fn of(record: &Record) -> Option<Self> {
+        record.holds_resources().then(|| Self { class: record.qos, requests: record.requests.clone() })
+    }
+
+    fn amounts(&self) -> impl Iterator<Item = (&str, i64)> {
+        let requests = self.requests.iter().filter(|(resource, _)| *resource != PODS);
+        iter::once((PODS, 1)).chain(requests.map(|(resource, amount)| (resource.as_str(), count(resource, *amount))))
+    }
+}
+
+/// The sums are wider than the amounts, so that taking a share away always undoes adding it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Tally(BTreeMap<(QosClass, String), i128>);
+
+impl Tally {
+    pub(crate) fn add(&mut self, share: &Share) {
+        self.change(share, 1);
+    }
+
+    pub(crate) fn subtract(&mut self, share: &Share) {
+        self.change(share, -1);
+    }
+
+    fn change(&mut self, share: &Share, sign: i128) {
+        for (resource, amount) in share.amounts() {
+            *self.0.entry((share.class, resource.to_owned())).or_default() += sign * i128::from(amount);
+        }
+        self.0.retain(|_, sum| *sum != 0);
+    }
+
+    pub(crate) fn held(&self, resource: &str, by: impl Fn(QosClass) -> bool) -> i64 {
+        let sums = self.0.iter().filter(|((class, each), _)| each == resource && by(*class));
+        sums.map(|(_, sum)| sum).sum::<i128>().try_into().unwrap_or(i64::MAX)
+    }
+}
+
+impl FromIterator<Share> for Tally {
+    fn from_iter<I: IntoIterator<Item = Share>>(shares: I) -> Self {
+        let mut tally = Self::default();
+        shares.into_iter().for_each(|share| tally.add(&share));
+        tally
+    }
+}
