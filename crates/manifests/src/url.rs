@@ -104,6 +104,5 @@ async fn download(settings: &Settings, url: &Url, roots: &Arc<RootCertStore>) ->
 }
 
 fn system_roots() -> RootCertStore {
-    let chosen = std::env::var_os("SSL_CERT_FILE").filter(|path| !path.is_empty());
-    chosen.map_or_else(tls::distribution_roots, tls::roots_in).unwrap_or_else(RootCertStore::empty)
+    tls::system_roots().unwrap_or_else(RootCertStore::empty)
 }

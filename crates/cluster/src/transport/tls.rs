@@ -35,8 +35,7 @@ impl Trust {
 }
 
 pub(crate) fn system_roots() -> Result<RootCertStore, String> {
-    let found = std::env::var_os("SSL_CERT_FILE").and_then(tls::roots_in).or_else(tls::distribution_roots);
-    found.ok_or_else(|| "this machine has no bundle of trusted certificates".into())
+    tls::system_roots().ok_or_else(|| "this machine has no bundle of trusted certificates".into())
 }
 
 /// Also tells whether the server chose HTTP/2.
