@@ -30,7 +30,8 @@ pub fn is_mount_point(path: &Path) -> io::Result<bool> {
     Ok(MountTable::read()?.at(&path).is_some())
 }
 
-/// The path as the mount table would spell it, found without touching its last component. `None` if its folder is absent.
+/// The path as the mount table would spell it, found without touching its last component. `None` if its folder is
+/// absent.
 pub fn resolve_parent(path: &Path) -> io::Result<Option<PathBuf>> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(Some(path.to_owned())) };
     match parent.canonicalize() {
@@ -101,7 +102,8 @@ pub fn unmount(point: &Path) -> io::Result<()> {
     }
 }
 
-/// Removes all that is mounted at or beneath the path, which may be absent. Links are followed up to the last component.
+/// Removes all that is mounted at or beneath the path, which may be absent. Links are followed up to the last
+/// component.
 pub fn unmount_tree(path: &Path) -> io::Result<()> {
     let Some(path) = resolve_parent(path)? else { return Ok(()) };
     let table = MountTable::read()?;

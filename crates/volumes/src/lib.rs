@@ -71,8 +71,8 @@ impl Volumes {
         .await
     }
 
-    /// Brings the pod's volume of this name into place, or up to date. A failure leaves the last good content. While the
-    /// API server is away, a volume that is in place counts as set up.
+    /// Brings the pod's volume of this name into place, or up to date. A failure leaves the last good content. While
+    /// the API server is away, a volume that is in place counts as set up.
     pub async fn set_up(&self, pod: &Pod, name: &str, context: &Context) -> Result<Volume, Failure> {
         kinds::set_up(kinds::Request { shared: &self.0, pod, name, context }).await
     }

@@ -1,6 +1,7 @@
 //! A note of what a claim or a CSI volume came to, written once it is fully set up.
 //!
-//! It lets containers restart while the API server is away, and spares a refresh the walk for `fsGroup`. It is safe to lose.
+//! It lets containers restart while the API server is away, and spares a refresh the walk for `fsGroup`. It is safe to
+//! lose.
 
 use std::{
     fs,

@@ -1,4 +1,5 @@
-//! Whole volumes, from set-up to tear-down. Tests that mount do so in a namespace of their own, and skip if they cannot.
+//! Whole volumes, from set-up to tear-down. Tests that mount do so in a namespace of their own, and skip if they
+//! cannot.
 
 mod generated;
 mod life;
