@@ -89,7 +89,7 @@ pub(crate) struct Case {
     /// An agent has ended before its memo of the pod was safely on disk.
     pub(crate) memo_lost: bool,
     memo_troubled: bool,
-    /// The memo that the agent last tried to write, and whether an agent has ended with that undone.
+    /// The memo that the agent last tried to write, and whether one has ended with its memo perhaps behind.
     latest_memo: Option<Memo>,
     memo_unwritten: bool,
     /// The node has decided to evict it, and has since signalled one of its processes.
@@ -242,6 +242,10 @@ impl Sim {
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
                 self.judge_kill(pod, |each| each.run.sandbox == *id);
+                // An eviction frees the disk even if its verdict could not be written, and then leaves no trace.
+                let is_recorded = self.host.memos.get(pod.uid()).is_some_and(Memo::must_outlast_reboot);
+                let case = self.referee.case(pod.uid());
+                case.pruned |= case.evicted && !is_recorded && matches!(action, PodAction::RemoveSandbox(_));
             }
             PodAction::TearDownVolumes
             | PodAction::UnprepareClaims
@@ -349,7 +353,7 @@ impl Sim {
         // A pod that has lost its every record in the runtime may have left no trace of its admission.
         let admitted = case.had_sandbox && !case.reborn && !case.pruned;
         case.reborn |= pod.is_static();
-        let unfinished = |pod: &Pod| self.api.get(pod.uid()).is_none_or(|object| !is_final(&object.status));
+        let unfinished = |it: &Pod| *it.uid() == uid || self.api.get(it.uid()).is_none_or(|it| !is_final(&it.status));
         let pods = agent.core.views().map(|view| view.pod).filter(unfinished);
         let asked: i64 = pods.filter_map(|pod| Some(resources::pod_requests(&pod).get(CPU)?.millis())).sum();
         let is_short = self.setup.settings.allocatable.get(CPU).is_none_or(|cpu| asked > cpu.millis());
@@ -362,7 +366,7 @@ impl Sim {
         for (uid, case) in &mut self.referee.cases {
             let status = self.api.get(uid).map(|object| &*object.status);
             let memo = self.host.memos.get(uid);
-            case.memo_unwritten |= case.latest_memo.take().is_some_and(|latest| Some(&latest) != memo);
+            case.memo_unwritten |= case.memo_troubled || case.latest_memo.take().is_some_and(|it| Some(&it) != memo);
             // A verdict that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
             case.evicted &= memo.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
             for (name, past) in &mut case.pasts {

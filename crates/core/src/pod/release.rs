@@ -128,8 +128,12 @@ impl Pass<'_> {
             }
         };
         let dead: Vec<_> = runs.iter().filter(is_surplus).map(|run| (run.name.clone(), run.id.clone())).collect();
-        // The latest sandbox stays, since the next one takes its number from it.
-        let latest = record.observation.latest_sandbox().map(|sandbox| &sandbox.id).filter(|_| !everything);
+        // The latest sandbox stays, since the next one takes its number from it. But if there will be no next one and
+        // it may be in the making, only its removal ends it for certain.
+        let is_over = record.life.is_stopped() && (record.is_final_in_api() || record.pod.is_static());
+        let in_doubt = is_over && record.released.saw_unready_sandbox;
+        let latest = record.observation.latest_sandbox().map(|sandbox| &sandbox.id);
+        let latest = latest.filter(|_| !everything && !in_doubt);
         let is_empty = |id: &&SandboxId| Some(*id) != latest && !runs.iter().any(|run| run.sandbox == **id);
         let empty: Vec<_> = record.stopped_sandboxes.iter().filter(is_empty).cloned().collect();
         for (name, id) in dead {

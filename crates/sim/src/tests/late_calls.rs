@@ -18,6 +18,18 @@ fn a_sandbox_that_was_stopped_while_being_made_is_stopped_again() {
 }
 
 #[test]
+fn a_half_made_sandbox_of_a_finished_pod_keeps_no_address() {
+    on_docker(|sim| {
+        sim.decree("RunSandbox", "job", Fate::Slow(seconds(20)));
+        sim.create("job deadline=2 | main");
+        sim.pass(seconds(15));
+        sim.stop_runtime(seconds(1));
+        sim.pass(seconds(30));
+        assert!(sim.runtime.sandboxes.iter().all(|sandbox| !sandbox.networked));
+    });
+}
+
+#[test]
 fn a_sandbox_is_not_used_while_a_stop_of_it_can_still_land() {
     on_docker(|sim| {
         sim.decree("RunSandbox", "web", Fate::Slow(seconds(20)));
