@@ -16,7 +16,7 @@ use keelet_model::{
 };
 
 use crate::{
-    Runtime, Settings,
+    Runtime, Settings, Shared,
     config::{self, path_text, text},
     cri, keys, userns,
 };
@@ -33,13 +33,29 @@ impl Runtime {
             let settings = &shared.settings;
             let folders = entries(&settings.pod_logs_dir)?;
             folders.iter().filter(|path| log_folder_uid(path).as_ref() == Some(&uid)).try_for_each(|it| remove(it))?;
-            // A link also dangles while its log is rotated, so it is judged by the log's folder.
-            let orphaned = |log: PathBuf| log.is_absolute() && log.parent().is_some_and(|folder| !folder.exists());
-            let links = entries(&settings.container_logs_dir)?;
-            links.iter().filter(|link| fs::read_link(link).is_ok_and(orphaned)).try_for_each(|link| remove(link))?;
+            remove_orphaned_links(settings)?;
             userns::release(settings, &uid)
         })
         .await
+    }
+
+    /// As [`Self::release_pod`], but without a search through every pod's logs if the pod's have gone with its
+    /// containers, as their links then have.
+    pub async fn release_named_pod(&self, pod: &Pod) -> Result<(), Failure> {
+        let (folder, uid) = (self.0.settings.log_dir(pod), pod.uid().clone());
+        let release_if_empty = move |shared: &Shared| {
+            let removed = entries(&folder)?.iter().chain([&folder]).all(|each| fs::remove_dir(each).is_ok());
+            removed.then(|| userns::release(&shared.settings, &uid)).transpose()
+        };
+        match self.blocking(release_if_empty).await? {
+            Some(()) => Ok(()),
+            None => self.release_pod(pod.uid()).await,
+        }
+    }
+
+    /// Removes the links of containers that someone else has removed, once their pod's logs have gone.
+    pub async fn sweep_log_links(&self) -> Result<(), Failure> {
+        self.blocking(|shared| remove_orphaned_links(&shared.settings)).await
     }
 
     /// The pods that have a log folder.
@@ -153,6 +169,13 @@ pub(crate) fn remove_traces(
         within(path, &settings.pods_dir()) && below_pods.is_some_and(|folder| folder == "containers")
     };
     message_file(status).filter(is_message).map_or(Ok(()), remove)
+}
+
+/// A link also dangles while its log is rotated, so it is judged by the log's folder.
+fn remove_orphaned_links(settings: &Settings) -> Result<(), Failure> {
+    let orphaned = |log: PathBuf| log.is_absolute() && log.parent().is_some_and(|folder| !folder.exists());
+    let links = entries(&settings.container_logs_dir)?;
+    links.iter().filter(|link| fs::read_link(link).is_ok_and(orphaned)).try_for_each(|link| remove(link))
 }
 
 pub(crate) fn log_link(settings: &Settings, pod: &str, namespace: &str, container: &str, id: &ContainerId) -> PathBuf {

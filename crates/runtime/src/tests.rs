@@ -177,8 +177,26 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
     );
     assert!(!link.is_symlink() && !Path::new(&message).exists());
     assert_eq!(runtime.log_folder_uids().await, Ok([pod.uid().clone()].into()));
-    runtime.release_pod(pod.uid()).await.unwrap();
+    runtime.release_named_pod(&pod).await.unwrap();
     assert_eq!(runtime.log_folder_uids().await, Ok([].into()));
+}
+
+#[tokio::test]
+async fn a_link_that_outlives_its_container_goes_with_the_pod_or_is_swept() {
+    let (runtime, _fake, _folder) = connected().await;
+    let (pod, settings) = (pod(json!({})), &runtime.0.settings);
+    let (log, link) = (runtime.log_file(&pod, "main", 0), settings.container_logs_dir.join("main.log"));
+    for has_log in [true, false] {
+        std::fs::create_dir_all(log.parent().unwrap()).unwrap();
+        crate::files::make_link(&log, &link).unwrap();
+        runtime.sweep_log_links().await.unwrap();
+        assert!(link.is_symlink());
+        has_log.then(|| std::fs::write(&log, "").unwrap());
+        runtime.release_named_pod(&pod).await.unwrap();
+        assert_eq!((settings.log_dir(&pod).exists(), link.is_symlink()), (false, !has_log));
+        runtime.sweep_log_links().await.unwrap();
+        assert!(!link.is_symlink());
+    }
 }
 
 #[tokio::test]

@@ -103,11 +103,14 @@ fn unmount_then(path: &Path, next: fn(&Path) -> io::Result<()>) -> Result<(), Fa
 }
 
 pub(crate) fn pod_folder(pod: &Path) -> Result<(), Failure> {
-    let Some(resolved) = mount::resolve_parent(pod).map_err(Failure::failed)? else { return Ok(()) };
-    if let Some(mount) = MountTable::read().map_err(Failure::failed)?.beneath(&resolved).first() {
-        return Err(Failure::failed(format_args!("{} is still mounted", files::shown(&mount.point))));
+    let plugins = files::subfolders(&pod.join(layout::VOLUMES))?;
+    // The mount table grows with the node, and removing a tree never enters a mount. So it is read only when a volume
+    // is left, which may be on a dead server.
+    let places = [layout::SUB_PATHS, layout::DEVICES].map(|name| pod.join(name));
+    if plugins.iter().chain(&places).any(|place| !files::entries(place).is_ok_and(|left| left.is_empty())) {
+        refuse_if_mounted(pod)?;
     }
-    for plugin in files::subfolders(&pod.join(layout::VOLUMES))? {
+    for plugin in plugins {
         let name = name_of(&plugin);
         for volume in files::subfolders(&plugin)?.into_iter().filter(|_| !layout::DISPOSABLE.contains(&name)) {
             // Files here were meant for a persistent volume, and may be the only copy.
@@ -116,6 +119,14 @@ pub(crate) fn pod_folder(pod: &Path) -> Result<(), Failure> {
         }
     }
     files::remove_tree(pod)
+}
+
+fn refuse_if_mounted(pod: &Path) -> Result<(), Failure> {
+    let Some(resolved) = mount::resolve_parent(pod).map_err(Failure::failed)? else { return Ok(()) };
+    match MountTable::read().map_err(Failure::failed)?.beneath(&resolved).first() {
+        Some(mount) => Err(Failure::failed(format_args!("{} is still mounted", files::shown(&mount.point)))),
+        None => Ok(()),
+    }
 }
 
 fn remove_empty(folder: &Path) -> io::Result<()> {

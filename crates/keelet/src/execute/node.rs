@@ -59,6 +59,9 @@ impl Executor {
     }
 
     async fn find_leftovers(&self) -> Result<BTreeSet<PodUid>, Failure> {
+        if let Err(failure) = self.runtime.sweep_log_links().await {
+            tracing::warn!(error = failure.message, "cannot remove the links to old container logs");
+        }
         let mut uids = self.gauges.cgroups().pod_uids().await?;
         uids.extend(self.volumes.pod_uids().await?);
         uids.extend(self.runtime.log_folder_uids().await?);

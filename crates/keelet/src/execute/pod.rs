@@ -74,7 +74,7 @@ impl Executor {
                 done(blocking(move || store.remember(&uid, memo).map_err(Failure::failed)))
             }
             PodAction::RemoveFiles => done(async move {
-                runtime.release_pod(uid).await?;
+                runtime.release_named_pod(pod).await?;
                 volumes.remove_pod_folder(uid).await
             }),
             PodAction::WriteStatus { object, old, new } => {
