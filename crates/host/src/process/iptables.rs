@@ -40,10 +40,11 @@ struct Iptables<'a>(&'a [&'a str]);
 
 impl Iptables<'_> {
     async fn keep(self, ipv4: bool) {
-        let mut failures = 0_u64;
+        let (mut failures, mut made) = (0_u64, false);
         loop {
-            match self.restore(ipv4).await {
-                Ok(()) => failures = 0,
+            // An earlier kubelet may have left the canary and no hint. After that, a flush takes both.
+            match self.restore(ipv4, if made { &[CANARY] } else { &[CANARY, HINT] }).await {
+                Ok(()) => (failures, made) = (0, true),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
                     return tracing::info!(%error, "makeIPTablesUtilChains has no effect");
                 }
@@ -58,10 +59,17 @@ impl Iptables<'_> {
         }
     }
 
-    async fn restore(self, ipv4: bool) -> io::Result<()> {
-        if self.run("mangle", "-S", CANARY, &[]).await? && self.run("mangle", "-S", HINT, &[]).await? {
-            return Ok(());
+    /// Makes the chains, unless each of `witnesses` is there.
+    async fn restore(self, ipv4: bool, witnesses: &[&str]) -> io::Result<()> {
+        for chain in witnesses {
+            if !self.run("mangle", "-S", chain, &[]).await? {
+                return self.make(ipv4).await;
+            }
         }
+        Ok(())
+    }
+
+    async fn make(self, ipv4: bool) -> io::Result<()> {
         if ipv4 {
             self.run("filter", "-N", FIREWALL, &[]).await?;
             self.ensure_rule("-I", "OUTPUT", &["-j", FIREWALL]).await?;
@@ -121,7 +129,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let words = ["sh", "-c", FAKE, file.path().to_str().unwrap()];
         let restored = async || {
-            Iptables(&words).restore(true).await.unwrap();
+            Iptables(&words).restore(true, &[CANARY]).await.unwrap();
             std::fs::read_to_string(file.path()).unwrap()
         };
         let first = restored().await;
