@@ -3,7 +3,7 @@
     ./bench [--only latency,density] [--json FILE] [--check]
 
 Times run from the API request to the watch event. `floor` rows are direct CRI calls, with no agent.
-`./bench growth` looks for leaks instead.
+`./bench growth` looks for leaks instead, and `./bench scale` for costs that grow with the node or the cluster.
 """
 
 import argparse
@@ -22,30 +22,11 @@ from .cri import Runtime
 from .node import Node
 from .pods import IDLE, Pods, container, is_ready, manifest
 from .registry import BUSYBOX
+from .targets import misses
 from .tools import AGENT, REFERENCE, until
 
 Figures = Iterator[tuple[str, float]]
 SAMPLES, FULL, WINDOW = 20, 110, 60
-# The most that each figure may be, as a share of the reference's. Starting and stopping are held to their floors.
-TARGETS = {
-    "RSS, 0 pods (MiB)": 0.18,
-    "RSS, 110 pods (MiB)": 0.18,
-    "heap, 110 pods (MiB)": 0.125,
-    "agent CPU, 110 idle pods (millicores)": 0.02,
-    "runtime CPU, 110 idle pods (millicores)": 1.0,
-    "agent CPU, 110 pods, scraped (millicores)": 0.15,
-    "agent CPU, 100 HTTP probes a second (millicores)": 0.25,
-    "agent CPU to start 110 pods (s)": 0.2,
-    "agent CPU per Job pod (ms)": 0.2,
-    "API writes per pod start": 1.0,
-    "pod exit, median (ms)": 0.2,
-    "start 110 pods (s)": 0.85,
-    "delete 110 pods (s)": 0.85,
-    "restart to next pod Ready, 110 pods (s)": 0.3,
-    "Job of 100 pods, 4 at a time (s)": 0.6,
-    "ConfigMap change to file, median of 3 (ms)": 0.002,
-}
-FLOOR_TARGETS = {"start": 1.25, "stop": 1.5}
 
 
 class Bench:
@@ -197,17 +178,6 @@ def config(b: Bench) -> Figures:
         until(lambda: file.read_text() == value, "the new value", 200, 0.002)  # noqa: B023
         samples.append(time.time() - began)
     yield "ConfigMap change to file, median of 3 (ms)", 1000 * statistics.median(samples)
-
-
-def misses(table: dict[str, dict[str, float]]) -> list[str]:
-    shares = {figure: (row.get("agent", row["reference"]), row["reference"], TARGETS[figure])
-              for figure, row in table.items() if figure in TARGETS}
-    for step, most in FLOOR_TARGETS.items():
-        if row := table.get(f"pod {step}, median (ms)"):
-            who = "agent" if "agent" in row else "reference"
-            shares[f"pod {step} over its floor"] = row[who], table[f"pod {step} floor, median (ms)"][who], most
-    return [f"{figure}: {value / base:.3f} > {most}" for figure, (value, base, most) in shares.items()
-            if value > most * base]
 
 
 def main() -> None:
