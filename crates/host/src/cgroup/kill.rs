@@ -35,9 +35,11 @@ pub(super) fn remove(tree: &Tree, path: &str) -> io::Result<()> {
     })
 }
 
-/// Undoes a freeze that a crash interrupted.
+/// Undoes a freeze that a crash interrupted. It looks first, since a thaw visits every cgroup beneath.
 pub(super) fn thaw(tree: &Tree, path: &str) {
-    if let Some(folder) = tree.folder("freezer", path) {
+    let flag = if tree.is_v2() { "cgroup.freeze" } else { "freezer.self_freezing" };
+    let may_be_frozen = |folder: &PathBuf| kernel::read(folder.join(flag)).is_none_or(|flag| flag.trim() != "0");
+    if let Some(folder) = tree.folder("freezer", path).filter(may_be_frozen) {
         set_frozen(tree, &folder, false);
     }
 }

@@ -62,9 +62,17 @@ impl Files<'_> {
     fn limit(&self, name: &str, value: Option<impl ToString>, unlimited: &str) -> io::Result<()> {
         match value {
             Some(value) => self.set(name, value),
-            None if self.absent == Absent::Lift => if_supported(self.set(name, unlimited)),
+            // Any write of a quota has the kernel check every cgroup on the machine.
+            None if self.absent == Absent::Lift && !self.shows(name, unlimited) => {
+                if_supported(self.set(name, unlimited))
+            }
             None => Ok(()),
         }
+    }
+
+    fn shows(&self, name: &str, first_word: &str) -> bool {
+        let text = self.tree.file(self.path, name).and_then(kernel::read);
+        text.is_some_and(|text| text.split_whitespace().next() == Some(first_word))
     }
 }
 
