@@ -1,7 +1,7 @@
 //! What the core costs for each pod, on a full node and on one ten times as full. The model world's own time and memory
 //! are not counted.
 //!
-//! `cargo run --release -p keelet-sim --example growth`
+//! `cargo run --profile sim -p keelet-sim --example growth`
 
 use std::{alloc::System, process::ExitCode, time::Duration};
 
