@@ -11,7 +11,10 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use keelet_model::Failure;
-use keelet_wire::grpc::{self, Verbatim};
+use keelet_wire::{
+    Batched,
+    grpc::{self, Verbatim},
+};
 use prost::Message;
 use tokio::net::UnixStream;
 use tonic::{
@@ -167,7 +170,7 @@ impl Connection {
             let socket = self.socket.clone();
             let connector = tower::service_fn(move |_| {
                 let socket = socket.clone();
-                async move { UnixStream::connect(socket).await.map(TokioIo::new) }
+                async move { UnixStream::connect(socket).await.map(Batched::new).map(TokioIo::new) }
             });
             Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
         });

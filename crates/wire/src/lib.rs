@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod batched;
 pub mod grpc;
 mod limiter;
 pub mod tls;
 
+pub use batched::Batched;
 pub use limiter::Limiter;

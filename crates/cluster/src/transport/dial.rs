@@ -20,6 +20,7 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use keelet_wire::Batched;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -101,7 +102,7 @@ async fn establish(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Resu
             .keep_alive_timeout(PING_TIMEOUT)
             .keep_alive_while_idle(true)
             .initial_max_send_streams(STREAMS)
-            .handshake(TokioIo::new(io))
+            .handshake(TokioIo::new(Batched::new(io)))
             .await
             .map_err(io::Error::other)?;
         let streams = Arc::new(AtomicUsize::new(STREAMS));
