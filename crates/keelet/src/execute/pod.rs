@@ -40,15 +40,15 @@ impl Executor {
                 yielding(plugins.devices.allocate(&holder.resource, ids), |grants| Outcome::Granted(Box::new(grants)))
             }
             PodAction::RunSandbox { attempt } => {
-                done(async move { runtime.run_sandbox(pod, *attempt, &parent()).await })
+                announced(async move { runtime.run_sandbox(pod, *attempt, &parent()).await })
             }
-            PodAction::StopSandbox(id) => done(runtime.stop_sandbox(id)),
-            PodAction::RemoveSandbox(id) => done(runtime.remove_sandbox(id)),
+            PodAction::StopSandbox(id) => announced(runtime.stop_sandbox(id)),
+            PodAction::RemoveSandbox(id) => announced(runtime.remove_sandbox(id)),
             PodAction::FindImage(reference) => yielding(runtime.find_image(pod, reference), Outcome::Image),
             PodAction::PullImage(reference) => {
                 yielding(async move { runtime.pull_image(pod, reference, &parent()).await.map(Some) }, Outcome::Image)
             }
-            PodAction::CreateContainer { launch, devices } => done(async move {
+            PodAction::CreateContainer { launch, devices } => announced(async move {
                 for (resource, ids) in devices {
                     plugins
                         .devices
@@ -58,7 +58,9 @@ impl Executor {
                 }
                 runtime.create_container(pod, launch, &parent()).await
             }),
-            PodAction::StartContainer { name, id, attempt } => done(runtime.start_container(pod, name, *attempt, id)),
+            PodAction::StartContainer { name, id, attempt } => {
+                announced(runtime.start_container(pod, name, *attempt, id))
+            }
             PodAction::ResizeContainer { name, id, placement } => {
                 done(runtime.update_container(pod, name, id, placement))
             }
@@ -67,8 +69,8 @@ impl Executor {
                 done(async move { self.prober.hook(handler, aim(pod, target)?).await })
             }
             PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
-            PodAction::StopContainer { id, grace } => done(runtime.stop_container(id, *grace)),
-            PodAction::RemoveContainer(id) => done(runtime.remove_container(id)),
+            PodAction::StopContainer { id, grace } => announced(runtime.stop_container(id, *grace)),
+            PodAction::RemoveContainer(id) => announced(runtime.remove_container(id)),
             PodAction::Remember(memo) => {
                 let (store, uid, memo) = (self.store.clone(), uid.clone(), memo.clone());
                 done(blocking(move || store.remember(&uid, memo).map_err(Failure::failed)))
@@ -161,6 +163,16 @@ impl Executor {
         };
         metrics.pod_work(operation, took);
     }
+}
+
+/// For a call whose effect the runtime also announces on its event stream. An event that came with the reply goes to
+/// the core first, so that one inspection covers both.
+fn announced<'a, T: Send + 'a>(call: impl Future<Output = Result<T, Failure>> + Send + 'a) -> Pending<'a> {
+    done(async move {
+        let result = call.await;
+        tokio::task::yield_now().await;
+        result
+    })
 }
 
 fn aim<'a>(pod: &'a Pod, target: &'a Target) -> Result<keelet_probes::Target<'a>, Failure> {
