@@ -5,7 +5,7 @@ mod offline;
 mod services;
 mod tokens;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use keelet_model::{
@@ -38,6 +38,11 @@ impl ClusterObjects {
     pub fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
         let (cache, tokens) = (Cache::new(cluster.clone(), changed.clone()), Tokens::new(changed));
         Self { services: Services::new(cluster.clone()), cluster, cache, tokens }
+    }
+
+    /// Sets how often an object that cannot be watched is read again. The default is a minute.
+    pub fn polling_every(self, period: Duration) -> Self {
+        Self { cache: self.cache.polling_every(period), ..self }
     }
 
     /// Ends the pod's subscriptions, and forgets its tokens and every object that no other pod uses.

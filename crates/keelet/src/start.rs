@@ -60,7 +60,9 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
     let cluster = settings.cluster(metrics.clone()).map(Cluster::connect).transpose().map_err(Failure::failed)?;
     let events = event_sink(config, cluster.as_ref());
     let nudges = core.channel(Input::Nudge);
-    let cached = cluster.clone().map(|cluster| Arc::new(ClusterObjects::new(cluster, nudges.clone())));
+    let cached = cluster.clone().map(|cluster| {
+        Arc::new(ClusterObjects::new(cluster, nudges.clone()).polling_every(config.pods.sync_frequency))
+    });
     let online = cached.clone().map(|objects| objects as Arc<dyn Objects>);
     let objects = online.clone().unwrap_or_else(|| Arc::new(Offline));
     let (object_sender, object) = watch::channel(None);

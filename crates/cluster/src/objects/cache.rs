@@ -21,7 +21,7 @@ use crate::{
 
 const FASTEST_POLL: Duration = Duration::from_millis(500);
 const SLOWEST_AWAITED_POLL: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_secs(60);
+const DEFAULT_POLL: Duration = Duration::from_secs(60);
 /// How long a pod waits for a fresh copy of an object before it gets the cached one.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -58,6 +58,7 @@ struct Codec {
 pub(super) struct Cache {
     cluster: Cluster,
     changed: mpsc::UnboundedSender<PodUid>,
+    poll: Duration,
     /// By path.
     entries: Mutex<HashMap<String, Arc<Entry>>>,
 }
@@ -67,6 +68,7 @@ struct Entry {
     changed: mpsc::UnboundedSender<PodUid>,
     path: String,
     codec: Codec,
+    poll: Duration,
     /// Held during a direct read, so that pods that start together share one.
     reading: tokio::sync::Mutex<()>,
     state: Mutex<State>,
@@ -92,7 +94,11 @@ struct Known {
 
 impl Cache {
     pub(super) fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
-        Self { cluster, changed, entries: Mutex::default() }
+        Self { cluster, changed, poll: DEFAULT_POLL, entries: Mutex::default() }
+    }
+
+    pub(super) fn polling_every(self, period: Duration) -> Self {
+        Self { poll: period.max(FASTEST_POLL), ..self }
     }
 
     pub(super) async fn read<T: Kind>(&self, pod: &PodUid, path: &str) -> Result<Option<Arc<T>>, Failure> {
@@ -117,7 +123,7 @@ impl Cache {
         let new = || {
             let (cluster, changed) = (self.cluster.clone(), self.changed.clone());
             let (reading, state) = Default::default();
-            Arc::new(Entry { cluster, changed, path: path.into(), codec, reading, state })
+            Arc::new(Entry { cluster, changed, path: path.into(), codec, poll: self.poll, reading, state })
         };
         self.entries.lock().entry(path.into()).or_insert_with(new).clone()
     }
@@ -192,8 +198,8 @@ impl Entry {
         let task = match freshness {
             Freshness::Immutable => None,
             Freshness::Watched => Some(Task::spawn(watch(entry, self.cluster.clone(), self.path.clone()))),
-            Freshness::Polled => Some(Task::spawn(poll(entry, POLL, POLL))),
-            Freshness::Awaited => Some(Task::spawn(poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL))),
+            Freshness::Polled => Some(Task::spawn(poll(entry, self.poll, self.poll))),
+            Freshness::Awaited => Some(Task::spawn(poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL.min(self.poll)))),
         };
         state.updater = task.map(|task| (freshness, task));
     }
@@ -224,7 +230,7 @@ async fn watch(entry: Weak<Entry>, cluster: Cluster, path: String) {
 async fn poll(entry: Weak<Entry>, mut pause: Duration, longest: Duration) {
     loop {
         sleep(jitter(pause, 0.8, 1.2)).await;
-        pause = longest.min(pause * 2);
+        pause = longest.min(pause.saturating_mul(2));
         let Some(entry) = entry.upgrade() else { return };
         let changes = entry.state.lock().changes;
         if let Err(failure) = entry.fetch(changes, None).await {

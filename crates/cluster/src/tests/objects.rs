@@ -63,6 +63,18 @@ async fn pod_hears_when_an_unreadable_object_can_be_read() {
 }
 
 #[tokio::test]
+async fn bound_claim_is_read_again_at_the_period_asked_for() {
+    let mut server = Server::start("h2").await;
+    let ((tx, mut changed), pod) = (mpsc::unbounded_channel(), user("a"));
+    let objects = ClusterObjects::new(server.connect(), tx).polling_every(Duration::ZERO);
+    let claim = |version| json!({"metadata": {"name": "c", "resourceVersion": version}, "status": {"phase": "Bound"}});
+    let answer = async { drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("1"))) };
+    assert!(tokio::join!(objects.volume_claim(&pod, "c"), answer).0.unwrap().is_some());
+    drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("2")));
+    assert_eq!(soon(changed.recv()).await.as_ref(), Some(pod.uid()));
+}
+
+#[tokio::test]
 async fn token_is_renewed_when_due_and_then_cached() {
     let mut server = Server::start("h2").await;
     let (objects, pod) = (ClusterObjects::new(server.connect(), mpsc::unbounded_channel().0), user("a"));
