@@ -20,7 +20,11 @@ mount -t tmpfs -o mode=755 tmpfs run
 mkdir -p run/lab usr/lib/modules
 mount -t 9p -o trans=virtio logs run/lab
 mount --bind "/host$TOOLS/vm/usr/lib/modules" usr/lib/modules
-rm -rf .dockerenv etc/hostname etc/machine-id etc/kubernetes etc/cni etc/containerd etc/cdi
+rm -f .dockerenv etc/hostname etc/machine-id
+if [ ! -e var/.root/cleared ]; then # the host may be a node itself; after a reboot, these are the node's own
+  rm -rf etc/cdi etc/cni etc/containerd etc/crio etc/kubernetes etc/nri
+  touch var/.root/cleared
+fi
 echo "$NODE" >etc/hostname
 echo "$NODE" | md5sum | cut -c-32 >etc/machine-id
 
