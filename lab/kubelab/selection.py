@@ -10,7 +10,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--all", action="store_true", help="run every scenario, not only those in e2e/quick.txt")
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     chosen = config.option.all or config.option.keyword or config.option.markexpr or config.option.file_or_dir
     if not chosen:
