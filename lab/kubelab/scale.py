@@ -19,8 +19,10 @@ from .tools import until
 
 FULL, CROWDED, SERVICES = 110, 1100, 5000
 PODS_A_SECOND = 10
-SETTLE, WINDOW = 15, 30  # seconds
-TOLERANCE = 1.25
+SETTLE = 15  # seconds
+IDLE = "CPU per pod, idle minute (ms)"
+# An idle minute costs so little that the same node's minutes differ twofold.
+TOLERANCE, IDLE_TOLERANCE = 1.25, 2
 # The default limits on API calls would make a queue of these pods.
 CONFIG = {"maxPods": CROWDED, "kubeAPIQPS": 200, "kubeAPIBurst": 200, "eventRecordQPS": 200, "eventBurst": 200}
 APP = container(resources={"requests": {"cpu": "1m", "memory": "1Mi"}})
@@ -49,6 +51,12 @@ class Trial:
         """In KiB."""
         return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.node.pid('agent')}/status").read_text())[0])
 
+    def idle_minute(self) -> float:
+        """A whole one, because much of the idle work falls due once a minute."""
+        before = self.cpu()
+        time.sleep(60)
+        return self.cpu() - before
+
     def each_pod(self, names: list[str], action: Callable[[str], object], state: str) -> float:
         """Acts at a steady pace, and returns the median of the milliseconds until the state is seen."""
         began, asked = time.time(), {}
@@ -76,9 +84,7 @@ class Trial:
         yield "start, median (ms)", self.each_pod(self.names, self.create, "ready")
         yield "CPU per pod, start (ms)", (self.cpu() - cpu) / count
         yield "heap per pod (KiB)", (self.heap() - heap) / count
-        cpu = self.cpu()
-        time.sleep(WINDOW)
-        yield "CPU per pod, idle minute (ms)", (self.cpu() - cpu) / count * 60 / WINDOW
+        yield IDLE, min(self.idle_minute() for _ in range(3)) / count
         self.node.restart_agent()
         time.sleep(SETTLE + count / 40)  # a restarted agent refreshes the volumes of 40 pods a second
         cpu = self.cpu()
@@ -106,7 +112,7 @@ def add_services(cluster: Cluster) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser("./bench scale", description=__doc__)
-    parser.add_argument("--check", action="store_true", help="fail if a cost per pod grows by over 25%%")
+    parser.add_argument("--check", action="store_true", help="fail if a cost per pod grows by over 25%% (idle: 100%%)")
     options = parser.parse_args()
     cluster = Cluster()
     full, crowded = measure(cluster, FULL), measure(cluster, CROWDED)
@@ -115,10 +121,11 @@ def main() -> None:
     print(f"{'':32}{f'{FULL} pods':>16}{f'{CROWDED} pods':>16}{f'{SERVICES} Services':>16}")
     for figure in full:
         print(f"{figure:32}" + "".join(f"{column[figure]:16.2f}" for column in columns))
-    grown = [figure for figure in full
-             if "per pod" in figure and any(column[figure] > TOLERANCE * full[figure] for column in columns)]
+    limits = {figure: cost * (IDLE_TOLERANCE if figure == IDLE else TOLERANCE)
+              for figure, cost in full.items() if "per pod" in figure}
+    grown = [figure for figure, limit in limits.items() if any(column[figure] > limit for column in columns)]
     if options.check and grown:
-        raise SystemExit(f"grew by over 25%: {'; '.join(grown)}")
+        raise SystemExit(f"grew by too much: {'; '.join(grown)}")
 
 
 if __name__ == "__main__":
