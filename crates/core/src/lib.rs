@@ -14,6 +14,7 @@ mod effect;
 mod input;
 mod node;
 mod pod;
+pub mod pod_fields;
 mod query;
 mod records;
 mod settings;
@@ -28,7 +29,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_control::Explanation;
+use keelet_model::control::Explanation;
 use keelet_model::{Failure, PodUid, Source, node::NodeObject};
 use keelet_placement::Placer;
 

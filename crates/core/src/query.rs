@@ -1,6 +1,6 @@
 //! What others may read of the core, and the one command that an operator can give it.
 
-use keelet_control::{Explanation, PodSummary};
+use keelet_model::control::{Explanation, PodSummary};
 use keelet_model::{PodName, PodUid, view::PodView};
 
 use crate::{

@@ -2,9 +2,9 @@
 
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
 
-use keelet_control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_core::NodeState;
 use keelet_host::cgroup::Cgroup;
+use keelet_model::control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_model::{Failure, PodName, resources::QosClass};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, time::Duration};
 
-use keelet_cluster::Registration;
+use keelet_api_client::Registration;
 use keelet_config::{Authorization, Config};
 use keelet_core::{EvictionSettings, ImageSettings};
 use keelet_host::{
@@ -89,10 +89,10 @@ impl Settings {
         cgroup::Settings { host_root: ROOT.into(), cgroup_root: cgroups.root.clone(), per_qos: cgroups.per_qos }
     }
 
-    pub(crate) fn cluster(&self, metrics: Metrics) -> Option<keelet_cluster::Settings> {
+    pub(crate) fn cluster(&self, metrics: Metrics) -> Option<keelet_api_client::Settings> {
         let cluster = self.config.cluster.as_ref()?;
         let renewals = metrics.clone();
-        Some(keelet_cluster::Settings {
+        Some(keelet_api_client::Settings {
             node_name: self.node_name.clone(),
             kubeconfig: cluster.kubeconfig.clone(),
             bootstrap_kubeconfig: cluster.bootstrap_kubeconfig.clone(),
@@ -176,14 +176,14 @@ impl Settings {
         }
     }
 
-    pub(crate) fn manifests(&self) -> keelet_manifests::Settings {
+    pub(crate) fn manifests(&self) -> keelet_static_pods::Settings {
         let pods = &self.config.static_pods;
         let mut url_headers = BTreeMap::<_, Vec<_>>::new();
         pods.url_headers
             .0
             .iter()
             .for_each(|(name, value)| url_headers.entry(name.clone()).or_default().push(value.clone()));
-        keelet_manifests::Settings {
+        keelet_static_pods::Settings {
             node_name: self.node_name.clone(),
             path: pods.path.clone().unwrap_or_default(),
             file_check_frequency: pods.file_check_frequency,

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_cluster::{Cluster, ClusterObjects, Offline, ServingSource, serving_certificate};
+use keelet_api_client::{Cluster, ClusterObjects, Offline, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
 use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process};
@@ -211,10 +211,10 @@ fn listen_to_sources(settings: &Settings, executor: &Executor) {
     }
     let (updates, mut updated) = mpsc::channel(1);
     if config.static_pods.path.is_some() {
-        tokio::spawn(keelet_manifests::watch_folder(settings.manifests(), updates.clone()));
+        tokio::spawn(keelet_static_pods::watch_folder(settings.manifests(), updates.clone()));
     }
     if config.static_pods.url.is_some() {
-        tokio::spawn(keelet_manifests::watch_url(settings.manifests(), updates));
+        tokio::spawn(keelet_static_pods::watch_url(settings.manifests(), updates));
     }
     tokio::spawn(async move {
         while let Some((source, pods)) = updated.recv().await {

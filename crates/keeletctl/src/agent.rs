@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_control::{Explanation, PodSummary, Reply, Request, Top};
+use keelet_model::control::{Explanation, PodSummary, Reply, Request, Top};
 use keelet_model::{Failure, PodName};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},

@@ -33,7 +33,7 @@ pub(crate) struct Cli {
     #[arg(short, long, global = true, value_name = "FORMAT")]
     pub(crate) output: Option<Format>,
     /// The agent's control socket
-    #[arg(long, global = true, value_name = "PATH", default_value = keelet_control::SOCKET)]
+    #[arg(long, global = true, value_name = "PATH", default_value = keelet_model::control::SOCKET)]
     pub(crate) socket: PathBuf,
 }
 

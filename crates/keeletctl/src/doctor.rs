@@ -14,7 +14,7 @@ mod tests;
 
 use std::{ffi::OsString, fmt::Display, path::Path, sync::Arc, time::Duration};
 
-use keelet_cluster::Offline;
+use keelet_api_client::Offline;
 use keelet_config::{Config, Invocation};
 use keelet_host::machine::Machine;
 use keelet_model::{Failure, Timestamp};

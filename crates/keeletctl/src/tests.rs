@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{CommandFactory, Parser};
 use insta::assert_snapshot;
-use keelet_control::{Explanation, Incident, PodSummary, Reply, Sample, Span, SpanOutcome, Top, Waiting};
+use keelet_model::control::{Explanation, Incident, PodSummary, Reply, Sample, Span, SpanOutcome, Top, Waiting};
 use keelet_model::{Failure, PodUid, Source, Timestamp};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},

@@ -5,8 +5,8 @@ pub(crate) mod pods;
 pub(crate) mod report;
 pub(crate) mod top;
 
-use keelet_control::{PodSummary, Waiting};
 use keelet_model::Source;
+use keelet_model::control::{PodSummary, Waiting};
 
 use crate::text::{Line, Style};
 

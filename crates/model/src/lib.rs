@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod access;
+pub mod control;
 pub mod device;
 pub mod event;
 pub mod eviction;

@@ -1,7 +1,7 @@
 //! The little that plugins need of the API server.
 
 use async_trait::async_trait;
-use keelet_cluster::{Cluster, PatchKind};
+use keelet_api_client::{Cluster, PatchKind};
 use keelet_model::Failure;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -155,7 +155,7 @@ async fn http_hook_takes_any_status_and_falls_back_from_https() {
 #[tokio::test]
 async fn https_takes_an_unparsable_certificate_and_an_abrupt_close() {
     let (listener, address) = listen().await;
-    let provider = Arc::new(keelet_wire::tls::provider());
+    let provider = Arc::new(keelet_net::tls::provider());
     let key = rcgen::KeyPair::generate().unwrap().serialize_der().try_into().unwrap();
     let key = CertifiedKey::new(vec![vec![1, 2, 3].into()], provider.key_provider.load_private_key(key).unwrap());
     let config = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();

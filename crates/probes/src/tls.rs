@@ -1,6 +1,6 @@
 //! TLS for probes and hooks, which trust any certificate.
 
-use keelet_wire::tls;
+use keelet_net::tls;
 use rustls::{ClientConfig, Error, client::Resumption};
 
 pub(crate) fn unverified() -> Result<ClientConfig, Error> {

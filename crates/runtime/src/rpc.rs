@@ -11,7 +11,7 @@ use bytes::Bytes;
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use keelet_model::Failure;
-use keelet_wire::{
+use keelet_net::{
     Batched,
     grpc::{self, Verbatim},
 };

@@ -81,7 +81,7 @@ impl Trust {
         if roots.is_empty() {
             return Err("it holds no certificate".into());
         }
-        let provider = Arc::new(keelet_wire::tls::provider());
+        let provider = Arc::new(keelet_net::tls::provider());
         Ok(Self(WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build()?))
     }
 

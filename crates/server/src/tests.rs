@@ -42,7 +42,7 @@ impl Authority {
         params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
         let chain = vec![params.signed_by(&key, &self.0).unwrap().der().clone()];
         let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-        Arc::new(CertifiedKey::from_der(chain, key, &keelet_wire::tls::provider()).unwrap())
+        Arc::new(CertifiedKey::from_der(chain, key, &keelet_net::tls::provider()).unwrap())
     }
 }
 
@@ -89,7 +89,7 @@ impl Node {
     ) -> io::Result<TlsStream<TcpStream>> {
         let mut roots = RootCertStore::empty();
         roots.add(self.authority.0.der().clone()).unwrap();
-        let builder = ClientConfig::builder_with_provider(keelet_wire::tls::provider().into());
+        let builder = ClientConfig::builder_with_provider(keelet_net::tls::provider().into());
         let builder = builder.with_protocol_versions(versions).unwrap().with_root_certificates(roots);
         let config = match identity {
             Some(key) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key))),

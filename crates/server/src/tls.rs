@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use keelet_wire::tls;
+use keelet_net::tls;
 use rustls::{
     CipherSuite, ClientConfig, ServerConfig, SupportedProtocolVersion,
     crypto::CryptoProvider,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelet_control::{Explanation, PodSummary, Span, SpanOutcome, Waiting};
+use keelet_model::control::{Explanation, PodSummary, Span, SpanOutcome, Waiting};
 use keelet_model::{Role, event::Severity, text::duration};
 
 use super::{

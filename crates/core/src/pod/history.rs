@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelet_control::Incident;
+use keelet_model::control::Incident;
 use keelet_model::{Timestamp, text::truncate};
 
 use super::{

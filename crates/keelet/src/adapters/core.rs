@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_cluster::{Cluster, certificate_expiry};
+use keelet_api_client::{Cluster, certificate_expiry};
 use keelet_model::{
     Failure, PodName,
     access::Certificate,

@@ -6,7 +6,7 @@ mod pod;
 use std::sync::{Arc, Once};
 
 use futures::future::BoxFuture;
-use keelet_cluster::{Cluster, ClusterObjects};
+use keelet_api_client::{Cluster, ClusterObjects};
 use keelet_core::{Milestone, Outcome, Work};
 use keelet_logs::Rotator;
 use keelet_model::{Failure, node::NodeObject};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelet_cluster::{Cluster, Written};
+use keelet_api_client::{Cluster, Written};
 use keelet_core::{Outcome, PodAction, Target};
 use keelet_host::blocking;
 use keelet_model::{

@@ -1,6 +1,6 @@
 //! The node's credentials, and what the API server has for it.
 
-use keelet_cluster::{Cluster, CredentialKind, Description, Settings, describe_credentials, escape};
+use keelet_api_client::{Cluster, CredentialKind, Description, Settings, describe_credentials, escape};
 use keelet_config::Config;
 use keelet_model::{Failure, Pod, Source, Timestamp, api, items};
 use serde::Deserialize;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use keelet_cluster::Offline;
+use keelet_api_client::Offline;
 use keelet_config::Config;
 use keelet_host::{
     cgroup::{self, Cgroups, Driver},

@@ -8,7 +8,7 @@ use crate::units::count;
 pub(super) fn features(wanted: &Wanted, image_volumes: bool, report: &mut Report) {
     for pod in &wanted.pods {
         let name = pod.full_name();
-        for keelet_podspec::Unsupported { field, refuse, why } in keelet_podspec::unsupported(pod) {
+        for keelet_core::pod_fields::Unsupported { field, refuse, why } in keelet_core::pod_fields::unsupported(pod) {
             if refuse {
                 report.block(Check::Features, format_args!("{name}: keelet refuses {field}: {why}"));
             } else {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_config::Config;
-use keelet_manifests::{Settings, load_folder, watch_url};
 use keelet_model::{Failure, Pod, PodUid, Source};
+use keelet_static_pods::{Settings, load_folder, watch_url};
 use tokio::sync::mpsc;
 
 use super::{Check, Report, patiently};

@@ -1,7 +1,7 @@
 use std::{collections::BTreeMap, fs, os::unix::fs::symlink, path::PathBuf};
 
 use insta::assert_snapshot;
-use keelet_cluster::{CredentialKind, Description};
+use keelet_api_client::{CredentialKind, Description};
 use keelet_host::mount::MountTable;
 use keelet_model::{
     ContainerId, Pod, PodName, PodUid, SandboxId, Source,

@@ -1,7 +1,7 @@
 //! `keeletctl explain`.
 
-use keelet_control::{Explanation, Incident, Span, SpanOutcome, Waiting};
 use keelet_model::Timestamp;
+use keelet_model::control::{Explanation, Incident, Span, SpanOutcome, Waiting};
 
 use crate::{
     text::{self, Line, Style, hanging, plain, spaces},

@@ -1,6 +1,6 @@
 //! `keeletctl pods` and `keeletctl retry`.
 
-use keelet_control::PodSummary;
+use keelet_model::control::PodSummary;
 use keelet_model::{PodName, Timestamp};
 
 use crate::{

@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, mem};
 
 use clap::ValueEnum;
-use keelet_control::{PodSummary, Sample, Top};
+use keelet_model::control::{PodSummary, Sample, Top};
 use keelet_model::{Failure, PodUid};
 
 use crate::{

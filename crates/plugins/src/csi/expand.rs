@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelet_cluster::escape;
+use keelet_api_client::escape;
 use keelet_model::{
     ApiQuantity, Failure, Pod, Quantity, Timestamp, api,
     event::{Event, Severity},

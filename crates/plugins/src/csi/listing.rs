@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_cluster::escape;
+use keelet_api_client::escape;
 use keelet_model::{Failure, items};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use keelet_cluster::escape;
+use keelet_api_client::escape;
 use keelet_model::{Failure, Pod, api, items, storage::CsiSource};
 use serde::Deserialize;
 use serde_json::json;

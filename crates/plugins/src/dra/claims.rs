@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_cluster::escape;
+use keelet_api_client::escape;
 use keelet_model::{Failure, Pod, api, items};
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_cluster::escape;
+use keelet_api_client::escape;
 use tokio::time::{Instant, sleep_until};
 
 use super::driver::Driver;

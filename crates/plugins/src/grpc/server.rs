@@ -8,7 +8,7 @@ use futures::{StreamExt, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use keelet_host::fs::cannot;
-use keelet_wire::grpc::Verbatim;
+use keelet_net::grpc::Verbatim;
 use prost::Message;
 use tokio::{
     net::{UnixListener, UnixStream},

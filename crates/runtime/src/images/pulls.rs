@@ -7,7 +7,7 @@ use std::{
 
 use futures::future::{BoxFuture, FutureExt, Shared, WeakShared};
 use keelet_model::{Failure, FailureKind, Pod, observation::Image};
-use keelet_wire::Limiter;
+use keelet_net::Limiter;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 

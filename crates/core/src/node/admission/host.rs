@@ -22,7 +22,7 @@ const SAFE_SYSCTLS: [&str; 12] = [
 
 pub(super) fn refusal(pod: &Pod, settings: &Settings) -> Option<Verdict> {
     let unsupported = || {
-        let unsupported = keelet_podspec::unsupported(pod).into_iter().find(|unsupported| unsupported.refuse)?;
+        let unsupported = crate::pod_fields::unsupported(pod).into_iter().find(|unsupported| unsupported.refuse)?;
         Some(Verdict::new("UnsupportedField", format!("{}: {}", unsupported.field, unsupported.why)))
     };
     let gated = || {

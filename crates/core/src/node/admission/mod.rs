@@ -120,7 +120,7 @@ impl Core {
             None => {
                 let record = self.records.touch(uid)?;
                 (record.life, record.provisions.placed) = (Life::Active, true);
-                for unsupported in keelet_podspec::unsupported(&pod) {
+                for unsupported in crate::pod_fields::unsupported(&pod) {
                     let message = format!("{} is ignored: {}", unsupported.field, unsupported.why);
                     self.agenda.event(Event::about_pod(&pod, Severity::Warning, "UnsupportedField", message));
                 }

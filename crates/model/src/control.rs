@@ -2,9 +2,7 @@
 //!
 //! `keeletctl -o json` prints these types as they are, so a field can be added but not renamed or removed.
 
-#![forbid(unsafe_code)]
-
-use keelet_model::{PodName, PodUid, Source, Timestamp};
+use crate::{PodName, PodUid, Source, Timestamp};
 use serde::{Deserialize, Serialize};
 
 pub const SOCKET: &str = "/run/keelet/control.sock";

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use keelet_model::{Pod, Source};
+use keelet_net::tls;
 use keelet_probes::fetch::{self, Get, Url};
-use keelet_wire::tls;
 use md5::{Digest, Md5};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::{sync::mpsc, time::Instant};

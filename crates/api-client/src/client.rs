@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use http::{Method, StatusCode};
 use keelet_model::{Failure, FailureKind, Timestamp, text};
-use keelet_wire::Limiter;
+use keelet_net::Limiter;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, time};

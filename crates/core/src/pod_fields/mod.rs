@@ -1,9 +1,7 @@
-//! Says which fields of a pod keelet does not support. It is pure: there are no tasks or channels.
+//! Says which fields of a pod keelet does not support.
 //!
 //! `fields.txt` classifies every field that a `PodSpec` can hold. Tests hold it to the API's schema, to the checks
 //! here, and to `docs/compatibility.md`.
-
-#![forbid(unsafe_code)]
 
 mod table;
 #[cfg(test)]
@@ -11,7 +9,7 @@ mod tests;
 
 use keelet_model::{Pod, Role, api, items};
 
-use crate::table::Class;
+use crate::pod_fields::table::Class;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Unsupported {

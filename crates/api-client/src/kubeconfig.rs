@@ -197,7 +197,7 @@ fn endpoint(cluster: &Section<'_>) -> Result<(Endpoint, Value), SetupError> {
             let pem = authority.read().map_err(SetupError)?;
             entry.remove("certificate-authority");
             entry.insert("certificate-authority-data".into(), BASE64_STANDARD.encode(&pem).into());
-            Some(keelet_wire::tls::roots(&pem).map_err(|cause| SetupError(authority.blame(cause)))?)
+            Some(keelet_net::tls::roots(&pem).map_err(|cause| SetupError(authority.blame(cause)))?)
         }
         None if insecure || !server.secure => None,
         None => Some(

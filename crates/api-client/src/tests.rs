@@ -18,7 +18,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
-use keelet_wire::tls::provider;
+use keelet_net::tls::provider;
 use rustls::{ServerConfig, sign::SingleCertAndKey};
 use serde_json::{Value, json};
 use tempfile::TempDir;

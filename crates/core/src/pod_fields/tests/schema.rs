@@ -12,7 +12,7 @@ use serde::{
     forward_to_deserialize_any,
 };
 
-use crate::table::{self, Class};
+use crate::pod_fields::table::{self, Class};
 
 /// Each as its type and its name.
 type Fields = BTreeSet<(&'static str, &'static str)>;

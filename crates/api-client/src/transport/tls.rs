@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use keelet_wire::tls::{self, provider};
+use keelet_net::tls::{self, provider};
 use rustls::{
     ClientConfig, RootCertStore,
     client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier},

@@ -83,7 +83,7 @@ fn honoured_values_pass_and_paths_name_the_container() {
 #[test]
 fn the_manual_lists_each_unsupported_field() {
     const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
-    const BEGIN: &str = "<!-- Generated: UPDATE_DOCS=1 cargo test -p keelet-podspec -->\n";
+    const BEGIN: &str = "<!-- Generated: UPDATE_DOCS=1 cargo test -p keelet-core -->\n";
     const END: &str = "<!-- End of the generated part -->\n";
     let mut table = String::from("\n| Type | Field | The pod | Why |\n| --- | --- | --- | --- |\n");
     for row in table::rows() {

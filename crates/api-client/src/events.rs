@@ -10,7 +10,7 @@ use keelet_model::{
     event::{Event, EventSink, Severity, Subject},
     text::truncate,
 };
-use keelet_wire::Limiter;
+use keelet_net::Limiter;
 use serde_json::json;
 use tokio::{
     sync::mpsc,
