@@ -8,7 +8,7 @@
 //! | one for each connection | the first call that needs it | |
 //! | client certificate bootstrap and rotation | [`Cluster::connect`] | |
 //! | serving certificate reload or rotation | [`serving_certificate`] | a `watch` of the certificate |
-//! | the pod watch | the caller, with [`Cluster::watch_pods`] | an `mpsc` of `PodNews` |
+//! | the pod watch | the caller, with [`Cluster::watch_pods`] | an `mpsc` of `PodUpdate` |
 //! | Node registration, status, watch and lease | the caller, with [`Cluster::run_node`] | a `watch` of `NodeObject` |
 //! | the event writer | [`Cluster::events`] | |
 //! | one for each object that pods use, one for Services, one for tokens | [`ClusterObjects`] | an `mpsc` of `PodUid` |

@@ -8,7 +8,7 @@ use http::{Method, StatusCode};
 use keelet_model::{
     Failure, Pod, PodUid, Source, Timestamp, annotation, api,
     meta::{ObjectMeta, OwnerReference},
-    node::{ApiPod, ObjectRef, PodNews},
+    node::{ApiPod, ObjectRef, PodUpdate},
     text::printable,
 };
 use serde::Deserialize;
@@ -30,7 +30,7 @@ pub struct Written {
 
 impl Cluster {
     /// Reports this node's pods until the receiver is dropped.
-    pub async fn watch_pods(&self, tx: mpsc::UnboundedSender<PodNews>) {
+    pub async fn watch_pods(&self, tx: mpsc::UnboundedSender<PodUpdate>) {
         let mut reader = Reader::default();
         let mut sink = |change: Change<'_>| {
             if let Some(news) = reader.news(change) {
@@ -116,7 +116,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn news(&mut self, change: Change<'_>) -> Option<PodNews> {
+    fn news(&mut self, change: Change<'_>) -> Option<PodUpdate> {
         match change {
             Change::Listing | Change::Failed(_) => self.listed = Vec::new(),
             Change::Item(object) => {
@@ -127,13 +127,13 @@ impl Reader {
                 let mut pods = std::mem::take(&mut self.listed);
                 pods.sort_by_key(|each| each.pod.meta().creation_timestamp.as_ref().map(|time| time.0));
                 self.first_seen = pods.iter().filter_map(|each| self.first_seen.remove_entry(each.pod.uid())).collect();
-                return Some(PodNews::Listed(pods));
+                return Some(PodUpdate::Listed(pods));
             }
-            Change::Put(object) => return self.read(object).map(PodNews::Changed),
+            Change::Put(object) => return self.read(object).map(PodUpdate::Changed),
             Change::Deleted(object) => {
                 let last = self.read(object)?;
                 self.first_seen.remove(last.pod.uid());
-                return Some(PodNews::Deleted(last));
+                return Some(PodUpdate::Deleted(last));
             }
         }
         None

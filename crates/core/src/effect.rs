@@ -13,7 +13,7 @@ use keelet_model::{
     resources::{CgroupLimits, QosClass, Resources},
 };
 
-use crate::{Memo, Sizes};
+use crate::{PodCheckpoint, ResourcesByPod};
 
 #[derive(Clone, Debug)]
 pub enum Effect {
@@ -97,12 +97,12 @@ pub enum PodAction {
         placement: Placement,
     },
     Hook {
-        target: Target,
+        target: ContainerTarget,
         handler: Box<api::LifecycleHandler>,
     },
     /// Yields `Probed`.
     Probe {
-        target: Target,
+        target: ContainerTarget,
         kind: ProbeKind,
     },
     StopContainer {
@@ -110,9 +110,9 @@ pub enum PodAction {
         grace: Duration,
     },
     RemoveContainer(ContainerId),
-    /// Succeeds only if no earlier memo remains: this one was written, or else the old one was removed.
-    Remember(Memo),
-    /// The pod's folder, its memo and its logs.
+    /// Succeeds only if no earlier checkpoint remains: this one was written, or else the old one was removed.
+    WriteCheckpoint(PodCheckpoint),
+    /// The pod's folder, its checkpoint and its logs.
     RemoveFiles,
     /// Yields `Written` or `Gone`.
     WriteStatus {
@@ -126,9 +126,9 @@ pub enum PodAction {
     },
 }
 
-/// The run of a container that a probe or hook is aimed at.
+/// The instance of a container that a probe or hook is aimed at.
 #[derive(Clone, Debug)]
-pub struct Target {
+pub struct ContainerTarget {
     pub container: String,
     pub id: ContainerId,
     pub pod_ip: Option<IpAddr>,
@@ -139,8 +139,8 @@ pub enum NodeAction {
     /// Makes the cgroup of all pods, and one for each of these classes.
     EnsureCgroups(Vec<(QosClass, CgroupLimits)>),
     SetPodCidrs(Vec<String>),
-    /// Yields `Leftovers`: every pod that has a folder, logs, a cgroup or a prepared claim.
-    FindLeftovers,
+    /// Yields `Orphans`: every pod that has a folder, logs, a cgroup or a prepared claim.
+    FindOrphans,
     /// Yields `NodeUsage`.
     MeasureNode,
     /// Yields `PodUsage`.
@@ -151,11 +151,11 @@ pub enum NodeAction {
     /// Yields `Images`.
     ListImages,
     RemoveImage(String),
-    SaveSizes {
-        allocated: Sizes,
-        actuated: Sizes,
+    CheckpointResources {
+        allocated: ResourcesByPod,
+        actuated: ResourcesByPod,
     },
-    SavePlacement {
+    CheckpointPlacement {
         revision: u64,
         cpus: String,
         memory: String,
@@ -220,7 +220,7 @@ impl PodAction {
             | Self::UnprepareClaims
             | Self::ChooseDevices(..)
             | Self::AllocateDevices(..)
-            | Self::Remember(_) => Duration::from_secs(120),
+            | Self::WriteCheckpoint(_) => Duration::from_secs(120),
             Self::Inspect { .. }
             | Self::StopSandbox(_)
             | Self::RemoveSandbox(_)

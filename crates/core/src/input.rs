@@ -7,10 +7,10 @@ use std::{
 
 use keelet_model::{
     Failure, Pod, PodUid, Source, api,
-    device::DeviceNews,
+    device::DeviceUpdate,
     launch::{Grants, Volume},
-    node::{NodeObject, PodNews},
-    observation::{Image, Observation, RuntimeNews},
+    node::{NodeObject, PodUpdate},
+    observation::{Image, Observation, RuntimeUpdate},
     probe::ProbeResult,
     usage::{NodeUsage, PodUsage},
 };
@@ -21,16 +21,16 @@ use crate::Op;
 pub enum Input {
     /// Time has passed. See [`Core::next_deadline`](crate::Core::next_deadline).
     Tick,
-    Pods(PodNews),
+    Pods(PodUpdate),
     /// All the static pods of one source.
     Manifests(Source, Vec<Pod>),
     Node(Box<NodeObject>),
     /// The node's addresses as pods report them, the primary one first.
     HostIps(Vec<IpAddr>),
-    Runtime(RuntimeNews),
-    Devices(DeviceNews),
+    Runtime(RuntimeUpdate),
+    Devices(DeviceUpdate),
     /// Something that the pod refers to has appeared, changed or come due: an object, a token or a driver.
-    Nudge(PodUid),
+    DependencyChanged(PodUid),
     /// The kernel says that memory may be short.
     MemoryAlarm,
     /// The machine is about to shut down, or no longer is.
@@ -59,7 +59,7 @@ pub enum Outcome {
     },
     /// The pod object is gone.
     Gone,
-    Leftovers(BTreeSet<PodUid>),
+    Orphans(BTreeSet<PodUid>),
     NodeUsage(Box<NodeUsage>),
     PodUsage(BTreeMap<PodUid, PodUsage>),
     Images {

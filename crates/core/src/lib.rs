@@ -9,16 +9,16 @@
 
 #![forbid(unsafe_code)]
 
-mod agenda;
 mod effect;
 mod input;
 mod node;
+mod outbox;
 mod pod;
 pub mod pod_fields;
 mod query;
 mod records;
+mod requests;
 mod settings;
-mod tally;
 mod tasks;
 mod time;
 
@@ -33,30 +33,30 @@ use keelet_model::control::Explanation;
 use keelet_model::{Failure, PodUid, Source, node::NodeObject};
 use keelet_placement::Placer;
 
-use self::{
-    agenda::Agenda,
-    node::{Node, health::Health},
-    pod::{Pass, Record, Surroundings, Wait},
-    records::Records,
-};
 pub use self::{
-    effect::{Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Target, Work},
+    effect::{ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
     input::{Input, Outcome},
-    pod::Memo,
-    settings::{EvictionSettings, ImageSettings, Recovery, Settings, Sizes},
+    pod::PodCheckpoint,
+    settings::{CoreSettings, EvictionSettings, ImageSettings, Recovery, ResourcesByPod},
     time::{Moment, Now},
+};
+use self::{
+    node::{Node, health::Health},
+    outbox::Outbox,
+    pod::{NodeView, PodRecord, PodSync, Wait},
+    records::PodRecords,
 };
 
 /// How long a pod is left alone after deciding about it has panicked.
-const AFTER_PANIC: Duration = Duration::from_secs(10);
+const PANIC_BACKOFF: Duration = Duration::from_secs(10);
 
 pub struct Core {
-    settings: Settings,
-    records: Records,
+    settings: CoreSettings,
+    records: PodRecords,
     node: Node,
     health: Health,
     placer: Placer,
-    agenda: Agenda,
+    outbox: Outbox,
     object: Option<NodeObject>,
     host_ips: Vec<IpAddr>,
     /// The sources that have said which pods they have. Nothing of a pod is removed before its source has.
@@ -68,41 +68,41 @@ pub struct Core {
 }
 
 impl Core {
-    pub fn new(settings: Settings, mut recovery: Recovery, now: Now) -> Self {
+    pub fn new(settings: CoreSettings, mut recovery: Recovery, now: Now) -> Self {
         let mut core = Self {
             settings,
-            records: Records::default(),
+            records: PodRecords::default(),
             node: Node::default(),
             health: Health::default(),
             placer: std::mem::take(&mut recovery.placer),
-            agenda: Agenda::default(),
+            outbox: Outbox::default(),
             object: None,
             host_ips: Vec::new(),
             synced: BTreeSet::new(),
             recovery,
             departed: VecDeque::new(),
         };
-        core.agenda.now = now;
-        let Recovery { memos, allocated, actuated, .. } = &core.recovery;
-        let on_disk = memos.keys().chain(allocated.keys()).chain(actuated.keys());
+        core.outbox.now = now;
+        let Recovery { pod_checkpoints, allocated, actuated, .. } = &core.recovery;
+        let on_disk = pod_checkpoints.keys().chain(allocated.keys()).chain(actuated.keys());
         let traces: Vec<PodUid> = on_disk.cloned().chain(core.placer.pods()).collect();
-        traces.iter().for_each(|uid| core.found(uid));
+        traces.iter().for_each(|uid| core.discover(uid));
         core.node.touch();
         core.settle();
         core
     }
 
     pub fn handle(&mut self, now: Now, input: Input) {
-        self.agenda.now = now;
+        self.outbox.now = now;
         match input {
             Input::Tick => {}
-            Input::Pods(news) => self.hear_api(news),
-            Input::Manifests(source, pods) => self.hear_manifests(source, pods),
-            Input::Runtime(news) => self.hear_runtime(news),
+            Input::Pods(news) => self.on_pod_update(news),
+            Input::Manifests(source, pods) => self.on_static_pods(source, pods),
+            Input::Runtime(news) => self.on_runtime_update(news),
             Input::Node(object) => {
                 self.object = Some(*object);
                 self.records.touch_where(|record| {
-                    record.is_contingent() || record.remote.is_none() || !record.life.is_under_way()
+                    record.is_contingent() || record.api_object.is_none() || !record.lifecycle.is_under_way()
                 });
                 self.node.touch();
             }
@@ -110,17 +110,19 @@ impl Core {
                 self.host_ips = ips;
                 self.records.touch_where(|_| true);
             }
-            Input::Devices(news) => self.hear_devices(news),
-            Input::Nudge(uid) => self.records.touch(&uid).into_iter().for_each(Record::nudge),
-            Input::MemoryAlarm => self.hear_memory_alarm(),
-            Input::Shutdown(begins) => self.hear_shutdown(begins),
+            Input::Devices(news) => self.on_device_update(news),
+            Input::DependencyChanged(uid) => {
+                self.records.touch(&uid).into_iter().for_each(PodRecord::on_dependency_changed)
+            }
+            Input::MemoryAlarm => self.on_memory_alarm(),
+            Input::Shutdown(begins) => self.on_shutdown(begins),
             Input::Done(op, result) => self.finish(*op, result),
         }
         self.settle();
     }
 
     pub fn poll_effect(&mut self) -> Option<Effect> {
-        self.agenda.pop()
+        self.outbox.pop()
     }
 
     /// When to send [`Input::Tick`], unless other input comes first.
@@ -130,16 +132,16 @@ impl Core {
 
     fn finish(&mut self, op: Op, result: Result<Outcome, Failure>) {
         match op.work {
-            Work::Node(action) => self.finish_chore(op.id, action, result),
+            Work::Node(action) => self.finish_node_task(op.id, action, result),
             Work::Pod(pod, action) => {
                 if matches!(action, PodAction::PullImage(_)) && result.is_ok() {
-                    self.node.images.expect_change(self.agenda.moment());
+                    self.node.images.expect_change(self.outbox.moment());
                     self.node.touch();
                 }
                 if let PodAction::CreateContainer { launch, .. } = &action {
                     self.node.images.note_use(&launch.image.id);
                 }
-                self.with_pass(pod.uid(), None, |pass| pass.finish(op.id, &pod, action, result));
+                self.with_pod_sync(pod.uid(), None, |sync| sync.finish(op.id, &pod, action, result));
                 self.records.mark(pod.uid());
             }
         }
@@ -147,27 +149,27 @@ impl Core {
 
     /// Decides until nothing more follows.
     fn settle(&mut self) {
-        let now = self.agenda.moment();
+        let now = self.outbox.moment();
         self.records.mark_due(now);
         loop {
             while let Some(uid) = self.records.next_marked() {
-                self.visit(&uid);
+                self.sync_pod(&uid);
             }
             if !self.node.take_due(now) {
                 return;
             }
-            self.tend_node();
-            self.node.wake_at = self.agenda.take_wake();
+            self.sync_node();
+            self.node.wake_at = self.outbox.take_wake();
         }
     }
 
-    fn visit(&mut self, uid: &PodUid) {
+    fn sync_pod(&mut self, uid: &PodUid) {
         let revision = self.placer.revision();
-        let hold = self.judge(uid);
-        self.with_pass(uid, hold, |pass| pass.run());
-        let wake = self.agenda.take_wake();
+        let hold = self.admit_or_hold(uid);
+        self.with_pod_sync(uid, hold, |sync| sync.run());
+        let wake = self.outbox.take_wake();
         if self.records.conclude(uid, wake) {
-            self.node.touch_census();
+            self.node.active_pods_changed();
         }
         if self.placer.revision() != revision {
             self.placement_changed();
@@ -176,10 +178,10 @@ impl Core {
     }
 
     /// A panic is a bug, but one pod's bug is no reason for the others to lose their agent.
-    fn with_pass(&mut self, uid: &PodUid, hold: Option<Wait>, decide: impl FnOnce(Pass<'_>)) {
+    fn with_pod_sync(&mut self, uid: &PodUid, hold: Option<Wait>, decide: impl FnOnce(PodSync<'_>)) {
         let mirror_taken = self.is_mirror_taken(uid);
         let Some(record) = self.records.get_mut(uid) else { return };
-        let node = Surroundings {
+        let node = NodeView {
             settings: &self.settings,
             health: &self.health,
             object: self.object.as_ref(),
@@ -189,10 +191,10 @@ impl Core {
             hold,
             mirror_taken,
         };
-        let pass = Pass::new(record, node, &mut self.placer, &mut self.agenda);
-        if catch_unwind(AssertUnwindSafe(|| decide(pass))).is_err() {
+        let sync = PodSync::new(record, node, &mut self.placer, &mut self.outbox);
+        if catch_unwind(AssertUnwindSafe(|| decide(sync))).is_err() {
             tracing::error!(%uid, "a bug: deciding about this pod panicked");
-            self.agenda.reached(self.agenda.moment() + AFTER_PANIC);
+            self.outbox.due_or_wake_at(self.outbox.moment() + PANIC_BACKOFF);
         }
     }
 }

@@ -5,7 +5,7 @@ use keelet_model::{PodName, PodUid, view::PodView};
 
 use crate::{
     Core, Now,
-    pod::{Origin, Record},
+    pod::{Origin, PodRecord},
 };
 
 impl Core {
@@ -16,7 +16,7 @@ impl Core {
 
     /// The pods that were admitted and have not finished.
     pub fn views_under_way(&self) -> impl Iterator<Item = PodView> {
-        self.records.iter().filter(|record| record.life.is_under_way()).map(view)
+        self.records.iter().filter(|record| record.lifecycle.is_under_way()).map(view)
     }
 
     pub fn view(&self, uid: &PodUid) -> Option<PodView> {
@@ -40,7 +40,7 @@ impl Core {
 
     /// Ends the pod's back-offs, and says what each was for. `None` if there is no such pod.
     pub fn retry(&mut self, name: &PodName, now: Now) -> Option<Vec<String>> {
-        self.agenda.now = now;
+        self.outbox.now = now;
         let uids = self.records.uids_where(|record| record.pod.full_name() == name);
         let ended = uids.iter().filter_map(|uid| Some(self.records.touch(uid)?.retry(now))).flatten().collect();
         self.settle();
@@ -52,16 +52,20 @@ impl Core {
     }
 
     /// Of several pods with one name, the one that the API server shows.
-    fn shown_as<'a>(&'a self, name: &'a PodName) -> Option<&'a Record> {
-        self.records.named(name).max_by_key(|record| (record.remote.is_some(), record.origin == Origin::Wanted))
+    fn shown_as<'a>(&'a self, name: &'a PodName) -> Option<&'a PodRecord> {
+        self.records.named(name).max_by_key(|record| (record.api_object.is_some(), record.origin == Origin::Wanted))
     }
 }
 
-fn view(record: &Record) -> PodView {
-    let status = record.status.as_ref().or(record.remote.as_ref().map(|remote| &remote.status));
+fn view(record: &PodRecord) -> PodView {
+    let status = record.status.as_ref().or(record.api_object.as_ref().map(|api_object| &api_object.status));
     PodView {
         pod: record.pod.clone(),
-        mirror_uid: record.remote.as_ref().map(|remote| remote.object.uid.clone()).filter(|uid| uid != record.uid()),
+        mirror_uid: record
+            .api_object
+            .as_ref()
+            .map(|api_object| api_object.object.uid.clone())
+            .filter(|uid| uid != record.uid()),
         status: status.map(|status| (**status).clone()).unwrap_or_default(),
         observation: record.observation.clone(),
         volumes: record.provisions.volumes.clone(),

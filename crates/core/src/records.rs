@@ -6,12 +6,12 @@ use keelet_model::{PodName, PodUid};
 
 use crate::{
     Moment,
-    pod::{Origin, Record, life::Life},
-    tally::{Share, Tally},
+    pod::{Origin, PodRecord, lifecycle::Lifecycle},
+    requests::{PodRequests, RequestTotals},
 };
 
 #[derive(Default)]
-pub(crate) struct Records {
+pub(crate) struct PodRecords {
     entries: BTreeMap<PodUid, Box<Entry>>,
     /// In order of arrival, which is the order of admission.
     marked: BTreeSet<(u64, PodUid)>,
@@ -19,62 +19,62 @@ pub(crate) struct Records {
     /// The pods that wait for another pod, or for the node.
     contingent: BTreeSet<PodUid>,
     serials: u64,
-    tally: Tally,
+    totals: RequestTotals,
     /// The pods that may have changed since they were last counted into the tally.
     uncounted: BTreeSet<PodUid>,
 }
 
 struct Entry {
-    record: Record,
+    record: PodRecord,
     wake_at: Option<Moment>,
     standing: Option<Standing>,
-    counted: Option<Share>,
+    counted: Option<PodRequests>,
 }
 
 /// What other pods and the node can tell of a pod. They are not troubled while it stays the same.
 #[derive(PartialEq)]
 struct Standing {
-    life: std::mem::Discriminant<Life>,
+    lifecycle: std::mem::Discriminant<Lifecycle>,
     origin: Origin,
     seen: bool,
     may_run: bool,
     holds_resources: bool,
-    has_remote: bool,
+    has_api_object: bool,
     resize_revision: u32,
 }
 
-impl Record {
+impl PodRecord {
     pub(crate) fn is_contingent(&self) -> bool {
-        let lacks_mirror = self.pod.is_static() && self.remote.is_none();
+        let lacks_mirror = self.pod.is_static() && self.api_object.is_none();
         lacks_mirror || self.waits.iter().any(|(wait, _)| wait.is_contingent())
     }
 
     fn standing(&self) -> Standing {
         Standing {
-            life: std::mem::discriminant(&self.life),
+            lifecycle: std::mem::discriminant(&self.lifecycle),
             origin: self.origin,
-            seen: self.sight.seen,
+            seen: self.freshness.seen,
             may_run: self.may_run(),
             holds_resources: self.holds_resources(),
-            has_remote: self.remote.is_some(),
+            has_api_object: self.api_object.is_some(),
             resize_revision: self.resizing.revision,
         }
     }
 }
 
-impl Records {
-    pub(crate) fn get(&self, uid: &PodUid) -> Option<&Record> {
+impl PodRecords {
+    pub(crate) fn get(&self, uid: &PodUid) -> Option<&PodRecord> {
         self.entries.get(uid).map(|entry| &entry.record)
     }
 
     /// For a change that the caller follows up itself. Otherwise see [`Self::touch`].
-    pub(crate) fn get_mut(&mut self, uid: &PodUid) -> Option<&mut Record> {
+    pub(crate) fn get_mut(&mut self, uid: &PodUid) -> Option<&mut PodRecord> {
         let entry = self.entries.get_mut(uid)?;
         self.uncounted.insert(uid.clone());
         Some(&mut entry.record)
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Record> + Clone {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &PodRecord> + Clone {
         self.entries.values().map(|entry| &entry.record)
     }
 
@@ -82,11 +82,11 @@ impl Records {
         self.entries.len()
     }
 
-    pub(crate) fn named<'a>(&'a self, name: &'a PodName) -> impl Iterator<Item = &'a Record> {
+    pub(crate) fn named<'a>(&'a self, name: &'a PodName) -> impl Iterator<Item = &'a PodRecord> {
         self.iter().filter(move |record| record.pod.full_name() == name)
     }
 
-    pub(crate) fn uids_where(&self, which: impl Fn(&Record) -> bool) -> Vec<PodUid> {
+    pub(crate) fn uids_where(&self, which: impl Fn(&PodRecord) -> bool) -> Vec<PodUid> {
         self.iter().filter(|record| which(record)).map(|record| record.uid().clone()).collect()
     }
 
@@ -95,19 +95,19 @@ impl Records {
         self.serials
     }
 
-    pub(crate) fn insert(&mut self, record: Record) {
+    pub(crate) fn insert(&mut self, record: PodRecord) {
         let uid = record.uid().clone();
         self.entries.insert(uid.clone(), Box::new(Entry { record, wake_at: None, standing: None, counted: None }));
         self.uncounted.insert(uid.clone());
         self.mark(&uid);
     }
 
-    pub(crate) fn remove(&mut self, uid: &PodUid) -> Option<Record> {
+    pub(crate) fn remove(&mut self, uid: &PodUid) -> Option<PodRecord> {
         let entry = self.entries.remove(uid)?;
         if let Some(moment) = entry.wake_at {
             self.timers.remove(&(moment, uid.clone()));
         }
-        entry.counted.iter().for_each(|share| self.tally.subtract(share));
+        entry.counted.iter().for_each(|share| self.totals.subtract(share));
         self.uncounted.remove(uid);
         self.contingent.remove(uid);
         self.mark_contingent();
@@ -122,14 +122,14 @@ impl Records {
     }
 
     /// The same, for a change that may show in its status.
-    pub(crate) fn touch(&mut self, uid: &PodUid) -> Option<&mut Record> {
+    pub(crate) fn touch(&mut self, uid: &PodUid) -> Option<&mut PodRecord> {
         self.mark(uid);
         let record = self.get_mut(uid)?;
         record.status_is_stale = true;
         Some(record)
     }
 
-    pub(crate) fn touch_where(&mut self, mut change: impl FnMut(&mut Record) -> bool) {
+    pub(crate) fn touch_where(&mut self, mut change: impl FnMut(&mut PodRecord) -> bool) {
         for (uid, entry) in &mut self.entries {
             if change(&mut entry.record) {
                 entry.record.status_is_stale = true;
@@ -140,17 +140,17 @@ impl Records {
     }
 
     /// What the pods hold between them.
-    pub(crate) fn tally(&mut self) -> &Tally {
+    pub(crate) fn totals(&mut self) -> &RequestTotals {
         while let Some(uid) = self.uncounted.pop_first() {
             let Some(entry) = self.entries.get_mut(&uid) else { continue };
-            let before = std::mem::replace(&mut entry.counted, Share::of(&entry.record));
+            let before = std::mem::replace(&mut entry.counted, PodRequests::of(&entry.record));
             if before != entry.counted {
-                before.iter().for_each(|share| self.tally.subtract(share));
-                entry.counted.iter().for_each(|share| self.tally.add(share));
+                before.iter().for_each(|share| self.totals.subtract(share));
+                entry.counted.iter().for_each(|share| self.totals.add(share));
             }
         }
-        debug_assert_eq!(self.tally, self.iter().filter_map(Share::of).collect());
-        &self.tally
+        debug_assert_eq!(self.totals, self.iter().filter_map(PodRequests::of).collect());
+        &self.totals
     }
 
     pub(crate) fn mark_contingent(&mut self) {

@@ -8,10 +8,10 @@ use std::{
 use keelet_model::{PodUid, Source, api, eviction::Threshold, resources::Resources};
 use keelet_placement::Placer;
 
-use crate::Memo;
+use crate::PodCheckpoint;
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct CoreSettings {
     pub node_name: String,
     /// The node's labels until the API server has said otherwise.
     pub node_labels: BTreeMap<String, String>,
@@ -22,10 +22,10 @@ pub struct Settings {
     pub allocatable: Resources,
     pub runtime_timeout: Duration,
     pub longest_crash_back_off: Duration,
-    /// How many ended runs of a container are kept. The last always is.
-    pub dead_runs_kept: usize,
-    /// How long an ended run is kept at least.
-    pub dead_run_min_age: Duration,
+    /// How many ended instances of a container are kept. The last always is.
+    pub max_dead_containers: usize,
+    /// How long an ended instance is kept at least.
+    pub dead_container_min_age: Duration,
     /// Patterns such as `net.core.*`, beside the sysctls that are safe.
     pub unsafe_sysctls: Vec<String>,
     pub apparmor: bool,
@@ -68,19 +68,19 @@ pub struct ImageSettings {
 }
 
 /// The resources of containers, by pod and by container name.
-pub type Sizes = BTreeMap<PodUid, BTreeMap<String, api::ResourceRequirements>>;
+pub type ResourcesByPod = BTreeMap<PodUid, BTreeMap<String, api::ResourceRequirements>>;
 
 /// What an earlier agent left on disk. All of it is safe to lose.
 #[derive(Clone, Default)]
 pub struct Recovery {
-    pub memos: BTreeMap<PodUid, Memo>,
-    pub allocated: Sizes,
-    pub actuated: Sizes,
+    pub pod_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
+    pub allocated: ResourcesByPod,
+    pub actuated: ResourcesByPod,
     pub placer: Placer,
 }
 
 /// The kubelet's defaults, for a standalone node with no resources.
-impl Default for Settings {
+impl Default for CoreSettings {
     fn default() -> Self {
         Self {
             node_name: String::new(),
@@ -90,8 +90,8 @@ impl Default for Settings {
             allocatable: Resources::new(),
             runtime_timeout: Duration::from_secs(120),
             longest_crash_back_off: Duration::from_secs(300),
-            dead_runs_kept: 1,
-            dead_run_min_age: Duration::ZERO,
+            max_dead_containers: 1,
+            dead_container_min_age: Duration::ZERO,
             unsafe_sysctls: Vec::new(),
             apparmor: false,
             image_volumes: false,

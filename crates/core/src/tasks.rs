@@ -1,6 +1,6 @@
 //! The work that one pod, or the node, has under way.
 //!
-//! A pass says what it wants, and this table decides whether that starts now. Every operation goes through it, so
+//! A sync says what it wants, and this table decides whether that starts now. Every operation goes through it, so
 //! nothing runs twice at once and nothing repeats without backing off: not even a call that keeps succeeding and
 //! changes nothing.
 
@@ -8,22 +8,22 @@ use std::time::Duration;
 
 use keelet_model::Failure;
 
-use crate::{Effect, Moment, OpId, Work, agenda::Agenda, time::doubled};
+use crate::{Effect, Moment, OpId, Work, outbox::Outbox, time::doubled};
 
 /// How long after its back-off a step that nobody wants any more is remembered.
 const MEMORY: Duration = Duration::from_secs(60);
 
 /// Names one piece of work.
-pub(crate) trait Key: Clone + PartialEq {
-    fn policy(&self) -> Policy;
+pub(crate) trait TaskKey: Clone + PartialEq {
+    fn policy(&self) -> RetryPolicy;
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Policy {
+pub(crate) struct RetryPolicy {
     pub(crate) first_retry: Duration,
     pub(crate) longest_retry: Duration,
     /// How long it may go on once it is no longer wanted.
-    pub(crate) patience: Duration,
+    pub(crate) cancel_after: Duration,
     /// One success should be enough, so a repeat backs off as a failure does.
     pub(crate) once: bool,
 }
@@ -50,7 +50,7 @@ pub(crate) struct Finished<K> {
     pub(crate) key: K,
     pub(crate) started: Moment,
     /// Whether its failure is worth a line in the log. Repeats are only counted.
-    pub(crate) is_news: bool,
+    pub(crate) is_new_failure: bool,
 }
 
 /// A list, because it holds a handful.
@@ -68,7 +68,7 @@ impl Task {
     }
 }
 
-impl<K: Key> Tasks<K> {
+impl<K: TaskKey> Tasks<K> {
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&K, &Task)> {
         self.0.iter().map(|(key, task)| (key, task))
     }
@@ -89,14 +89,14 @@ impl<K: Key> Tasks<K> {
         self.iter().any(|(key, task)| task.running.is_some() && which(key))
     }
 
-    /// Begins a pass over the chosen tasks: each counts as unwanted until the pass asks for it.
+    /// Begins a sync over the chosen tasks: each counts as unwanted until the sync asks for it.
     pub(crate) fn review(&mut self, which: impl Fn(&K) -> bool) {
         self.0.iter_mut().filter(|(key, _)| which(key)).for_each(|(_, task)| task.wanted = false);
     }
 
     /// Starts the work unless it is running or backing off, and says whether it did.
-    pub(crate) fn want(&mut self, key: K, agenda: &mut Agenda, work: impl FnOnce() -> (Work, Duration)) -> bool {
-        let now = agenda.moment();
+    pub(crate) fn want(&mut self, key: K, outbox: &mut Outbox, work: impl FnOnce() -> (Work, Duration)) -> bool {
+        let now = outbox.moment();
         if self.get(&key).is_none() {
             self.0.reserve_exact(1);
             let task = Task { running: None, since: now, tries: 0, retry_at: now, failure: None, wanted: true };
@@ -104,11 +104,11 @@ impl<K: Key> Tasks<K> {
         }
         let Some((_, task)) = self.0.iter_mut().find(|(each, _)| *each == key) else { return false };
         task.wanted = true;
-        if task.running.is_some() || !agenda.reached(task.retry_at) {
+        if task.running.is_some() || !outbox.due_or_wake_at(task.retry_at) {
             return false;
         }
         let (work, timeout) = work();
-        let op = agenda.start(work, timeout);
+        let op = outbox.start(work, timeout);
         task.running = Some(Running { op, since: now, unwanted_since: None, overtaken: false });
         true
     }
@@ -120,16 +120,16 @@ impl<K: Key> Tasks<K> {
     }
 
     /// Whether the task is backing off from a failure. If so it stays wanted.
-    pub(crate) fn backing_off(&mut self, key: &K, agenda: &mut Agenda) -> bool {
+    pub(crate) fn wait_out_backoff(&mut self, key: &K, outbox: &mut Outbox) -> bool {
         let Some((_, task)) = self.0.iter_mut().find(|(each, _)| each == key) else { return false };
-        let waiting = task.running.is_none() && task.failure.is_some() && !agenda.reached(task.retry_at);
+        let waiting = task.running.is_none() && task.failure.is_some() && !outbox.due_or_wake_at(task.retry_at);
         task.wanted |= waiting;
         waiting
     }
 
-    /// Ends a pass. Cancels what has gone unwanted for too long, and returns the keys of those.
-    pub(crate) fn sweep(&mut self, agenda: &mut Agenda) -> Vec<K> {
-        let (now, mut cancelled) = (agenda.moment(), Vec::new());
+    /// Ends a sync. Cancels what has gone unwanted for too long, and returns the keys of those.
+    pub(crate) fn sweep(&mut self, outbox: &mut Outbox) -> Vec<K> {
+        let (now, mut cancelled) = (outbox.moment(), Vec::new());
         self.0.retain_mut(|(key, task)| match &mut task.running {
             None => task.wanted || now < task.retry_at + MEMORY,
             Some(running) if task.wanted => {
@@ -137,9 +137,10 @@ impl<K: Key> Tasks<K> {
                 true
             }
             Some(running) => {
-                let expired = agenda.reached(*running.unwanted_since.get_or_insert(now) + key.policy().patience);
+                let expired =
+                    outbox.due_or_wake_at(*running.unwanted_since.get_or_insert(now) + key.policy().cancel_after);
                 if expired {
-                    agenda.push(Effect::Cancel(running.op));
+                    outbox.push(Effect::Cancel(running.op));
                     cancelled.push(key.clone());
                 }
                 !expired
@@ -149,20 +150,20 @@ impl<K: Key> Tasks<K> {
     }
 
     /// Cancels the task and forgets its back-off, so that it can be started afresh.
-    pub(crate) fn abort(&mut self, key: &K, agenda: &mut Agenda) {
+    pub(crate) fn abort(&mut self, key: &K, outbox: &mut Outbox) {
         if let Some(running) = self.get(key).and_then(|task| task.running.as_ref()) {
-            agenda.push(Effect::Cancel(running.op));
+            outbox.push(Effect::Cancel(running.op));
         }
         self.0.retain(|(each, _)| each != key);
     }
 
-    pub(crate) fn abort_all(&mut self, agenda: &mut Agenda) {
+    pub(crate) fn abort_all(&mut self, outbox: &mut Outbox) {
         let running = self.0.drain(..).filter_map(|(_, task)| task.running);
-        running.for_each(|running| agenda.push(Effect::Cancel(running.op)));
+        running.for_each(|running| outbox.push(Effect::Cancel(running.op)));
     }
 
     /// Ends the back-off of the chosen tasks, because another try might now go differently.
-    pub(crate) fn hurry(&mut self, which: impl Fn(&K, Option<&Failure>) -> bool) {
+    pub(crate) fn reset_backoff(&mut self, which: impl Fn(&K, Option<&Failure>) -> bool) {
         for (_, task) in self.0.iter_mut().filter(|(key, task)| which(key, task.failure.as_ref())) {
             match &mut task.running {
                 Some(running) => running.overtaken = true,
@@ -182,13 +183,14 @@ impl<K: Key> Tasks<K> {
         task.retry_at = if running.overtaken && failure.is_some() { now } else { now + delay };
         task.tries = task.tries.saturating_add(1);
         // A message can differ each time, by an id or a port, so even changed ones are thinned out.
-        let is_news = task.failure.is_none() || (task.failure.as_ref() != failure && task.tries.is_power_of_two());
+        let is_new_failure =
+            task.failure.is_none() || (task.failure.as_ref() != failure && task.tries.is_power_of_two());
         task.failure = failure.cloned();
         task.wanted = failure.is_some();
         if failure.is_none() && !policy.once {
             self.0.remove(index);
         }
-        Some(Finished { key, started: running.since, is_news })
+        Some(Finished { key, started: running.since, is_new_failure })
     }
 }
 
@@ -197,9 +199,9 @@ mod tests {
     use super::*;
     use crate::{NodeAction, time::seconds};
 
-    impl Key for bool {
-        fn policy(&self) -> Policy {
-            Policy { first_retry: seconds(1), longest_retry: seconds(8), patience: seconds(5), once: *self }
+    impl TaskKey for bool {
+        fn policy(&self) -> RetryPolicy {
+            RetryPolicy { first_retry: seconds(1), longest_retry: seconds(8), cancel_after: seconds(5), once: *self }
         }
     }
 
@@ -209,12 +211,12 @@ mod tests {
 
     /// The seconds at which a task that is always wanted, and ends at once, is started.
     fn starts(once: bool, failure: Option<Failure>) -> Vec<i32> {
-        let (mut tasks, mut agenda) = (Tasks::default(), Agenda::default());
+        let (mut tasks, mut outbox) = (Tasks::default(), Outbox::default());
         let started = |second: &i32| {
-            agenda.now.moment = Moment(seconds(*second));
-            tasks.want(once, &mut agenda, work);
-            let Some(Effect::Start(op)) = agenda.pop() else { return false };
-            tasks.finish(op.id, agenda.moment(), failure.as_ref()).is_some()
+            outbox.now.moment = Moment(seconds(*second));
+            tasks.want(once, &mut outbox, work);
+            let Some(Effect::Start(op)) = outbox.pop() else { return false };
+            tasks.finish(op.id, outbox.moment(), failure.as_ref()).is_some()
         };
         (0..32).filter(started).collect()
     }
@@ -228,11 +230,11 @@ mod tests {
 
     #[test]
     fn unwanted_work_is_cancelled_once_its_patience_is_spent() {
-        let (mut tasks, mut agenda) = (Tasks::default(), Agenda::default());
-        tasks.want(true, &mut agenda, work);
+        let (mut tasks, mut outbox) = (Tasks::default(), Outbox::default());
+        tasks.want(true, &mut outbox, work);
         tasks.review(|_| true);
-        assert!(tasks.sweep(&mut agenda).is_empty());
-        agenda.now.moment = agenda.take_wake().unwrap();
-        assert_eq!((tasks.sweep(&mut agenda), agenda.moment()), (vec![true], Moment(seconds(5))));
+        assert!(tasks.sweep(&mut outbox).is_empty());
+        outbox.now.moment = outbox.take_wake().unwrap();
+        assert_eq!((tasks.sweep(&mut outbox), outbox.moment()), (vec![true], Moment(seconds(5))));
     }
 }

@@ -10,7 +10,7 @@ use keelet_host::{
 use keelet_model::{
     Failure,
     eviction::{Signal, Threshold},
-    observation::{RuntimeHealth, RuntimeNews},
+    observation::{RuntimeHealth, RuntimeUpdate},
 };
 use keelet_stats::{Metrics, Sources, Stats, Storage};
 use parking_lot::Mutex;
@@ -53,12 +53,12 @@ impl Gauges {
 
     /// Takes the runtime's driver, before the core hears that the runtime is up. If that fails, the runtime counts as
     /// down: pods in another driver's cgroups would escape their limits.
-    pub(crate) fn follow(&self, news: RuntimeNews) -> RuntimeNews {
-        let RuntimeNews::Health(RuntimeHealth::Up(info)) = &news else { return news };
+    pub(crate) fn follow(&self, news: RuntimeUpdate) -> RuntimeUpdate {
+        let RuntimeUpdate::Health(RuntimeHealth::Up(info)) = &news else { return news };
         match info.systemd_cgroups.map_or(Ok(()), |systemd| self.adopt(driver(systemd))) {
             Ok(()) => news,
             Err(failure) => {
-                RuntimeNews::Health(RuntimeHealth::Down(format!("cannot use its cgroup driver: {failure}")))
+                RuntimeUpdate::Health(RuntimeHealth::Down(format!("cannot use its cgroup driver: {failure}")))
             }
         }
     }

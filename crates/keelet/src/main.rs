@@ -9,6 +9,7 @@
 
 mod adapters;
 mod capacity;
+mod checkpoints;
 mod control;
 mod driver;
 mod execute;
@@ -18,7 +19,6 @@ mod preflight;
 mod report;
 mod settings;
 mod start;
-mod store;
 
 use std::{io::Write, process::ExitCode, time::Duration};
 

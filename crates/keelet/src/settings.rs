@@ -35,7 +35,7 @@ impl Settings {
         Self { config, machine, node_name }
     }
 
-    pub(crate) fn core(&self, allocatable: Resources) -> keelet_core::Settings {
+    pub(crate) fn core(&self, allocatable: Resources) -> keelet_core::CoreSettings {
         let Self { config, machine, node_name } = self;
         let (eviction, collection) = (&config.eviction, &config.collection);
         let sources = [
@@ -49,7 +49,7 @@ impl Settings {
         ];
         let storage_check =
             config.server.volume_stats_period.unwrap_or(LONGEST_STORAGE_CHECK).min(LONGEST_STORAGE_CHECK);
-        keelet_core::Settings {
+        keelet_core::CoreSettings {
             node_name: node_name.clone(),
             node_labels: self.registration().initial_labels(node_name),
             pod_cidrs: config.pods.cidr.iter().flat_map(|cidrs| cidrs.split(',')).map(Into::into).collect(),
@@ -57,8 +57,8 @@ impl Settings {
             allocatable,
             runtime_timeout: config.runtime.request_timeout,
             longest_crash_back_off: config.pods.max_restart_back_off,
-            dead_runs_kept: collection.max_dead_per_container.unwrap_or(usize::MAX),
-            dead_run_min_age: collection.container_min_age,
+            max_dead_containers: collection.max_dead_per_container.unwrap_or(usize::MAX),
+            dead_container_min_age: collection.container_min_age,
             unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
             apparmor: machine.apparmor,
             image_volumes: config.features.image_volumes,

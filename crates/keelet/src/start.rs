@@ -33,6 +33,7 @@ use tokio::sync::{mpsc, watch};
 use crate::{
     adapters::{Disks, Reports, Streams},
     capacity::Capacity,
+    checkpoints::CheckpointStore,
     control::Control,
     driver::{Clock, Driver, Handle},
     execute::Executor,
@@ -40,7 +41,6 @@ use crate::{
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
     settings::Settings,
-    store::Store,
 };
 
 pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
@@ -59,7 +59,7 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
 
     let cluster = settings.cluster(metrics.clone()).map(Cluster::connect).transpose().map_err(Failure::failed)?;
     let events = event_sink(config, cluster.as_ref());
-    let nudges = core.channel(Input::Nudge);
+    let nudges = core.channel(Input::DependencyChanged);
     let cached = cluster.clone().map(|cluster| {
         Arc::new(ClusterObjects::new(cluster, nudges.clone()).polling_every(config.pods.sync_frequency))
     });
@@ -73,7 +73,7 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
         objects: online,
         node: object.clone(),
         wake: nudges,
-        device_news: core.channel(Input::Devices),
+        device_updates: core.channel(Input::Devices),
         events: events.clone(),
         assignments: Arc::new(core.clone()),
     };
@@ -87,7 +87,7 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
     let streams = Arc::new(Streams { runtime: runtime.clone(), timeouts_fail: config.features.exec_probe_timeout });
     let disks = Arc::new(Disks { runtime: runtime.clone(), csi: plugins.csi.clone() });
 
-    let store = Store::new(&config.root_dir);
+    let store = CheckpointStore::new(&config.root_dir);
     let (reader, pods, ledger) = (store.clone(), volumes.pod_uids().await?, plugins.devices.read_ledger().await);
     let recovery = blocking(move || Ok(reader.recover(&pods, placer, ledger))).await?;
     let reporter = Reporter::new(settings.clone(), &capacity, core.clone()).await;

@@ -13,7 +13,7 @@ pub struct Device {
 
 /// What a device plugin says of one resource, such as `example.com/gpu`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum DeviceNews {
+pub enum DeviceUpdate {
     /// All of its devices, by id.
     Offered { resource: String, devices: BTreeMap<String, Device> },
     /// The plugin has gone. It may come back.

@@ -55,7 +55,7 @@ pub struct ApiPod {
 
 /// What the watch on this node's pods reports. Mirror pods are among them.
 #[derive(Clone, Debug, PartialEq)]
-pub enum PodNews {
+pub enum PodUpdate {
     /// All of them, in order of creation: first, and again after the watch lost its place.
     Listed(Vec<ApiPod>),
     Changed(ApiPod),

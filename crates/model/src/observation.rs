@@ -10,7 +10,7 @@ pub struct Observation {
     /// From the sandbox's metadata and annotations, or else a container's labels. `None` if there is nothing.
     pub owner: Option<(PodName, Source)>,
     pub sandboxes: Vec<Sandbox>,
-    pub runs: Vec<Run>,
+    pub instances: Vec<ContainerInstance>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,14 +26,14 @@ pub struct Sandbox {
 
 /// One run of a container.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Run {
+pub struct ContainerInstance {
     pub id: ContainerId,
     pub sandbox: SandboxId,
     /// The container's name in the pod's spec.
     pub name: String,
     /// The restart count.
     pub attempt: u32,
-    pub state: RunState,
+    pub state: InstanceState,
     /// `None` if its process never started.
     pub started_at: Option<Timestamp>,
     /// The values of `image` and `imageID` in the container's status.
@@ -44,14 +44,14 @@ pub struct Run {
     /// As given in [`ContainerLaunch`](crate::launch::ContainerLaunch); 0 if another agent made it.
     pub crash_streak: u32,
     /// From its annotations: enough to stop it properly when the pod's spec is gone.
-    pub stop_recipe: StopRecipe,
+    pub stop_spec: StopSpec,
     /// What the runtime says it enforces, if it says.
     pub resources: Option<AppliedResources>,
     pub user: Option<api::ContainerUser>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum RunState {
+pub enum InstanceState {
     Created,
     Running,
     Exited(Exit),
@@ -70,7 +70,7 @@ pub struct Exit {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct StopRecipe {
+pub struct StopSpec {
     pub grace: Option<Duration>,
     pub pre_stop: Option<Box<api::LifecycleHandler>>,
     pub ports: Vec<api::ContainerPort>,
@@ -88,13 +88,13 @@ pub struct AppliedResources {
 
 /// What a listing shows of one pod: enough to tell whether an [`Observation`] is out of date.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Outline {
+pub struct PodListing {
     /// Whether each is ready.
     pub sandboxes: BTreeMap<SandboxId, bool>,
-    pub runs: BTreeMap<ContainerId, Stage>,
+    pub instances: BTreeMap<ContainerId, Stage>,
 }
 
-/// A [`RunState`] without its details.
+/// A [`InstanceState`] without its details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Created,
@@ -105,13 +105,13 @@ pub enum Stage {
 
 /// What the runtime's monitor reports.
 #[derive(Clone, Debug, PartialEq)]
-pub enum RuntimeNews {
+pub enum RuntimeUpdate {
     /// Sent first, and again whenever it changes.
     Health(RuntimeHealth),
     /// Something may have changed for this pod.
     Hint(PodUid),
     /// A complete listing. A failed one is never reported as this.
-    Listed(BTreeMap<PodUid, Outline>),
+    Listed(BTreeMap<PodUid, PodListing>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -149,13 +149,13 @@ pub struct Image {
 
 impl Observation {
     pub fn is_empty(&self) -> bool {
-        self.sandboxes.is_empty() && self.runs.is_empty()
+        self.sandboxes.is_empty() && self.instances.is_empty()
     }
 
-    pub fn outline(&self) -> Outline {
-        Outline {
+    pub fn listing(&self) -> PodListing {
+        PodListing {
             sandboxes: self.sandboxes.iter().map(|sandbox| (sandbox.id.clone(), sandbox.ready)).collect(),
-            runs: self.runs.iter().map(|run| (run.id.clone(), run.state.stage())).collect(),
+            instances: self.instances.iter().map(|instance| (instance.id.clone(), instance.state.stage())).collect(),
         }
     }
 
@@ -164,13 +164,16 @@ impl Observation {
         self.sandboxes.iter().max_by_key(|sandbox| (sandbox.attempt, sandbox.ready))
     }
 
-    /// The run of the named container with the highest attempt number.
-    pub fn latest_run(&self, name: &str) -> Option<&Run> {
-        self.runs.iter().filter(|run| run.name == name).max_by_key(|run| (run.attempt, run.state.may_be_running()))
+    /// The instance of the named container with the highest attempt number.
+    pub fn latest_instance(&self, name: &str) -> Option<&ContainerInstance> {
+        self.instances
+            .iter()
+            .filter(|instance| instance.name == name)
+            .max_by_key(|instance| (instance.attempt, instance.state.may_be_running()))
     }
 }
 
-impl RunState {
+impl InstanceState {
     pub fn stage(&self) -> Stage {
         match self {
             Self::Created => Stage::Created,

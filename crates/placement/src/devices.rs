@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_model::{
     PodUid, Quantity,
-    device::{Device, DeviceChoice, DeviceLedger, DeviceNews, Holder, Holding},
+    device::{Device, DeviceChoice, DeviceLedger, DeviceUpdate, Holder, Holding},
     launch::Grants,
     resources::{self, Resources},
 };
@@ -72,15 +72,15 @@ impl Devices {
         DeviceLedger { holdings: self.held.clone(), registered }
     }
 
-    pub(crate) fn hear(&mut self, news: DeviceNews) -> bool {
+    pub(crate) fn on_device_update(&mut self, news: DeviceUpdate) -> bool {
         match news {
-            DeviceNews::Offered { resource, devices } => {
+            DeviceUpdate::Offered { resource, devices } => {
                 let offer = Offer { live: true, devices };
                 let changed = self.offers.get(&resource) != Some(&offer);
                 self.offers.insert(resource, offer);
                 changed
             }
-            DeviceNews::Lost { resource } => self.offers.get_mut(&resource).is_some_and(|offer| {
+            DeviceUpdate::Lost { resource } => self.offers.get_mut(&resource).is_some_and(|offer| {
                 offer.devices.values_mut().for_each(|device| device.healthy = false);
                 std::mem::take(&mut offer.live)
             }),

@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_model::{
     Pod, PodUid,
-    device::{DeviceChoice, DeviceLedger, DeviceNews, Holder},
+    device::{DeviceChoice, DeviceLedger, DeviceUpdate, Holder},
     launch::{Grants, Placement},
     observation::AppliedResources,
     resources::Resources,
@@ -95,8 +95,8 @@ impl Placer {
         self.revision
     }
 
-    pub fn hear(&mut self, news: DeviceNews) {
-        self.revision += u64::from(self.devices.hear(news));
+    pub fn on_device_update(&mut self, news: DeviceUpdate) {
+        self.revision += u64::from(self.devices.on_device_update(news));
     }
 
     /// Stops counting and waiting for a resource whose plugin has stayed away. Pods keep the devices that they hold.

@@ -77,10 +77,10 @@ fn holder(pod: &str, container: &str) -> Holder {
 }
 
 /// Healthy devices `g0`, `g1` and so on, each on the given NUMA node.
-fn gpus(nodes: &[Option<u32>]) -> DeviceNews {
+fn gpus(nodes: &[Option<u32>]) -> DeviceUpdate {
     let device = |node: &Option<u32>| Device { healthy: true, numa_nodes: node.iter().copied().collect() };
     let devices = nodes.iter().enumerate().map(|(index, node)| (format!("g{index}"), device(node))).collect();
-    DeviceNews::Offered { resource: GPU.into(), devices }
+    DeviceUpdate::Offered { resource: GPU.into(), devices }
 }
 
 /// Admits a pod with one container, and says where that is.

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_model::{
     Failure,
-    device::{Device, DeviceChoice, DeviceLedger, DeviceNews},
+    device::{Device, DeviceChoice, DeviceLedger, DeviceUpdate},
     launch::Grants,
 };
 use parking_lot::Mutex;
@@ -49,7 +49,7 @@ pub struct DevicePlugins {
     folder: PathBuf,
     checkpoint: Checkpoint,
     roster: Roster<Plugin>,
-    news: UnboundedSender<DeviceNews>,
+    news: UnboundedSender<DeviceUpdate>,
 }
 
 struct Plugin {
@@ -60,7 +60,7 @@ struct Plugin {
 }
 
 impl DevicePlugins {
-    pub(crate) fn new(folder: PathBuf, news: UnboundedSender<DeviceNews>) -> Arc<Self> {
+    pub(crate) fn new(folder: PathBuf, news: UnboundedSender<DeviceUpdate>) -> Arc<Self> {
         let checkpoint = Checkpoint::new(folder.join("kubelet_internal_checkpoint"));
         Arc::new(Self { folder, checkpoint, roster: Roster::new(), news })
     }
@@ -134,8 +134,8 @@ impl DevicePlugins {
         let devices = self.roster.get(resource).and_then(|plugin| plugin.devices.lock().clone());
         let resource = resource.to_owned();
         drop(self.news.send(match devices {
-            Some(devices) => DeviceNews::Offered { resource, devices },
-            None => DeviceNews::Lost { resource },
+            Some(devices) => DeviceUpdate::Offered { resource, devices },
+            None => DeviceUpdate::Lost { resource },
         }));
     }
 }

@@ -6,7 +6,7 @@
 //! | task | lasts | reports through |
 //! | --- | --- | --- |
 //! | the watch on `plugins_registry` | as long as [`Plugins`] | |
-//! | one for each plugin | as long as its socket | an `mpsc` of `DeviceNews`, for a device plugin |
+//! | one for each plugin | as long as its socket | an `mpsc` of `DeviceUpdate`, for a device plugin |
 //! | the two `kubelet.sock` servers | as long as [`Plugins`] | |
 //! | the CSINode writer, and the ResourceSlice wiper | as long as [`Plugins`] | |
 //! | one for each operation on a volume or claim | until its calls end | a `watch` of the volumes in use |
@@ -33,7 +33,7 @@ mod tests;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use keelet_model::{PodUid, device::DeviceNews, event::EventSink, node::NodeObject, objects::Objects};
+use keelet_model::{PodUid, device::DeviceUpdate, event::EventSink, node::NodeObject, objects::Objects};
 use tokio::sync::{mpsc::UnboundedSender, watch};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -67,7 +67,7 @@ pub struct Wiring {
     pub node: watch::Receiver<Option<NodeObject>>,
     /// Gets a pod's UID when publishing, withdrawing, preparing or unpreparing is worth another call.
     pub wake: UnboundedSender<PodUid>,
-    pub device_news: UnboundedSender<DeviceNews>,
+    pub device_updates: UnboundedSender<DeviceUpdate>,
     pub events: EventSink,
     pub assignments: Arc<dyn Assignments>,
 }
@@ -87,7 +87,7 @@ impl Plugins {
         let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk)).await;
         let checkpoint = Checkpoint::new(root.join("dra_manager_state"));
         let dra = Dra::new(checkpoint.load(dra::decode).await, Arc::new(checkpoint), &wiring);
-        let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), wiring.device_news.clone());
+        let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), wiring.device_updates.clone());
 
         let registrars: [(_, Arc<dyn Registrar>); 3] =
             [("CSIPlugin", csi.registrar()), ("DRAPlugin", dra.registrar()), ("DevicePlugin", devices.clone())];

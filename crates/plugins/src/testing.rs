@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_model::{
     Failure, Pod, PodUid, api,
-    device::DeviceNews,
+    device::DeviceUpdate,
     event::Event,
     node::NodeObject,
     objects::{Objects, Secret, ServiceLink, Token},
@@ -139,7 +139,7 @@ pub(crate) struct Bench {
     pub(crate) api: Arc<FakeApi>,
     pub(crate) node: watch::Sender<Option<NodeObject>>,
     pub(crate) woken: mpsc::UnboundedReceiver<PodUid>,
-    pub(crate) news: mpsc::UnboundedReceiver<DeviceNews>,
+    pub(crate) news: mpsc::UnboundedReceiver<DeviceUpdate>,
     pub(crate) events: Arc<Mutex<Vec<Event>>>,
 }
 
@@ -147,14 +147,14 @@ impl Bench {
     pub(crate) fn new() -> Self {
         let (api, events) = (Arc::new(FakeApi::default()), Arc::new(Mutex::new(Vec::new())));
         let node = watch::Sender::new(Some(NodeObject { uid: "node-uid".into(), ..NodeObject::default() }));
-        let ((wake, woken), (device_news, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let ((wake, woken), (device_updates, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let sink = events.clone();
         let wiring = Wiring {
             api: Some(api.clone()),
             objects: Some(api.clone()),
             node: node.subscribe(),
             wake,
-            device_news,
+            device_updates,
             events: Arc::new(move |event| sink.lock().push(event)),
             assignments: api.clone(),
         };

@@ -156,7 +156,7 @@ async fn a_device_plugin_is_cued_heard_called_and_missed() {
     let plugin = Plugin::start(folder.join("gpu.sock"), "", "", "", "g1");
     for _ in 0..2 {
         register(&folder, "gpu.sock").await.unwrap();
-        let Some(DeviceNews::Offered { devices, .. }) = bench.news.recv().await else { panic!("no offer") };
+        let Some(DeviceUpdate::Offered { devices, .. }) = bench.news.recv().await else { panic!("no offer") };
         assert!(devices["g1"].healthy);
     }
     let ids = plugins.devices.preferred("a.b/gpu", &DeviceChoice::default()).await.unwrap();
@@ -165,7 +165,7 @@ async fn a_device_plugin_is_cued_heard_called_and_missed() {
     let failure = plugins.devices.pre_start("a.b/gpu", &ids).await.unwrap_err();
     assert!(failure.message.ends_with("rpc error: code = Internal desc = out of order"), "{failure}");
     drop(plugin);
-    assert_eq!(bench.news.recv().await, Some(DeviceNews::Lost { resource: "a.b/gpu".into() }));
+    assert_eq!(bench.news.recv().await, Some(DeviceUpdate::Lost { resource: "a.b/gpu".into() }));
 }
 
 #[tokio::test]

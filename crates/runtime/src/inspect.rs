@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use futures::future::{try_join, try_join_all};
 use keelet_model::{
     ContainerId, Failure, PodName, PodUid, SandboxId, Source, Timestamp, annotation, api,
-    observation::{AppliedResources, Exit, Observation, Run, RunState, Sandbox, Stage, StopRecipe},
+    observation::{AppliedResources, ContainerInstance, Exit, InstanceState, Observation, Sandbox, Stage, StopSpec},
 };
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 };
 
 impl Runtime {
-    /// What `known` holds of a sandbox or a run that is still in the same state is not asked for again. Drop a run
+    /// What `known` holds of a sandbox or an instance that is still in the same state is not asked for again. Drop an instance
     /// from `known` to see its resources afresh.
     pub async fn inspect(&self, uid: &PodUid, known: &Observation) -> Result<Observation, Failure> {
         let selector = || BTreeMap::from([(keys::POD_UID.to_owned(), uid.to_string())]);
@@ -27,12 +27,13 @@ impl Runtime {
             self.0.runtime.call(rpc::LIST_CONTAINERS, &containers),
         )
         .await?;
-        let (found_sandboxes, runs) = try_join(
+        let (found_sandboxes, instances) = try_join(
             try_join_all(sandboxes.items.iter().map(|listed| self.sandbox(listed, known))),
             try_join_all(containers.containers.iter().map(|listed| self.run(listed, known))),
         )
         .await?;
-        let mut observation = Observation { owner: None, sandboxes: present(found_sandboxes), runs: present(runs) };
+        let mut observation =
+            Observation { owner: None, sandboxes: present(found_sandboxes), instances: present(instances) };
         if !observation.is_empty() {
             observation.owner = (sandboxes.items.first().and_then(sandbox_owner))
                 .or_else(|| known.owner.clone())
@@ -59,20 +60,24 @@ impl Runtime {
             .map(|status| sandbox(&listed.id, status)))
     }
 
-    async fn run(&self, listed: &cri::BriefContainer, known: &Observation) -> Result<Option<Run>, Failure> {
+    async fn run(
+        &self,
+        listed: &cri::BriefContainer,
+        known: &Observation,
+    ) -> Result<Option<ContainerInstance>, Failure> {
         let now = stage(listed.state);
-        let same = known.runs.iter().find(|each| each.id.as_str() == listed.id && each.state.stage() == now);
+        let same = known.instances.iter().find(|each| each.id.as_str() == listed.id && each.state.stage() == now);
         if let Some(same) = same.filter(|_| now != Stage::Unknown) {
             return Ok(Some(same.clone()));
         }
         let Some(status) = self.container_status(&listed.id).await? else { return Ok(None) };
-        let mut run = run(listed, &status);
-        if let RunState::Exited(exit) = &mut run.state {
+        let mut instance = run(listed, &status);
+        if let InstanceState::Exited(exit) = &mut instance.state {
             let own = self.blocking(move |_| Ok(files::termination_message(&status))).await?;
             let separator = if exit.message.is_empty() || own.is_empty() { "" } else { ": " };
             exit.message.extend([separator, &own]);
         }
-        Ok(Some(run))
+        Ok(Some(instance))
     }
 }
 
@@ -123,22 +128,22 @@ fn sandbox(id: &str, status: cri::PodSandboxStatus) -> Sandbox {
     }
 }
 
-fn run(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> Run {
+fn run(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> ContainerInstance {
     let metadata = status.metadata.clone().unwrap_or_default();
     let note = |key: &str| status.annotations.get(key).map(String::as_str);
     let grace = note(keys::DELETION_GRACE).or(note(keys::TERMINATION_GRACE));
     let pre_stop: Option<api::LifecycleHandler> =
         note(keys::PRE_STOP).and_then(|json| serde_json::from_slice(json.as_bytes()).ok());
-    Run {
+    ContainerInstance {
         id: ContainerId::new(&listed.id),
         sandbox: SandboxId::new(&listed.pod_sandbox_id),
         name: status.labels.get(keys::CONTAINER_NAME).cloned().unwrap_or(metadata.name),
         attempt: metadata.attempt,
         state: match stage(status.state) {
-            Stage::Created => RunState::Created,
-            Stage::Running => RunState::Running,
-            Stage::Unknown => RunState::Unknown,
-            Stage::Exited => RunState::Exited(Exit {
+            Stage::Created => InstanceState::Created,
+            Stage::Running => InstanceState::Running,
+            Stage::Unknown => InstanceState::Unknown,
+            Stage::Exited => InstanceState::Exited(Exit {
                 code: status.exit_code,
                 reason: status.reason.clone(),
                 message: status.message.clone(),
@@ -150,7 +155,7 @@ fn run(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> Run {
         image_ref: status.image_ref.clone(),
         hash: note(keys::HASH).and_then(|hex| u32::from_str_radix(hex, 16).ok()),
         crash_streak: note(keys::CRASH_STREAK).and_then(|count| count.parse().ok()).unwrap_or_default(),
-        stop_recipe: StopRecipe {
+        stop_spec: StopSpec {
             grace: grace.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
             pre_stop: pre_stop.map(Box::new),
             ports: note(keys::PORTS).and_then(|json| serde_json::from_slice(json.as_bytes()).ok()).unwrap_or_default(),

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, pin::pin, time::Duration};
 use futures::future::{Fuse, FusedFuture, FutureExt};
 use keelet_model::{
     ContainerId, Failure, PodUid, SandboxId,
-    observation::{Outline, RuntimeHealth, RuntimeNews},
+    observation::{PodListing, RuntimeHealth, RuntimeUpdate},
 };
 use prost::Message;
 use tokio::{
@@ -29,7 +29,7 @@ const BACKSTOP: Duration = Duration::from_secs(15);
 /// What the monitor's loops share.
 struct Monitor<'a> {
     runtime: &'a Runtime,
-    news: UnboundedSender<RuntimeNews>,
+    news: UnboundedSender<RuntimeUpdate>,
     /// Counts the times that the runtime came up, and is `None` while it is down.
     session: watch::Sender<Option<u64>>,
     /// A call failed in a way that calls for a health check now.
@@ -40,7 +40,7 @@ struct Monitor<'a> {
 
 impl Runtime {
     /// Reports until the receiver is dropped.
-    pub async fn monitor(&self, news: UnboundedSender<RuntimeNews>) {
+    pub async fn monitor(&self, news: UnboundedSender<RuntimeUpdate>) {
         let session = watch::Sender::new(None);
         let monitor = Monitor { runtime: self, news, session, suspicion: Notify::new(), unexplained: Notify::new() };
         tokio::select! {
@@ -51,7 +51,7 @@ impl Runtime {
     }
 
     /// Every sandbox and container that belongs to a pod.
-    pub async fn list(&self) -> Result<BTreeMap<PodUid, Outline>, Failure> {
+    pub async fn list(&self) -> Result<BTreeMap<PodUid, PodListing>, Failure> {
         // One after the other, so that only one large reply is in memory.
         let began = Instant::now();
         let sandboxes = self.0.runtime.call(rpc::LIST_SANDBOXES, &()).await?;
@@ -62,7 +62,7 @@ impl Runtime {
 }
 
 impl Monitor<'_> {
-    fn tell(&self, news: RuntimeNews) {
+    fn tell(&self, news: RuntimeUpdate) {
         // The monitor ends by itself once nobody listens.
         let _ = self.news.send(news);
     }
@@ -81,7 +81,7 @@ impl Monitor<'_> {
             let well = matches!(&health, RuntimeHealth::Up(info) if info.network_problem.is_none());
             let up = matches!(health, RuntimeHealth::Up(_));
             if last.as_ref() != Some(&health) {
-                self.tell(RuntimeNews::Health(health.clone()));
+                self.tell(RuntimeUpdate::Health(health.clone()));
                 last = Some(health);
             }
             if up != self.session.borrow().is_some() {
@@ -139,14 +139,14 @@ impl Monitor<'_> {
         }
     }
 
-    fn report(&self, listed: Result<BTreeMap<PodUid, Outline>, Failure>, failures: &mut u64) {
+    fn report(&self, listed: Result<BTreeMap<PodUid, PodListing>, Failure>, failures: &mut u64) {
         match listed {
             Ok(pods) => {
                 if *failures > 0 {
                     tracing::info!(failures = *failures, "the runtime lists its pods again");
                 }
                 *failures = 0;
-                self.tell(RuntimeNews::Listed(pods));
+                self.tell(RuntimeUpdate::Listed(pods));
             }
             Err(failure) => {
                 if *failures == 0 {
@@ -163,7 +163,7 @@ impl Monitor<'_> {
         while let Some(message) = stream.message().await? {
             let sandbox = cri::BriefEvent::decode(message).ok().and_then(|event| event.pod_sandbox_status);
             match sandbox.as_ref().and_then(owner) {
-                Some(uid) => self.tell(RuntimeNews::Hint(uid)),
+                Some(uid) => self.tell(RuntimeUpdate::Hint(uid)),
                 None => self.unexplained.notify_one(),
             }
         }
@@ -181,8 +181,8 @@ fn labelled_owner(labels: &[cri::BriefLabel]) -> Option<PodUid> {
     PodUid::new(str::from_utf8(&label.value).ok()?).ok()
 }
 
-fn outlines(sandboxes: cri::BriefSandboxes, containers: cri::BriefContainers) -> BTreeMap<PodUid, Outline> {
-    let mut pods = BTreeMap::<PodUid, Outline>::new();
+fn outlines(sandboxes: cri::BriefSandboxes, containers: cri::BriefContainers) -> BTreeMap<PodUid, PodListing> {
+    let mut pods = BTreeMap::<PodUid, PodListing>::new();
     for sandbox in sandboxes.items {
         if let Some(uid) = labelled_owner(&sandbox.labels) {
             let ready = sandbox.state() == cri::PodSandboxState::SandboxReady;
@@ -191,7 +191,7 @@ fn outlines(sandboxes: cri::BriefSandboxes, containers: cri::BriefContainers) ->
     }
     for container in containers.containers {
         if let Some(uid) = labelled_owner(&container.labels) {
-            pods.entry(uid).or_default().runs.insert(ContainerId::new(&container.id), stage(container.state));
+            pods.entry(uid).or_default().instances.insert(ContainerId::new(&container.id), stage(container.state));
         }
     }
     pods

@@ -5,7 +5,7 @@ use std::{fs, path::Path, sync::Arc, time::Duration};
 use keelet_model::{
     ContainerId, FailureKind, PodUid, SandboxId,
     launch::Volume,
-    observation::{Observation, RunState, RuntimeHealth, RuntimeNews},
+    observation::{InstanceState, Observation, RuntimeHealth, RuntimeUpdate},
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -95,16 +95,18 @@ async fn the_monitor_waits_for_a_late_runtime_and_polls_once_events_end() {
     let (socket, uid) = (runtime.0.settings.endpoint.clone(), PodUid::new("u").unwrap());
     let (sender, mut news) = mpsc::unbounded_channel();
     tokio::spawn(async move { runtime.monitor(sender).await });
-    assert!(matches!(news.recv().await, Some(RuntimeNews::Health(RuntimeHealth::Down(why))) if why.contains(&socket)));
+    assert!(
+        matches!(news.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Down(why))) if why.contains(&socket))
+    );
     let mut fake = FakeRuntime::serve(&socket);
     introduce(&mut fake).await;
-    assert!(matches!(news.recv().await, Some(RuntimeNews::Health(RuntimeHealth::Up(_)))));
+    assert!(matches!(news.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Up(_)))));
     let sandbox = cri::BriefSandboxStatus { metadata: Some(cri::BriefSandboxMetadata { uid: "u".into() }) };
     fake.next("GetContainerEvents").await.answer(cri::BriefEvent { pod_sandbox_status: Some(sandbox) });
-    assert_eq!(news.recv().await, Some(RuntimeNews::Hint(uid.clone())));
+    assert_eq!(news.recv().await, Some(RuntimeUpdate::Hint(uid.clone())));
     for _ in 0..2 {
         list(&mut fake, &["c"]).await;
-        assert!(matches!(news.recv().await, Some(RuntimeNews::Listed(pods)) if pods[&uid].runs.len() == 1));
+        assert!(matches!(news.recv().await, Some(RuntimeUpdate::Listed(pods)) if pods[&uid].instances.len() == 1));
     }
 }
 
@@ -160,10 +162,10 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
         }
     });
     let seen = seen.unwrap();
-    let [run] = seen.runs.as_slice() else { panic!("{seen:?}") };
-    assert!(matches!(&run.state, RunState::Exited(exit) if exit.message == "last words"));
-    assert_eq!((run.attempt, run.crash_streak, run.hash), (2, 1, Some(0xbaa4_7110)));
-    assert_eq!((run.stop_recipe.grace, run.stop_recipe.pre_stop.is_some()), (Some(Duration::from_secs(7)), true));
+    let [instance] = seen.instances.as_slice() else { panic!("{seen:?}") };
+    assert!(matches!(&instance.state, InstanceState::Exited(exit) if exit.message == "last words"));
+    assert_eq!((instance.attempt, instance.crash_streak, instance.hash), (2, 1, Some(0xbaa4_7110)));
+    assert_eq!((instance.stop_spec.grace, instance.stop_spec.pre_stop.is_some()), (Some(Duration::from_secs(7)), true));
     assert_eq!(join!(runtime.inspect(pod.uid(), &seen), list(&mut fake, &["c"])).0.as_ref(), Ok(&seen));
 
     let id = ContainerId::new("c");

@@ -10,9 +10,9 @@ use std::{
 use keelet_core::{Core, Effect, Input, Moment, Now};
 use keelet_model::{
     Source,
-    device::{Device, DeviceNews},
-    node::{NodeObject, PodNews},
-    observation::{RuntimeHealth, RuntimeInfo, RuntimeNews},
+    device::{Device, DeviceUpdate},
+    node::{NodeObject, PodUpdate},
+    observation::{RuntimeHealth, RuntimeInfo, RuntimeUpdate},
 };
 
 use crate::{GPU, Promise, Sim, millis, seconds, sim::Happening};
@@ -137,7 +137,7 @@ impl Sim {
         let is_first = !std::mem::replace(&mut agent.has_listed_pods, true);
         if is_first || self.rng.bool() {
             self.api.unsent.clear();
-            self.watch(PodNews::Listed(self.api.objects.clone()));
+            self.watch(PodUpdate::Listed(self.api.objects.clone()));
         }
         if is_first {
             let delay = self.between(1..=30);
@@ -153,8 +153,8 @@ impl Sim {
                 let resource = GPU.into();
                 let device = |id: &str| (id.into(), Device { healthy: true, ..Device::default() });
                 sim.tell(Input::Devices(match sim.host.plugin_down {
-                    true => DeviceNews::Lost { resource },
-                    false => DeviceNews::Offered { resource, devices: ["gpu0", "gpu1"].map(device).into() },
+                    true => DeviceUpdate::Lost { resource },
+                    false => DeviceUpdate::Offered { resource, devices: ["gpu0", "gpu1"].map(device).into() },
                 }));
             }),
         );
@@ -165,7 +165,7 @@ impl Sim {
         if self.agent.as_mut().is_none_or(|agent| agent.runtime_up.replace(up) == Some(up)) {
             return;
         }
-        self.tell(Input::Runtime(RuntimeNews::Health(match up {
+        self.tell(Input::Runtime(RuntimeUpdate::Health(match up {
             true => RuntimeHealth::Up(RuntimeInfo { name: "sim".into(), ..Default::default() }),
             false => RuntimeHealth::Down("/run/containerd/containerd.sock: connection refused".into()),
         })));
@@ -181,7 +181,7 @@ impl Sim {
             return self.schedule(seconds(1), Happening::Relist(self.agents));
         }
         let delay = self.between(1..=20);
-        self.tell_in(delay, Input::Runtime(RuntimeNews::Listed(self.runtime.list())));
+        self.tell_in(delay, Input::Runtime(RuntimeUpdate::Listed(self.runtime.list())));
     }
 
     /// Without events the monitor lists each second. Only the listings that show something new are played.
@@ -197,22 +197,22 @@ impl Sim {
 fn describe(input: &Input) -> Option<String> {
     Some(match input {
         Input::Tick | Input::Done(..) | Input::HostIps(_) => return None,
-        Input::Pods(PodNews::Listed(objects)) => {
+        Input::Pods(PodUpdate::Listed(objects)) => {
             format!("the API's list {:?}", objects.iter().map(|each| each.pod.uid().as_str()).collect::<Vec<_>>())
         }
-        Input::Pods(PodNews::Changed(object)) => {
+        Input::Pods(PodUpdate::Changed(object)) => {
             let deleting =
                 object.pod.meta().deletion_grace_period_seconds.map(|grace| format!(", deleting in {grace}"));
             let phase = object.status.phase.as_deref().unwrap_or_default();
             format!("of object {}: {phase}{}", object.pod.uid(), deleting.unwrap_or_default())
         }
-        Input::Pods(PodNews::Deleted(object)) => format!("that object {} is gone", object.pod.uid()),
-        Input::Runtime(RuntimeNews::Listed(pods)) => {
+        Input::Pods(PodUpdate::Deleted(object)) => format!("that object {} is gone", object.pod.uid()),
+        Input::Runtime(RuntimeUpdate::Listed(pods)) => {
             format!("the runtime's list {:?}", pods.keys().map(|uid| uid.as_str()).collect::<Vec<_>>())
         }
-        Input::Runtime(RuntimeNews::Hint(uid)) => format!("a hint about {uid}"),
-        Input::Runtime(RuntimeNews::Health(RuntimeHealth::Up(_))) => "that the runtime is up".into(),
-        Input::Devices(DeviceNews::Offered { .. }) => "the plugin's devices".into(),
+        Input::Runtime(RuntimeUpdate::Hint(uid)) => format!("a hint about {uid}"),
+        Input::Runtime(RuntimeUpdate::Health(RuntimeHealth::Up(_))) => "that the runtime is up".into(),
+        Input::Devices(DeviceUpdate::Offered { .. }) => "the plugin's devices".into(),
         Input::Node(_) => "of the Node".into(),
         other => format!("{other:?}"),
     })

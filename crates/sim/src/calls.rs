@@ -230,7 +230,7 @@ fn mutates(work: &Work) -> bool {
     !matches!(
         work,
         Work::Pod(_, Inspect { .. } | Probe { .. } | FindImage(_))
-            | Work::Node(FindLeftovers | MeasureNode | MeasurePods { .. } | ListImages)
+            | Work::Node(FindOrphans | MeasureNode | MeasurePods { .. } | ListImages)
     )
 }
 
@@ -260,7 +260,7 @@ fn kind(work: &Work) -> (&'static str, Party) {
             Probe { .. } => ("Probe", Runtime),
             StopContainer { .. } => ("StopContainer", Runtime),
             RemoveContainer(_) => ("RemoveContainer", Runtime),
-            Remember(_) => ("Remember", Host("files")),
+            WriteCheckpoint(_) => ("Remember", Host("files")),
             RemoveFiles => ("RemoveFiles", Host("files")),
             WriteStatus { .. } => ("WriteStatus", Api),
             DeleteObject(_) => ("DeleteObject", Api),
@@ -269,13 +269,13 @@ fn kind(work: &Work) -> (&'static str, Party) {
         Work::Node(action) => match action {
             EnsureCgroups(_) => ("EnsureCgroups", Host("cgroup")),
             SetPodCidrs(_) => ("SetPodCidrs", Runtime),
-            FindLeftovers => ("FindLeftovers", Host("readings")),
+            FindOrphans => ("FindLeftovers", Host("readings")),
             MeasureNode => ("MeasureNode", Host("readings")),
             MeasurePods { .. } => ("MeasurePods", Host("readings")),
             ListImages => ("ListImages", Runtime),
             RemoveImage(_) => ("RemoveImage", Runtime),
-            SaveSizes { .. } => ("SaveSizes", Host("sizes")),
-            SavePlacement { .. } => ("SavePlacement", Host("placement")),
+            CheckpointResources { .. } => ("SaveSizes", Host("sizes")),
+            CheckpointPlacement { .. } => ("SavePlacement", Host("placement")),
         },
     }
 }
@@ -298,7 +298,7 @@ fn describe(work: &Work) -> String {
         StopContainer { id, grace } => format!("{id} within {grace:?}"),
         Hook { target, .. } => target.id.to_string(),
         Probe { target, kind } => format!("{} {kind:?}", target.id),
-        Remember(memo) => serde_json::to_string(memo).unwrap_or_default(),
+        WriteCheckpoint(checkpoint) => serde_json::to_string(checkpoint).unwrap_or_default(),
         WriteStatus { object, new, .. } => format!("to {}: {}", object.uid, describe_status(new)),
         DeleteObject(object) => object.uid.to_string(),
         _ => String::new(),
@@ -324,10 +324,10 @@ fn describe_result(result: &Result<Outcome, Failure>) -> String {
             let sandboxes =
                 seen.sandboxes.iter().map(|it| format!("{} {}", it.id, if it.ready { "up" } else { "down" }));
             let runs =
-                seen.runs.iter().map(|it| format!("{} {}/{} {:?}", it.id, it.name, it.attempt, it.state.stage()));
+                seen.instances.iter().map(|it| format!("{} {}/{} {:?}", it.id, it.name, it.attempt, it.state.stage()));
             format!("[{}]", sandboxes.chain(runs).collect::<Vec<_>>().join(", "))
         }
-        Ok(outcome @ (Outcome::Gone | Outcome::Probed(_) | Outcome::Leftovers(_))) => format!("{outcome:?}"),
+        Ok(outcome @ (Outcome::Gone | Outcome::Probed(_) | Outcome::Orphans(_))) => format!("{outcome:?}"),
         Ok(_) => "ok".into(),
     }
 }

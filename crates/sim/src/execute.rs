@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use keelet_core::{NodeAction, Outcome, PodAction, Target, Work};
+use keelet_core::{ContainerTarget, NodeAction, Outcome, PodAction, Work};
 use keelet_model::{
     ContainerId, Failure, Pod,
     launch::{Grants, Volume},
-    observation::RunState,
+    observation::InstanceState,
     probe::ProbeResult,
 };
 
@@ -51,7 +51,7 @@ impl Sim {
     fn for_node(&mut self, action: &NodeAction) -> Outcome {
         let Self { host, runtime, .. } = self;
         match action {
-            NodeAction::FindLeftovers => return Outcome::Leftovers(host.leftovers()),
+            NodeAction::FindOrphans => return Outcome::Orphans(host.leftovers()),
             NodeAction::MeasureNode => return Outcome::NodeUsage(Box::new(host.node_usage(runtime))),
             NodeAction::MeasurePods { pods, .. } => {
                 return Outcome::PodUsage(pods.iter().map(|uid| (uid.clone(), pod_usage(runtime, uid))).collect());
@@ -63,8 +63,10 @@ impl Sim {
                 };
             }
             NodeAction::RemoveImage(id) => drop(runtime.images.remove(id)),
-            NodeAction::SaveSizes { allocated, actuated } => host.sizes = (allocated.clone(), actuated.clone()),
-            NodeAction::SavePlacement { cpus, devices, .. } => {
+            NodeAction::CheckpointResources { allocated, actuated } => {
+                host.sizes = (allocated.clone(), actuated.clone())
+            }
+            NodeAction::CheckpointPlacement { cpus, devices, .. } => {
                 (host.cpu_checkpoint, host.device_ledger) = (Some(cpus.clone()), devices.clone());
             }
             NodeAction::EnsureCgroups(_) | NodeAction::SetPodCidrs(_) => {}
@@ -79,7 +81,7 @@ impl Sim {
             PodAction::EnsureCgroup(_) => drop(host.cgroups.insert(uid.clone())),
             PodAction::RemoveCgroup => {
                 host.cgroups.remove(uid);
-                let inside: Vec<_> = self.runtime.processes_of(uid).map(|each| each.run.id.clone()).collect();
+                let inside: Vec<_> = self.runtime.processes_of(uid).map(|each| each.instance.id.clone()).collect();
                 inside.iter().for_each(|id| self.exit(id, 137));
                 let inside = self.runtime.sandboxes.iter().filter(|each| each.pod.uid() == uid);
                 let inside: Vec<_> = inside.map(|each| each.shown.id.clone()).collect();
@@ -108,7 +110,7 @@ impl Sim {
                 let grants = Grants { cdi_devices: ids.clone(), ..Grants::default() };
                 return Ok(Turn::Ended(Outcome::Granted(Box::new(grants))));
             }
-            PodAction::Remember(memo) => host.remember(uid, memo),
+            PodAction::WriteCheckpoint(checkpoint) => host.write_checkpoint(uid, checkpoint),
             PodAction::RemoveFiles if host.mounts.contains(uid) => return Err(Failure::failed("a volume is mounted")),
             PodAction::RemoveFiles => host.remove_files(uid),
             PodAction::WriteStatus { object, new, .. } => {
@@ -192,8 +194,9 @@ impl Sim {
         Ok(DONE)
     }
 
-    fn exec(&mut self, target: &Target) -> Result<&Container, Failure> {
-        let container = self.runtime.container(&target.id).filter(|it| it.alive && it.run.state == RunState::Running);
+    fn exec(&mut self, target: &ContainerTarget) -> Result<&Container, Failure> {
+        let container =
+            self.runtime.container(&target.id).filter(|it| it.alive && it.instance.state == InstanceState::Running);
         container.map(|container| &*container).ok_or_else(|| Failure::failed("the container is not running"))
     }
 

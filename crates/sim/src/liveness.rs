@@ -14,7 +14,7 @@ use crate::{
     world::api::{container_status, is_final, runs_as},
 };
 
-/// Longer than the longest back-off and the search for leftovers together.
+/// Longer than the longest back-off and the search for orphans together.
 const PATIENCE: Duration = seconds(700);
 /// Longer than the period of the runtime's listing, which can bring old news.
 const QUIET: Duration = seconds(16);
@@ -127,7 +127,7 @@ impl Sim {
         status: &api::PodStatus,
     ) -> Result<(), &str> {
         let reported = container_status(status, &spec.name).ok_or("has no status")?;
-        let Some(process) = self.runtime.processes_of(pod.uid()).find(|each| each.run.name == spec.name) else {
+        let Some(process) = self.runtime.processes_of(pod.uid()).find(|each| each.instance.name == spec.name) else {
             let ended = reported.state.as_ref().and_then(|state| state.terminated.as_ref()).ok_or("does not run")?;
             let is_done = match (role, pod.restart_policy()) {
                 (Role::Sidecar, _) | (Role::App, RestartPolicy::Always) => false,
@@ -149,9 +149,9 @@ impl Sim {
         }
         let flaws = [
             (process.program.runs.is_some() || process.sick, "has not ended yet"),
-            (reported.container_id != Some(format!("sim://{}", process.run.id)), "runs unreported"),
+            (reported.container_id != Some(format!("sim://{}", process.instance.id)), "runs unreported"),
             (role != Role::Ephemeral && !reported.ready, "is not ready"),
-            (spec.image.as_ref() != Some(&process.run.image), "has an old image"),
+            (spec.image.as_ref() != Some(&process.instance.image), "has an old image"),
             (cpu(&process.size) != cpu(&spec.resources) && !is_deferred && in_order, "has an old size"),
             (process.placement.cpus != due_cpus && in_order, "is on the wrong CPUs"),
         ];

@@ -5,13 +5,13 @@
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
-use keelet_core::{Memo, Milestone, NodeAction, PodAction, Work};
+use keelet_core::{Milestone, NodeAction, PodAction, PodCheckpoint, Work};
 use keelet_model::{
     ContainerId, Pod, PodUid, RestartPolicy, Role, api,
     event::{Event, Subject},
     items,
     node::ObjectRef,
-    observation::RunState,
+    observation::InstanceState,
     resources::{self, CPU},
 };
 use keelet_placement::cpu_list;
@@ -86,11 +86,11 @@ pub(crate) struct Case {
     pub(crate) reimaged: bool,
     /// Someone else has removed records of it from the runtime.
     pub(crate) pruned: bool,
-    /// An agent has ended before its memo of the pod was safely on disk.
+    /// An agent has ended before its checkpoint of the pod was safely on disk.
     pub(crate) memo_lost: bool,
     memo_troubled: bool,
-    /// The memo that the agent last tried to write, and whether one has ended with its memo perhaps behind.
-    latest_memo: Option<Memo>,
+    /// The checkpoint that the agent last tried to write, and whether one has ended with its checkpoint perhaps behind.
+    latest_memo: Option<PodCheckpoint>,
     memo_unwritten: bool,
     /// The node has decided to evict it, and has since signalled one of its processes.
     evicted: bool,
@@ -145,12 +145,12 @@ impl Sim {
 
     /// A process has just started. Returns how many runs its container has had before.
     pub(crate) fn judge_process(&mut self, id: &ContainerId) -> u64 {
-        let new = self.runtime.containers.iter().find(|each| each.run.id == *id).expect("it has just started");
-        let (pod, name, sandbox) = (new.pod.clone(), new.run.name.clone(), new.run.sandbox.clone());
+        let new = self.runtime.containers.iter().find(|each| each.instance.id == *id).expect("it has just started");
+        let (pod, name, sandbox) = (new.pod.clone(), new.instance.name.clone(), new.instance.sandbox.clone());
         let (uid, (role, spec)) = (pod.uid(), pod.container(&name).expect("it was made from this spec"));
-        let others = || self.runtime.processes().filter(|each| each.run.id != *id);
+        let others = || self.runtime.processes().filter(|each| each.instance.id != *id);
         let strangers = || others().filter(|each| each.pod.uid() != uid);
-        let doubled = others().any(|each| each.pod.uid() == uid && each.run.name == name);
+        let doubled = others().any(|each| each.pod.uid() == uid && each.instance.name == name);
         let overlaps = pod.is_static() && strangers().any(|each| each.pod.is_static() && each.pod.name() == pod.name());
         let equipped = new.devices.len() as u64 == resources::limit(spec.resources.as_ref(), GPU).bytes();
         let alone = !strangers().any(|each| shares_hardware(new, each));
@@ -165,7 +165,7 @@ impl Sim {
         let Case { pasts, reborn, reimaged, may_be_stopped, pruned, memo_lost, late_write, .. } =
             self.referee.case(uid);
         let past = pasts.entry(name.clone()).or_default();
-        // With the runtime's record pruned, the memo lost and the API server not told, nothing says that it ran.
+        // With the runtime's record pruned, the checkpoint lost and the API server not told, nothing says that it ran.
         let traceless = *pruned && *memo_lost && past.unreported;
         let may_run = match (role, pod.restart_policy()) {
             _ if *reborn || traceless => true,
@@ -195,26 +195,28 @@ impl Sim {
     }
 
     pub(crate) fn judge_exit(&mut self, id: &ContainerId, code: i32) {
-        let Some(Container { pod, run, .. }) = self.runtime.container(id) else { return };
+        let Some(Container { pod, instance, .. }) = self.runtime.container(id) else { return };
         let case = self.referee.case(pod.uid());
-        case.pasts.entry(run.name.clone()).or_default().succeeded = code == 0;
+        case.pasts.entry(instance.name.clone()).or_default().succeeded = code == 0;
     }
 
     /// The core has asked for something.
     pub(crate) fn judge_request(&mut self, work: &Work, name: &'static str, fate: Fate) {
         match work {
-            Work::Node(NodeAction::SavePlacement { .. }) => self.referee.checkpoint_failed |= fate != Fate::Normal,
+            Work::Node(NodeAction::CheckpointPlacement { .. }) => {
+                self.referee.checkpoint_failed |= fate != Fate::Normal
+            }
             Work::Node(NodeAction::RemoveImage(id)) => {
                 let pinned = self.runtime.images.get(id).is_some_and(|image| image.pinned);
-                if pinned || self.runtime.processes().any(|each| each.run.image_ref == *id) {
+                if pinned || self.runtime.processes().any(|each| each.instance.image_ref == *id) {
                     self.broke(Promise::NeededImagesStay, format!("image {id} is pinned or in use"));
                 }
             }
             Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
             Work::Pod(pod, action) => {
                 let case = self.referee.case(pod.uid());
-                if let PodAction::Remember(memo) = action {
-                    case.latest_memo = Some(memo.clone());
+                if let PodAction::WriteCheckpoint(checkpoint) = action {
+                    case.latest_memo = Some(checkpoint.clone());
                     case.memo_troubled |= fate != Fate::Normal;
                 }
                 // A hook that fails costs its container.
@@ -235,15 +237,18 @@ impl Sim {
                 self.referee.case(pod.uid()).had_sandbox |= call.awaited;
             }
             PodAction::StopContainer { id, .. } | PodAction::RemoveContainer(id) => {
-                self.judge_kill(pod, |each| each.run.id == *id);
+                self.judge_kill(pod, |each| each.instance.id == *id);
                 // The node itself removes a record that shows no start, though a power cut may have hidden one.
-                let hides_a_run = |it: &mut Container| it.run.state == RunState::Created && it.run.started_at.is_some();
+                let hides_a_run = |it: &mut Container| {
+                    it.instance.state == InstanceState::Created && it.instance.started_at.is_some()
+                };
                 self.referee.case(pod.uid()).pruned |= self.runtime.container(id).is_some_and(hides_a_run);
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
-                self.judge_kill(pod, |each| each.run.sandbox == *id);
+                self.judge_kill(pod, |each| each.instance.sandbox == *id);
                 // An eviction frees the disk even if its verdict could not be written, and then leaves no trace.
-                let is_recorded = self.host.memos.get(pod.uid()).is_some_and(Memo::must_outlast_reboot);
+                let is_recorded =
+                    self.host.pod_checkpoints.get(pod.uid()).is_some_and(PodCheckpoint::must_outlast_reboot);
                 let case = self.referee.case(pod.uid());
                 case.pruned |= case.evicted && !is_recorded && matches!(action, PodAction::RemoveSandbox(_));
             }
@@ -291,17 +296,17 @@ impl Sim {
 
     fn process_of(&self, status: &api::ContainerStatus) -> Option<&Container> {
         let id = status.container_id.as_deref()?.strip_prefix("sim://")?;
-        self.runtime.processes().find(|each| each.run.id.as_str() == id)
+        self.runtime.processes().find(|each| each.instance.id.as_str() == id)
     }
 
     fn judge_kill(&mut self, pod: &Pod, hits: impl Fn(&Container) -> bool) {
-        let role = |each: &Container| each.pod.container(&each.run.name).map(|(role, _)| role);
+        let role = |each: &Container| each.pod.container(&each.instance.name).map(|(role, _)| role);
         let works = |each: &&Container| matches!(role(each), Some(Role::App | Role::Init));
         let processes = || self.runtime.processes_of(pod.uid());
         let Some(victim) = processes().find(|each| hits(each)) else { return };
         // Sidecars and ephemeral containers end with the work of a pod that can finish.
         let is_idle = pod.restart_policy() != RestartPolicy::Always && !processes().any(|each| works(&each));
-        let (name, case) = (victim.run.name.clone(), self.referee.case(pod.uid()));
+        let (name, case) = (victim.instance.name.clone(), self.referee.case(pod.uid()));
         case.may_be_stopped |= victim.sick || is_idle;
         case.signalled |= case.evicted;
         let excused = case.may_be_stopped;
@@ -365,10 +370,12 @@ impl Sim {
     pub(crate) fn judge_crash(&mut self) {
         for (uid, case) in &mut self.referee.cases {
             let status = self.api.get(uid).map(|object| &*object.status);
-            let memo = self.host.memos.get(uid);
-            case.memo_unwritten |= case.memo_troubled || case.latest_memo.take().is_some_and(|it| Some(&it) != memo);
+            let checkpoint = self.host.pod_checkpoints.get(uid);
+            case.memo_unwritten |=
+                case.memo_troubled || case.latest_memo.take().is_some_and(|it| Some(&it) != checkpoint);
             // A verdict that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
-            case.evicted &= memo.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
+            case.evicted &=
+                checkpoint.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
             for (name, past) in &mut case.pasts {
                 let reported = status.and_then(|status| container_status(status, name));
                 past.unreported |= reported.is_none_or(|reported| reported.container_id.is_none());

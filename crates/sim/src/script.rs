@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_core::{Core, Input};
-use keelet_model::{Pod, PodUid, Source, hash::fnv1a, observation::RunState};
+use keelet_model::{Pod, PodUid, Source, hash::fnv1a, observation::InstanceState};
 
 use crate::{Fate, MIB, Sim, Violation, calls::Party, millis, seconds, sim::Happening, spec};
 
@@ -105,7 +105,7 @@ impl Sim {
         // The process of a container that was being started may have run, with nothing recorded.
         for id in self.starting_containers() {
             if self.rng.bool() && self.spawn(&id, true).is_ok() {
-                let _ = self.runtime.change(&id, |it| (it.alive, it.run.state) = (false, RunState::Created));
+                let _ = self.runtime.change(&id, |it| (it.alive, it.instance.state) = (false, InstanceState::Created));
             }
         }
         self.runtime.lose_power(self.wall());
@@ -118,7 +118,7 @@ impl Sim {
     }
 
     fn starting_containers(&self) -> Vec<keelet_model::ContainerId> {
-        self.runtime.containers.iter().filter(|each| each.starting).map(|each| each.run.id.clone()).collect()
+        self.runtime.containers.iter().filter(|each| each.starting).map(|each| each.instance.id.clone()).collect()
     }
 
     /// logind announces a shutdown. The machine reboots once the agent allows it, or its time is up.
@@ -205,26 +205,26 @@ impl Sim {
     /// The kernel kills one of the pod's processes.
     pub fn kill_process(&mut self, name: &str) {
         let victim = self.runtime.processes().filter(|each| each.pod.name() == name).last();
-        victim.map(|each| each.run.id.clone()).into_iter().for_each(|id| self.exit(&id, 137));
+        victim.map(|each| each.instance.id.clone()).into_iter().for_each(|id| self.exit(&id, 137));
     }
 
     /// The runtime no longer knows whether one of the pod's containers runs.
     pub fn lose_track(&mut self, name: &str) {
         let victim = self.runtime.processes().find(|each| each.pod.name() == name);
-        let Some((uid, id)) = victim.map(|each| (each.pod.uid().clone(), each.run.id.clone())) else { return };
+        let Some((uid, id)) = victim.map(|each| (each.pod.uid().clone(), each.instance.id.clone())) else { return };
         self.note(format_args!("> the runtime loses track of {id}"));
         self.referee.case(&uid).may_be_stopped = true;
-        let _ = self.runtime.change(&id, |container| container.run.state = RunState::Unknown);
+        let _ = self.runtime.change(&id, |container| container.instance.state = InstanceState::Unknown);
     }
 
     /// Someone removes every exited container from the runtime, and every dead sandbox that this leaves empty.
     pub fn prune(&mut self) {
         self.note(format_args!("> prune"));
         let runtime = &mut self.runtime;
-        let dead = runtime.containers.extract_if(.., |each| matches!(each.run.state, RunState::Exited(_)));
+        let dead = runtime.containers.extract_if(.., |each| matches!(each.instance.state, InstanceState::Exited(_)));
         let mut pruned: Vec<_> = dead.map(|each| each.pod.uid().clone()).collect();
         let dead = runtime.sandboxes.extract_if(.., |each| {
-            each.is_dead() && runtime.containers.iter().all(|container| container.run.sandbox != each.shown.id)
+            each.is_dead() && runtime.containers.iter().all(|container| container.instance.sandbox != each.shown.id)
         });
         pruned.extend(dead.map(|each| each.pod.uid().clone()));
         pruned.iter().for_each(|uid| self.referee.case(uid).pruned = true);

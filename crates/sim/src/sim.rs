@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, fmt, ops::RangeInclusive, time::Duration};
 
 use fastrand::Rng;
-use keelet_core::{EvictionSettings, Input, NodeState, Outcome, Settings};
+use keelet_core::{CoreSettings, EvictionSettings, Input, NodeState, Outcome};
 use keelet_model::{
     ContainerId, Failure, Quantity, Source, Timestamp,
     event::Event,
     eviction::{Amount, Signal, Threshold},
-    node::PodNews,
-    observation::RuntimeNews,
+    node::PodUpdate,
+    observation::RuntimeUpdate,
     topology::{Cpu, NumaNode, Topology},
 };
 use keelet_placement::{Placer, ReservedCpus, StaticCpus};
@@ -32,7 +32,7 @@ const EPOCH: Duration = seconds(1_800_000_000);
 /// How the node is configured.
 #[derive(Clone)]
 pub struct Setup {
-    pub settings: Settings,
+    pub settings: CoreSettings,
     pub flavour: Flavour,
     /// The CPU manager's policy is `static`.
     pub static_cpus: bool,
@@ -91,7 +91,7 @@ impl Default for Setup {
             Threshold { signal, below, grace: None, minimum_reclaim: None }
         };
         let allocatable = [("cpu", 4), ("memory", 4 << 30), ("ephemeral-storage", 8 << 30), ("pods", 110)];
-        let settings = Settings {
+        let settings = CoreSettings {
             node_name: "node".into(),
             sources: [Source::Api, Source::File].into(),
             allocatable: allocatable.map(|(name, amount)| (name.into(), Quantity::from_units(amount))).into(),
@@ -102,7 +102,7 @@ impl Default for Setup {
                 storage_check_period: Some(seconds(10)),
             },
             shutdown_groups: [(0, seconds(10)), (2_000_000_000, seconds(5))].into(),
-            ..Settings::default()
+            ..CoreSettings::default()
         };
         Self { settings, flavour: Flavour::default(), static_cpus: false }
     }
@@ -206,13 +206,13 @@ impl Sim {
                 self.poll_soon();
             } else if !self.runtime.down && !self.is_unlucky() {
                 let delay = self.between(1..=5);
-                self.tell_in(delay, Input::Runtime(RuntimeNews::Hint(uid)));
+                self.tell_in(delay, Input::Runtime(RuntimeUpdate::Hint(uid)));
             }
         }
     }
 
     /// The watch can lag, but keeps its order.
-    pub(crate) fn watch(&mut self, news: PodNews) {
+    pub(crate) fn watch(&mut self, news: PodUpdate) {
         let lag = if self.is_unlucky() { self.between(100..=5000) } else { self.between(1..=10) };
         let Some(agent) = &mut self.agent else { return };
         agent.watch_clear_at = agent.watch_clear_at.max(self.now + lag);

@@ -141,8 +141,8 @@ impl Node {
             add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
             add(&DESIRED_PODS, &is_static, 1);
             add(&ACTIVE_PODS, &is_static, active.into());
-            for run in &observation.runs {
-                add(&CONTAINERS, &[("container_state", state_label(run.state.stage()))], 1);
+            for instance in &observation.instances {
+                add(&CONTAINERS, &[("container_state", state_label(instance.state.stage()))], 1);
             }
             for (_, container) in pod.containers().filter(|_| active) {
                 let uid = ("uid", pod.uid().as_str());

@@ -11,7 +11,7 @@ use keelet_host::{
     cgroup::{Cgroup, Cpu, CpuSettings, DeviceIo, Memory, MemoryDetails, Pressure, Resource, Swap},
     machine::{self, Interface},
 };
-use keelet_model::{Failure, Pod, Timestamp, observation::Run, resources::QosClass, view::PodView};
+use keelet_model::{Failure, Pod, Timestamp, observation::ContainerInstance, resources::QosClass, view::PodView};
 
 use crate::{
     Node, Stats,
@@ -81,7 +81,11 @@ impl Node {
             let Some(live) = self.live_pod(&view) else { continue };
             let pod = Some(&view.pod);
             rows.extend(live.cgroup.iter().filter_map(|it| self.row(it, pod, None, Some(live.sandbox.created_at))));
-            rows.extend(live.containers.iter().filter_map(|(run, it)| self.row(it, pod, Some(run), run.started_at)));
+            rows.extend(
+                live.containers
+                    .iter()
+                    .filter_map(|(instance, it)| self.row(it, pod, Some(instance), instance.started_at)),
+            );
             networks.extend(self.network(&live).map(|(cgroup, interfaces)| {
                 Network::new(labels(cgroup.path(), pod, None, live.sandbox.id.as_str()), interfaces)
             }));
@@ -89,11 +93,17 @@ impl Node {
         (rows, networks)
     }
 
-    fn row(&self, cgroup: &Cgroup, pod: Option<&Pod>, run: Option<&Run>, started: Option<Timestamp>) -> Option<Row> {
+    fn row(
+        &self,
+        cgroup: &Cgroup,
+        pod: Option<&Pod>,
+        instance: Option<&ContainerInstance>,
+        started: Option<Timestamp>,
+    ) -> Option<Row> {
         let memory = cgroup.memory()?;
         let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
         Some(Row {
-            labels: labels(cgroup.path(), pod, run, run.map_or("", |run| run.id.as_str())),
+            labels: labels(cgroup.path(), pod, instance, instance.map_or("", |instance| instance.id.as_str())),
             cpu_nanos: cgroup.cpu_nanos(),
             unix_millis: Timestamp::now().as_millisecond(),
             started,
@@ -102,7 +112,7 @@ impl Node {
             memory,
             details: cgroup.memory_details(),
             swap: cgroup.swap(&memory),
-            processes: run.map(|_| cgroup.processes().len() as u64),
+            processes: instance.map(|_| cgroup.processes().len() as u64),
             tasks: cgroup.tasks(),
             task_limit: cgroup.task_limit(),
             pressure: [Resource::Cpu, Resource::Memory, Resource::Io].map(pressure),
@@ -186,11 +196,11 @@ impl Network {
 }
 
 /// Recording rules add up the series that have an image, so only a container has one.
-fn labels(id: &str, pod: Option<&Pod>, run: Option<&Run>, name: &str) -> Labels {
+fn labels(id: &str, pod: Option<&Pod>, instance: Option<&ContainerInstance>, name: &str) -> Labels {
     Labels::new(&[
-        ("container", run.map_or("", |run| &run.name)),
+        ("container", instance.map_or("", |instance| &instance.name)),
         ("id", id),
-        ("image", run.map_or("", |run| &run.image)),
+        ("image", instance.map_or("", |instance| &instance.image)),
         ("name", name),
         ("namespace", pod.map_or("", Pod::namespace)),
         ("pod", pod.map_or("", Pod::name)),

@@ -3,7 +3,7 @@
 use keelet_host::{cgroup::Cgroup, fs, machine};
 use keelet_model::{
     Pod, Timestamp,
-    observation::{Run, RunState, Sandbox},
+    observation::{ContainerInstance, InstanceState, Sandbox},
     resources::QosClass,
     usage::DiskUsage,
     view::PodView,
@@ -17,7 +17,7 @@ pub(crate) struct LivePod<'a> {
     /// `None` without `cgroupsPerQOS`.
     pub(crate) cgroup: Option<Cgroup>,
     /// The containers that are running, each name once.
-    pub(crate) containers: Vec<(&'a Run, Cgroup)>,
+    pub(crate) containers: Vec<(&'a ContainerInstance, Cgroup)>,
 }
 
 impl LivePod<'_> {
@@ -44,10 +44,10 @@ impl Node {
         let (cgroups, observation) = (&self.sources.cgroups, &view.observation);
         let sandbox = observation.latest_sandbox()?;
         let cgroup = cgroups.pod(view.pod.uid(), QosClass::of(&view.pod));
-        let runs = view.pod.containers().filter_map(|(_, container)| observation.latest_run(&container.name));
-        let containers: Vec<_> = runs
-            .filter(|run| run.state == RunState::Running)
-            .filter_map(|run| Some((run, cgroups.container(cgroup.as_ref(), &run.id)?)))
+        let instances = view.pod.containers().filter_map(|(_, container)| observation.latest_instance(&container.name));
+        let containers: Vec<_> = instances
+            .filter(|instance| instance.state == InstanceState::Running)
+            .filter_map(|instance| Some((instance, cgroups.container(cgroup.as_ref(), &instance.id)?)))
             .collect();
         (sandbox.ready || !containers.is_empty()).then_some(LivePod { view, sandbox, cgroup, containers })
     }

@@ -75,9 +75,9 @@ impl Node {
                 Some(cgroup) => Row::read(labels, cgroup),
                 None => Row::new(labels, pod.total(Cgroup::cpu_nanos), pod.working_set_bytes(), None),
             });
-            for (run, cgroup) in &pod.containers {
-                let labels = Labels::new(&[("container", &run.name), namespace, name]);
-                if let Some(started) = run.started_at {
+            for (instance, cgroup) in &pod.containers {
+                let labels = Labels::new(&[("container", &instance.name), namespace, name]);
+                if let Some(started) = instance.started_at {
                     text.sample(&START_TIME, &labels, started.as_millisecond() as f64 / 1e3);
                 }
                 containers.push(Row::read(labels, cgroup));

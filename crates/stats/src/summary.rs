@@ -98,13 +98,13 @@ impl Node {
     fn pod_entity(&self, pod: &LivePod<'_>, storage: Option<&Storage>) -> Entity {
         let (view, uid, started) = (pod.view, pod.view.pod.uid().as_str(), Some(pod.sandbox.created_at));
         let used = storage.map(|storage| self.container_disks(view, &storage.layers)).unwrap_or_default();
-        let containers = pod.containers.iter().map(|(run, cgroup)| {
-            let used = storage.zip(used.get(&run.name));
+        let containers = pod.containers.iter().map(|(instance, cgroup)| {
+            let used = storage.zip(used.get(&instance.name));
             Entity {
-                name: Some(run.name.clone()),
+                name: Some(instance.name.clone()),
                 rootfs: used.and_then(|(storage, used)| files(&storage.disks.containers, used.writable_layer)),
                 logs: used.and_then(|(storage, used)| files(&storage.disks.node, used.logs)),
-                ..self.measure(cgroup, run.id.as_str(), run.started_at, storage.is_some())
+                ..self.measure(cgroup, instance.id.as_str(), instance.started_at, storage.is_some())
             }
         });
         let containers = Some(containers.collect());

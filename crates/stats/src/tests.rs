@@ -12,7 +12,7 @@ use keelet_model::{
     Pod, PodName, SandboxId, Timestamp,
     access::Certificate,
     launch::Volume,
-    observation::{Observation, Run, RunState, Sandbox},
+    observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     probe::{ProbeKind, ProbeResult},
     request::RequestLabels,
 };
@@ -84,18 +84,18 @@ fn view(root: &Path, uid: &str) -> PodView {
     });
     let started = Timestamp::from_second(1_700_000_000).unwrap();
     let id = SandboxId::new("s1");
-    let run = Run {
+    let instance = ContainerInstance {
         id: ContainerId::new("c1"),
         sandbox: id.clone(),
         name: "main".into(),
         attempt: 0,
-        state: RunState::Running,
+        state: InstanceState::Running,
         started_at: Some(started),
         image: "app:\"1\"".into(),
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
-        stop_recipe: Default::default(),
+        stop_spec: Default::default(),
         resources: None,
         user: None,
     };
@@ -106,7 +106,7 @@ fn view(root: &Path, uid: &str) -> PodView {
         pod: Pod::new(serde_json::from_slice(&serde_json::to_vec(&object).unwrap()).unwrap()).unwrap(),
         mirror_uid: None,
         status: Default::default(),
-        observation: Observation { owner: None, sandboxes: vec![sandbox], runs: vec![run] },
+        observation: Observation { owner: None, sandboxes: vec![sandbox], instances: vec![instance] },
         volumes: paths.map(|(name, path)| (name.to_owned(), volume(path))).into(),
     }
 }

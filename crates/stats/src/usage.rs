@@ -47,7 +47,8 @@ impl Node {
     /// The writable layer and the logs of each container that has either, whether it runs or not.
     pub(crate) fn container_disks(&self, view: &PodView, layers: &Layers) -> BTreeMap<String, ContainerUsage> {
         let measured = view.pod.containers().map(|(_, container)| {
-            let writable_layer = view.observation.latest_run(&container.name).and_then(|run| layers.get(&run.id));
+            let writable_layer =
+                view.observation.latest_instance(&container.name).and_then(|instance| layers.get(&instance.id));
             let logs = self.logs(&view.pod, &container.name);
             (container.name.clone(), ContainerUsage { writable_layer: writable_layer.copied(), logs })
         });

@@ -1,6 +1,6 @@
 use keelet_model::{
     FailureKind, annotation,
-    node::{Condition, NodeReport, PodNews},
+    node::{Condition, NodeReport, PodUpdate},
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -73,18 +73,18 @@ async fn pod_watch_skips_a_bad_pod_resumes_and_lists_again() {
     let page = json!({"metadata": {"continue": "x="}, "items": [{"spec": 1}]});
     server.expect("/api/v1/pods?fieldSelector=spec.nodeName%3Dn&limit").await.answer(200, page);
     server.expect("continue=x%3D").await.answer(200, list("5", &[pod("a")]));
-    let Some(PodNews::Listed(first)) = soon(news.recv()).await else { panic!("no list") };
+    let Some(PodUpdate::Listed(first)) = soon(news.recv()).await else { panic!("no list") };
     assert_eq!((first.len(), first[0].pod.annotation(annotation::SOURCE)), (1, Some("api")));
 
     let stream = server.expect("resourceVersion=5").await.answer(200, json!({"type": "BOOKMARK", "object": {}}));
     let event = format!("{}\n", json!({"type": "DELETED", "object": pod("b")}));
     event.as_bytes().chunks(9).for_each(|piece| stream.send(Bytes::copy_from_slice(piece)).unwrap());
     drop(stream);
-    assert!(matches!(soon(news.recv()).await, Some(PodNews::Deleted(gone)) if gone.pod.name() == "b"));
+    assert!(matches!(soon(news.recv()).await, Some(PodUpdate::Deleted(gone)) if gone.pod.name() == "b"));
 
     server.expect("resourceVersion=7").await.answer(200, json!({"type": "ERROR", "object": {"code": 410}}));
     server.expect("limit=").await.answer(200, list("9", &[pod("a")]));
-    assert_eq!(soon(news.recv()).await, Some(PodNews::Listed(first)));
+    assert_eq!(soon(news.recv()).await, Some(PodUpdate::Listed(first)));
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use keelet_model::{
     observation::{RuntimeHealth, RuntimeInfo},
 };
 
-use super::Chore;
+use super::NodeTask;
 use crate::{Core, Effect, Moment, NodeState};
 
 /// A runtime that restarts within this time leaves the node Ready: its pods have run all along.
@@ -29,7 +29,7 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    pub(super) fn hear(&mut self, health: RuntimeHealth, now: Moment) {
+    pub(super) fn update(&mut self, health: RuntimeHealth, now: Moment) {
         match health {
             RuntimeHealth::Up(info) => {
                 self.first_up.get_or_insert(now);
@@ -67,7 +67,7 @@ impl Health {
 
 impl Core {
     pub(super) fn report(&mut self) {
-        let measured = self.node.eviction.usage.is_some() || self.agenda.reached(Moment(FIRST_MEASUREMENT));
+        let measured = self.node.eviction.usage.is_some() || self.outbox.due_or_wake_at(Moment(FIRST_MEASUREMENT));
         if !measured || (self.health.info.is_none() && self.health.down.is_none()) {
             return;
         }
@@ -83,19 +83,19 @@ impl Core {
             let (runtime, images) = (self.health.info.clone(), self.node.images.reported.clone());
             let state = NodeState { conditions, runtime, images, device_capacity, device_allocatable };
             self.node.reported = Some(state.clone());
-            self.agenda.push(Effect::Report(Box::new(state)));
+            self.outbox.push(Effect::Report(Box::new(state)));
         }
     }
 
     fn ready_condition(&mut self) -> Condition {
         let mut problems = Vec::new();
         if let Some((why, since)) = &self.health.down
-            && (self.health.info.is_none() || self.agenda.reached(*since + RUNTIME_OUTAGE))
+            && (self.health.info.is_none() || self.outbox.due_or_wake_at(*since + RUNTIME_OUTAGE))
         {
             problems.push(format!("container runtime is down: {why}"));
         }
         problems.extend(self.health.network_problem().map(|why| format!("container runtime network not ready: {why}")));
-        let cgroups = self.node.tasks.failure(&Chore::EnsureCgroups).filter(|_| !self.health.cgroups_ready);
+        let cgroups = self.node.tasks.failure(&NodeTask::EnsureCgroups).filter(|_| !self.health.cgroups_ready);
         problems.extend(cgroups.map(|failure| format!("cannot set up the node's cgroups: {failure}")));
         problems.extend(self.node.shutdown.as_ref().map(|_| "node is shutting down".to_owned()));
         if problems.is_empty() {

@@ -3,30 +3,30 @@
 mod admission;
 mod eviction;
 pub(crate) mod health;
-mod images;
-mod runtime;
+mod housekeeping;
+mod image_gc;
+mod pleg;
 mod shutdown;
 mod sources;
-mod upkeep;
 
 use std::{fmt, time::Duration};
 
 use keelet_model::{Failure, FailureKind};
 
-use self::{eviction::Eviction, images::Images, shutdown::Shutdown, upkeep::Upkeep};
+use self::{eviction::Eviction, housekeeping::Housekeeping, image_gc::Images, shutdown::Shutdown};
 use crate::{
     Core, Moment, NodeAction, NodeState, OpId, Outcome, Work,
-    tasks::{Key, Policy, Tasks},
+    tasks::{RetryPolicy, TaskKey, Tasks},
 };
 
-const CHORE_TIMEOUT: Duration = Duration::from_secs(120);
+const NODE_TASK_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(crate) struct Node {
-    tasks: Tasks<Chore>,
+    tasks: Tasks<NodeTask>,
     touched: bool,
     pub(crate) wake_at: Option<Moment>,
-    upkeep: Upkeep,
+    housekeeping: Housekeeping,
     eviction: Eviction,
     pub(crate) images: Images,
     shutdown: Option<Shutdown>,
@@ -35,10 +35,10 @@ pub(crate) struct Node {
 
 /// Names one operation of the node.
 #[derive(Clone, Debug, PartialEq)]
-enum Chore {
+enum NodeTask {
     EnsureCgroups,
     SetPodCidrs,
-    FindLeftovers,
+    FindOrphans,
     MeasureNode,
     /// To choose a pod to evict.
     MeasureCandidates,
@@ -46,8 +46,8 @@ enum Chore {
     MeasureStorage,
     ListImages,
     RemoveImage(String),
-    SaveSizes,
-    SavePlacement,
+    CheckpointResources,
+    CheckpointPlacement,
 }
 
 impl Node {
@@ -56,8 +56,8 @@ impl Node {
     }
 
     /// The set of pods, or what one of them holds, has changed.
-    pub(crate) fn touch_census(&mut self) {
-        self.upkeep.census_is_stale = true;
+    pub(crate) fn active_pods_changed(&mut self) {
+        self.housekeeping.active_pods_changed = true;
         self.touch();
     }
 
@@ -67,73 +67,73 @@ impl Node {
 }
 
 impl Core {
-    pub(crate) fn tend_node(&mut self) {
+    pub(crate) fn sync_node(&mut self) {
         self.node.tasks.review(|_| true);
         self.node.tasks.carry_on(|_| true);
-        self.keep_up();
+        self.do_housekeeping();
         self.watch_pressure();
-        self.collect_images();
+        self.garbage_collect_images();
         self.shut_down();
         self.report();
-        self.node.tasks.sweep(&mut self.agenda);
+        self.node.tasks.sweep(&mut self.outbox);
     }
 
-    /// Asks for a chore, and says whether it started just now.
-    fn want(&mut self, chore: Chore, action: impl FnOnce() -> NodeAction) -> bool {
-        self.node.tasks.want(chore, &mut self.agenda, || (Work::Node(action()), CHORE_TIMEOUT))
+    /// Asks for a node task, and says whether it started just now.
+    fn want(&mut self, task: NodeTask, action: impl FnOnce() -> NodeAction) -> bool {
+        self.node.tasks.want(task, &mut self.outbox, || (Work::Node(action()), NODE_TASK_TIMEOUT))
     }
 
-    pub(crate) fn finish_chore(&mut self, op: OpId, action: NodeAction, result: Result<Outcome, Failure>) {
-        let Some(finished) = self.node.tasks.finish(op, self.agenda.moment(), result.as_ref().err()) else { return };
+    pub(crate) fn finish_node_task(&mut self, op: OpId, action: NodeAction, result: Result<Outcome, Failure>) {
+        let Some(finished) = self.node.tasks.finish(op, self.outbox.moment(), result.as_ref().err()) else { return };
         self.node.touch();
         if let Err(failure) = &result
-            && finished.is_news
+            && finished.is_new_failure
             && failure.kind != FailureKind::Unavailable
         {
             tracing::warn!(error = failure.message, "cannot {}", finished.key);
         }
         match (finished.key, action, result) {
-            (Chore::MeasureNode, _, Ok(Outcome::NodeUsage(usage))) => self.node_measured(*usage, finished.started),
-            (Chore::MeasureCandidates, _, Ok(Outcome::PodUsage(usage))) => self.evict_one(&usage),
+            (NodeTask::MeasureNode, _, Ok(Outcome::NodeUsage(usage))) => self.node_measured(*usage, finished.started),
+            (NodeTask::MeasureCandidates, _, Ok(Outcome::PodUsage(usage))) => self.evict_one(&usage),
             // A shortage is not left to grow for want of figures.
-            (Chore::MeasureCandidates, ..) => self.evict_one(&Default::default()),
-            (Chore::MeasureStorage, _, Ok(Outcome::PodUsage(usage))) => self.enforce_storage_limits(&usage),
+            (NodeTask::MeasureCandidates, ..) => self.evict_one(&Default::default()),
+            (NodeTask::MeasureStorage, _, Ok(Outcome::PodUsage(usage))) => self.enforce_storage_limits(&usage),
             (_, _, Ok(Outcome::Images { images, in_use })) => self.images_listed(images, &in_use),
-            (Chore::ListImages, ..) => self.node.images.give_up_reclaim(),
-            (Chore::RemoveImage(id), _, result) => self.image_removed(&id, result.is_ok()),
-            (_, _, Ok(Outcome::Leftovers(uids))) => self.leftovers_found(&uids),
-            (_, action, result) => self.kept_up(action, result.is_ok()),
+            (NodeTask::ListImages, ..) => self.node.images.give_up_reclaim(),
+            (NodeTask::RemoveImage(id), _, result) => self.image_removed(&id, result.is_ok()),
+            (_, _, Ok(Outcome::Orphans(uids))) => self.on_orphans_found(&uids),
+            (_, action, result) => self.on_housekeeping_done(action, result.is_ok()),
         }
     }
 }
 
-impl Key for Chore {
-    fn policy(&self) -> Policy {
+impl TaskKey for NodeTask {
+    fn policy(&self) -> RetryPolicy {
         let longest_retry = match self {
             Self::EnsureCgroups | Self::MeasureNode => 5,
             _ => 60,
         };
-        Policy {
+        RetryPolicy {
             first_retry: Duration::from_millis(250),
             longest_retry: Duration::from_secs(longest_retry),
-            patience: Duration::MAX,
+            cancel_after: Duration::MAX,
             once: false,
         }
     }
 }
 
-impl fmt::Display for Chore {
+impl fmt::Display for NodeTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::EnsureCgroups => "set up the node's cgroups",
             Self::SetPodCidrs => "tell the runtime the pod CIDR",
-            Self::FindLeftovers => "look for what is left of old pods",
+            Self::FindOrphans => "look for what is left of old pods",
             Self::MeasureNode => "measure the node",
             Self::MeasureCandidates | Self::MeasureStorage => "measure pods",
             Self::ListImages => "list images",
             Self::RemoveImage(id) => return write!(f, "remove image {id}"),
-            Self::SaveSizes => "write the checkpoints of pod resources",
-            Self::SavePlacement => "write the checkpoints of CPUs, memory and devices",
+            Self::CheckpointResources => "write the checkpoints of pod resources",
+            Self::CheckpointPlacement => "write the checkpoints of CPUs, memory and devices",
         })
     }
 }

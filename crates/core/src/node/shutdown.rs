@@ -5,15 +5,15 @@ use std::time::Duration;
 use crate::{
     Core, Effect, Moment,
     pod::{
-        Origin, Record,
-        life::{Cause, Verdict},
+        Origin, PodRecord,
+        lifecycle::{Cause, TerminationReason},
     },
 };
 
 const REASON: &str = "Terminated";
 /// How long the machine is kept up, once the pods have stopped, for their statuses to reach the API server.
-const LAST_WORDS: Duration = Duration::from_secs(3);
-const LOOK_AGAIN: Duration = Duration::from_millis(100);
+const FINAL_STATUS_TIMEOUT: Duration = Duration::from_secs(3);
+const RECHECK_PERIOD: Duration = Duration::from_millis(100);
 
 pub(super) struct Shutdown {
     /// The index of the group that is being stopped, and since when.
@@ -23,15 +23,17 @@ pub(super) struct Shutdown {
 }
 
 impl Core {
-    pub(crate) fn hear_shutdown(&mut self, begins: bool) {
-        let since = self.agenda.moment();
+    pub(crate) fn on_shutdown(&mut self, begins: bool) {
+        let since = self.outbox.moment();
         if begins {
             self.node.shutdown.get_or_insert(Shutdown { group: 0, since, allowed: false });
         } else if self.node.shutdown.take().is_some() {
             // Controllers replace other pods, but nobody else would bring a static pod back.
             self.records.touch_where(|record| {
-                let is_victim =
-                    record.life.verdict().is_some_and(|verdict| [REASON, "NodeShutdown"].contains(&&*verdict.reason));
+                let is_victim = record
+                    .lifecycle
+                    .termination()
+                    .is_some_and(|termination| [REASON, "NodeShutdown"].contains(&&*termination.reason));
                 if is_victim && record.pod.is_static() && record.origin == Origin::Wanted {
                     (record.origin, record.successor) = (Origin::Withdrawn, Some(record.pod.clone()));
                 }
@@ -42,34 +44,43 @@ impl Core {
     }
 
     pub(super) fn shut_down(&mut self) {
-        let now = self.agenda.moment();
+        let now = self.outbox.moment();
         let Some(shutdown) = self.node.shutdown.as_mut().filter(|shutdown| !shutdown.allowed) else { return };
         let groups = &self.settings.shutdown_groups;
-        let group_of = |record: &Record| groups.range(..=record.pod.priority()).count().saturating_sub(1);
+        let group_of = |record: &PodRecord| groups.range(..=record.pod.priority()).count().saturating_sub(1);
         while let Some(period) = groups.values().nth(shutdown.group) {
             let deadline = shutdown.since + *period;
             let mut busy = false;
             self.records.touch_where(|record| {
-                let is_member = record.life.is_under_way() && group_of(record) == shutdown.group;
+                let is_member = record.lifecycle.is_under_way() && group_of(record) == shutdown.group;
                 busy |= is_member;
-                let is_due = is_member && record.life.ending().is_none_or(|ending| ending.deadline > deadline.max(now));
+                let is_due =
+                    is_member && record.lifecycle.ending().is_none_or(|ending| ending.deadline > deadline.max(now));
                 if is_due {
-                    let verdict =
-                        Verdict::disruption(REASON, "Pod was terminated in response to imminent node shutdown.");
-                    record.end(Cause::Condemned(verdict), deadline.since(now).min(record.pod.termination_grace()), now);
+                    let termination = TerminationReason::disruption(
+                        REASON,
+                        "Pod was terminated in response to imminent node shutdown.",
+                    );
+                    record.end(
+                        Cause::Killed(termination),
+                        deadline.since(now).min(record.pod.termination_grace()),
+                        now,
+                    );
                 }
                 is_due
             });
-            if busy && !self.agenda.reached(deadline) {
+            if busy && !self.outbox.due_or_wake_at(deadline) {
                 return;
             }
             (shutdown.group, shutdown.since) = (shutdown.group + 1, now);
         }
-        if self.records.iter().all(Record::is_reported) || self.agenda.reached(shutdown.since + LAST_WORDS) {
+        if self.records.iter().all(PodRecord::is_reported)
+            || self.outbox.due_or_wake_at(shutdown.since + FINAL_STATUS_TIMEOUT)
+        {
             shutdown.allowed = true;
-            self.agenda.push(Effect::AllowShutdown);
+            self.outbox.push(Effect::AllowShutdown);
         } else {
-            self.agenda.reached(now + LOOK_AGAIN);
+            self.outbox.due_or_wake_at(now + RECHECK_PERIOD);
         }
     }
 }

@@ -5,9 +5,9 @@ use keelet_model::{
     resources::{self, CPU, CgroupLimits, CpuQuota, MEMORY, QosClass},
 };
 
-use crate::Settings;
+use crate::CoreSettings;
 
-pub(super) fn limits(pod: &Pod, settings: &Settings) -> CgroupLimits {
+pub(super) fn limits(pod: &Pod, settings: &CoreSettings) -> CgroupLimits {
     let (requests, limits) = (resources::pod_requests(pod), resources::pod_limits(pod));
     let sized = QosClass::of(pod) != QosClass::BestEffort;
     let limit = |name| limits.get(name).copied().filter(|_| sized && resources::is_limited(pod, name));

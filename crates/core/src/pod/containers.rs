@@ -7,19 +7,19 @@ use keelet_model::{
     event::Severity,
     hash::container_hash,
     launch::ContainerLaunch,
-    observation::{Image, Run, RunState, Sandbox},
+    observation::{ContainerInstance, Image, InstanceState, Sandbox},
     text::duration,
 };
 
 use super::{
-    Pass, Record, Wait,
-    slot::{Created, Slot, Start, runs_once},
-    step::{Need, Step, User},
+    PodRecord, PodSync, Wait,
+    container_record::{ContainerRecord, Created, Start, runs_once},
+    step::{ImageUse, ImageUser, Step},
 };
-use crate::{PodAction, Target};
+use crate::{ContainerTarget, PodAction};
 
-/// How long the runtime gets to make up its mind about a run whose state is unknown, or whose start is in doubt.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(5);
+/// How long the runtime gets to make up its mind about an instance whose state is unknown, or whose start is in doubt.
+const UNKNOWN_STATE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Whether a container is on its way up, so that the next one should wait its turn.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,34 +29,40 @@ enum Progress {
     AtRest,
 }
 
-impl Record {
+impl PodRecord {
     /// How many containers, in starting order, the sandbox has got past. It belongs to the sandbox, and any later
     /// container that exists there proves it, so the record of an init container can be pruned at no cost.
     pub(super) fn passed_in(&self, sandbox: &Sandbox) -> usize {
-        let there = |slot: &Slot| slot.has_reached(&sandbox.id);
-        let reached =
-            self.containers().enumerate().filter(|(_, (role, _, slot))| *role != Role::Ephemeral && there(slot));
+        let there = |container_record: &ContainerRecord| container_record.has_reached(&sandbox.id);
+        let reached = self
+            .containers()
+            .enumerate()
+            .filter(|(_, (role, _, container_record))| *role != Role::Ephemeral && there(container_record));
         reached.last().map_or(0, |(index, _)| index)
     }
 
-    pub(super) fn target(&self, run: &Run, host_ips: &[std::net::IpAddr]) -> Target {
-        Target { container: run.name.clone(), id: run.id.clone(), pod_ip: self.ips(host_ips).first().copied() }
+    pub(super) fn target(&self, instance: &ContainerInstance, host_ips: &[std::net::IpAddr]) -> ContainerTarget {
+        ContainerTarget {
+            container: instance.name.clone(),
+            id: instance.id.clone(),
+            pod_ip: self.ips(host_ips).first().copied(),
+        }
     }
 }
 
-fn is_outdated(run: &Run, container: &api::Container) -> bool {
-    run.hash.is_some_and(|hash| hash != container_hash(container))
+fn is_outdated(instance: &ContainerInstance, container: &api::Container) -> bool {
+    instance.hash.is_some_and(|hash| hash != container_hash(container))
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     pub(super) fn run_containers(&mut self, sandbox: &Sandbox, provided: bool) {
         let pod = self.record.pod.clone();
         let passed = self.record.passed_in(sandbox);
         let (mut initializing, mut app_starting) = (false, false);
         for (index, (role, container)) in pod.containers().enumerate() {
-            let Some(slot) = self.record.slot(&container.name) else { continue };
-            let (ran_here, succeeded) = (slot.ran_in(&sandbox.id), slot.succeeded());
-            let (running, started) = (slot.live().is_some(), slot.is_started(container));
+            let Some(container_record) = self.record.container_record(&container.name) else { continue };
+            let (ran_here, succeeded) = (container_record.ran_in(&sandbox.id), container_record.succeeded());
+            let (running, started) = (container_record.live().is_some(), container_record.is_started(container));
             match role {
                 Role::Ephemeral => {}
                 _ if initializing => continue,
@@ -71,28 +77,34 @@ impl Pass<'_> {
                 Role::Sidecar => initializing = index >= passed && !(ran_here && started),
                 Role::App => {}
             }
-            let progress = self.tend(role, container, sandbox, provided);
+            let progress = self.sync_container(role, container, sandbox, provided);
             app_starting |= role == Role::App && progress == Progress::Starting;
         }
-        self.kill_surplus_runs();
+        self.kill_surplus_instances();
     }
 
-    fn tend(&mut self, role: Role, container: &api::Container, sandbox: &Sandbox, provided: bool) -> Progress {
+    fn sync_container(
+        &mut self,
+        role: Role,
+        container: &api::Container,
+        sandbox: &Sandbox,
+        provided: bool,
+    ) -> Progress {
         let name = &container.name;
         let launching = |step: &Step| matches!(step, Step::Create(each, _) | Step::Start(each, _) if each == name);
         if self.record.tasks.carry_on(launching) {
             return Progress::Starting;
         }
-        let Some(slot) = self.record.slot(name) else { return Progress::AtRest };
-        if let Some(run) = slot.live().cloned() {
-            return self.tend_live(role, container, &run);
+        let Some(container_record) = self.record.container_record(name) else { return Progress::AtRest };
+        if let Some(instance) = container_record.live().cloned() {
+            return self.sync_live_container(role, container, &instance);
         }
         // Init containers run again in a new sandbox, whatever they did in the last.
-        let afresh = role == Role::Init && !slot.ran_in(&sandbox.id) && slot.succeeded();
-        if slot.is_done(role, self.record.pod.restart_policy()) && !afresh {
+        let afresh = role == Role::Init && !container_record.ran_in(&sandbox.id) && container_record.succeeded();
+        if container_record.is_done(role, self.record.pod.restart_policy()) && !afresh {
             return Progress::AtRest;
         }
-        match slot.created.clone() {
+        match container_record.created.clone() {
             Some(created) if created.sandbox == sandbox.id => self.start(role, container, created, provided),
             Some(created) if created.start != Start::NotAsked && runs_once(role, self.record.pod.restart_policy()) => {
                 self.write_off(name)
@@ -103,58 +115,72 @@ impl Pass<'_> {
         }
     }
 
-    fn tend_live(&mut self, role: Role, container: &api::Container, run: &Run) -> Progress {
+    fn sync_live_container(
+        &mut self,
+        role: Role,
+        container: &api::Container,
+        instance: &ContainerInstance,
+    ) -> Progress {
         let (name, grace) = (&container.name, self.record.pod.termination_grace());
         let post_start = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref());
-        if self.record.kills.contains_key(&run.id) {
+        if self.record.kills.contains_key(&instance.id) {
             return Progress::AtRest;
-        } else if run.state == RunState::Unknown {
-            if self.outwaited(Wait::UnknownState(name.clone()), BENEFIT_OF_DOUBT) {
-                self.kill(run, grace, false, format!("Container {name} is in an unknown state, will be stopped"));
+        } else if instance.state == InstanceState::Unknown {
+            if self.wait_at_least(Wait::UnknownState(name.clone()), UNKNOWN_STATE_TIMEOUT) {
+                self.kill(instance, grace, false, format!("Container {name} is in an unknown state, will be stopped"));
             }
-        } else if role != Role::Ephemeral && is_outdated(run, container) {
-            self.kill(run, grace, true, format!("Container {name} definition changed, will be restarted"));
-        } else if let Some(handler) =
-            post_start.filter(|_| self.record.slot(name).is_some_and(|slot| slot.awaits_post_start()))
-        {
-            let (target, handler) = (self.record.target(run, self.node.host_ips), Box::new(handler.clone()));
-            self.want(Step::PostStart(name.clone(), run.id.clone()), || PodAction::Hook { target, handler });
+        } else if role != Role::Ephemeral && is_outdated(instance, container) {
+            self.kill(instance, grace, true, format!("Container {name} definition changed, will be restarted"));
+        } else if let Some(handler) = post_start.filter(|_| {
+            self.record.container_record(name).is_some_and(|container_record| container_record.awaits_post_start())
+        }) {
+            let (target, handler) = (self.record.target(instance, self.node.host_ips), Box::new(handler.clone()));
+            self.want(Step::PostStart(name.clone(), instance.id.clone()), || PodAction::Hook { target, handler });
             return Progress::Starting;
         } else {
-            self.resize(container, run);
+            self.resize(container, instance);
             self.name_probe_wait(role, container);
         }
         Progress::AtRest
     }
 
-    /// Kills runs that belong to no container of the spec, or that have a later run beside them.
-    fn kill_surplus_runs(&mut self) {
-        let is_latest = |run: &Run| {
-            let slot = self.record.pod.container(&run.name).and(self.record.slot(&run.name));
-            slot.and_then(|slot| slot.live()).is_some_and(|latest| latest.id == run.id)
+    /// Kills instances that belong to no container of the spec, or that have a later instance beside them.
+    fn kill_surplus_instances(&mut self) {
+        let is_latest = |instance: &ContainerInstance| {
+            let container_record =
+                self.record.pod.container(&instance.name).and(self.record.container_record(&instance.name));
+            container_record
+                .and_then(|container_record| container_record.live())
+                .is_some_and(|latest| latest.id == instance.id)
         };
-        let surplus: Vec<Run> = self.record.live_runs().filter(|run| !is_latest(run)).cloned().collect();
-        for run in surplus {
-            self.kill(&run, self.record.pod.termination_grace(), false, format!("Stopping container {}", run.name));
+        let surplus: Vec<ContainerInstance> =
+            self.record.live_instances().filter(|instance| !is_latest(instance)).cloned().collect();
+        for instance in surplus {
+            self.kill(
+                &instance,
+                self.record.pod.termination_grace(),
+                false,
+                format!("Stopping container {}", instance.name),
+            );
         }
     }
 
     fn backs_off(&mut self, container: &api::Container) -> bool {
         let (pod, longest) = (self.record.pod.clone(), self.node.settings.longest_crash_back_off);
         let name = &container.name;
-        let Some(slot) = self.record.slot_mut(name) else { return false };
+        let Some(container_record) = self.record.container_record_mut(name) else { return false };
         // A new image deserves a fresh start.
-        if slot.latest.as_ref().is_none_or(|run| is_outdated(run, container)) {
+        if container_record.latest.as_ref().is_none_or(|instance| is_outdated(instance, container)) {
             return false;
         }
-        let until = slot.restart_moment(self.agenda.now, longest);
-        if self.agenda.reached(until) {
+        let until = container_record.restart_moment(self.outbox.now, longest);
+        if self.outbox.due_or_wake_at(until) {
             return false;
         }
-        if !slot.waits_with("CrashLoopBackOff") {
+        if !container_record.waits_with("CrashLoopBackOff") {
             let described = format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid());
-            let delay = duration(slot.back_off(longest));
-            slot.wait_with(
+            let delay = duration(container_record.back_off(longest));
+            container_record.wait_with(
                 "CrashLoopBackOff",
                 format!("back-off {delay} restarting failed container={name} pod={described}"),
             );
@@ -167,20 +193,24 @@ impl Pass<'_> {
 
     fn create(&mut self, container: &api::Container, sandbox: &Sandbox, afresh: bool) -> Progress {
         let name = &container.name;
-        let Some(slot) = self.record.slot(name) else { return Progress::AtRest };
+        let Some(container_record) = self.record.container_record(name) else { return Progress::AtRest };
         // A retry takes the same number, so the runtime refuses it if the first call is still under way.
-        let known = self.record.observation.latest_run(name).into_iter().chain(slot.latest.as_deref());
-        let attempt = known.map(|run| run.attempt.saturating_add(1)).max().unwrap_or_default();
-        let crashed = !afresh && slot.latest.as_ref().is_some_and(|run| !is_outdated(run, container));
-        let crash_streak = if crashed { slot.crash_streak().saturating_add(1) } else { 0 };
-        let troubled = slot.waiting.is_some();
+        let known = self.record.observation.latest_instance(name).into_iter().chain(container_record.latest.as_deref());
+        let attempt = known.map(|instance| instance.attempt.saturating_add(1)).max().unwrap_or_default();
+        let crashed =
+            !afresh && container_record.latest.as_ref().is_some_and(|instance| !is_outdated(instance, container));
+        let crash_streak = if crashed { container_record.crash_streak().saturating_add(1) } else { 0 };
+        let troubled = container_record.waiting.is_some();
 
         let step = Step::Create(name.clone(), attempt);
-        if self.record.tasks.backing_off(&step, self.agenda) {
+        if self.record.tasks.wait_out_backoff(&step, self.outbox) {
             return Progress::AtRest;
         }
-        let need = Need { reference: container.image.clone().unwrap_or_default(), user: User::Container(name.clone()) };
-        let image = self.image(need, container.image_pull_policy.as_deref(), name);
+        let image_use = ImageUse {
+            reference: container.image.clone().unwrap_or_default(),
+            user: ImageUser::Container(name.clone()),
+        };
+        let image = self.image(image_use, container.image_pull_policy.as_deref(), name);
         if let Some(image) = image.filter(|_| self.provide_image_volumes(container)) {
             let launch = Box::new(ContainerLaunch { attempt, crash_streak, ..self.launch(name, sandbox, image) });
             let holdings =
@@ -190,7 +220,8 @@ impl Pass<'_> {
                 self.record.actuating(name);
             }
         }
-        let troubled = troubled || self.record.slot(name).is_some_and(|slot| slot.waiting.is_some());
+        let troubled = troubled
+            || self.record.container_record(name).is_some_and(|container_record| container_record.waiting.is_some());
         if troubled { Progress::AtRest } else { Progress::Starting }
     }
 
@@ -199,7 +230,7 @@ impl Pass<'_> {
         let mut grants = self.placer.grants(record.uid(), name);
         let claimed = record.provisions.claims.as_ref().and_then(|claims| claims.get(name));
         grants.cdi_devices.extend(claimed.into_iter().flatten().cloned());
-        let target = record.pod.target_of(name).and_then(|target| record.slot(target)?.latest.as_ref());
+        let target = record.pod.target_of(name).and_then(|target| record.container_record(target)?.latest.as_ref());
         ContainerLaunch {
             name: name.to_owned(),
             attempt: 0,
@@ -210,7 +241,7 @@ impl Pass<'_> {
             host_ips: self.node.host_ips.to_vec(),
             image,
             volumes: record.provisions.volumes.clone(),
-            target: target.map(|run| run.id.clone()),
+            target: target.map(|instance| instance.id.clone()),
             grants,
         }
     }
@@ -219,10 +250,15 @@ impl Pass<'_> {
         let (name, once) = (&container.name, runs_once(role, self.record.pod.restart_policy()));
         let Created { id, attempt, start, .. } = created;
         if once && start == Start::InDoubt {
-            let give_up = self.outwaited(Wait::DoubtfulStart(name.clone()), BENEFIT_OF_DOUBT);
+            let give_up = self.wait_at_least(Wait::DoubtfulStart(name.clone()), UNKNOWN_STATE_TIMEOUT);
             return if give_up { self.write_off(name) } else { Progress::Starting };
         }
-        let outdated = self.record.observation.runs.iter().any(|run| run.id == id && is_outdated(run, container));
+        let outdated = self
+            .record
+            .observation
+            .instances
+            .iter()
+            .any(|instance| instance.id == id && is_outdated(instance, container));
         if outdated && !(once && start == Start::Asked) {
             self.want(Step::Remove(name.clone(), id.clone()), || PodAction::RemoveContainer(id));
             return Progress::Starting;
@@ -230,24 +266,28 @@ impl Pass<'_> {
         if !provided || !self.record.has_volumes_for(container) {
             return Progress::Starting;
         }
-        let remembered = self.record.memo.as_ref().is_some_and(|memo| memo.names_run(name, attempt));
-        if let Some(slot) = self.record.slot_mut(name) {
-            slot.created.iter_mut().for_each(|created| created.start = Start::Asked);
+        let checkpointed =
+            self.record.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.names_instance(name, attempt));
+        if let Some(container_record) = self.record.container_record_mut(name) {
+            container_record.created.iter_mut().for_each(|created| created.start = Start::Asked);
             let has_hook = container.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.post_start.is_some());
-            slot.post_start = has_hook.then(|| id.clone());
+            container_record.post_start = has_hook.then(|| id.clone());
         }
         let step = Step::Start(name.clone(), id.clone());
-        if !once || remembered {
+        if !once || checkpointed {
             self.want(step.clone(), || PodAction::StartContainer { name: name.clone(), id, attempt });
         }
         if self.record.tasks.failure(&step).is_some() { Progress::AtRest } else { Progress::Starting }
     }
 
-    /// Fails a run-once container that may have run, rather than risk running it twice.
+    /// Fails an instance-once container that may have run, rather than risk running it twice.
     fn write_off(&mut self, name: &str) -> Progress {
         let message = "It cannot be known whether the container started, so it counts as failed and is not run again";
         self.container_event(name, Severity::Warning, "Failed", message);
-        self.record.slot_mut(name).into_iter().for_each(|slot| slot.write_off_created());
+        self.record
+            .container_record_mut(name)
+            .into_iter()
+            .for_each(|container_record| container_record.write_off_created());
         self.record.status_is_stale = true;
         self.decide_again();
         Progress::AtRest

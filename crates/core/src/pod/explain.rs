@@ -6,8 +6,8 @@ use keelet_model::control::{Explanation, PodSummary, Span, SpanOutcome, Waiting}
 use keelet_model::{Role, event::Severity, text::duration};
 
 use super::{
-    Pass, Record, Wait,
-    life::{Cause, Life, Phase},
+    PodRecord, PodSync, Wait,
+    lifecycle::{Cause, Lifecycle, Phase},
     step::Step,
 };
 use crate::{Moment, Now, tasks::Task};
@@ -17,7 +17,7 @@ const BLOCKED: Duration = Duration::from_secs(60);
 /// Background work is mentioned only once it has run for this long.
 const SLOW: Duration = Duration::from_secs(5);
 
-impl Record {
+impl PodRecord {
     /// The steps that the pod is waiting on.
     fn pending_steps(&self, now: Moment) -> impl Iterator<Item = (&Step, &Task)> {
         self.tasks.iter().filter(move |(step, task)| {
@@ -37,7 +37,9 @@ impl Record {
 
     fn describe_wait(&self, wait: &Wait, since: Moment, now: Now) -> Waiting {
         let (container, retry) = match wait {
-            Wait::CrashBackOff(name) => (Some(name), self.slot(name).and_then(|slot| slot.restart_at)),
+            Wait::CrashBackOff(name) => {
+                (Some(name), self.container_record(name).and_then(|container_record| container_record.restart_at))
+            }
             Wait::Probe(name, _) => (Some(name), None),
             _ => (None, None),
         };
@@ -76,14 +78,14 @@ impl Record {
     }
 
     fn state(&self) -> &'static str {
-        match &self.life {
-            Life::Unclaimed => "Unclaimed",
-            Life::Arrived { .. } => "Pending",
-            Life::Active if self.phase() == Phase::Pending => "Starting",
-            Life::Active => "Running",
-            Life::Stopped(..) if self.is_erased() => "Deleted",
-            Life::Stopped(ending, phase) if !self.is_leaving() && ending.cause != Cause::Deleted => phase.as_str(),
-            Life::Stopping(_) | Life::Stopped(..) => "Terminating",
+        match &self.lifecycle {
+            Lifecycle::Unclaimed => "Unclaimed",
+            Lifecycle::Arrived { .. } => "Pending",
+            Lifecycle::Active if self.phase() == Phase::Pending => "Starting",
+            Lifecycle::Active => "Running",
+            Lifecycle::Stopped(..) if self.is_erased() => "Deleted",
+            Lifecycle::Stopped(ending, phase) if !self.is_leaving() && ending.cause != Cause::Deleted => phase.as_str(),
+            Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => "Terminating",
         }
     }
 
@@ -95,11 +97,11 @@ impl Record {
             uid: self.uid().clone(),
             source: self.pod.source(),
             state: self.state().into(),
-            ready_containers: lasting().filter(|(_, spec, slot)| slot.is_ready(spec)).count(),
+            ready_containers: lasting().filter(|(_, spec, container_record)| container_record.is_ready(spec)).count(),
             containers: lasting().count(),
             restarts: lasting()
-                .filter_map(|(_, _, slot)| slot.latest.as_ref())
-                .fold(0, |sum, run| run.attempt.saturating_add(sum)),
+                .filter_map(|(_, _, container_record)| container_record.latest.as_ref())
+                .fold(0, |sum, instance| instance.attempt.saturating_add(sum)),
             since: self.pod.meta().creation_timestamp.as_ref().map_or(now.wall_at(self.arrived), |time| time.0),
             waiting_for: self.waiting_for(now),
         }
@@ -124,7 +126,10 @@ impl Record {
         timeline.sort_by_key(|span| span.started_at);
         Explanation {
             pod: self.summary(now),
-            verdict: self.life.verdict().map(|verdict| format!("{}: {}", verdict.reason, verdict.message)),
+            verdict: self
+                .lifecycle
+                .termination()
+                .map(|termination| format!("{}: {}", termination.reason, termination.message)),
             timeline,
             incidents: self.history.incidents.clone(),
         }
@@ -134,8 +139,11 @@ impl Record {
     pub(crate) fn retry(&mut self, now: Now) -> Vec<String> {
         let backing_off = self.waiting_for(now).into_iter().filter(|waiting| waiting.next_retry.is_some());
         let ended = backing_off.map(|waiting| waiting.what).collect();
-        self.tasks.hurry(|_, failure| failure.is_some());
-        self.slots.iter_mut().filter_map(|slot| slot.restart_at.as_mut()).for_each(|moment| *moment = now.moment);
+        self.tasks.reset_backoff(|_, failure| failure.is_some());
+        self.container_records
+            .iter_mut()
+            .filter_map(|container_record| container_record.restart_at.as_mut())
+            .for_each(|moment| *moment = now.moment);
         ended
     }
 }
@@ -179,7 +187,7 @@ impl Step {
                 ("Container", RUNTIME, "Mend what the error names, or else read the runtime's log.")
             }
             Inspect | Resize(_) | Move(_) | Probe(..) | Remove(..) => ("Runtime", RUNTIME, "Read the runtime's log."),
-            Remember => ("Disk", "keelet", "Check that the root folder's filesystem is writable."),
+            WriteCheckpoint => ("Disk", "keelet", "Check that the root folder's filesystem is writable."),
             WriteStatus | DeleteObject | CreateMirror => {
                 ("ApiServer", "keelet", "Check that the node reaches the API server: keeletctl doctor.")
             }
@@ -187,20 +195,23 @@ impl Step {
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     pub(super) fn warn_if_blocked(&mut self) {
-        let (record, now) = (&*self.record, self.agenda.now);
+        let (record, now) = (&*self.record, self.outbox.now);
         // An outage of the runtime or the API server is the node's to report, not every running pod's.
-        let settled = record.life.is_stopped() || record.phase() == Phase::Running;
+        let settled = record.lifecycle.is_stopped() || record.phase() == Phase::Running;
         let waits = record.waits.iter().filter(|(wait, _)| !(settled && matches!(wait, Wait::Runtime(_))));
         let steps = record.pending_steps(now.moment).filter(|(step, _)| !step.calls_api());
         let Some(since) = waits.map(|(_, since)| *since).chain(steps.map(|(_, task)| task.since)).min() else {
             // A crash loop runs for a moment between its back-offs, and is still the same trouble.
-            let steady = record.slots.iter().all(|slot| slot.crash_streak() == 0);
-            self.record.history.warned &= !(steady && self.record.sight.current);
+            let steady = record.container_records.iter().all(|container_record| container_record.crash_streak() == 0);
+            self.record.history.warned &= !(steady && self.record.freshness.current);
             return;
         };
-        if record.history.warned || record.life == Life::Unclaimed || !self.agenda.reached(since + BLOCKED) {
+        if record.history.warned
+            || record.lifecycle == Lifecycle::Unclaimed
+            || !self.outbox.due_or_wake_at(since + BLOCKED)
+        {
             return;
         }
         let Some(Waiting { what, last_error, advice, .. }) = record.waiting_for(now).into_iter().next() else { return };

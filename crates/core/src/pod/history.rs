@@ -6,8 +6,8 @@ use keelet_model::control::Incident;
 use keelet_model::{Timestamp, text::truncate};
 
 use super::{
-    Pass, Record,
-    life::{Life, Phase},
+    PodRecord, PodSync,
+    lifecycle::{Lifecycle, Phase},
     step::Step,
 };
 use crate::{Effect, Milestone, Moment, Now, time::between};
@@ -52,8 +52,8 @@ fn push_within<T>(list: &mut Vec<T>, entry: T, most: usize) {
     list.push(entry);
 }
 
-impl Record {
-    /// Whether the step is a part of the pod's start or stop, rather than upkeep.
+impl PodRecord {
+    /// Whether the step is a part of the pod's start or stop, rather than housekeeping.
     pub(super) fn is_on_timeline(&self, step: &Step) -> bool {
         match step {
             Step::SetUpVolume(name) => !self.provisions.volumes.contains_key(name),
@@ -77,16 +77,16 @@ impl Record {
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     pub(super) fn note_milestones(&mut self) {
         let record = &*self.record;
-        if record.history.start_counted || record.life != Life::Active || record.phase() != Phase::Running {
+        if record.history.start_counted || record.lifecycle != Lifecycle::Active || record.phase() != Phase::Running {
             return;
         }
-        let Now { moment, wall } = self.agenda.now;
+        let Now { moment, wall } = self.outbox.now;
         let since_created = record.pod.meta().creation_timestamp.as_ref().map(|created| between(created.0, wall));
         let (took, pulling) = (moment.since(record.arrived), record.history.pulling);
-        self.agenda.push(Effect::Milestone(Milestone::PodStarted { took, since_created, pulling }));
+        self.outbox.push(Effect::Milestone(Milestone::PodStarted { took, since_created, pulling }));
         self.record.history.start_counted = true;
     }
 }

@@ -10,13 +10,13 @@ use keelet_model::{
 };
 
 use super::{
-    Pass, Record, Wait,
-    step::{Need, Step, User},
+    PodRecord, PodSync, Wait,
+    step::{ImageUse, ImageUser, Step},
 };
 use crate::{Moment, PodAction};
 
 /// How often a pod that cannot pull its image looks whether someone else has put it on the node.
-const LOOK_AGAIN: Duration = Duration::from_secs(5);
+const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 /// How long a pull's own error stays in the status before `ImagePullBackOff` takes its place.
 const ERROR_SHOWN: Duration = Duration::from_secs(2);
 
@@ -25,46 +25,48 @@ pub(crate) enum Presence {
     Present(Image),
 }
 
-impl Record {
-    fn presence(&self, need: &Need) -> Option<&Presence> {
-        self.provisions.images.iter().find(|(each, _)| each == need).map(|(_, presence)| presence)
+impl PodRecord {
+    fn presence(&self, image_use: &ImageUse) -> Option<&Presence> {
+        self.provisions.images.iter().find(|(each, _)| each == image_use).map(|(_, presence)| presence)
     }
 
-    fn set_presence(&mut self, need: Need, presence: Presence) {
-        self.provisions.images.retain(|(each, _)| each.user != need.user);
-        self.provisions.images.push((need, presence));
+    fn set_presence(&mut self, image_use: ImageUse, presence: Presence) {
+        self.provisions.images.retain(|(each, _)| each.user != image_use.user);
+        self.provisions.images.push((image_use, presence));
     }
 
-    /// The next run of the container resolves its image anew.
+    /// The next instance of the container resolves its image anew.
     pub(super) fn forget_image(&mut self, container: &str) {
-        self.provisions.images.retain(|(need, _)| !matches!(&need.user, User::Container(name) if name == container));
+        self.provisions
+            .images
+            .retain(|(image_use, _)| !matches!(&image_use.user, ImageUser::Container(name) if name == container));
         self.provisions.images.shrink_to_fit();
     }
 
     /// The ids of images that the pod has resolved and may not have a container of yet.
     pub(crate) fn reserved_images(&self) -> impl Iterator<Item = &str> {
         self.provisions.images.iter().filter_map(|(_, presence)| match presence {
-            Presence::Present(image) if !self.life.is_stopped() => Some(image.id.as_str()),
+            Presence::Present(image) if !self.lifecycle.is_stopped() => Some(image.id.as_str()),
             _ => None,
         })
     }
 
-    fn pull_policy(&self, need: &Need) -> Option<&str> {
-        match &need.user {
-            User::Container(name) => self.pod.container(name)?.1.image_pull_policy.as_deref(),
-            User::Volume(name) => {
+    fn pull_policy(&self, image_use: &ImageUse) -> Option<&str> {
+        match &image_use.user {
+            ImageUser::Container(name) => self.pod.container(name)?.1.image_pull_policy.as_deref(),
+            ImageUser::Volume(name) => {
                 self.pod.volumes().iter().find(|volume| volume.name == *name)?.image.as_ref()?.pull_policy.as_deref()
             }
         }
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     /// The image, once it is on the node as its policy demands. Trouble shows in the status of `container`.
-    pub(super) fn image(&mut self, need: Need, policy: Option<&str>, container: &str) -> Option<Image> {
-        let (find, pull) = (Step::FindImage(need.clone()), Step::PullImage(need.clone()));
-        let reference = need.reference.clone();
-        let (checked, pull_failed) = match self.record.presence(&need) {
+    pub(super) fn image(&mut self, image_use: ImageUse, policy: Option<&str>, container: &str) -> Option<Image> {
+        let (find, pull) = (Step::FindImage(image_use.clone()), Step::PullImage(image_use.clone()));
+        let reference = image_use.reference.clone();
+        let (checked, pull_failed) = match self.record.presence(&image_use) {
             Some(Presence::Present(image)) => return Some(image.clone()),
             Some(Presence::Absent { checked, pull_failed }) => (*checked, *pull_failed),
             None => {
@@ -91,7 +93,7 @@ impl Pass<'_> {
         if let (Some(failed), Some(failure)) = (pull_failed, self.record.tasks.failure(&pull).cloned()) {
             self.report_pull_failure(container, &quoted, failed, &failure);
         }
-        if policy != Some("Always") && self.agenda.reached(checked + LOOK_AGAIN) {
+        if policy != Some("Always") && self.outbox.due_or_wake_at(checked + RECHECK_PERIOD) {
             self.want(find, || PodAction::FindImage(reference));
         }
         None
@@ -99,7 +101,7 @@ impl Pass<'_> {
 
     fn report_pull_failure(&mut self, container: &str, quoted: &str, failed: Moment, failure: &Failure) {
         let reason = failure.reason.unwrap_or("ErrImagePull");
-        if !self.agenda.reached(failed + ERROR_SHOWN) {
+        if !self.outbox.due_or_wake_at(failed + ERROR_SHOWN) {
             self.hold_container(container, reason, failure.message.clone());
         } else if self.hold_container(
             container,
@@ -112,38 +114,42 @@ impl Pass<'_> {
 
     /// Gives the container a waiting reason. A new one also gets an event, and this says whether it was new.
     pub(super) fn hold_container(&mut self, container: &str, reason: &str, message: String) -> bool {
-        let Some(slot) = self.record.slot_mut(container).filter(|slot| !slot.waits_with(reason)) else { return false };
-        slot.wait_with(reason, message);
+        let Some(container_record) =
+            self.record.container_record_mut(container).filter(|container_record| !container_record.waits_with(reason))
+        else {
+            return false;
+        };
+        container_record.wait_with(reason, message);
         self.record.status_is_stale = true;
         self.container_event(container, Severity::Warning, "Failed", format!("Error: {reason}"));
         true
     }
 
-    pub(super) fn image_found(&mut self, need: Need, found: Result<Option<Image>, &Failure>) {
-        let quoted = quote(&need.reference);
+    pub(super) fn image_found(&mut self, image_use: ImageUse, found: Result<Option<Image>, &Failure>) {
+        let quoted = quote(&image_use.reference);
         let presence = match found {
             Err(failure) => {
                 let message = format!("Failed to inspect image {quoted}: {failure}");
-                return self.image_event(&need, Severity::Warning, "InspectFailed", message);
+                return self.image_event(&image_use, Severity::Warning, "InspectFailed", message);
             }
-            Ok(Some(image)) if self.record.pull_policy(&need) != Some("Always") => {
+            Ok(Some(image)) if self.record.pull_policy(&image_use) != Some("Always") => {
                 let message = format!("Container image {quoted} already present on machine");
-                self.image_event(&need, Severity::Normal, "Pulled", message);
+                self.image_event(&image_use, Severity::Normal, "Pulled", message);
                 Presence::Present(image)
             }
-            Ok(_) => match self.record.presence(&need) {
+            Ok(_) => match self.record.presence(&image_use) {
                 Some(Presence::Present(_)) => return,
                 Some(Presence::Absent { pull_failed, .. }) => {
-                    Presence::Absent { checked: self.agenda.moment(), pull_failed: *pull_failed }
+                    Presence::Absent { checked: self.outbox.moment(), pull_failed: *pull_failed }
                 }
-                None => Presence::Absent { checked: self.agenda.moment(), pull_failed: None },
+                None => Presence::Absent { checked: self.outbox.moment(), pull_failed: None },
             },
         };
-        self.record.set_presence(need, presence);
+        self.record.set_presence(image_use, presence);
     }
 
-    pub(super) fn image_pulled(&mut self, need: Need, pulled: Result<Image, &Failure>, took: Duration) {
-        let (quoted, now) = (quote(&need.reference), self.agenda.moment());
+    pub(super) fn image_pulled(&mut self, image_use: ImageUse, pulled: Result<Image, &Failure>, took: Duration) {
+        let (quoted, now) = (quote(&image_use.reference), self.outbox.moment());
         self.record.history.pulling += took;
         match pulled {
             Ok(image) => {
@@ -152,25 +158,25 @@ impl Pass<'_> {
                 let message = format!(
                     "Successfully pulled image {quoted} in {took} ({took} including waiting). Image size: {size} bytes."
                 );
-                self.image_event(&need, Severity::Normal, "Pulled", message);
-                self.record.set_presence(need, Presence::Present(image));
+                self.image_event(&image_use, Severity::Normal, "Pulled", message);
+                self.record.set_presence(image_use, Presence::Present(image));
             }
             Err(failure) => {
                 self.image_event(
-                    &need,
+                    &image_use,
                     Severity::Warning,
                     "Failed",
                     format!("Failed to pull image {quoted}: {failure}"),
                 );
-                self.record.set_presence(need, Presence::Absent { checked: now, pull_failed: Some(now) });
+                self.record.set_presence(image_use, Presence::Absent { checked: now, pull_failed: Some(now) });
             }
         }
     }
 
-    fn image_event(&mut self, need: &Need, severity: Severity, reason: &str, message: String) {
-        match &need.user {
-            User::Container(name) => self.container_event(name, severity, reason, message),
-            User::Volume(_) => self.event(severity, reason, message),
+    fn image_event(&mut self, image_use: &ImageUse, severity: Severity, reason: &str, message: String) {
+        match &image_use.user {
+            ImageUser::Container(name) => self.container_event(name, severity, reason, message),
+            ImageUser::Volume(_) => self.event(severity, reason, message),
         }
     }
 }

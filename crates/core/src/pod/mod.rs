@@ -1,30 +1,30 @@
 //! The decisions about one pod.
 //!
-//! A [`Pass`] reads the pod's [`Record`] and says what it wants done and what it is waiting for. It runs whenever the
+//! A [`PodSync`] reads the pod's [`PodRecord`] and says what it wants done and what it is waiting for. It runs whenever the
 //! record changes or a timer of its own is due, and never depends on why: there are no events to miss.
 
 mod cgroup;
+mod checkpoint;
+mod container_record;
 mod containers;
 mod explain;
 mod history;
 mod images;
-pub(crate) mod life;
-mod look;
-mod memo;
+mod inspect;
+pub(crate) mod lifecycle;
+pub(crate) mod orphan;
 mod outcome;
 mod probes;
 mod provision;
-pub(crate) mod publish;
-pub(crate) mod recall;
 mod record;
+pub(crate) mod recover;
 mod release;
 pub(crate) mod resize;
 mod sandbox;
-mod slot;
 mod status;
+pub(crate) mod status_sync;
 mod step;
 mod stop;
-pub(crate) mod stray;
 mod wait;
 
 use std::{net::IpAddr, time::Duration};
@@ -35,20 +35,20 @@ use keelet_model::{
 };
 use keelet_placement::Placer;
 
-pub use self::memo::Memo;
+pub use self::checkpoint::PodCheckpoint;
 use self::{
-    life::{Cause, Life, Verdict},
+    lifecycle::{Cause, Lifecycle, TerminationReason},
     step::Step,
 };
 pub(crate) use self::{
-    record::{Origin, Record},
+    record::{Origin, PodRecord},
     wait::Wait,
 };
-use crate::{Moment, PodAction, Settings, Work, agenda::Agenda, node::health::Health, time::seconds};
+use crate::{CoreSettings, Moment, PodAction, Work, node::health::Health, outbox::Outbox, time::seconds};
 
 /// What a pod may know of the node and of the other pods.
-pub(crate) struct Surroundings<'a> {
-    pub(crate) settings: &'a Settings,
+pub(crate) struct NodeView<'a> {
+    pub(crate) settings: &'a CoreSettings,
     pub(crate) health: &'a Health,
     pub(crate) object: Option<&'a NodeObject>,
     pub(crate) host_ips: &'a [IpAddr],
@@ -61,22 +61,22 @@ pub(crate) struct Surroundings<'a> {
     pub(crate) mirror_taken: bool,
 }
 
-pub(crate) struct Pass<'a> {
-    record: &'a mut Record,
-    node: Surroundings<'a>,
+pub(crate) struct PodSync<'a> {
+    record: &'a mut PodRecord,
+    node: NodeView<'a>,
     placer: &'a mut Placer,
-    agenda: &'a mut Agenda,
+    outbox: &'a mut Outbox,
     waits: Vec<(Wait, Moment)>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> PodSync<'a> {
     pub(crate) fn new(
-        record: &'a mut Record,
-        node: Surroundings<'a>,
+        record: &'a mut PodRecord,
+        node: NodeView<'a>,
         placer: &'a mut Placer,
-        agenda: &'a mut Agenda,
+        outbox: &'a mut Outbox,
     ) -> Self {
-        Self { record, node, placer, agenda, waits: Vec::new() }
+        Self { record, node, placer, outbox, waits: Vec::new() }
     }
 
     pub(crate) fn run(mut self) {
@@ -86,28 +86,28 @@ impl<'a> Pass<'a> {
             Some(problem) => {
                 self.wait(Wait::Runtime(problem.to_owned()));
             }
-            None if self.record.sight.current => {
-                self.look();
+            None if self.record.freshness.current => {
+                self.inspect();
                 self.record.tasks.review(Step::follows_observation);
                 self.act();
             }
             None => {
-                self.look();
+                self.inspect();
                 self.waits = self.record.waits.clone();
             }
         }
-        if self.record.sight.seen {
+        if self.record.freshness.seen {
             self.keep_volumes();
             self.probe();
-            self.remember();
+            self.write_checkpoint();
         }
         self.record.status_is_stale |= self.waits != self.record.waits;
-        self.publish();
+        self.sync_status();
         self.record.waits = std::mem::take(&mut self.waits);
-        let cancelled = self.record.tasks.sweep(self.agenda);
+        let cancelled = self.record.tasks.sweep(self.outbox);
         if cancelled.iter().any(Step::changes_runtime) {
-            self.record.sight.void();
-            self.look();
+            self.record.freshness.invalidate();
+            self.inspect();
         } else if !cancelled.is_empty() {
             // No answer will come to prompt whatever was waiting for it to end.
             self.decide_again();
@@ -121,21 +121,21 @@ impl<'a> Pass<'a> {
             self.wait(hold);
             return;
         }
-        if self.record.life == Life::Active && self.record.has_finished() {
-            self.record.end(Cause::Finished, self.record.pod.termination_grace(), self.agenda.moment());
+        if self.record.lifecycle == Lifecycle::Active && self.record.has_finished() {
+            self.record.end(Cause::Finished, self.record.pod.termination_grace(), self.outbox.moment());
         }
-        match self.record.life {
-            Life::Unclaimed | Life::Arrived { .. } => {}
-            Life::Active => {
+        match self.record.lifecycle {
+            Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => {}
+            Lifecycle::Active => {
                 let provided = self.provide();
                 if let Some(sandbox) = self.keep_sandbox() {
                     self.run_containers(&sandbox, provided);
                 }
                 self.follow_resize();
                 self.drive_kills();
-                self.remove_dead_runs();
+                self.garbage_collect_containers();
             }
-            Life::Stopping(_) | Life::Stopped(..) => {
+            Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => {
                 self.stop_containers();
                 self.release();
             }
@@ -143,25 +143,28 @@ impl<'a> Pass<'a> {
     }
 
     fn watch_active_deadline(&mut self) {
-        let (Life::Active, Some(limit)) = (&self.record.life, self.record.pod.spec().active_deadline_seconds) else {
+        let (Lifecycle::Active, Some(limit)) = (&self.record.lifecycle, self.record.pod.spec().active_deadline_seconds)
+        else {
             return;
         };
         let Some(started) = self.record.status.as_ref().and_then(|status| status.start_time.as_ref()) else { return };
         // A pod may have finished in time while no agent was looking.
-        let undecided = self.record.sight.seen && !self.record.has_finished();
-        if self.agenda.reached(self.agenda.now.after(Some(started.0), seconds(limit))) && undecided {
-            let verdict =
-                Verdict::new("DeadlineExceeded", "Pod was active on the node longer than the specified deadline");
-            self.event(Severity::Normal, &verdict.reason, verdict.message.clone());
-            self.record.end(Cause::Condemned(verdict), self.record.pod.termination_grace(), self.agenda.moment());
+        let undecided = self.record.freshness.seen && !self.record.has_finished();
+        if self.outbox.due_or_wake_at(self.outbox.now.after(Some(started.0), seconds(limit))) && undecided {
+            let termination = TerminationReason::new(
+                "DeadlineExceeded",
+                "Pod was active on the node longer than the specified deadline",
+            );
+            self.event(Severity::Normal, &termination.reason, termination.message.clone());
+            self.record.end(Cause::Killed(termination), self.record.pod.termination_grace(), self.outbox.moment());
         }
     }
 
     /// Asks for a step, and says whether it started just now.
     fn want(&mut self, step: Step, action: impl FnOnce() -> PodAction) -> bool {
-        let Record { pod, tasks, status_is_stale, .. } = &mut *self.record;
+        let PodRecord { pod, tasks, status_is_stale, .. } = &mut *self.record;
         let (routine, runtime_timeout) = (step.is_routine(), self.node.settings.runtime_timeout);
-        let started = tasks.want(step, self.agenda, || {
+        let started = tasks.want(step, self.outbox, || {
             let action = action();
             let timeout = action.timeout(pod, runtime_timeout);
             (Work::Pod(pod.clone(), action), timeout)
@@ -170,33 +173,33 @@ impl<'a> Pass<'a> {
         started
     }
 
-    /// Has the next pass draw the consequences of this one.
+    /// Has the next sync draw the consequences of this one.
     fn decide_again(&mut self) {
-        self.agenda.reached(self.agenda.moment() + Duration::from_millis(1));
+        self.outbox.due_or_wake_at(self.outbox.moment() + Duration::from_millis(1));
     }
 
     /// Names a wait, and returns the moment at which it began.
     fn wait(&mut self, wait: Wait) -> Moment {
         let earlier = self.record.waits.iter().find(|(each, _)| *each == wait);
-        let since = earlier.map_or(self.agenda.moment(), |(_, since)| *since);
+        let since = earlier.map_or(self.outbox.moment(), |(_, since)| *since);
         if !self.waits.iter().any(|(each, _)| *each == wait) {
             self.waits.push((wait, since));
         }
         since
     }
 
-    /// Names a wait, and says whether it has lasted for `patience`.
-    fn outwaited(&mut self, wait: Wait, patience: Duration) -> bool {
+    /// Names a wait, and says whether it has lasted for `delay`.
+    fn wait_at_least(&mut self, wait: Wait, delay: Duration) -> bool {
         let since = self.wait(wait);
-        self.agenda.reached(since + patience)
+        self.outbox.due_or_wake_at(since + delay)
     }
 
     fn event(&mut self, severity: Severity, reason: &str, message: impl Into<String>) {
-        self.agenda.event(Event::about_pod(&self.record.pod, severity, reason, message));
+        self.outbox.event(Event::about_pod(&self.record.pod, severity, reason, message));
     }
 
     fn container_event(&mut self, container: &str, severity: Severity, reason: &str, message: impl Into<String>) {
         let pod = &self.record.pod;
-        self.agenda.event(Event::about_pod(pod, severity, reason, message).in_container(pod, container));
+        self.outbox.event(Event::about_pod(pod, severity, reason, message).in_container(pod, container));
     }
 }

@@ -1,25 +1,26 @@
 //! How a record takes in the end of an operation.
 
-use keelet_model::{Failure, FailureKind, Pod, event::Severity, observation::RunState, text::quote};
+use keelet_model::{Failure, FailureKind, Pod, event::Severity, observation::InstanceState, text::quote};
 
 use super::{
-    Pass,
-    life::{Cause, Verdict},
-    slot::Start,
+    PodSync,
+    container_record::Start,
+    lifecycle::{Cause, TerminationReason},
     step::Step,
 };
 use crate::{OpId, Outcome, PodAction, tasks::Finished};
 
-impl Pass<'_> {
+impl PodSync<'_> {
     /// `pod` is the spec that the operation was given, which the record may have moved on from.
     pub(crate) fn finish(mut self, op: OpId, pod: &Pod, action: PodAction, result: Result<Outcome, Failure>) {
-        let now = self.agenda.moment();
-        let Some(Finished { key: step, started, is_news }) = self.record.tasks.finish(op, now, result.as_ref().err())
+        let now = self.outbox.moment();
+        let Some(Finished { key: step, started, is_new_failure }) =
+            self.record.tasks.finish(op, now, result.as_ref().err())
         else {
             return;
         };
         if step.changes_runtime() {
-            self.record.sight.void();
+            self.record.freshness.invalidate();
         }
         self.record.status_is_stale |= !matches!(step, Step::Probe(..));
         self.record.note_span(&step, started, now, result.is_ok());
@@ -27,7 +28,7 @@ impl Pass<'_> {
             Ok(outcome) => self.succeeded(step, pod, action, outcome, now.since(started)),
             Err(failure) => {
                 // An absent runtime or API server is logged once for the node, not once for each pod.
-                if is_news && failure.kind != FailureKind::Unavailable {
+                if is_new_failure && failure.kind != FailureKind::Unavailable {
                     tracing::warn!(pod = %pod.full_name(), error = failure.message, "cannot {step}");
                 }
                 self.failed(step, action, &failure, now.since(started));
@@ -39,7 +40,7 @@ impl Pass<'_> {
         let record = &mut *self.record;
         match (step, action, outcome) {
             (_, PodAction::Inspect { .. }, Outcome::Observed(observation)) => {
-                record.observe(observation, self.agenda.now)
+                record.observe(observation, self.outbox.now)
             }
             (_, PodAction::EnsureCgroup(limits), _) => record.provisions.cgroup = Some(limits),
             (_, PodAction::SetUpVolume { name }, Outcome::Volume(volume)) => {
@@ -53,11 +54,13 @@ impl Pass<'_> {
             (_, PodAction::AllocateDevices(holder, _), Outcome::Granted(grants)) => {
                 self.placer.allocated(&holder, *grants)
             }
-            (Step::FindImage(need), _, Outcome::Image(image)) => self.image_found(need, Ok(image)),
-            (Step::PullImage(need), _, Outcome::Image(Some(image))) => self.image_pulled(need, Ok(image), took),
-            (Step::PullImage(need), ..) => {
+            (Step::FindImage(image_use), _, Outcome::Image(image)) => self.image_found(image_use, Ok(image)),
+            (Step::PullImage(image_use), _, Outcome::Image(Some(image))) => {
+                self.image_pulled(image_use, Ok(image), took)
+            }
+            (Step::PullImage(image_use), ..) => {
                 self.image_pulled(
-                    need,
+                    image_use,
                     Err(&Failure::failed("the runtime does not have the image that it pulled")),
                     took,
                 );
@@ -77,11 +80,15 @@ impl Pass<'_> {
             }
             (_, PodAction::ResizeContainer { name, placement, .. }, _) => record.actuated(pod, &name, placement),
             (Step::Move(name), PodAction::MoveContainer { placement, .. }, _) => {
-                record.slot_mut(&name).into_iter().for_each(|slot| slot.placement = Some(placement.clone()));
+                record
+                    .container_record_mut(&name)
+                    .into_iter()
+                    .for_each(|container_record| container_record.placement = Some(placement.clone()));
             }
-            (Step::PostStart(name, _), ..) => {
-                record.slot_mut(&name).into_iter().for_each(|slot| slot.post_start = None)
-            }
+            (Step::PostStart(name, _), ..) => record
+                .container_record_mut(&name)
+                .into_iter()
+                .for_each(|container_record| container_record.post_start = None),
             (Step::PreStop(_, id), ..) => record.kills.get_mut(&id).into_iter().for_each(|kill| kill.hook_done = true),
             (Step::Stop(_, id), ..) => record.kills.get_mut(&id).into_iter().for_each(|kill| kill.confirmed = true),
             (_, PodAction::Probe { target, kind }, Outcome::Probed(result)) => self.probed(&target, kind, Ok(result)),
@@ -92,7 +99,7 @@ impl Pass<'_> {
             (Step::UnprepareClaims, ..) => record.released.claims = true,
             (Step::RemoveCgroup, ..) => record.released.cgroup.succeed(),
             (Step::RemoveFiles, ..) => record.released.files.succeed(),
-            (_, PodAction::Remember(memo), _) => record.memo = Some(memo),
+            (_, PodAction::WriteCheckpoint(checkpoint), _) => record.checkpoint = Some(checkpoint),
             (_, PodAction::WriteStatus { object, new, .. }, outcome) => record.status_written(&object, new, outcome),
             (_, PodAction::DeleteObject(object), _) => record.object_deleted(&object),
             // The next inspection, or the watch, shows what these did.
@@ -104,7 +111,7 @@ impl Pass<'_> {
     fn failed(&mut self, step: Step, action: PodAction, failure: &Failure, took: std::time::Duration) {
         let away = failure.kind == FailureKind::Unavailable;
         match (step, action) {
-            (Step::Inspect, _) => self.record.sight.hint(self.agenda.moment()),
+            (Step::Inspect, _) => self.record.freshness.hint(self.outbox.moment()),
             (_, PodAction::Probe { target, kind }) => self.probed(&target, kind, Err(failure)),
             (Step::SetUpVolume(name), _) => {
                 let message = format!("MountVolume.SetUp failed for volume {} : {failure}", quote(&name));
@@ -116,7 +123,10 @@ impl Pass<'_> {
                 self.record.provisions.chosen.insert(holder);
             }
             (Step::Start(name, _), _) if away => {
-                let created = self.record.slot_mut(&name).and_then(|slot| slot.created.as_mut());
+                let created = self
+                    .record
+                    .container_record_mut(&name)
+                    .and_then(|container_record| container_record.created.as_mut());
                 created.into_iter().for_each(|created| created.start = Start::InDoubt);
             }
             (Step::PreStop(name, id), _) => {
@@ -134,8 +144,8 @@ impl Pass<'_> {
                 let message = format!("Failed to prepare dynamic resources: {failure}");
                 self.event(Severity::Warning, "FailedPrepareDynamicResources", message);
             }
-            (Step::FindImage(need), _) if !away => self.image_found(need, Err(failure)),
-            (Step::PullImage(need), _) => self.image_pulled(need, Err(failure), took),
+            (Step::FindImage(image_use), _) if !away => self.image_found(image_use, Err(failure)),
+            (Step::PullImage(image_use), _) => self.image_pulled(image_use, Err(failure), took),
             _ if away => {}
             (Step::EnsureCgroup, _) => {
                 let message = format!("unable to ensure pod container exists: {failure}");
@@ -153,14 +163,17 @@ impl Pass<'_> {
             (Step::Start(name, _), _) => self.launch_failed(&name, "RunContainerError", failure),
             (Step::PostStart(name, id), _) => {
                 self.container_event(&name, Severity::Warning, "FailedPostStartHook", "PostStartHook failed");
-                self.record.history.incident(self.agenda.now.wall, &name, format!("postStart hook failed: {failure}"));
-                let run = self.record.live_runs().find(|run| run.id == id && run.state == RunState::Running).cloned();
-                if let Some(run) = run {
-                    self.kill(&run, self.record.pod.termination_grace(), false, "FailedPostStartHook".into());
-                    self.record
-                        .slot_mut(&name)
-                        .into_iter()
-                        .for_each(|slot| slot.wait_with("PostStartHookError", &failure.message));
+                self.record.history.incident(self.outbox.now.wall, &name, format!("postStart hook failed: {failure}"));
+                let instance = self
+                    .record
+                    .live_instances()
+                    .find(|instance| instance.id == id && instance.state == InstanceState::Running)
+                    .cloned();
+                if let Some(instance) = instance {
+                    self.kill(&instance, self.record.pod.termination_grace(), false, "FailedPostStartHook".into());
+                    self.record.container_record_mut(&name).into_iter().for_each(|container_record| {
+                        container_record.wait_with("PostStartHookError", &failure.message)
+                    });
                 }
             }
             (step @ (Step::Stop(..) | Step::StopSandbox(_)), _) => {
@@ -174,17 +187,23 @@ impl Pass<'_> {
     }
 
     fn launch_failed(&mut self, container: &str, reason: &str, failure: &Failure) {
-        self.record.slot_mut(container).into_iter().for_each(|slot| slot.wait_with(reason, &failure.message));
+        self.record
+            .container_record_mut(container)
+            .into_iter()
+            .for_each(|container_record| container_record.wait_with(reason, &failure.message));
         self.container_event(container, Severity::Warning, "Failed", format!("Error: {failure}"));
     }
 
     /// A plugin's refusal fails a new pod, so that its controller tries elsewhere. A pod that has run keeps asking.
     fn devices_refused(&mut self, failure: &Failure) {
-        if failure.kind == FailureKind::Failed && self.record.slots.iter().all(|slot| slot.latest.is_none()) {
+        if failure.kind == FailureKind::Failed
+            && self.record.container_records.iter().all(|container_record| container_record.latest.is_none())
+        {
             let message = format!("Allocate failed due to {failure}, which is unexpected");
             self.event(Severity::Warning, "UnexpectedAdmissionError", message.clone());
-            let verdict = Verdict::new("UnexpectedAdmissionError", format!("Pod was rejected: {message}"));
-            self.record.end(Cause::Rejected(verdict), std::time::Duration::ZERO, self.agenda.moment());
+            let termination =
+                TerminationReason::new("UnexpectedAdmissionError", format!("Pod was rejected: {message}"));
+            self.record.end(Cause::Rejected(termination), std::time::Duration::ZERO, self.outbox.moment());
         }
     }
 }

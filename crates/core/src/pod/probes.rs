@@ -6,12 +6,12 @@ use keelet_model::{
     ContainerId, Failure, FailureKind, RestartPolicy, Role, api,
     event::Severity,
     hash::fnv1a,
-    observation::{Run, RunState},
+    observation::{ContainerInstance, InstanceState},
     probe::{ProbeKind, ProbeResult},
 };
 
-use super::{Pass, Wait, life::Life, slot::Slot, step::Step};
-use crate::{Moment, Now, PodAction, Target, time::seconds};
+use super::{PodSync, Wait, container_record::ContainerRecord, lifecycle::Lifecycle, step::Step};
+use crate::{ContainerTarget, Moment, Now, PodAction, time::seconds};
 
 /// A server that has just started is often a moment from listening, so it is asked again this soon.
 const SOON: Duration = Duration::from_secs(1);
@@ -20,15 +20,15 @@ const GRID: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub(crate) struct Probes {
-    /// The run that `states` are about.
-    run: Option<ContainerId>,
+    /// The instance that `states` are about.
+    instance: Option<ContainerId>,
     states: Vec<State>,
     inherited: Option<Inherited>,
 }
 
-/// What an earlier agent last reported of a run.
+/// What an earlier agent last reported of an instance.
 struct Inherited {
-    run: ContainerId,
+    instance: ContainerId,
     started: bool,
     ready: bool,
 }
@@ -43,13 +43,14 @@ struct State {
 }
 
 impl Probes {
-    pub(super) fn inherit(&mut self, run: ContainerId, reported: &api::ContainerStatus) {
-        self.inherited = Some(Inherited { run, started: reported.started == Some(true), ready: reported.ready });
+    pub(super) fn inherit(&mut self, instance: ContainerId, reported: &api::ContainerStatus) {
+        self.inherited = Some(Inherited { instance, started: reported.started == Some(true), ready: reported.ready });
     }
 
-    fn verdict(&self, run: &ContainerId, kind: ProbeKind) -> Option<bool> {
-        let state = self.states.iter().find(|state| state.kind == kind).filter(|_| self.run.as_ref() == Some(run));
-        let inherited = self.inherited.as_ref().filter(|inherited| inherited.run == *run);
+    fn verdict(&self, instance: &ContainerId, kind: ProbeKind) -> Option<bool> {
+        let state =
+            self.states.iter().find(|state| state.kind == kind).filter(|_| self.instance.as_ref() == Some(instance));
+        let inherited = self.inherited.as_ref().filter(|inherited| inherited.instance == *instance);
         state.and_then(|state| state.verdict).or(match kind {
             ProbeKind::Startup => inherited.and_then(|inherited| inherited.started.then_some(true)),
             ProbeKind::Readiness => inherited.map(|inherited| inherited.ready),
@@ -57,20 +58,26 @@ impl Probes {
         })
     }
 
-    fn state(&mut self, run: &Run, kind: ProbeKind, probe: &api::Probe, now: Now) -> Option<&mut State> {
-        if self.run.as_ref() != Some(&run.id) {
-            (self.run, self.states) = (Some(run.id.clone()), Vec::new());
+    fn state(
+        &mut self,
+        instance: &ContainerInstance,
+        kind: ProbeKind,
+        probe: &api::Probe,
+        now: Now,
+    ) -> Option<&mut State> {
+        if self.instance.as_ref() != Some(&instance.id) {
+            (self.instance, self.states) = (Some(instance.id.clone()), Vec::new());
         }
         if !self.states.iter().any(|state| state.kind == kind) {
             let delay = seconds(probe.initial_delay_seconds.unwrap_or(0));
             let mut due = match kind {
-                ProbeKind::Readiness => now.after(run.started_at, delay),
+                ProbeKind::Readiness => now.after(instance.started_at, delay),
                 // The kubelet's first turn comes up to a period after the start, and containers rely on that time.
-                ProbeKind::Startup | ProbeKind::Liveness => now.after(run.started_at, delay.max(period(probe))),
+                ProbeKind::Startup | ProbeKind::Liveness => now.after(instance.started_at, delay.max(period(probe))),
             };
             // After a restart, the probes of a full node are spread out rather than all run at once.
-            if self.inherited.as_ref().is_some_and(|inherited| inherited.run == run.id && inherited.ready) {
-                let share = f64::from(fnv1a(run.id.as_str().as_bytes())) / f64::from(u32::MAX);
+            if self.inherited.as_ref().is_some_and(|inherited| inherited.instance == instance.id && inherited.ready) {
+                let share = f64::from(fnv1a(instance.id.as_str().as_bytes())) / f64::from(u32::MAX);
                 due = due.max(now.moment + period(probe).mul_f64(share));
             }
             self.states.push(State { kind, due, streak: None, verdict: None });
@@ -94,10 +101,13 @@ fn period(probe: &api::Probe) -> Duration {
     seconds(probe.period_seconds.filter(|period| *period > 0).unwrap_or(10))
 }
 
-impl Slot {
+impl ContainerRecord {
     fn passes(&self, kind: ProbeKind, container: &api::Container) -> bool {
-        let running = self.live().filter(|run| run.state == RunState::Running && !self.awaits_post_start());
-        running.is_some_and(|run| kind.of(container).is_none() || self.probes.verdict(&run.id, kind) == Some(true))
+        let running =
+            self.live().filter(|instance| instance.state == InstanceState::Running && !self.awaits_post_start());
+        running.is_some_and(|instance| {
+            kind.of(container).is_none() || self.probes.verdict(&instance.id, kind) == Some(true)
+        })
     }
 
     pub(super) fn is_started(&self, container: &api::Container) -> bool {
@@ -109,9 +119,9 @@ impl Slot {
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     pub(super) fn probe(&mut self) {
-        if !self.record.holds_resources() && !matches!(self.record.life, Life::Stopping(_)) {
+        if !self.record.holds_resources() && !matches!(self.record.lifecycle, Lifecycle::Stopping(_)) {
             return;
         }
         let pod = self.record.pod.clone();
@@ -125,26 +135,28 @@ impl Pass<'_> {
     }
 
     fn probe_one(&mut self, container: &api::Container, kind: ProbeKind, probe: &api::Probe) -> Option<()> {
-        let slot = self.record.slot(&container.name)?;
-        let run = slot.live().filter(|run| run.state == RunState::Running && !slot.awaits_post_start())?;
-        let can_kill = self.record.life == Life::Active && !self.record.kills.contains_key(&run.id);
+        let container_record = self.record.container_record(&container.name)?;
+        let instance = container_record
+            .live()
+            .filter(|instance| instance.state == InstanceState::Running && !container_record.awaits_post_start())?;
+        let can_kill = self.record.lifecycle == Lifecycle::Active && !self.record.kills.contains_key(&instance.id);
         let applies = match kind {
-            ProbeKind::Startup => can_kill && !slot.is_started(container),
-            ProbeKind::Liveness => can_kill && slot.is_started(container),
-            ProbeKind::Readiness => slot.is_started(container),
+            ProbeKind::Startup => can_kill && !container_record.is_started(container),
+            ProbeKind::Liveness => can_kill && container_record.is_started(container),
+            ProbeKind::Readiness => container_record.is_started(container),
         };
         if !applies || (probe.exec.is_some() && self.node.health.runtime_problem().is_some()) {
             return None;
         }
         let step = Step::Probe(container.name.clone(), kind);
-        let target = self.record.target(run, self.node.host_ips);
+        let target = self.record.target(instance, self.node.host_ips);
         if self.record.tasks.carry_on(|each| *each == step) {
             return None;
         }
-        let Slot { probes, latest, .. } = self.record.slot_mut(&container.name)?;
-        let state = probes.state(latest.as_ref()?, kind, probe, self.agenda.now)?;
-        if self.agenda.reached(state.due) {
-            let (now, next) = (self.agenda.moment(), state.due + period(probe));
+        let ContainerRecord { probes, latest, .. } = self.record.container_record_mut(&container.name)?;
+        let state = probes.state(latest.as_ref()?, kind, probe, self.outbox.now)?;
+        if self.outbox.due_or_wake_at(state.due) {
+            let (now, next) = (self.outbox.moment(), state.due + period(probe));
             state.due = if next > now { next } else { now + period(probe) }.rounded_up(GRID);
             self.want(step, || PodAction::Probe { target, kind });
         }
@@ -152,14 +164,14 @@ impl Pass<'_> {
     }
 
     pub(super) fn name_probe_wait(&mut self, role: Role, container: &api::Container) {
-        let Some(slot) = self.record.slot(&container.name) else { return };
-        if matches!(role, Role::App | Role::Sidecar) && !slot.is_ready(container) {
-            let kind = if slot.is_started(container) { ProbeKind::Readiness } else { ProbeKind::Startup };
+        let Some(container_record) = self.record.container_record(&container.name) else { return };
+        if matches!(role, Role::App | Role::Sidecar) && !container_record.is_ready(container) {
+            let kind = if container_record.is_started(container) { ProbeKind::Readiness } else { ProbeKind::Startup };
             self.wait(Wait::Probe(container.name.clone(), kind));
         }
     }
 
-    pub(super) fn probed(&mut self, target: &Target, kind: ProbeKind, result: Result<ProbeResult, &Failure>) {
+    pub(super) fn probed(&mut self, target: &ContainerTarget, kind: ProbeKind, result: Result<ProbeResult, &Failure>) {
         let (name, label) = (&target.container, kind.as_str());
         let passed = match result {
             // The probe could not be run, which says nothing about the application.
@@ -180,7 +192,7 @@ impl Pass<'_> {
             }
             Ok(ProbeResult::Failed(output)) => {
                 let message = format!("{label} probe failed: {output}");
-                self.record.history.incident(self.agenda.now.wall, name, message.clone());
+                self.record.history.incident(self.outbox.now.wall, name, message.clone());
                 self.container_event(name, Severity::Warning, "Unhealthy", message);
                 false
             }
@@ -188,27 +200,29 @@ impl Pass<'_> {
         self.count_result(target, kind, passed);
     }
 
-    fn count_result(&mut self, target: &Target, kind: ProbeKind, passed: bool) -> Option<()> {
+    fn count_result(&mut self, target: &ContainerTarget, kind: ProbeKind, passed: bool) -> Option<()> {
         let (pod, name) = (self.record.pod.clone(), &target.container);
         let (role, container) = pod.container(name)?;
         let probe = kind.of(container)?;
-        let Slot { probes, latest, .. } = self.record.slot_mut(name)?;
-        let run = latest.as_deref().filter(|run| run.id == target.id && run.state == RunState::Running)?;
-        let never_ready = probes.verdict(&run.id, kind).is_none();
-        let state = probes.state(run, kind, probe, self.agenda.now)?;
+        let ContainerRecord { probes, latest, .. } = self.record.container_record_mut(name)?;
+        let instance = latest
+            .as_deref()
+            .filter(|instance| instance.id == target.id && instance.state == InstanceState::Running)?;
+        let never_ready = probes.verdict(&instance.id, kind).is_none();
+        let state = probes.state(instance, kind, probe, self.outbox.now)?;
         if kind == ProbeKind::Readiness && never_ready && state.streak.is_none() && !passed {
-            state.due = state.due.min(self.agenda.moment() + SOON);
+            state.due = state.due.min(self.outbox.moment() + SOON);
         }
         if !state.count(passed, probe) {
             return None;
         }
-        let run = run.clone();
+        let instance = instance.clone();
         self.record.status_is_stale = true;
-        if !passed && kind != ProbeKind::Readiness && self.record.life == Life::Active {
+        if !passed && kind != ProbeKind::Readiness && self.record.lifecycle == Lifecycle::Active {
             let grace = probe.termination_grace_period_seconds.map_or(pod.termination_grace(), seconds);
             let again = role == Role::Sidecar || pod.restart_policy() != RestartPolicy::Never;
             let (probe, sequel) = (kind.as_str().to_lowercase(), if again { ", will be restarted" } else { "" });
-            self.kill(&run, grace, again, format!("Container {name} failed {probe} probe{sequel}"));
+            self.kill(&instance, grace, again, format!("Container {name} failed {probe} probe{sequel}"));
         }
         Some(())
     }

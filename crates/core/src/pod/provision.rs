@@ -5,9 +5,9 @@ use std::time::Duration;
 use keelet_model::{Pod, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits};
 
 use super::{
-    Pass, Record, Wait, cgroup,
-    life::Life,
-    step::{Need, Step, User},
+    PodRecord, PodSync, Wait, cgroup,
+    lifecycle::Lifecycle,
+    step::{ImageUse, ImageUser, Step},
 };
 use crate::PodAction;
 
@@ -30,7 +30,7 @@ fn is_api_access(volume: &api::Volume) -> bool {
     volume.projected.is_some() && volume.name.starts_with("kube-api-access-")
 }
 
-impl Record {
+impl PodRecord {
     /// Has the chosen volumes set up again, in case their content has changed.
     pub(crate) fn refresh_volumes(&mut self, which: impl Fn(&api::Volume) -> bool) {
         let chosen = used_volumes(&self.pod).filter(|volume| volume.image.is_none() && which(volume));
@@ -38,9 +38,9 @@ impl Record {
     }
 
     /// Something that the pod refers to has appeared, changed or come due.
-    pub(crate) fn nudge(&mut self) {
+    pub(crate) fn on_dependency_changed(&mut self) {
         self.refresh_volumes(|volume| volume.empty_dir.is_none() && volume.host_path.is_none() && volume.nfs.is_none());
-        self.tasks.hurry(|step, _| step.reads_objects());
+        self.tasks.reset_backoff(|step, _| step.reads_objects());
     }
 
     fn lacks(&self, volume: &api::Volume) -> bool {
@@ -67,7 +67,7 @@ impl Record {
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     /// Says whether containers have all that they need but volumes and images.
     pub(super) fn provide(&mut self) -> bool {
         let placed = self.place();
@@ -75,7 +75,7 @@ impl Pass<'_> {
         self.keep_cgroup() && placed && claimed
     }
 
-    pub(super) fn due_cgroup(&self) -> CgroupLimits {
+    pub(super) fn desired_cgroup(&self) -> CgroupLimits {
         let mut limits = cgroup::limits(&self.record.pod, self.node.settings);
         if let Some(before) = self.record.pod_as_actuated() {
             limits = cgroup::roomier(cgroup::limits(&before, self.node.settings), limits);
@@ -94,7 +94,7 @@ impl Pass<'_> {
         // The limits follow from the spec, so they need working out again only when the record has changed.
         let recheck = self.record.status_is_stale || self.record.tasks.get(&Step::EnsureCgroup).is_some();
         if self.record.provisions.placed && (recheck || self.record.provisions.cgroup.is_none()) {
-            let limits = self.due_cgroup();
+            let limits = self.desired_cgroup();
             if self.record.provisions.cgroup.as_ref() != Some(&limits) {
                 self.want(Step::EnsureCgroup, || PodAction::EnsureCgroup(limits));
             }
@@ -107,8 +107,12 @@ impl Pass<'_> {
         let pod = self.record.pod.clone();
         let idle = self.record.has_idle_container();
         if !self.record.provisions.placed {
-            for run in self.record.live_runs() {
-                self.placer.adopt(&pod, &run.name, run.resources.as_ref().unwrap_or(&AppliedResources::default()));
+            for instance in self.record.live_instances() {
+                self.placer.adopt(
+                    &pod,
+                    &instance.name,
+                    instance.resources.as_ref().unwrap_or(&AppliedResources::default()),
+                );
             }
         }
         if idle && let Some(resource) = self.placer.missing_plugin(&pod) {
@@ -139,14 +143,15 @@ impl Pass<'_> {
         }
         let saved = self.node.placement_saved || !self.placer.holds(pod.uid());
         if !saved {
-            self.wait(Wait::Checkpoint);
+            self.wait(Wait::PlacementCheckpoint);
         }
         saved
     }
 
     fn prepare_claims(&mut self) -> bool {
         if self.record.provisions.claims.is_none() {
-            let status = self.record.remote.as_ref().map(|remote| remote.status.clone()).unwrap_or_default();
+            let status =
+                self.record.api_object.as_ref().map(|api_object| api_object.status.clone()).unwrap_or_default();
             if items(&self.record.pod.spec().resource_claims).is_empty() {
                 self.record.provisions.claims = Some(Default::default());
             } else {
@@ -159,19 +164,19 @@ impl Pass<'_> {
     /// Sets volumes up and keeps them fresh, until the last container has stopped. It needs nothing of the runtime.
     pub(super) fn keep_volumes(&mut self) {
         let record = &*self.record;
-        let starting = record.life == Life::Active && record.cleared;
-        let running = record.live_runs().next().is_some();
+        let starting = record.lifecycle == Lifecycle::Active && record.cleared;
+        let running = record.live_instances().next().is_some();
         if !(starting || (record.holds_resources() && running)) {
             return;
         }
         let urgent = starting && record.has_idle_container();
-        if !urgent && !self.agenda.reached(record.provisions.refresh_from) {
+        if !urgent && !self.outbox.due_or_wake_at(record.provisions.refresh_from) {
             return;
         }
         self.record.tasks.carry_on(|step| matches!(step, Step::SetUpVolume(_)));
         let pod = self.record.pod.clone();
         for volume in used_volumes(&pod) {
-            if is_api_access(volume) && !self.agenda.reached(self.record.arrived + AUTHORIZER_LAG) {
+            if is_api_access(volume) && !self.outbox.due_or_wake_at(self.record.arrived + AUTHORIZER_LAG) {
                 continue;
             }
             if self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name) {
@@ -189,8 +194,10 @@ impl Pass<'_> {
         pod.volumes().iter().filter(|volume| uses(container, &volume.name)).all(|volume| {
             let Some(source) = &volume.image else { return true };
             let reference = source.reference.clone().unwrap_or_default();
-            let need = Need { reference, user: User::Volume(volume.name.clone()) };
-            let Some(image) = self.image(need, source.pull_policy.as_deref(), &container.name) else { return false };
+            let image_use = ImageUse { reference, user: ImageUser::Volume(volume.name.clone()) };
+            let Some(image) = self.image(image_use, source.pull_policy.as_deref(), &container.name) else {
+                return false;
+            };
             self.record.provisions.volumes.insert(volume.name.clone(), Volume::Image { id: image.id });
             true
         })

@@ -10,21 +10,21 @@ use keelet_model::{
     ContainerId, Pod, PodUid, Role, SandboxId, api,
     device::Holder,
     launch::Volume,
-    observation::{Observation, Run, RunState, Sandbox},
+    observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     resources::{self, CgroupLimits, QosClass, Resources},
 };
 
 use super::{
+    checkpoint::PodCheckpoint,
+    container_record::ContainerRecord,
     history::History,
     images::Presence,
-    life::Life,
-    look::Sight,
-    memo::Memo,
-    publish::Remote,
+    inspect::Freshness,
+    lifecycle::Lifecycle,
     release::Released,
     resize::Resizing,
-    slot::Slot,
-    step::{Need, Step},
+    status_sync::ApiObject,
+    step::{ImageUse, Step},
     stop::Kill,
     wait::Wait,
 };
@@ -33,13 +33,13 @@ use crate::{
     tasks::{Task, Tasks},
 };
 
-pub(crate) struct Record {
+pub(crate) struct PodRecord {
     /// The spec that the node runs. It lags behind the source's while a resize is pending.
     pub(crate) pod: Pod,
     pub(crate) origin: Origin,
     /// The same UID, wanted again while this life is ending. It gets a new record once this one is gone.
     pub(crate) successor: Option<Pod>,
-    pub(crate) life: Life,
+    pub(crate) lifecycle: Lifecycle,
     /// Orders records by arrival.
     pub(crate) serial: u64,
     pub(crate) arrived: Moment,
@@ -49,24 +49,24 @@ pub(crate) struct Record {
     pub(crate) cleared: bool,
 
     pub(crate) observation: Observation,
-    pub(crate) sight: Sight,
-    pub(crate) slots: Vec<Slot>,
+    pub(crate) freshness: Freshness,
+    pub(crate) container_records: Vec<ContainerRecord>,
     pub(crate) kills: BTreeMap<ContainerId, Kill>,
     /// A sandbox that is not ready may still hold its network. These are known not to.
     pub(crate) stopped_sandboxes: BTreeSet<SandboxId>,
     /// A stop of these has been asked for. Whatever the answer was, it can still take effect.
-    pub(super) forsaken_sandboxes: BTreeSet<SandboxId>,
+    pub(super) abandoned_sandboxes: BTreeSet<SandboxId>,
 
     pub(crate) provisions: Provisions,
     pub(crate) resizing: Resizing,
     pub(crate) released: Released,
     /// What is on disk, as far as is known.
-    pub(crate) memo: Option<Memo>,
+    pub(crate) checkpoint: Option<PodCheckpoint>,
 
     /// `None` until there is something to say.
     pub(crate) status: Option<Arc<api::PodStatus>>,
     pub(crate) status_is_stale: bool,
-    pub(crate) remote: Option<Remote>,
+    pub(crate) api_object: Option<ApiObject>,
 
     pub(crate) tasks: Tasks<Step>,
     pub(crate) waits: Vec<(Wait, Moment)>,
@@ -101,14 +101,14 @@ pub(crate) struct Provisions {
     pub(crate) placed: bool,
     /// The holdings about which the device plugin has been asked for its preference.
     pub(crate) chosen: BTreeSet<Holder>,
-    pub(crate) images: Vec<(Need, Presence)>,
+    pub(crate) images: Vec<(ImageUse, Presence)>,
 }
 
-impl Record {
+impl PodRecord {
     /// A record begins as that of a pod that no source has claimed.
     pub(crate) fn new(pod: Pod, serial: u64, now: Now) -> Self {
         let mut record = Self {
-            life: Life::Unclaimed,
+            lifecycle: Lifecycle::Unclaimed,
             pod: pod.clone(),
             origin: Origin::Nameless,
             successor: None,
@@ -118,18 +118,18 @@ impl Record {
             qos: QosClass::BestEffort,
             cleared: false,
             observation: Observation::default(),
-            sight: Sight::new(serial),
-            slots: Vec::new(),
+            freshness: Freshness::new(serial),
+            container_records: Vec::new(),
             kills: BTreeMap::new(),
             stopped_sandboxes: BTreeSet::new(),
-            forsaken_sandboxes: BTreeSet::new(),
+            abandoned_sandboxes: BTreeSet::new(),
             provisions: Provisions::default(),
             resizing: Resizing::default(),
             released: Released::default(),
-            memo: None,
+            checkpoint: None,
             status: None,
             status_is_stale: true,
-            remote: None,
+            api_object: None,
             tasks: Tasks::default(),
             waits: Vec::new(),
             history: History::default(),
@@ -145,47 +145,53 @@ impl Record {
     pub(crate) fn set_pod(&mut self, pod: Pod) {
         (self.requests, self.qos) = (Arc::new(resources::pod_requests(&pod)), QosClass::of(&pod));
         for (_, container) in pod.containers() {
-            if self.slot(&container.name).is_none() {
-                self.slots.reserve_exact(1);
-                self.slots.push(Slot::new(&container.name));
+            if self.container_record(&container.name).is_none() {
+                self.container_records.reserve_exact(1);
+                self.container_records.push(ContainerRecord::new(&container.name));
             }
         }
         self.pod = pod;
     }
 
-    pub(crate) fn slot(&self, name: &str) -> Option<&Slot> {
-        self.slots.iter().find(|slot| slot.name == name)
+    pub(crate) fn container_record(&self, name: &str) -> Option<&ContainerRecord> {
+        self.container_records.iter().find(|container_record| container_record.name == name)
     }
 
-    pub(crate) fn slot_mut(&mut self, name: &str) -> Option<&mut Slot> {
-        self.slots.iter_mut().find(|slot| slot.name == name)
+    pub(crate) fn container_record_mut(&mut self, name: &str) -> Option<&mut ContainerRecord> {
+        self.container_records.iter_mut().find(|container_record| container_record.name == name)
     }
 
     /// Every container of the spec, in starting order.
-    pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &api::Container, &Slot)> {
-        self.pod.containers().filter_map(|(role, container)| Some((role, container, self.slot(&container.name)?)))
+    pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &api::Container, &ContainerRecord)> {
+        self.pod
+            .containers()
+            .filter_map(|(role, container)| Some((role, container, self.container_record(&container.name)?)))
     }
 
-    /// A run that the runtime has lost track of counts until a stop of it has succeeded.
-    pub(crate) fn is_live(&self, run: &Run) -> bool {
-        match run.state {
-            RunState::Running => true,
-            RunState::Unknown => !self.kills.get(&run.id).is_some_and(|kill| kill.confirmed),
-            RunState::Created | RunState::Exited(_) => false,
+    /// An instance that the runtime has lost track of counts until a stop of it has succeeded.
+    pub(crate) fn is_live(&self, instance: &ContainerInstance) -> bool {
+        match instance.state {
+            InstanceState::Running => true,
+            InstanceState::Unknown => !self.kills.get(&instance.id).is_some_and(|kill| kill.confirmed),
+            InstanceState::Created | InstanceState::Exited(_) => false,
         }
     }
 
-    pub(crate) fn live_runs(&self) -> impl Iterator<Item = &Run> {
-        self.observation.runs.iter().filter(|run| self.is_live(run))
+    pub(crate) fn live_instances(&self) -> impl Iterator<Item = &ContainerInstance> {
+        self.observation.instances.iter().filter(|instance| self.is_live(instance))
     }
 
     /// Whether a container of the pod runs or could yet, or its sandbox is just now giving its ports back.
     pub(crate) fn may_run(&self) -> bool {
-        let unfinished = self.observation.runs.iter().any(|run| self.is_live(run) || run.state == RunState::Created);
+        let unfinished = self
+            .observation
+            .instances
+            .iter()
+            .any(|instance| self.is_live(instance) || instance.state == InstanceState::Created);
         let is_closing = |(step, task): (&Step, &Task)| matches!(step, Step::StopSandbox(_)) && task.tries == 0;
-        match self.life {
-            _ if !self.sight.seen => self.sight.listed_live == Some(true),
-            Life::Stopped(..) => self.live_runs().next().is_some() || self.tasks.iter().any(is_closing),
+        match self.lifecycle {
+            _ if !self.freshness.seen => self.freshness.listed_live == Some(true),
+            Lifecycle::Stopped(..) => self.live_instances().next().is_some() || self.tasks.iter().any(is_closing),
             _ => unfinished || self.cleared,
         }
     }
@@ -193,15 +199,19 @@ impl Record {
     /// Whether a container that is to run has no process.
     pub(super) fn has_idle_container(&self) -> bool {
         let policy = self.pod.restart_policy();
-        self.containers().any(|(role, _, slot)| slot.live().is_none() && !slot.is_done(role, policy))
+        self.containers().any(|(role, _, container_record)| {
+            container_record.live().is_none() && !container_record.is_done(role, policy)
+        })
     }
 
     /// The sandbox that containers belong in. One that has been used is never given up for another.
     pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
-        let occupied = |sandbox: &Sandbox| self.live_runs().any(|run| run.sandbox == sandbox.id);
-        let used = |sandbox: &Sandbox| self.slots.iter().any(|slot| slot.has_reached(&sandbox.id));
+        let occupied = |sandbox: &Sandbox| self.live_instances().any(|instance| instance.sandbox == sandbox.id);
+        let used = |sandbox: &Sandbox| {
+            self.container_records.iter().any(|container_record| container_record.has_reached(&sandbox.id))
+        };
         let usable = |sandbox: &Sandbox| {
-            (sandbox.host_network || !sandbox.ips.is_empty()) && !self.forsaken_sandboxes.contains(&sandbox.id)
+            (sandbox.host_network || !sandbox.ips.is_empty()) && !self.abandoned_sandboxes.contains(&sandbox.id)
         };
         let ready = |sandbox: &&Sandbox| sandbox.ready && !self.stopped_sandboxes.contains(&sandbox.id);
         (self.observation.sandboxes.iter().filter(ready))

@@ -2,10 +2,10 @@
 
 use keelet_model::{
     SandboxId, items,
-    observation::{Run, RunState},
+    observation::{ContainerInstance, InstanceState},
 };
 
-use super::{Origin, Pass, Record, life::Cause, record::Provisions, slot::exit_of, step::Step};
+use super::{Origin, PodRecord, PodSync, container_record::exit_of, lifecycle::Cause, record::Provisions, step::Step};
 use crate::{PodAction, time::between};
 
 /// What is known to be gone. After a restart nothing is, so each removal runs once more.
@@ -48,7 +48,7 @@ impl Released {
     }
 }
 
-impl Record {
+impl PodRecord {
     /// The sandboxes that may hold a process or an address.
     pub(crate) fn open_sandboxes(&self) -> impl Iterator<Item = &SandboxId> {
         self.observation.sandboxes.iter().map(|sandbox| &sandbox.id).filter(|id| !self.stopped_sandboxes.contains(id))
@@ -56,26 +56,33 @@ impl Record {
 
     /// Whether it is ending and no source has it, so that nothing of it is to be kept.
     pub(crate) fn is_leaving(&self) -> bool {
-        self.origin != Origin::Wanted && self.life.ending().is_some()
+        self.origin != Origin::Wanted && self.lifecycle.ending().is_some()
     }
 
     /// Whether nothing of the pod is left on the node.
     pub(crate) fn is_erased(&self) -> bool {
-        self.is_leaving() && self.sight.current && self.observation.is_empty() && self.released.files == Removal::Done
+        self.is_leaving()
+            && self.freshness.current
+            && self.observation.is_empty()
+            && self.released.files == Removal::Done
     }
 
     /// An evicted pod's writable layers and logs may be what the node is short of.
     fn sheds_content(&self) -> bool {
-        let evicted = matches!(self.life.cause(), Some(Cause::Condemned(verdict)) if verdict.reason == "Evicted");
+        let evicted =
+            matches!(self.lifecycle.cause(), Some(Cause::Killed(termination)) if termination.reason == "Evicted");
         self.is_leaving() || (evicted && self.released.is_complete())
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     pub(super) fn release(&mut self) {
         let record = &*self.record;
         let providing = |step: &Step| matches!(step, Step::SetUpVolume(_) | Step::PrepareClaims | Step::EnsureCgroup);
-        if !record.life.is_stopped() || record.live_runs().next().is_some() || record.tasks.any_running(providing) {
+        if !record.lifecycle.is_stopped()
+            || record.live_instances().next().is_some()
+            || record.tasks.any_running(providing)
+        {
             return;
         }
         self.placer.release(record.uid());
@@ -98,43 +105,47 @@ impl Pass<'_> {
         if self.record.released.cgroup != Removal::Done && self.want(Step::RemoveCgroup, || PodAction::RemoveCgroup) {
             self.record.released.cgroup = Removal::Begun;
         }
-        self.remove_dead_runs();
+        self.garbage_collect_containers();
         let record = &*self.record;
-        let unused = record.released.is_complete() && !record.tasks.is_running(&Step::Remember);
+        let unused = record.released.is_complete() && !record.tasks.is_running(&Step::WriteCheckpoint);
         let due = record.is_leaving() && record.observation.is_empty() && record.released.files != Removal::Done;
         if unused && due && self.want(Step::RemoveFiles, || PodAction::RemoveFiles) {
             self.record.released.files = Removal::Begun;
         }
     }
 
-    /// Removes runs that are too old to be asked about, and then the sandboxes that they leave empty.
-    pub(super) fn remove_dead_runs(&mut self) {
+    /// Removes instances that are too old to be asked about, and then the sandboxes that they leave empty.
+    pub(super) fn garbage_collect_containers(&mut self) {
         let record = &*self.record;
-        let (runs, everything) = (&record.observation.runs, record.sheds_content());
-        let is_surplus = |run: &&Run| {
-            let slot = record.pod.container(&run.name).and(record.slot(&run.name));
-            let ended = runs.iter().filter(|each| each.name == run.name && exit_of(each).is_some());
-            let later = ended.filter(|each| each.attempt > run.attempt).count();
-            let awaited = slot.and_then(|slot| slot.created.as_ref()).is_some_and(|created| created.id == run.id);
-            match run.state {
-                _ if record.is_live(run) => false,
+        let (instances, everything) = (&record.observation.instances, record.sheds_content());
+        let is_surplus = |instance: &&ContainerInstance| {
+            let container_record = record.pod.container(&instance.name).and(record.container_record(&instance.name));
+            let ended = instances.iter().filter(|each| each.name == instance.name && exit_of(each).is_some());
+            let later = ended.filter(|each| each.attempt > instance.attempt).count();
+            let awaited = container_record
+                .and_then(|container_record| container_record.created.as_ref())
+                .is_some_and(|created| created.id == instance.id);
+            match instance.state {
+                _ if record.is_live(instance) => false,
                 _ if everything => true,
-                RunState::Created => !awaited || record.stopped_sandboxes.contains(&run.sandbox),
+                InstanceState::Created => !awaited || record.stopped_sandboxes.contains(&instance.sandbox),
                 _ => {
-                    let ended = exit_of(run).and_then(|exit| exit.finished_at).unwrap_or_default();
-                    let aged = between(ended, self.agenda.now.wall) >= self.node.settings.dead_run_min_age;
-                    aged && (slot.is_none() || later >= self.node.settings.dead_runs_kept.max(1))
+                    let ended = exit_of(instance).and_then(|exit| exit.finished_at).unwrap_or_default();
+                    let aged = between(ended, self.outbox.now.wall) >= self.node.settings.dead_container_min_age;
+                    aged && (container_record.is_none() || later >= self.node.settings.max_dead_containers.max(1))
                 }
             }
         };
-        let dead: Vec<_> = runs.iter().filter(is_surplus).map(|run| (run.name.clone(), run.id.clone())).collect();
+        let dead: Vec<_> =
+            instances.iter().filter(is_surplus).map(|instance| (instance.name.clone(), instance.id.clone())).collect();
         // The latest sandbox stays, since the next one takes its number from it. But if there will be no next one and
         // it may be in the making, only its removal ends it for certain.
-        let is_over = record.life.is_stopped() && (record.is_final_in_api() || record.pod.is_static());
+        let is_over = record.lifecycle.is_stopped() && (record.is_final_in_api() || record.pod.is_static());
         let in_doubt = is_over && record.released.saw_unready_sandbox;
         let latest = record.observation.latest_sandbox().map(|sandbox| &sandbox.id);
         let latest = latest.filter(|_| !everything && !in_doubt);
-        let is_empty = |id: &&SandboxId| Some(*id) != latest && !runs.iter().any(|run| run.sandbox == **id);
+        let is_empty =
+            |id: &&SandboxId| Some(*id) != latest && !instances.iter().any(|instance| instance.sandbox == **id);
         let empty: Vec<_> = record.stopped_sandboxes.iter().filter(is_empty).cloned().collect();
         for (name, id) in dead {
             self.want(Step::Remove(name, id.clone()), || PodAction::RemoveContainer(id));

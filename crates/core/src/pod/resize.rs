@@ -7,15 +7,15 @@ use keelet_model::{
     event::Severity,
     items,
     launch::Placement,
-    observation::{AppliedResources, Run},
+    observation::{AppliedResources, ContainerInstance},
     resources::{self, CPU, MEMORY},
 };
 
-use super::{Pass, Record, Wait, slot::Slot, step::Step};
+use super::{PodRecord, PodSync, Wait, container_record::ContainerRecord, step::Step};
 use crate::PodAction;
 
 /// Resources by container name.
-pub(crate) type Size = BTreeMap<String, api::ResourceRequirements>;
+pub(crate) type ContainerResources = BTreeMap<String, api::ResourceRequirements>;
 
 #[derive(Default)]
 pub(crate) struct Resizing {
@@ -56,13 +56,13 @@ fn is_applied(applied: &AppliedResources, size: Option<&api::ResourceRequirement
 }
 
 /// The containers that have any resources.
-pub(crate) fn size_of(pod: &Pod) -> Size {
+pub(crate) fn resources_of(pod: &Pod) -> ContainerResources {
     let sizes = resources::sized_containers(pod).filter_map(|(_, each)| Some((&each.name, each.resources.as_ref()?)));
     sizes.filter(|(_, size)| **size != Default::default()).map(|(name, size)| (name.clone(), size.clone())).collect()
 }
 
 /// The pod with these resources in place of its own, if that makes a difference. Containers not named keep theirs.
-pub(crate) fn with_size(pod: &Pod, size: &Size) -> Option<Pod> {
+pub(crate) fn with_resources(pod: &Pod, size: &ContainerResources) -> Option<Pod> {
     let differs = |container: &api::Container| {
         size.get(&container.name).filter(|size| !differences(Some(size), container.resources.as_ref()).is_empty())
     };
@@ -77,14 +77,14 @@ pub(crate) fn with_size(pod: &Pod, size: &Size) -> Option<Pod> {
     Pod::new(object).ok()
 }
 
-impl Record {
+impl PodRecord {
     /// Takes a new version of the spec. An admitted pod keeps its resources until the node has allocated the new ones.
     pub(crate) fn update(&mut self, pod: Pod) {
         let describes_differently =
             (&pod.meta().labels, &pod.meta().annotations) != (&self.pod.meta().labels, &self.pod.meta().annotations);
         let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
-        let allocated: Size = resources::sized_containers(&self.pod).map(own).collect();
-        match with_size(&pod, &allocated).filter(|_| self.life.is_under_way()) {
+        let allocated: ContainerResources = resources::sized_containers(&self.pod).map(own).collect();
+        match with_resources(&pod, &allocated).filter(|_| self.lifecycle.is_under_way()) {
             Some(unresized) => {
                 self.resizing.desired = Some(pod);
                 self.set_pod(unresized);
@@ -112,42 +112,55 @@ impl Record {
     /// The runtime has given the container the resources that it has in `pod`.
     pub(super) fn actuated(&mut self, pod: &Pod, name: &str, placement: Placement) {
         let size = pod.container(name).and_then(|(_, container)| container.resources.clone()).unwrap_or_default();
-        let Some(slot) = self.slot_mut(name) else { return };
-        let changed = !differences(slot.actuated.as_ref(), Some(&size)).is_empty();
-        (slot.actuated, slot.placement, slot.size_is_sure) = (Some(size), Some(placement), true);
+        let Some(container_record) = self.container_record_mut(name) else { return };
+        let changed = !differences(container_record.actuated.as_ref(), Some(&size)).is_empty();
+        (container_record.actuated, container_record.placement, container_record.resources_confirmed) =
+            (Some(size), Some(placement), true);
         self.resizing.revision += u32::from(changed);
     }
 
     /// A call has begun that sets the container's resources, and may do so without its answer ever coming.
     pub(super) fn actuating(&mut self, name: &str) {
-        self.slot_mut(name).into_iter().for_each(|slot| (slot.placement, slot.size_is_sure) = (None, false));
+        self.container_record_mut(name).into_iter().for_each(|container_record| {
+            (container_record.placement, container_record.resources_confirmed) = (None, false)
+        });
     }
 
-    /// For a run that has just been read afresh. A checkpoint can be a little old, so the runtime has the last word.
-    pub(super) fn confirm_size(&mut self, slot: &mut Slot) {
-        let (Some(run), Some((_, container))) = (slot.live(), self.pod.container(&slot.name)) else { return };
+    /// For an instance that has just been read afresh. A checkpoint can be a little old, so the runtime has the last word.
+    pub(super) fn confirm_resources(&mut self, container_record: &mut ContainerRecord) {
+        let (Some(instance), Some((_, container))) =
+            (container_record.live(), self.pod.container(&container_record.name))
+        else {
+            return;
+        };
         let due = container.resources.as_ref();
-        let applied = run.resources.as_ref().filter(|applied| applied.cpu_shares > 0);
+        let applied = instance.resources.as_ref().filter(|applied| applied.cpu_shares > 0);
         let fits = |size| applied.is_none_or(|applied| is_applied(applied, size));
-        if fits(slot.actuated.as_ref().or(due)) {
-            slot.size_is_sure = true;
+        if fits(container_record.actuated.as_ref().or(due)) {
+            container_record.resources_confirmed = true;
         } else if fits(due) {
-            (slot.actuated, slot.size_is_sure) = (Some(due.cloned().unwrap_or_default()), true);
+            (container_record.actuated, container_record.resources_confirmed) =
+                (Some(due.cloned().unwrap_or_default()), true);
             self.resizing.revision += 1;
         } else {
-            slot.size_is_sure = false;
+            container_record.resources_confirmed = false;
         }
     }
 
-    pub(crate) fn actuated_size(&self) -> Size {
-        self.slots.iter().filter_map(|slot| Some((slot.name.clone(), slot.actuated.clone()?))).collect()
+    pub(crate) fn actuated_resources(&self) -> ContainerResources {
+        self.container_records
+            .iter()
+            .filter_map(|container_record| Some((container_record.name.clone(), container_record.actuated.clone()?)))
+            .collect()
     }
 
     /// The pod as its running containers are sized, if that is not as allocated.
     pub(crate) fn pod_as_actuated(&self) -> Option<Pod> {
-        let mut size = self.actuated_size();
-        size.retain(|name, _| self.slot(name).is_some_and(|slot| slot.live().is_some()));
-        with_size(&self.pod, &size)
+        let mut size = self.actuated_resources();
+        size.retain(|name, _| {
+            self.container_record(name).is_some_and(|container_record| container_record.live().is_some())
+        });
+        with_resources(&self.pod, &size)
     }
 
     pub(super) fn resize_failure(&self) -> Option<&str> {
@@ -159,29 +172,37 @@ impl Record {
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     /// Brings a running container's resources and CPUs in line with what it is allocated.
-    pub(super) fn resize(&mut self, container: &api::Container, run: &Run) {
-        let (name, id) = (container.name.clone(), run.id.clone());
-        let Some(slot) = self.record.slot(&name).filter(|_| self.record.provisions.placed) else { return };
+    pub(super) fn resize(&mut self, container: &api::Container, instance: &ContainerInstance) {
+        let (name, id) = (container.name.clone(), instance.id.clone());
+        let Some(container_record) = self.record.container_record(&name).filter(|_| self.record.provisions.placed)
+        else {
+            return;
+        };
         let placement = self.placer.placement(self.record.uid(), &name);
-        let actuated = slot.actuated.as_ref().or(container.resources.as_ref());
+        let actuated = container_record.actuated.as_ref().or(container.resources.as_ref());
         let changed = differences(actuated, container.resources.as_ref());
         let needs_restart = |policy: &api::ContainerResizePolicy| {
             policy.restart_policy == "RestartContainer" && changed.contains(&policy.resource_name.as_str())
         };
         if items(&container.resize_policy).iter().any(needs_restart) {
             let message = format!("Container {name} resize requires restart");
-            self.kill(run, self.record.pod.termination_grace(), true, message);
-        } else if !changed.is_empty() || !slot.size_is_sure {
+            self.kill(instance, self.record.pod.termination_grace(), true, message);
+        } else if !changed.is_empty() || !container_record.resources_confirmed {
             // The pod's cgroup grows before its containers do, and shrinks after them.
-            if self.record.provisions.cgroup == Some(self.due_cgroup())
+            if self.record.provisions.cgroup == Some(self.desired_cgroup())
                 && self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement })
             {
                 self.record.actuating(&container.name);
             }
-        } else if !placement.cpus.is_empty() && slot.placement.as_ref().is_none_or(|now| now.cpus != placement.cpus) {
-            self.record.slot_mut(&name).into_iter().for_each(|slot| slot.placement = None);
+        } else if !placement.cpus.is_empty()
+            && container_record.placement.as_ref().is_none_or(|now| now.cpus != placement.cpus)
+        {
+            self.record
+                .container_record_mut(&name)
+                .into_iter()
+                .for_each(|container_record| container_record.placement = None);
             self.want(Step::Move(name), || PodAction::MoveContainer { id, placement });
         }
     }
@@ -192,7 +213,7 @@ impl Pass<'_> {
         }
         if self.record.resizing.under_way
             && self.record.pod_as_actuated().is_none()
-            && self.record.provisions.cgroup == Some(self.due_cgroup())
+            && self.record.provisions.cgroup == Some(self.desired_cgroup())
         {
             (self.record.resizing.under_way, self.record.status_is_stale) = (false, true);
             self.event(Severity::Normal, "ResizeCompleted", "Pod resize completed");

@@ -3,28 +3,32 @@
 use keelet_model::{
     RestartPolicy, Role, SandboxId,
     event::Severity,
-    observation::{Run, Sandbox},
+    observation::{ContainerInstance, Sandbox},
 };
 
 use super::{
-    Pass, Record, Wait,
-    slot::{Slot, Start},
+    PodRecord, PodSync, Wait,
+    container_record::{ContainerRecord, Start},
     step::Step,
 };
 use crate::PodAction;
 
-impl Record {
+impl PodRecord {
     /// Whether its containers have done all that they will do.
     pub(super) fn has_finished(&self) -> bool {
         let policy = self.pod.restart_policy();
-        let of = |wanted| self.containers().filter(move |(role, ..)| *role == wanted).map(|(_, _, slot)| slot);
-        let began = |slot: &Slot| {
-            slot.latest.is_some() || slot.created.as_ref().is_some_and(|created| created.start != Start::NotAsked)
+        let of = |wanted| {
+            self.containers().filter(move |(role, ..)| *role == wanted).map(|(_, _, container_record)| container_record)
+        };
+        let began = |container_record: &ContainerRecord| {
+            container_record.latest.is_some()
+                || container_record.created.as_ref().is_some_and(|created| created.start != Start::NotAsked)
         };
         // A new sandbox would start the pod from its first container again.
         let is_stranded = || self.sandbox().is_none() && of(Role::Init).chain(of(Role::App)).any(began);
-        of(Role::App).all(|slot| slot.is_done(Role::App, policy))
-            || of(Role::Init).any(|slot| slot.is_done(Role::Init, policy) && !slot.succeeded())
+        of(Role::App).all(|container_record| container_record.is_done(Role::App, policy))
+            || of(Role::Init)
+                .any(|container_record| container_record.is_done(Role::Init, policy) && !container_record.succeeded())
             || (policy == RestartPolicy::Never && is_stranded())
     }
 
@@ -47,11 +51,11 @@ impl Record {
             self.released.reopen();
         }
         self.stopped_sandboxes.retain(remains);
-        self.forsaken_sandboxes.retain(remains);
+        self.abandoned_sandboxes.retain(remains);
     }
 }
 
-impl Pass<'_> {
+impl PodSync<'_> {
     /// Returns the sandbox that containers can be started in.
     pub(super) fn keep_sandbox(&mut self) -> Option<Sandbox> {
         // A sandbox that is being made is listed as not ready, which must not be taken for dead.
@@ -69,18 +73,18 @@ impl Pass<'_> {
     /// Says whether they all have stopped, and given their addresses back.
     fn stop_other_sandboxes(&mut self, current: Option<&Sandbox>) -> bool {
         let is_current = |id| current.is_some_and(|sandbox| sandbox.id == id);
-        let stranded: Vec<Run> =
-            self.record.live_runs().filter(|run| !is_current(run.sandbox.clone())).cloned().collect();
+        let stranded: Vec<ContainerInstance> =
+            self.record.live_instances().filter(|instance| !is_current(instance.sandbox.clone())).cloned().collect();
         let restarts = self.record.pod.restart_policy() != RestartPolicy::Never;
-        for run in &stranded {
+        for instance in &stranded {
             let grace = self.record.pod.termination_grace();
-            let lasts = self.record.pod.container(&run.name).is_some_and(|(role, _)| role != Role::Ephemeral);
-            self.kill(run, grace, restarts && lasts, format!("Stopping container {}", run.name));
+            let lasts = self.record.pod.container(&instance.name).is_some_and(|(role, _)| role != Role::Ephemeral);
+            self.kill(instance, grace, restarts && lasts, format!("Stopping container {}", instance.name));
         }
         let mut others: Vec<_> = self.record.observation.sandboxes.iter().map(|sandbox| sandbox.id.clone()).collect();
         others.retain(|id| !is_current(id.clone()) && !self.record.stopped_sandboxes.contains(id));
-        for id in others.iter().filter(|id| !stranded.iter().any(|run| run.sandbox == **id)) {
-            self.record.forsaken_sandboxes.insert(id.clone());
+        for id in others.iter().filter(|id| !stranded.iter().any(|instance| instance.sandbox == **id)) {
+            self.record.abandoned_sandboxes.insert(id.clone());
             self.want(Step::StopSandbox(id.clone()), || PodAction::StopSandbox(id.clone()));
         }
         others.is_empty() && stranded.is_empty()
@@ -99,7 +103,7 @@ impl Pass<'_> {
             return;
         }
         // A retry takes the same number, so the runtime refuses it if the first call is still under way.
-        let has_run = self.record.slots.iter().any(|slot| slot.latest.is_some());
+        let has_run = self.record.container_records.iter().any(|container_record| container_record.latest.is_some());
         let last = self.record.observation.latest_sandbox();
         let attempt = last.map_or(u32::from(has_run), |sandbox| sandbox.attempt.saturating_add(1));
         if self.want(Step::RunSandbox, || PodAction::RunSandbox { attempt }) && has_run {

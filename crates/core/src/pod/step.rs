@@ -4,7 +4,7 @@ use std::{fmt, time::Duration};
 
 use keelet_model::{ContainerId, SandboxId, probe::ProbeKind};
 
-use crate::tasks::{Key, Policy};
+use crate::tasks::{RetryPolicy, TaskKey};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
@@ -21,8 +21,8 @@ pub(crate) enum Step {
     RunSandbox,
     StopSandbox(SandboxId),
     RemoveSandbox(SandboxId),
-    FindImage(Need),
-    PullImage(Need),
+    FindImage(ImageUse),
+    PullImage(ImageUse),
     /// By container name and attempt.
     Create(String, u32),
     Start(String, ContainerId),
@@ -33,7 +33,7 @@ pub(crate) enum Step {
     Probe(String, ProbeKind),
     Stop(String, ContainerId),
     Remove(String, ContainerId),
-    Remember,
+    WriteCheckpoint,
     RemoveFiles,
     WriteStatus,
     DeleteObject,
@@ -42,13 +42,13 @@ pub(crate) enum Step {
 
 /// One use of an image.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Need {
+pub(crate) struct ImageUse {
     pub(crate) reference: String,
-    pub(crate) user: User,
+    pub(crate) user: ImageUser,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum User {
+pub(crate) enum ImageUser {
     Container(String),
     Volume(String),
 }
@@ -68,7 +68,7 @@ impl Step {
 
     /// Whether it is background work, which is worth a mention only when it fails.
     pub(crate) fn is_routine(&self) -> bool {
-        matches!(self, Self::Inspect | Self::Probe(..) | Self::Remember | Self::WriteStatus)
+        matches!(self, Self::Inspect | Self::Probe(..) | Self::WriteCheckpoint | Self::WriteStatus)
     }
 
     pub(crate) fn calls_api(&self) -> bool {
@@ -85,8 +85,8 @@ impl Step {
     }
 }
 
-impl Key for Step {
-    fn policy(&self) -> Policy {
+impl TaskKey for Step {
+    fn policy(&self) -> RetryPolicy {
         use Step::*;
         let (first_retry_millis, longest_retry) = match self {
             Probe(..) => (0, 0),
@@ -97,15 +97,15 @@ impl Key for Step {
             _ => (500, 60),
         };
         // Dropping a call that changes something leaves its result unknown, so it gets a moment to finish.
-        let patience = match self {
+        let cancel_after = match self {
             Probe(..) | FindImage(_) | PullImage(_) | PostStart(..) | PreStop(..) | ChooseDevices(_) => Duration::ZERO,
-            Remember => Duration::MAX,
+            WriteCheckpoint => Duration::MAX,
             _ => Duration::from_secs(5),
         };
-        Policy {
+        RetryPolicy {
             first_retry: Duration::from_millis(first_retry_millis),
             longest_retry: Duration::from_secs(longest_retry),
-            patience,
+            cancel_after,
             once: self.changes_runtime() || matches!(self, CreateMirror),
         }
     }
@@ -128,8 +128,8 @@ impl fmt::Display for Step {
             Self::RunSandbox => write!(f, "create the sandbox"),
             Self::StopSandbox(id) => write!(f, "stop sandbox {}", short(id)),
             Self::RemoveSandbox(id) => write!(f, "remove sandbox {}", short(id)),
-            Self::FindImage(need) => write!(f, "look up image {}", need.reference),
-            Self::PullImage(need) => write!(f, "pull image {}", need.reference),
+            Self::FindImage(image_use) => write!(f, "look up image {}", image_use.reference),
+            Self::PullImage(image_use) => write!(f, "pull image {}", image_use.reference),
             Self::Create(name, _) => write!(f, "create container {name}"),
             Self::Start(name, _) => write!(f, "start container {name}"),
             Self::Resize(name) => write!(f, "resize container {name}"),
@@ -139,7 +139,7 @@ impl fmt::Display for Step {
             Self::Probe(name, kind) => write!(f, "run the {} probe of {name}", kind.as_str().to_lowercase()),
             Self::Stop(name, _) => write!(f, "stop container {name}"),
             Self::Remove(name, _) => write!(f, "remove a dead run of {name}"),
-            Self::Remember => write!(f, "write the pod's memo"),
+            Self::WriteCheckpoint => write!(f, "write the pod's memo"),
             Self::RemoveFiles => write!(f, "remove the pod's folder and logs"),
             Self::WriteStatus => write!(f, "report the pod's status"),
             Self::DeleteObject => write!(f, "delete the pod object"),

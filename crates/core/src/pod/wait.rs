@@ -19,7 +19,7 @@ pub(crate) enum Wait {
     Predecessor(PodUid),
     DevicePlugin(String),
     Placement(String),
-    Checkpoint,
+    PlacementCheckpoint,
     /// An image that may not be pulled.
     Image(String),
     // Each of these names a container.
@@ -38,7 +38,7 @@ impl Wait {
     /// Whether it can end through a change to another pod or to the node's own work.
     pub(crate) fn is_contingent(&self) -> bool {
         use Wait::*;
-        matches!(self, NodeCgroups | Admission(_) | Predecessor(_) | Placement(_) | Checkpoint | Resize(_))
+        matches!(self, NodeCgroups | Admission(_) | Predecessor(_) | Placement(_) | PlacementCheckpoint | Resize(_))
     }
 
     pub(super) fn kind(&self) -> &'static str {
@@ -50,7 +50,7 @@ impl Wait {
             Self::NodeObject | Self::Admission(_) => "Admission",
             Self::Predecessor(_) => "Predecessor",
             Self::DevicePlugin(_) => "DevicePlugin",
-            Self::Placement(_) | Self::Checkpoint => "Placement",
+            Self::Placement(_) | Self::PlacementCheckpoint => "Placement",
             Self::Image(_) => "Image",
             Self::InitContainer(_) => "InitContainer",
             Self::CrashBackOff(_) => "CrashBackOff",
@@ -75,7 +75,7 @@ impl Wait {
             Self::Predecessor(uid) => format!("pod {uid}, an earlier version of this static pod, to stop"),
             Self::DevicePlugin(resource) => format!("the device plugin of {resource} to register"),
             Self::Placement(_) => "CPUs, memory or devices to be free".into(),
-            Self::Checkpoint => "its CPUs and devices to be written to the checkpoints".into(),
+            Self::PlacementCheckpoint => "its CPUs and devices to be written to the checkpoints".into(),
             Self::Image(reference) => format!("image {reference} to be put on the node"),
             Self::InitContainer(name) => format!("init container {name} to finish"),
             Self::CrashBackOff(name) => format!("the crash back-off of container {name} to end"),
@@ -117,7 +117,9 @@ impl Wait {
                 "Ask for less, or move other pods off the node."
             }
             Self::Finalizers(_) => "The node has done its part. Look at the controller that owns the finalizer.",
-            Self::Checkpoint | Self::UnknownState(_) | Self::DoubtfulStart(_) | Self::SidecarTurn(_) => return None,
+            Self::PlacementCheckpoint | Self::UnknownState(_) | Self::DoubtfulStart(_) | Self::SidecarTurn(_) => {
+                return None;
+            }
         })
     }
 }

@@ -17,7 +17,7 @@ use keelet_stats::{Metrics, PodStart};
 use keelet_volumes::Volumes;
 use tokio::sync::watch;
 
-use crate::{capacity::Capacity, driver::Handle, gauges::Gauges, store::Store};
+use crate::{capacity::Capacity, checkpoints::CheckpointStore, driver::Handle, gauges::Gauges};
 
 /// Each kind of operation has a future of its own size, so a probe does not pay for the state of a pull.
 type Pending<'a> = BoxFuture<'a, Result<Outcome, Failure>>;
@@ -29,7 +29,7 @@ pub(crate) struct Executor {
     pub(crate) plugins: Plugins,
     pub(crate) prober: Prober,
     pub(crate) gauges: Arc<Gauges>,
-    pub(crate) store: Store,
+    pub(crate) store: CheckpointStore,
     pub(crate) rotator: Option<Rotator>,
     /// Both are `None` on a standalone node.
     pub(crate) cluster: Option<Cluster>,

@@ -17,7 +17,7 @@ impl Executor {
         match action {
             NodeAction::EnsureCgroups(classes) => done(self.ensure_cgroups(classes)),
             NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
-            NodeAction::FindLeftovers => yielding(self.find_leftovers(), Outcome::Leftovers),
+            NodeAction::FindOrphans => yielding(self.find_orphans(), Outcome::Orphans),
             NodeAction::MeasureNode => {
                 yielding(async { Ok(Box::new(self.gauges.stats().node_usage().await)) }, Outcome::NodeUsage)
             }
@@ -31,13 +31,14 @@ impl Executor {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
             }),
             NodeAction::RemoveImage(id) => done(runtime.remove_image(id)),
-            NodeAction::SaveSizes { allocated, actuated } => {
+            NodeAction::CheckpointResources { allocated, actuated } => {
                 let (allocated, actuated) = (allocated.clone(), actuated.clone());
-                done(blocking(move || store.save_sizes(allocated, actuated).map_err(Failure::failed)))
+                done(blocking(move || store.checkpoint_resources(allocated, actuated).map_err(Failure::failed)))
             }
-            NodeAction::SavePlacement { cpus, memory, devices, .. } => done(async move {
+            NodeAction::CheckpointPlacement { cpus, memory, devices, .. } => done(async move {
                 let (cpus, memory) = (cpus.clone(), memory.clone());
-                let placement = blocking(move || store.save_placement(&cpus, &memory).map_err(Failure::failed)).await;
+                let placement =
+                    blocking(move || store.checkpoint_placement(&cpus, &memory).map_err(Failure::failed)).await;
                 self.plugins.devices.write_ledger(devices).await.and(placement)
             }),
         }
@@ -58,7 +59,7 @@ impl Executor {
         Ok(())
     }
 
-    async fn find_leftovers(&self) -> Result<BTreeSet<PodUid>, Failure> {
+    async fn find_orphans(&self) -> Result<BTreeSet<PodUid>, Failure> {
         if let Err(failure) = self.runtime.sweep_log_links().await {
             tracing::warn!(error = failure.message, "cannot remove the links to old container logs");
         }

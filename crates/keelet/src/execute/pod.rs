@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use keelet_api_client::{Cluster, Written};
-use keelet_core::{Outcome, PodAction, Target};
+use keelet_core::{ContainerTarget, Outcome, PodAction};
 use keelet_host::blocking;
 use keelet_model::{
     Failure, Pod, api,
     launch::Volume,
-    observation::{Observation, RunState},
+    observation::{InstanceState, Observation},
     probe::{ProbeKind, ProbeResult},
     resources::QosClass,
 };
@@ -71,9 +71,9 @@ impl Executor {
             PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
             PodAction::StopContainer { id, grace } => announced(runtime.stop_container(id, *grace)),
             PodAction::RemoveContainer(id) => announced(runtime.remove_container(id)),
-            PodAction::Remember(memo) => {
-                let (store, uid, memo) = (self.store.clone(), uid.clone(), memo.clone());
-                done(blocking(move || store.remember(&uid, memo).map_err(Failure::failed)))
+            PodAction::WriteCheckpoint(checkpoint) => {
+                let (store, uid, checkpoint) = (self.store.clone(), uid.clone(), checkpoint.clone());
+                done(blocking(move || store.write_checkpoint(&uid, checkpoint).map_err(Failure::failed)))
             }
             PodAction::RemoveFiles => done(async move {
                 runtime.release_named_pod(pod).await?;
@@ -102,12 +102,12 @@ impl Executor {
     async fn inspect(&self, pod: &Pod, known: &Observation) -> Result<Observation, Failure> {
         let observation = self.runtime.inspect(pod.uid(), known).await?;
         let Some(rotator) = &self.rotator else { return Ok(observation) };
-        let running = || observation.runs.iter().filter(|run| run.state == RunState::Running);
-        for run in known.runs.iter().filter(|run| !running().any(|each| each.id == run.id)) {
-            rotator.forget(&run.id);
+        let running = || observation.instances.iter().filter(|instance| instance.state == InstanceState::Running);
+        for instance in known.instances.iter().filter(|instance| !running().any(|each| each.id == instance.id)) {
+            rotator.forget(&instance.id);
         }
-        for run in running().filter(|run| pod.container(&run.name).is_some()) {
-            rotator.watch(run.id.clone(), self.runtime.log_file(pod, &run.name, run.attempt));
+        for instance in running().filter(|instance| pod.container(&instance.name).is_some()) {
+            rotator.watch(instance.id.clone(), self.runtime.log_file(pod, &instance.name, instance.attempt));
         }
         Ok(observation)
     }
@@ -118,7 +118,7 @@ impl Executor {
         self.volumes.set_up(pod, name, &context).await
     }
 
-    async fn probe(&self, pod: &Pod, target: &Target, kind: ProbeKind) -> Result<ProbeResult, Failure> {
+    async fn probe(&self, pod: &Pod, target: &ContainerTarget, kind: ProbeKind) -> Result<ProbeResult, Failure> {
         let target = aim(pod, target)?;
         let probe = kind.of(target.container).ok_or_else(|| Failure::failed("the container has no such probe"))?;
         self.prober.probe(probe, target).await
@@ -175,7 +175,7 @@ fn announced<'a, T: Send + 'a>(call: impl Future<Output = Result<T, Failure>> + 
     })
 }
 
-fn aim<'a>(pod: &'a Pod, target: &'a Target) -> Result<keelet_probes::Target<'a>, Failure> {
+fn aim<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_probes::Target<'a>, Failure> {
     let (_, container) =
         pod.container(&target.container).ok_or_else(|| Failure::failed("the spec has no such container"))?;
     Ok(keelet_probes::Target { container, id: &target.id, pod_ip: target.pod_ip })

@@ -123,7 +123,7 @@ pub(super) fn check(traces: &Traces, wanted: &Wanted, found: &Found, report: &mu
     }
     let sandboxes = found.values().flat_map(|seen| &seen.sandboxes).map(|sandbox| sandbox.id.as_str());
     let ids: BTreeSet<_> =
-        sandboxes.chain(found.values().flat_map(|seen| &seen.runs).map(|run| run.id.as_str())).collect();
+        sandboxes.chain(found.values().flat_map(|seen| &seen.instances).map(|instance| instance.id.as_str())).collect();
     for scope in traces.scopes.iter().filter(|scope| container_id(scope).is_some_and(|id| !ids.contains(id))) {
         report.warn(Check::Leaks, format_args!("cgroup {scope} belongs to no container that the runtime knows"));
     }
@@ -134,7 +134,7 @@ pub(super) fn check(traces: &Traces, wanted: &Wanted, found: &Found, report: &mu
 fn remains(uid: &PodUid, traces: &Traces, found: &Found) -> Vec<String> {
     let mut remains = Vec::new();
     if let Some(seen) = found.get(uid) {
-        let held = [(seen.sandboxes.len(), "sandbox"), (seen.runs.len(), "container")];
+        let held = [(seen.sandboxes.len(), "sandbox"), (seen.instances.len(), "container")];
         remains.extend(held.into_iter().filter(|(number, _)| *number > 0).map(|(number, noun)| count(number, noun)));
     }
     if traces.cgroups.as_ref().is_some_and(|cgroups| cgroups.contains(uid)) {

@@ -60,16 +60,19 @@ pub(super) fn restarts(wanted: &Wanted, found: &Found, report: &mut Report) {
 }
 
 pub(super) fn is_running(seen: &Observation) -> bool {
-    seen.runs.iter().any(|run| run.state.may_be_running())
+    seen.instances.iter().any(|instance| instance.state.may_be_running())
 }
 
 /// Returns how many containers would keep running.
 fn compare_hashes(pod: &Pod, seen: &Observation, report: &mut Report) -> usize {
     let mut kept = 0;
     for (_, container) in pod.containers() {
-        let Some(run) = seen.latest_run(&container.name).filter(|run| run.state.may_be_running()) else { continue };
+        let Some(instance) = seen.latest_instance(&container.name).filter(|instance| instance.state.may_be_running())
+        else {
+            continue;
+        };
         let expected = container_hash(container);
-        match run.hash.filter(|hash| *hash != expected) {
+        match instance.hash.filter(|hash| *hash != expected) {
             None => kept += 1,
             Some(hash) => {
                 let subject = format!("{}: container {}", pod.full_name(), container.name);

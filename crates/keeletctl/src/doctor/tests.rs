@@ -6,7 +6,7 @@ use keelet_host::mount::MountTable;
 use keelet_model::{
     ContainerId, Pod, PodName, PodUid, SandboxId, Source,
     hash::container_hash,
-    observation::{Observation, Run, RunState, Sandbox, StopRecipe},
+    observation::{ContainerInstance, InstanceState, Observation, Sandbox, StopSpec},
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -34,18 +34,18 @@ fn pod(name: &str, source: &str, mut spec: Value) -> Pod {
 
 fn running(name: &str, source: Source, hash: u32) -> Observation {
     let id = SandboxId::new(name);
-    let run = Run {
+    let instance = ContainerInstance {
         id: ContainerId::new(&format!("{hash:064x}")),
         sandbox: id.clone(),
         name: "main".into(),
         attempt: 0,
-        state: RunState::Running,
+        state: InstanceState::Running,
         started_at: None,
         image: String::new(),
         image_ref: String::new(),
         hash: Some(hash),
         crash_streak: 0,
-        stop_recipe: StopRecipe::default(),
+        stop_spec: StopSpec::default(),
         resources: None,
         user: None,
     };
@@ -53,7 +53,7 @@ fn running(name: &str, source: Source, hash: u32) -> Observation {
     Observation {
         owner: Some((PodName { namespace: "n".into(), name: name.into() }, source)),
         sandboxes: vec![Sandbox { id, attempt: 0, ready: true, created_at, host_network: false, ips: vec![] }],
-        runs: vec![run],
+        instances: vec![instance],
     }
 }
 

@@ -10,7 +10,7 @@ fn placer(policy: TopologyPolicy, scope: Scope) -> Placer {
 fn cpus_and_memory_follow_the_device() {
     for policy in [BestEffort, Restricted, SingleNumaNode] {
         let mut placer = placer(policy, Scope::Container);
-        placer.hear(gpus(&[Some(1)]));
+        placer.on_device_update(gpus(&[Some(1)]));
         let placement = place(&mut placer, "a", "cpu=2 gpu=1");
         assert_eq!([placement.cpus, placement.memory_nodes], ["4-5", "1"]);
     }
@@ -21,7 +21,7 @@ fn each_policy_admits_what_it_should() {
     let admits = |amounts: &str, device| {
         [TopologyPolicy::None, BestEffort, Restricted, SingleNumaNode].map(|policy| {
             let mut placer = placer(policy, Scope::Container);
-            placer.hear(gpus(&[device]));
+            placer.on_device_update(gpus(&[device]));
             let outcome = placer.admit(&pod("a", &format!("app: {amounts}")));
             outcome.inspect_err(|rejection| assert_eq!(rejection.reason, "TopologyAffinityError")).is_ok()
         })
@@ -35,7 +35,7 @@ fn each_policy_admits_what_it_should() {
 #[test]
 fn best_effort_stays_as_close_as_it_can() {
     let mut placer = placer(BestEffort, Scope::Container);
-    placer.hear(gpus(&[Some(0)]));
+    placer.on_device_update(gpus(&[Some(0)]));
     let placement = place(&mut placer, "a", "cpu=4 gpu=1");
     assert_eq!([placement.cpus, placement.memory_nodes], ["1-4", "0"]);
 }
@@ -70,6 +70,6 @@ fn many_numa_nodes_must_be_allowed_and_then_work() {
     assert_eq!(error.cause, "the machine has 34 NUMA nodes, but max-allowable-numa-nodes is 8");
     settings.alignment.max_numa_nodes = 34;
     let mut placer = Placer::new(settings, machine(2, 34, 68, 1)).unwrap();
-    placer.hear(gpus(&[Some(33)]));
+    placer.on_device_update(gpus(&[Some(33)]));
     assert_eq!(place(&mut placer, "a", "cpu=2 gpu=1").cpus, "66-67");
 }

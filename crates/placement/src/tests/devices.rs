@@ -2,7 +2,7 @@ use super::*;
 
 fn with_gpus(count: usize) -> Placer {
     let mut placer = Placer::default();
-    placer.hear(gpus(&vec![None; count]));
+    placer.on_device_update(gpus(&vec![None; count]));
     placer
 }
 
@@ -19,9 +19,9 @@ fn env(pairs: &[(&str, &str)]) -> Grants {
 fn capacity_follows_the_plugin() {
     let (mut placer, asking) = (with_gpus(2), pod("p", "app: gpu=1 example.com/dongle=1"));
     let revision = placer.revision();
-    placer.hear(gpus(&[None, None]));
+    placer.on_device_update(gpus(&[None, None]));
     assert_eq!((counts(&placer), placer.revision(), placer.missing_plugin(&asking)), ((2, 2), revision, None));
-    placer.hear(DeviceNews::Lost { resource: GPU.into() });
+    placer.on_device_update(DeviceUpdate::Lost { resource: GPU.into() });
     assert_eq!((counts(&placer), placer.missing_plugin(&asking).as_deref()), ((2, 0), Some(GPU)));
     assert!(refuse(&mut placer, "app: gpu=1").message.contains("no healthy devices present"));
     placer.forget_resource(GPU);
@@ -59,7 +59,7 @@ fn a_preferred_device_is_passed_on_from_the_init_container() {
 #[test]
 fn a_preference_takes_nothing_that_is_held_or_far_away() {
     let mut placer = Placer::new(all_static(TopologyPolicy::Restricted, Scope::Pod), machine(2, 2, 8, 1)).unwrap();
-    placer.hear(gpus(&[Some(0), Some(0), Some(0), Some(1)]));
+    placer.on_device_update(gpus(&[Some(0), Some(0), Some(0), Some(1)]));
     place(&mut placer, "a", "gpu=1");
     place(&mut placer, "b", "gpu=1");
     assert_eq!(placer.unallocated(&uid("a")).unwrap().1.available, ["g0", "g2"]);
@@ -70,8 +70,8 @@ fn a_preference_takes_nothing_that_is_held_or_far_away() {
 #[test]
 fn grants_of_several_plugins_merge() {
     let mut placer = with_gpus(1);
-    let DeviceNews::Offered { devices, .. } = gpus(&[None]) else { panic!() };
-    placer.hear(DeviceNews::Offered { resource: "example.com/nic".into(), devices });
+    let DeviceUpdate::Offered { devices, .. } = gpus(&[None]) else { panic!() };
+    placer.on_device_update(DeviceUpdate::Offered { resource: "example.com/nic".into(), devices });
     place(&mut placer, "p", "gpu=1 example.com/nic=1");
     for grants in [env(&[("A", "gpu")]), env(&[("A", "nic"), ("B", "nic")])] {
         placer.allocated(&placer.unallocated(&uid("p")).unwrap().0, grants);
@@ -91,7 +91,7 @@ fn after_a_restart_pods_keep_their_devices_and_wait_for_the_plugin() {
     assert_eq!(after.restore(None, None, before.device_ledger()), []);
     assert_eq!((counts(&after), after.missing_plugin(&running).as_deref()), ((0, 0), Some(GPU)));
     assert_eq!((after.admit(&running), after.grants(&uid("p"), "app")), (Ok(()), env(&[("A", "1")])));
-    after.hear(gpus(&[None, None]));
+    after.on_device_update(gpus(&[None, None]));
     place(&mut after, "next", "gpu=1");
     assert_eq!(after.devices(&holder("next", "app")), ["g1"]);
 }

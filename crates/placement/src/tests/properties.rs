@@ -72,7 +72,7 @@ proptest! {
         steps in prop::collection::vec((0..5, any_containers(), prop::collection::vec("g[0-6]", 0..3)), 1..12),
     ) {
         let mut idle = Placer::new(settings.clone(), topology.clone()).unwrap();
-        idle.hear(gpus(&[0, 1, 2, 3, 4, 5].map(|index| Some(index % topology.numa_nodes.len() as u32))));
+        idle.on_device_update(gpus(&[0, 1, 2, 3, 4, 5].map(|index| Some(index % topology.numa_nodes.len() as u32))));
         let (mut placer, mut pods) = (idle.clone(), BTreeMap::new());
         for (slot, containers, preferred) in steps {
             let pod = pod(&format!("p{slot}"), &containers);

@@ -4,7 +4,7 @@ use std::{fs::DirBuilder, num::NonZeroU16, os::unix::fs::DirBuilderExt, time::Du
 
 use http::header;
 use jiff::Timestamp;
-use keelet_model::{ContainerId, observation::RunState, text::quote, view::PodView};
+use keelet_model::{ContainerId, observation::InstanceState, text::quote, view::PodView};
 
 use super::{Call, body_text};
 use crate::{
@@ -98,7 +98,8 @@ fn has_uid(view: &PodView, wanted: Option<&String>) -> bool {
 
 fn running_container(view: &PodView, call: &Call) -> Result<ContainerId, Refusal> {
     let (name, uid) = (call.container_name(), call.arguments.get(2).filter(|_| call.arguments.len() == 4));
-    let run = view.observation.latest_run(name).filter(|run| run.state == RunState::Running && has_uid(view, uid));
+    let run =
+        view.observation.latest_instance(name).filter(|run| run.state == InstanceState::Running && has_uid(view, uid));
     run.map(|run| run.id.clone()).ok_or_else(|| Refusal::internal(format!("container not found ({})", quote(name))))
 }
 

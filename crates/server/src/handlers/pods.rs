@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use keelet_model::{api, meta::ObjectMeta, observation::RunState, view::PodView};
+use keelet_model::{api, meta::ObjectMeta, observation::InstanceState, view::PodView};
 
 use crate::reply::{self, JSON, Reply};
 
@@ -15,9 +15,10 @@ pub(super) fn assigned(views: Vec<PodView>) -> Reply {
 /// Names and images only, of what the runtime runs.
 pub(super) fn running(views: Vec<PodView>) -> Reply {
     pod_list(views, |PodView { pod, observation, .. }| {
-        let runs = observation.runs.into_iter().filter(|run| run.state == RunState::Running);
-        let containers: Vec<_> =
-            runs.map(|run| api::Container { name: run.name, image: Some(run.image), ..Default::default() }).collect();
+        let instances = observation.instances.into_iter().filter(|instance| instance.state == InstanceState::Running);
+        let containers: Vec<_> = instances
+            .map(|instance| api::Container { name: instance.name, image: Some(instance.image), ..Default::default() })
+            .collect();
         (!containers.is_empty() || observation.sandboxes.iter().any(|sandbox| sandbox.ready)).then(|| api::Pod {
             metadata: ObjectMeta {
                 name: Some(pod.name().into()),

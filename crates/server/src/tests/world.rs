@@ -9,7 +9,7 @@ use std::{
 use async_trait::async_trait;
 use keelet_model::{
     ContainerId, Failure, Pod, PodName, PodUid, SandboxId, Timestamp,
-    observation::{Observation, Run, RunState, Sandbox},
+    observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     view::{PodDirectory, PodView},
 };
 use parking_lot::Mutex;
@@ -96,18 +96,18 @@ fn view() -> PodView {
     });
     let object: keelet_model::api::Pod = serde_json::from_slice(object.to_string().as_bytes()).unwrap();
     let id = SandboxId::new("box");
-    let run = Run {
+    let instance = ContainerInstance {
         id: ContainerId::new("now"),
         sandbox: id.clone(),
         name: "main".into(),
         attempt: 1,
-        state: RunState::Running,
+        state: InstanceState::Running,
         started_at: None,
         image: "busybox".into(),
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
-        stop_recipe: Default::default(),
+        stop_spec: Default::default(),
         resources: None,
         user: None,
     };
@@ -116,7 +116,7 @@ fn view() -> PodView {
         status: object.status.clone().unwrap(),
         pod: Pod::new(object).unwrap(),
         mirror_uid: PodUid::new("mirror").ok(),
-        observation: Observation { sandboxes: vec![sandbox], runs: vec![run], ..Default::default() },
+        observation: Observation { sandboxes: vec![sandbox], instances: vec![instance], ..Default::default() },
         volumes: Default::default(),
     }
 }

@@ -59,10 +59,10 @@ impl Client {
     }
 
     fn states(&self) -> String {
-        let Observation { sandboxes, runs, .. } = self.runtime.inspect(self.pod.uid());
+        let Observation { sandboxes, instances, .. } = self.runtime.inspect(self.pod.uid());
         let sandboxes = sandboxes.iter().map(|each| if each.ready { "ready" } else { "dead" }.to_owned());
-        let runs = runs.iter().map(|run| format!("{:?}", run.state.stage()).to_lowercase());
-        sandboxes.chain(runs).collect::<Vec<_>>().join(" ")
+        let instances = instances.iter().map(|run| format!("{:?}", run.state.stage()).to_lowercase());
+        sandboxes.chain(instances).collect::<Vec<_>>().join(" ")
     }
 }
 

@@ -15,7 +15,7 @@ fn a_pod_runs_and_is_deleted_gracefully() {
 fn a_job_runs_its_containers_once_and_in_order() {
     crashing_everywhere(|sim| {
         sim.create("job restart=Never | init runs=1 | side | main runs=1");
-        // A crash between the memo and the start leaves it unknowable whether the container ran.
+        // A crash between the checkpoint and the start leaves it unknowable whether the container ran.
         sim.until(seconds(60), |sim| sim.status("job").starts_with("Failed") || sim.status("job").starts_with("Succ"));
         assert!(sim.agents > 1 || sim.status("job") == "Succeeded, init/0 exit 0 ready, side/0 exit 0, main/0 exit 0");
     });

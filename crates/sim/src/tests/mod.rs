@@ -83,7 +83,7 @@ impl Sim {
 
     /// The names of the pod's containers that have a process.
     fn running(&self, name: &str) -> Vec<&str> {
-        self.runtime.processes().filter(|each| each.pod.name() == name).map(|each| &*each.run.name).collect()
+        self.runtime.processes().filter(|each| each.pod.name() == name).map(|each| &*each.instance.name).collect()
     }
 
     fn count(&self, call: &str) -> u32 {

@@ -56,7 +56,7 @@ fn a_run_that_was_reported_during_its_hook_has_still_run() {
         sim.create("job restart=Never | main poststart hook=60");
         sim.pass(seconds(3));
         sim.reboot(seconds(0), seconds(0));
-        sim.host.memos.clear();
+        sim.host.pod_checkpoints.clear();
         sim.prune();
         sim.shows("job", "Failed");
     });

@@ -45,7 +45,7 @@ fn a_static_pod_whose_past_is_lost_gets_a_mirror_that_can_show_it() {
         sim.shows("setup", "Running, main/0 running ready, once/0 exit 0");
         sim.prune();
         sim.crash(millis(50));
-        std::mem::take(&mut sim.host.memos).keys().for_each(|uid| sim.referee.case(uid).memo_lost = true);
+        std::mem::take(&mut sim.host.pod_checkpoints).keys().for_each(|uid| sim.referee.case(uid).memo_lost = true);
         sim.shows("setup", "Running, main/0 running ready, once/0 running ready");
     });
 }

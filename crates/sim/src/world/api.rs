@@ -3,7 +3,7 @@
 use keelet_model::{
     Failure, Pod, PodUid, RestartPolicy, Role, Source, Timestamp, annotation, api, items,
     meta::Time,
-    node::{ApiPod, PodNews},
+    node::{ApiPod, PodUpdate},
 };
 
 #[derive(Default)]
@@ -13,7 +13,7 @@ pub(crate) struct Api {
     /// In order of creation.
     pub(crate) objects: Vec<ApiPod>,
     /// The changes that the node's watch has not been sent.
-    pub(crate) unsent: Vec<PodNews>,
+    pub(crate) unsent: Vec<PodUpdate>,
     version: u64,
 }
 
@@ -60,7 +60,7 @@ impl Api {
         (object.metadata.resource_version, object.metadata.generation) = (Some(self.version.to_string()), Some(1));
         let status = Box::new(api::PodStatus { phase: Some("Pending".into()), ..Default::default() });
         let object = ApiPod { pod: Pod::new(object).expect("a valid pod"), status };
-        self.unsent.push(PodNews::Changed(object.clone()));
+        self.unsent.push(PodUpdate::Changed(object.clone()));
         self.objects.push(object);
     }
 
@@ -84,7 +84,7 @@ impl Api {
         let is_gone = meta.deletion_grace_period_seconds == Some(0) && items(&meta.finalizers).is_empty();
         object.pod = Pod::new(edited).expect("a valid pod");
         let news =
-            if is_gone { PodNews::Deleted(self.objects.remove(index)) } else { PodNews::Changed(object.clone()) };
+            if is_gone { PodUpdate::Deleted(self.objects.remove(index)) } else { PodUpdate::Changed(object.clone()) };
         self.unsent.push(news);
     }
 

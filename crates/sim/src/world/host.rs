@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_core::{Memo, Recovery, Sizes};
+use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
 use keelet_model::{
     Pod, PodUid,
     device::DeviceLedger,
@@ -21,10 +21,10 @@ pub(crate) struct Host {
     pub(crate) manifests: Vec<Pod>,
     /// The pods that have a folder or logs.
     pub(crate) folders: BTreeSet<PodUid>,
-    pub(crate) memos: BTreeMap<PodUid, Memo>,
+    pub(crate) pod_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     /// What is sure to be on the disk after a power cut.
-    synced_memos: BTreeMap<PodUid, Memo>,
-    pub(crate) sizes: (Sizes, Sizes),
+    synced_memos: BTreeMap<PodUid, PodCheckpoint>,
+    pub(crate) sizes: (ResourcesByPod, ResourcesByPod),
     pub(crate) cpu_checkpoint: Option<String>,
     pub(crate) device_ledger: DeviceLedger,
     pub(crate) mounts: BTreeSet<PodUid>,
@@ -37,28 +37,31 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub(crate) fn remember(&mut self, uid: &PodUid, memo: &Memo) {
+    pub(crate) fn write_checkpoint(&mut self, uid: &PodUid, checkpoint: &PodCheckpoint) {
         self.folders.insert(uid.clone());
-        self.memos.insert(uid.clone(), memo.clone());
-        if memo.must_outlast_reboot() {
-            self.synced_memos.insert(uid.clone(), memo.clone());
+        self.pod_checkpoints.insert(uid.clone(), checkpoint.clone());
+        if checkpoint.must_outlast_reboot() {
+            self.synced_memos.insert(uid.clone(), checkpoint.clone());
         }
     }
 
     pub(crate) fn remove_files(&mut self, uid: &PodUid) {
         self.folders.remove(uid);
-        self.memos.remove(uid);
+        self.pod_checkpoints.remove(uid);
         self.synced_memos.remove(uid);
     }
 
-    /// The kernel may have written an unsynced memo out by itself: `flushed` says for each. Returns those that are
+    /// The kernel may have written an unsynced checkpoint out by itself: `flushed` says for each. Returns those that are
     /// lost.
     pub(crate) fn lose_power(&mut self, mut flushed: impl FnMut() -> bool) -> Vec<PodUid> {
         self.mounts.clear();
         self.cgroups.clear();
-        let lost = self.memos.extract_if(.., |uid, memo| self.synced_memos.get(uid) != Some(memo) && !flushed());
+        let lost = self
+            .pod_checkpoints
+            .extract_if(.., |uid, checkpoint| self.synced_memos.get(uid) != Some(checkpoint) && !flushed());
         let lost: Vec<_> = lost.map(|(uid, _)| uid).collect();
-        self.memos.extend(lost.iter().filter_map(|uid| Some((uid.clone(), self.synced_memos.get(uid)?.clone()))));
+        self.pod_checkpoints
+            .extend(lost.iter().filter_map(|uid| Some((uid.clone(), self.synced_memos.get(uid)?.clone()))));
         lost
     }
 
@@ -66,7 +69,7 @@ impl Host {
         let warnings = placer.restore(self.cpu_checkpoint.as_deref(), None, self.device_ledger.clone());
         assert!(warnings.is_empty(), "the placer cannot read its own checkpoint");
         let (allocated, actuated) = self.sizes.clone();
-        Recovery { memos: self.memos.clone(), allocated, actuated, placer }
+        Recovery { pod_checkpoints: self.pod_checkpoints.clone(), allocated, actuated, placer }
     }
 
     pub(crate) fn leftovers(&self) -> BTreeSet<PodUid> {
@@ -89,7 +92,7 @@ pub(crate) fn pod_usage(runtime: &Runtime, uid: &PodUid) -> PodUsage {
     let layer = |bytes| ContainerUsage { writable_layer: Some(DiskUsage { bytes, inodes: 1 }), logs: None };
     PodUsage {
         working_set_bytes: Some(processes().map(|each| each.program.memory).sum()),
-        containers: processes().map(|each| (each.run.name.clone(), layer(each.program.disk))).collect(),
+        containers: processes().map(|each| (each.instance.name.clone(), layer(each.program.disk))).collect(),
         ..Default::default()
     }
 }

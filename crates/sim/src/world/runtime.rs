@@ -9,7 +9,9 @@ use keelet_model::{
     ContainerId, Failure, Pod, PodUid, SandboxId, Timestamp, api,
     hash::container_hash,
     launch::{ContainerLaunch, Placement},
-    observation::{AppliedResources, Exit, Image, Observation, Outline, Run, RunState, Sandbox, StopRecipe},
+    observation::{
+        AppliedResources, ContainerInstance, Exit, Image, InstanceState, Observation, PodListing, Sandbox, StopSpec,
+    },
     resources::{self, CPU, MEMORY},
 };
 
@@ -51,10 +53,10 @@ pub(crate) struct PodSandbox {
 
 pub(crate) struct Container {
     pub(crate) pod: Pod,
-    pub(crate) run: Run,
+    pub(crate) instance: ContainerInstance,
     making: bool,
     pub(crate) starting: bool,
-    /// Whether its process exists, whatever `run` says.
+    /// Whether its process exists, whatever `instance` says.
     pub(crate) alive: bool,
     pub(crate) program: Program,
     /// It fails its probes and hooks.
@@ -72,7 +74,7 @@ impl PodSandbox {
 
 impl Container {
     pub(crate) fn place(&mut self, placement: &Placement) {
-        self.run.resources = Some(AppliedResources {
+        self.instance.resources = Some(AppliedResources {
             cpu_shares: resources::cpu_shares(resources::request(self.size.as_ref(), CPU)),
             memory_limit_bytes: resources::limit(self.size.as_ref(), MEMORY).bytes(),
             cpus: placement.cpus.clone(),
@@ -82,8 +84,8 @@ impl Container {
     }
 }
 
-fn exited(code: i32, reason: &str, at: Timestamp) -> RunState {
-    RunState::Exited(Exit { code, reason: reason.into(), message: String::new(), finished_at: Some(at) })
+fn exited(code: i32, reason: &str, at: Timestamp) -> InstanceState {
+    InstanceState::Exited(Exit { code, reason: reason.into(), message: String::new(), finished_at: Some(at) })
 }
 
 fn not_found(id: impl std::fmt::Display) -> Failure {
@@ -96,7 +98,7 @@ impl Runtime {
     }
 
     pub(crate) fn container(&mut self, id: &ContainerId) -> Option<&mut Container> {
-        self.containers.iter_mut().find(|each| each.run.id == *id)
+        self.containers.iter_mut().find(|each| each.instance.id == *id)
     }
 
     pub(crate) fn processes(&self) -> impl Iterator<Item = &Container> {
@@ -115,13 +117,13 @@ impl Runtime {
         self.containers.iter().filter(|each| !each.making)
     }
 
-    pub(crate) fn list(&self) -> BTreeMap<PodUid, Outline> {
-        let mut pods = BTreeMap::<_, Outline>::new();
+    pub(crate) fn list(&self) -> BTreeMap<PodUid, PodListing> {
+        let mut pods = BTreeMap::<_, PodListing>::new();
         for PodSandbox { pod, shown, .. } in self.listed_sandboxes() {
             pods.entry(pod.uid().clone()).or_default().sandboxes.insert(shown.id.clone(), shown.ready);
         }
-        for Container { pod, run, .. } in self.listed_containers() {
-            pods.entry(pod.uid().clone()).or_default().runs.insert(run.id.clone(), run.state.stage());
+        for Container { pod, instance, .. } in self.listed_containers() {
+            pods.entry(pod.uid().clone()).or_default().instances.insert(instance.id.clone(), instance.state.stage());
         }
         pods
     }
@@ -132,7 +134,7 @@ impl Runtime {
         Observation {
             owner: sandboxes().next().map(|each| (each.pod.full_name().clone(), each.pod.source())),
             sandboxes: sandboxes().map(|each| each.shown.clone()).collect(),
-            runs: containers.map(|each| each.run.clone()).collect(),
+            instances: containers.map(|each| each.instance.clone()).collect(),
         }
     }
 
@@ -170,7 +172,7 @@ impl Runtime {
 
     pub(crate) fn stop_sandbox(&mut self, id: &SandboxId, now: Timestamp) {
         let inside: Vec<_> =
-            self.containers.iter().filter(|c| c.run.sandbox == *id).map(|c| c.run.id.clone()).collect();
+            self.containers.iter().filter(|c| c.instance.sandbox == *id).map(|c| c.instance.id.clone()).collect();
         inside.iter().for_each(|id| self.kill(id, now));
         self.kill_sandbox(id);
         if let Some(sandbox) = self.sandbox(id) {
@@ -179,7 +181,7 @@ impl Runtime {
     }
 
     pub(crate) fn remove_sandbox(&mut self, id: &SandboxId) {
-        self.containers.retain(|each| each.run.sandbox != *id);
+        self.containers.retain(|each| each.instance.sandbox != *id);
         let removed = self.sandboxes.extract_if(.., |each| each.shown.id == *id);
         self.changed.extend(removed.map(|each| each.pod.uid().clone()));
     }
@@ -187,32 +189,33 @@ impl Runtime {
     pub(crate) fn reserve_container(&mut self, pod: &Pod, launch: &ContainerLaunch) -> Result<ContainerId, Failure> {
         let (_, spec) = pod.container(&launch.name).ok_or_else(|| not_found(&launch.name))?;
         self.sandbox(&launch.sandbox).ok_or_else(|| not_found(&launch.sandbox))?;
-        let is_namesake = |run: &Run| run.name == launch.name && run.attempt == launch.attempt;
-        if self.containers.iter().any(|each| each.pod.uid() == pod.uid() && is_namesake(&each.run)) {
+        let is_namesake =
+            |instance: &ContainerInstance| instance.name == launch.name && instance.attempt == launch.attempt;
+        if self.containers.iter().any(|each| each.pod.uid() == pod.uid() && is_namesake(&each.instance)) {
             return Err(Failure::failed("failed to reserve container name"));
         }
         self.images.get(&launch.image.id).ok_or_else(|| not_found(&launch.image.id))?;
         self.ids += 1;
         let id = ContainerId::new(&format!("c{}", self.ids));
         let pre_stop = spec.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.clone()).map(Box::new);
-        let run = Run {
+        let instance = ContainerInstance {
             id: id.clone(),
             sandbox: launch.sandbox.clone(),
             name: launch.name.clone(),
             attempt: launch.attempt,
-            state: RunState::Created,
+            state: InstanceState::Created,
             started_at: None,
             image: launch.image.id.clone(),
             image_ref: launch.image.id.clone(),
             hash: Some(container_hash(spec)),
             crash_streak: launch.crash_streak,
-            stop_recipe: StopRecipe { grace: Some(pod.termination_grace()), pre_stop, ports: Vec::new() },
+            stop_spec: StopSpec { grace: Some(pod.termination_grace()), pre_stop, ports: Vec::new() },
             resources: None,
             user: None,
         };
         let mut container = Container {
             pod: pod.clone(),
-            run,
+            instance,
             making: true,
             starting: false,
             alive: false,
@@ -233,7 +236,7 @@ impl Runtime {
 
     pub(crate) fn begin_start(&mut self, id: &ContainerId) -> Result<(), Failure> {
         let container = self.container(id).ok_or_else(|| not_found(id))?;
-        if container.starting || container.run.state != RunState::Created {
+        if container.starting || container.instance.state != InstanceState::Created {
             return Err(Failure::failed("failed to set starting state for container"));
         }
         container.starting = true;
@@ -242,11 +245,11 @@ impl Runtime {
 
     /// A start that fails leaves the container exited.
     pub(crate) fn finish_start(&mut self, id: &ContainerId, works: bool, now: Timestamp) -> Result<(), Failure> {
-        let sandbox = self.container(id).ok_or_else(|| not_found(id))?.run.sandbox.clone();
+        let sandbox = self.container(id).ok_or_else(|| not_found(id))?.instance.sandbox.clone();
         let works = works && self.sandbox(&sandbox).is_some_and(|sandbox| sandbox.shown.ready);
         self.change(id, |container| {
-            (container.starting, container.alive, container.run.started_at) = (false, works, works.then_some(now));
-            container.run.state = if works { RunState::Running } else { exited(128, "StartError", now) };
+            (container.starting, container.alive, container.instance.started_at) = (false, works, works.then_some(now));
+            container.instance.state = if works { InstanceState::Running } else { exited(128, "StartError", now) };
         })?;
         works.then_some(()).ok_or_else(|| Failure::failed("failed to create the container's task"))
     }
@@ -255,10 +258,10 @@ impl Runtime {
     pub(crate) fn exit(&mut self, id: &ContainerId, code: i32, now: Timestamp) {
         let Some(container) = self.container(id).filter(|container| container.alive) else { return };
         container.alive = false;
-        if container.run.state == RunState::Running {
-            container.run.state = exited(code, if code == 0 { "Completed" } else { "Error" }, now);
-            let Container { pod, run, .. } = &*container;
-            let (uid, sandbox, name) = (pod.uid().clone(), run.sandbox.clone(), run.name.clone());
+        if container.instance.state == InstanceState::Running {
+            container.instance.state = exited(code, if code == 0 { "Completed" } else { "Error" }, now);
+            let Container { pod, instance, .. } = &*container;
+            let (uid, sandbox, name) = (pod.uid().clone(), instance.sandbox.clone(), instance.name.clone());
             self.sandbox(&sandbox).filter(|_| code == 0).into_iter().for_each(|it| it.initialized.push(name.clone()));
             self.changed.push(uid);
         }
@@ -266,8 +269,8 @@ impl Runtime {
 
     /// One that was never started stays as it is.
     pub(crate) fn kill(&mut self, id: &ContainerId, now: Timestamp) {
-        if let Some(container) = self.container(id).filter(|container| container.run.state.may_be_running()) {
-            (container.alive, container.run.state) = (true, RunState::Running);
+        if let Some(container) = self.container(id).filter(|container| container.instance.state.may_be_running()) {
+            (container.alive, container.instance.state) = (true, InstanceState::Running);
             self.exit(id, 137, now);
         }
     }
@@ -276,7 +279,7 @@ impl Runtime {
         if self.container(id).is_some_and(|container| container.starting) {
             return Err(Failure::failed("container is in starting state, can't be removed"));
         }
-        let removed = self.containers.extract_if(.., |each| each.run.id == *id);
+        let removed = self.containers.extract_if(.., |each| each.instance.id == *id);
         self.changed.extend(removed.map(|each| each.pod.uid().clone()));
         Ok(())
     }
@@ -297,7 +300,7 @@ impl Runtime {
     }
 
     pub(crate) fn images_in_use(&self) -> BTreeSet<String> {
-        self.listed_containers().map(|each| each.run.image_ref.clone()).collect()
+        self.listed_containers().map(|each| each.instance.image_ref.clone()).collect()
     }
 
     /// The daemon dies with its calls. Processes run on, and a half-made sandbox is found dead at its next start.
@@ -313,8 +316,8 @@ impl Runtime {
     pub(crate) fn lose_power(&mut self, now: Timestamp) {
         self.die();
         self.sandboxes.iter_mut().for_each(|each| each.shown.ready = false);
-        for container in self.containers.iter_mut().filter(|each| each.run.state.may_be_running()) {
-            (container.alive, container.run.state) = (false, exited(255, "Unknown", now));
+        for container in self.containers.iter_mut().filter(|each| each.instance.state.may_be_running()) {
+            (container.alive, container.instance.state) = (false, exited(255, "Unknown", now));
         }
     }
 }

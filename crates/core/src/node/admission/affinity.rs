@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 
 use keelet_model::{Pod, api, items};
 
-use crate::pod::life::Verdict;
+use crate::pod::lifecycle::TerminationReason;
 
 type Labels = BTreeMap<String, String>;
 
-pub(super) fn mismatch(pod: &Pod, node_name: &str, labels: &Labels, taints: &[api::Taint]) -> Option<Verdict> {
+pub(super) fn mismatch(
+    pod: &Pod,
+    node_name: &str,
+    labels: &Labels,
+    taints: &[api::Taint],
+) -> Option<TerminationReason> {
     let spec = pod.spec();
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
@@ -17,13 +22,13 @@ pub(super) fn mismatch(pod: &Pod, node_name: &str, labels: &Labels, taints: &[ap
             .is_none_or(|selector| keelet_model::selector::selects(selector, Some(&node_name.to_owned()), labels));
     if !selected {
         let message = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
-        return Some(Verdict::new("NodeAffinity", message));
+        return Some(TerminationReason::new("NodeAffinity", message));
     }
     let repels = |taint: &api::Taint| {
         taint.effect == "NoExecute" && !items(&spec.tolerations).iter().any(|toleration| tolerates(toleration, taint))
     };
     let message = "Predicate TaintToleration failed: node(s) had taints that the pod didn't tolerate";
-    (!pod.is_static() && taints.iter().any(repels)).then(|| Verdict::new("TaintToleration", message))
+    (!pod.is_static() && taints.iter().any(repels)).then(|| TerminationReason::new("TaintToleration", message))
 }
 
 pub(crate) fn tolerates(toleration: &api::Toleration, taint: &api::Taint) -> bool {

@@ -9,8 +9,8 @@ use keelet_model::{
 
 use crate::{
     Core,
-    pod::{Record, life::Verdict},
-    tally::{Share, Tally, count},
+    pod::{PodRecord, lifecycle::TerminationReason},
+    requests::{PodRequests, RequestTotals, count},
 };
 
 /// Amounts are in millicores for CPU and whole units for the rest.
@@ -27,29 +27,29 @@ impl Shortage {
         self.requested.saturating_add(self.used).saturating_sub(self.capacity)
     }
 
-    pub(super) fn verdict(&self) -> Verdict {
+    pub(super) fn termination(&self) -> TerminationReason {
         let Self { resource, requested, used, capacity } = self;
         let message = format!(
             "Node didn't have enough resource: {resource}, requested: {requested}, used: {used}, capacity: {capacity}"
         );
-        Verdict::new(format!("OutOf{resource}"), message)
+        TerminationReason::new(format!("OutOf{resource}"), message)
     }
 }
 
-pub(super) fn held(record: &Record, resource: &str) -> i64 {
+pub(super) fn held(record: &PodRecord, resource: &str) -> i64 {
     if resource == PODS { 1 } else { record.requests.get(resource).map_or(0, |amount| count(resource, *amount)) }
 }
 
 impl Core {
     /// What all pods but this one hold.
-    pub(super) fn held_beside(&mut self, uid: &PodUid) -> Tally {
-        let mut tally = self.records.tally().clone();
-        self.records.get(uid).and_then(Share::of).iter().for_each(|own| tally.subtract(own));
-        tally
+    pub(super) fn held_beside(&mut self, uid: &PodUid) -> RequestTotals {
+        let mut totals = self.records.totals().clone();
+        self.records.get(uid).and_then(PodRequests::of).iter().for_each(|own| totals.subtract(own));
+        totals
     }
 
     /// What is short if `pod` is to run beside the others.
-    pub(super) fn shortages(&self, pod: &Pod, others: &Tally) -> Vec<Shortage> {
+    pub(super) fn shortages(&self, pod: &Pod, others: &RequestTotals) -> Vec<Shortage> {
         let requests = resources::pod_requests(pod).into_iter().filter(|(_, amount)| !amount.is_zero());
         let shortage = |(resource, amount): (String, Quantity)| {
             let capacity = if !resources::is_extended(&resource) {
@@ -69,10 +69,10 @@ impl Core {
     }
 }
 
-pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<Verdict> {
+pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<TerminationReason> {
     host_ports(pod).next()?;
     others.flat_map(host_ports).find(|taken| host_ports(pod).any(|wanted| collide(wanted, taken)))?;
-    Some(Verdict::new(
+    Some(TerminationReason::new(
         "NodePorts",
         "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports",
     ))

@@ -1,6 +1,6 @@
 //! Whether a new pod may run here, whether a static pod may start yet, and whether a resize fits.
 //!
-//! Only pods that have left no trace are judged, and only pods that may still run count against them. So neither a
+//! Only pods that have left no trace go through admission, and only pods that may still run count against them. So neither a
 //! restart nor a reboot can turn a running pod out.
 
 mod affinity;
@@ -20,31 +20,31 @@ pub(super) use self::affinity::tolerates;
 use crate::{
     Core, Effect, Milestone, Moment,
     pod::{
-        Origin, Record, Wait,
-        life::{Cause, Life, Verdict},
+        Origin, PodRecord, Wait,
+        lifecycle::{Cause, Lifecycle, TerminationReason},
     },
 };
 
 /// The scheduler can know of a label or an exit a moment before the node does, so an objection must last this long.
-const SECOND_THOUGHTS: Duration = Duration::from_secs(1);
+const REJECTION_DELAY: Duration = Duration::from_secs(1);
 /// How much longer it is withheld while pods that count against it may have finished unseen, or are about to leave.
-const UNCERTAINTY: Duration = Duration::from_secs(30);
+const UNCERTAIN_REJECTION_DELAY: Duration = Duration::from_secs(30);
 /// How long after the runtime's first answer new pods wait for its listing.
-const LISTING_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_RELIST_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Core {
     /// Moves the pod on as far as other pods and its source allow, and says what holds it, if anything does.
-    pub(crate) fn judge(&mut self, uid: &PodUid) -> Option<Wait> {
+    pub(crate) fn admit_or_hold(&mut self, uid: &PodUid) -> Option<Wait> {
         self.records.get_mut(uid)?.adopt_if_traced();
-        if self.records.get(uid)?.life == Life::Unclaimed {
-            self.disown_if_unwanted(uid);
+        if self.records.get(uid)?.lifecycle == Lifecycle::Unclaimed {
+            self.stop_if_orphaned(uid);
         }
         let record = self.records.get(uid)?;
-        match record.life {
-            Life::Unclaimed => return Some(Wait::Source),
-            Life::Stopping(_) | Life::Stopped(..) => return None,
-            Life::Arrived { .. } | Life::Active if !record.sight.seen => return None,
-            Life::Arrived { .. } | Life::Active => {}
+        match record.lifecycle {
+            Lifecycle::Unclaimed => return Some(Wait::Source),
+            Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => return None,
+            Lifecycle::Arrived { .. } | Lifecycle::Active if !record.freshness.seen => return None,
+            Lifecycle::Arrived { .. } | Lifecycle::Active => {}
         }
         if !record.cleared {
             if let Some(wait) = self.predecessor(record) {
@@ -52,22 +52,22 @@ impl Core {
             }
             self.records.get_mut(uid)?.cleared = true;
         }
-        if self.records.get(uid)?.life == Life::Active {
-            self.judge_resize(uid);
+        if self.records.get(uid)?.lifecycle == Lifecycle::Active {
+            self.admit_resize(uid);
             return None;
         }
         self.admit(uid)
     }
 
     /// Two versions of a static pod never overlap. Until the runtime has named all that runs, any might be one.
-    fn predecessor(&self, record: &Record) -> Option<Wait> {
-        if !record.pod.is_static() || record.live_runs().next().is_some() {
+    fn predecessor(&self, record: &PodRecord) -> Option<Wait> {
+        if !record.pod.is_static() || record.live_instances().next().is_some() {
             return None;
         }
         if !self.health.listed {
             return Some(Wait::Listing);
         }
-        let is_in_the_way = |other: &&Record| match other.origin {
+        let is_in_the_way = |other: &&PodRecord| match other.origin {
             Origin::Nameless => other.may_run(),
             _ => other.pod.is_static() && other.pod.full_name() == record.pod.full_name() && other.may_run(),
         };
@@ -77,26 +77,28 @@ impl Core {
 
     fn admit(&mut self, uid: &PodUid) -> Option<Wait> {
         let pod = self.records.get(uid)?.pod.clone();
-        let impatient =
-            self.health.first_up.is_some_and(|up| self.health.listed || self.agenda.reached(up + LISTING_PATIENCE));
-        if !impatient {
+        let relist_settled = self
+            .health
+            .first_up
+            .is_some_and(|up| self.health.listed || self.outbox.due_or_wake_at(up + FIRST_RELIST_TIMEOUT));
+        if !relist_settled {
             return Some(Wait::Listing);
         }
         if self.object.is_none() && !pod.is_static() {
             return Some(Wait::NodeObject);
         }
-        if let Some(verdict) = self.refusal(&pod) {
-            return self.reject(uid, verdict);
+        if let Some(termination) = self.refusal(&pod) {
+            return self.reject(uid, termination);
         }
         if let Some(resource) = self.placer.missing_plugin(&pod) {
             return Some(Wait::DevicePlugin(resource));
         }
         // If a checkpoint was lost, only the running containers can tell which CPUs are taken.
-        let is_unplaced = |other: &Record| other.holds_resources() && !other.sight.seen;
+        let is_unplaced = |other: &PodRecord| other.holds_resources() && !other.freshness.seen;
         if !self.settings.pinned_resources.is_empty()
-            && self.agenda.moment() < Moment(UNCERTAINTY)
+            && self.outbox.moment() < Moment(UNCERTAIN_REJECTION_DELAY)
             && self.records.iter().any(is_unplaced)
-            && !self.agenda.reached(Moment(UNCERTAINTY))
+            && !self.outbox.due_or_wake_at(Moment(UNCERTAIN_REJECTION_DELAY))
         {
             return Some(Wait::Placement("the running pods have not all been inspected yet".into()));
         }
@@ -104,25 +106,25 @@ impl Core {
         if objection.is_none() {
             let others = self.held_beside(uid);
             if let Some(first) = self.shortages(&pod, &others).first() {
-                let verdict = first.verdict();
+                let termination = first.termination();
                 objection = Some(match pod.is_critical().then(|| self.preempt_for(uid)) {
-                    Some(Ok(())) => return Some(Wait::Admission(verdict.message)),
-                    Some(Err(verdict)) => verdict,
-                    None => verdict,
+                    Some(Ok(())) => return Some(Wait::Admission(termination.message)),
+                    Some(Err(termination)) => termination,
+                    None => termination,
                 });
             }
         }
         let objection = objection.or_else(|| {
-            self.placer.admit(&pod).err().map(|rejection| Verdict::new(rejection.reason, rejection.message))
+            self.placer.admit(&pod).err().map(|rejection| TerminationReason::new(rejection.reason, rejection.message))
         });
         match objection {
-            Some(verdict) => self.object_to(uid, verdict),
+            Some(termination) => self.object_to(uid, termination),
             None => {
                 let record = self.records.touch(uid)?;
-                (record.life, record.provisions.placed) = (Life::Active, true);
+                (record.lifecycle, record.provisions.placed) = (Lifecycle::Active, true);
                 for unsupported in crate::pod_fields::unsupported(&pod) {
                     let message = format!("{} is ignored: {}", unsupported.field, unsupported.why);
-                    self.agenda.event(Event::about_pod(&pod, Severity::Warning, "UnsupportedField", message));
+                    self.outbox.event(Event::about_pod(&pod, Severity::Warning, "UnsupportedField", message));
                 }
                 None
             }
@@ -130,41 +132,48 @@ impl Core {
     }
 
     /// The reasons that no second thought can change.
-    fn refusal(&self, pod: &Pod) -> Option<Verdict> {
+    fn refusal(&self, pod: &Pod) -> Option<TerminationReason> {
         let shutdown = self.node.shutdown.as_ref();
-        let verdict = shutdown.map(|_| Verdict::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
-        verdict.or_else(|| self.pressure_verdict(pod)).or_else(|| host::refusal(pod, &self.settings))
+        let termination =
+            shutdown.map(|_| TerminationReason::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
+        termination.or_else(|| self.pressure_rejection(pod)).or_else(|| host::refusal(pod, &self.settings))
     }
 
-    fn mismatch(&self, pod: &Pod) -> Option<Verdict> {
+    fn mismatch(&self, pod: &Pod) -> Option<TerminationReason> {
         let labels = self.object.as_ref().map_or(&self.settings.node_labels, |object| &object.labels);
         let taints = self.object.as_ref().map(|object| &*object.taints).unwrap_or_default();
         let others = self.records.iter().filter(|other| other.holds_resources()).map(|other| &other.pod);
         affinity::mismatch(pod, &self.settings.node_name, labels, taints).or_else(|| fit::port_conflict(pod, others))
     }
 
-    fn object_to(&mut self, uid: &PodUid, verdict: Verdict) -> Option<Wait> {
-        let may_yield = |other: &Record| {
-            (other.holds_resources() && !other.sight.seen)
+    fn object_to(&mut self, uid: &PodUid, termination: TerminationReason) -> Option<Wait> {
+        let may_yield = |other: &PodRecord| {
+            (other.holds_resources() && !other.freshness.seen)
                 || (other.origin != Origin::Wanted && self.placer.holds(other.uid()))
         };
-        let patience = if self.records.iter().any(may_yield) { UNCERTAINTY } else { SECOND_THOUGHTS };
-        let Life::Arrived { refused_since } = &mut self.records.get_mut(uid)?.life else { return None };
-        let since = *refused_since.get_or_insert(self.agenda.moment());
-        if self.agenda.reached(since + patience) {
-            self.reject(uid, verdict)
+        let delay = if self.records.iter().any(may_yield) { UNCERTAIN_REJECTION_DELAY } else { REJECTION_DELAY };
+        let Lifecycle::Arrived { refused_since } = &mut self.records.get_mut(uid)?.lifecycle else { return None };
+        let since = *refused_since.get_or_insert(self.outbox.moment());
+        if self.outbox.due_or_wake_at(since + delay) {
+            self.reject(uid, termination)
         } else {
-            Some(Wait::Admission(verdict.message))
+            Some(Wait::Admission(termination.message))
         }
     }
 
-    fn reject(&mut self, uid: &PodUid, verdict: Verdict) -> Option<Wait> {
+    fn reject(&mut self, uid: &PodUid, termination: TerminationReason) -> Option<Wait> {
         let record = self.records.touch(uid)?;
-        tracing::warn!(pod = %record.pod.full_name(), reason = verdict.reason, "rejected: {}", verdict.message);
-        self.agenda.event(Event::about_pod(&record.pod, Severity::Warning, &verdict.reason, verdict.message.clone()));
-        self.agenda.push(Effect::Milestone(Milestone::Rejected { reason: verdict.reason.clone() }));
-        let verdict = Verdict { message: format!("Pod was rejected: {}", verdict.message), ..verdict };
-        record.end(Cause::Rejected(verdict), Duration::ZERO, self.agenda.moment());
+        tracing::warn!(pod = %record.pod.full_name(), reason = termination.reason, "rejected: {}", termination.message);
+        self.outbox.event(Event::about_pod(
+            &record.pod,
+            Severity::Warning,
+            &termination.reason,
+            termination.message.clone(),
+        ));
+        self.outbox.push(Effect::Milestone(Milestone::Rejected { reason: termination.reason.clone() }));
+        let termination =
+            TerminationReason { message: format!("Pod was rejected: {}", termination.message), ..termination };
+        record.end(Cause::Rejected(termination), Duration::ZERO, self.outbox.moment());
         None
     }
 }

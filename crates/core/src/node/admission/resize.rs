@@ -9,14 +9,14 @@ use keelet_model::{
 use crate::{
     Core,
     pod::{
-        Record,
+        PodRecord,
         resize::{Obstacle, differences},
     },
-    tally::Tally,
+    requests::RequestTotals,
 };
 
 impl Core {
-    pub(super) fn judge_resize(&mut self, uid: &PodUid) -> Option<()> {
+    pub(super) fn admit_resize(&mut self, uid: &PodUid) -> Option<()> {
         let desired = self.records.get(uid)?.resizing.desired.clone()?;
         let others = self.held_beside(uid);
         let obstacle = self.obstacle(self.records.get(uid)?, &desired, &others);
@@ -30,7 +30,7 @@ impl Core {
         if obstacle.is_none()
             || obstacle.as_ref().map(|new| new.reason) != record.resizing.obstacle.as_ref().map(|old| old.reason)
         {
-            self.agenda.event(Event::about_pod(&record.pod, severity, &reason, message));
+            self.outbox.event(Event::about_pod(&record.pod, severity, &reason, message));
         }
         record.status_is_stale = true;
         match obstacle {
@@ -40,7 +40,7 @@ impl Core {
         Some(())
     }
 
-    fn obstacle(&self, record: &Record, desired: &Pod, others: &Tally) -> Option<Obstacle> {
+    fn obstacle(&self, record: &PodRecord, desired: &Pod, others: &RequestTotals) -> Option<Obstacle> {
         let pairs = resources::sized_containers(&record.pod).zip(resources::sized_containers(desired));
         let mut changed =
             pairs.flat_map(|((_, now), (_, next))| differences(now.resources.as_ref(), next.resources.as_ref()));
@@ -62,7 +62,7 @@ impl Core {
                 );
                 Some(Obstacle { reason: "Infeasible", message })
             }
-            None => growing.next().map(|each| Obstacle { reason: "Deferred", message: each.verdict().message }),
+            None => growing.next().map(|each| Obstacle { reason: "Deferred", message: each.termination().message }),
         }
     }
 }

@@ -15,12 +15,12 @@ use keelet_model::{
     usage::{NodeUsage, PodUsage},
 };
 
-use super::Chore;
+use super::NodeTask;
 use crate::{
     Core, Effect, EvictionSettings, Milestone, Moment, NodeAction,
     pod::{
-        Record,
-        life::{Cause, Life, Verdict},
+        PodRecord,
+        lifecycle::{Cause, Lifecycle, TerminationReason},
     },
 };
 
@@ -40,7 +40,7 @@ pub(super) struct Eviction {
     /// Since when each threshold has been crossed, by its index in the settings.
     crossed: BTreeMap<usize, Moment>,
     last_pressed: BTreeMap<Pressure, Moment>,
-    relief: Relief,
+    reclaim: ReclaimStep,
     /// A measurement begun before this does not show what the last relief achieved.
     settled_at: Moment,
     check_storage_at: Moment,
@@ -48,7 +48,7 @@ pub(super) struct Eviction {
 
 /// One remedy at a time, each followed by a fresh measurement.
 #[derive(Default, PartialEq)]
-enum Relief {
+enum ReclaimStep {
     #[default]
     None,
     RemovingImages,
@@ -62,10 +62,10 @@ enum Relief {
 }
 
 impl EvictionSettings {
-    /// The most grace that a pod can have been given with this verdict, for an agent that finds it already passed.
-    pub(crate) fn most_grace(&self, verdict: &Verdict) -> Duration {
+    /// The most grace that a pod can have been given with this termination reason, for an agent that finds it already passed.
+    pub(crate) fn most_grace(&self, termination: &TerminationReason) -> Duration {
         let has_soft = self.thresholds.iter().any(|threshold| threshold.grace.is_some());
-        match verdict.reason.as_str() {
+        match termination.reason.as_str() {
             REASON if has_soft => self.max_pod_grace.unwrap_or(Duration::MAX),
             REASON => Duration::ZERO,
             _ => Duration::MAX,
@@ -80,38 +80,40 @@ impl Eviction {
 }
 
 /// A pod whose phase is decided is not: its work is done, and only its sidecars are still stopping.
-fn is_evictable(record: &Record) -> bool {
-    record.holds_resources() && !record.pod.is_critical() && matches!(record.life.cause(), None | Some(Cause::Deleted))
+fn is_evictable(record: &PodRecord) -> bool {
+    record.holds_resources()
+        && !record.pod.is_critical()
+        && matches!(record.lifecycle.cause(), None | Some(Cause::Deleted))
 }
 
 impl Core {
-    pub(crate) fn hear_memory_alarm(&mut self) {
+    pub(crate) fn on_memory_alarm(&mut self) {
         self.node.eviction.measure_soon();
         self.node.touch();
     }
 
     pub(super) fn watch_pressure(&mut self) {
-        let (now, eviction) = (self.agenda.moment(), &mut self.node.eviction);
-        let next = match &eviction.relief {
-            Relief::RemovingImages if !self.node.images.is_reclaiming() => Some(Relief::ImagesRemoved),
-            Relief::Evicting { victim, until } => {
-                let is_emptied = |record: &Record| record.released.is_complete() && record.observation.is_empty();
-                (self.records.get(victim).is_none_or(is_emptied) || *until <= now).then_some(Relief::None)
+        let (now, eviction) = (self.outbox.moment(), &mut self.node.eviction);
+        let next = match &eviction.reclaim {
+            ReclaimStep::RemovingImages if !self.node.images.is_reclaiming() => Some(ReclaimStep::ImagesRemoved),
+            ReclaimStep::Evicting { victim, until } => {
+                let is_emptied = |record: &PodRecord| record.released.is_complete() && record.observation.is_empty();
+                (self.records.get(victim).is_none_or(is_emptied) || *until <= now).then_some(ReclaimStep::None)
             }
             _ => None,
         };
         if let Some(next) = next {
-            (eviction.relief, eviction.settled_at) = (next, now);
+            (eviction.reclaim, eviction.settled_at) = (next, now);
             eviction.measure_soon();
         }
-        if self.agenda.reached(eviction.measure_at) {
-            self.want(Chore::MeasureNode, || NodeAction::MeasureNode);
+        if self.outbox.due_or_wake_at(eviction.measure_at) {
+            self.want(NodeTask::MeasureNode, || NodeAction::MeasureNode);
         }
         self.check_storage_limits();
     }
 
     pub(super) fn node_measured(&mut self, usage: NodeUsage, began: Moment) {
-        let (now, eviction) = (self.agenda.moment(), &mut self.node.eviction);
+        let (now, eviction) = (self.outbox.moment(), &mut self.node.eviction);
         for (index, threshold) in self.settings.eviction.thresholds.iter().enumerate() {
             if threshold.is_crossed(&usage, eviction.crossed.contains_key(&index)) {
                 eviction.crossed.entry(index).or_insert(now);
@@ -124,8 +126,8 @@ impl Core {
         eviction.last_pressed.retain(|_, last| *last == now || now.since(*last) < transition);
         let period = if eviction.crossed.is_empty() { CALM_PERIOD } else { PRESSED_PERIOD };
         (eviction.usage, eviction.measured_at, eviction.measure_at) = (Some(usage), now, now + period);
-        if began >= eviction.settled_at && matches!(eviction.relief, Relief::None | Relief::ImagesRemoved) {
-            self.relieve();
+        if began >= eviction.settled_at && matches!(eviction.reclaim, ReclaimStep::None | ReclaimStep::ImagesRemoved) {
+            self.reclaim();
         }
     }
 
@@ -133,46 +135,46 @@ impl Core {
     fn most_urgent(&self) -> Option<&Threshold> {
         let due = self.node.eviction.crossed.iter().filter_map(|(index, since)| {
             let threshold = self.settings.eviction.thresholds.get(*index)?;
-            (self.agenda.moment().since(*since) >= threshold.grace.unwrap_or_default()).then_some(threshold)
+            (self.outbox.moment().since(*since) >= threshold.grace.unwrap_or_default()).then_some(threshold)
         });
         due.min_by_key(|threshold| (threshold.signal.pressure(), threshold.grace.is_some(), threshold.signal))
     }
 
-    fn relieve(&mut self) {
-        let images_removed = std::mem::take(&mut self.node.eviction.relief) == Relief::ImagesRemoved;
+    fn reclaim(&mut self) {
+        let images_removed = std::mem::take(&mut self.node.eviction.reclaim) == ReclaimStep::ImagesRemoved;
         let Some(signal) = self.most_urgent().map(|threshold| threshold.signal) else { return };
         let disk = signal.pressure() == Pressure::Disk;
         if !images_removed {
             let message = format!("Attempting to reclaim {}", signal.resource());
-            self.agenda.event(Event::about_node(Severity::Warning, "EvictionThresholdMet", message));
+            self.outbox.event(Event::about_node(Severity::Warning, "EvictionThresholdMet", message));
         }
         let pods = self.records.uids_where(is_evictable);
         if !images_removed && self.node.eviction.usage.is_some_and(|usage| signal.is_eased_by_images(&usage)) {
             self.node.images.begin_reclaim();
-            self.node.eviction.relief = Relief::RemovingImages;
+            self.node.eviction.reclaim = ReclaimStep::RemovingImages;
         } else if pods.is_empty() {
             // Nothing can be done, so there is no hurry.
-            self.node.eviction.settled_at = self.agenda.moment() + 2 * CALM_PERIOD;
-        } else if self.want(Chore::MeasureCandidates, || NodeAction::MeasurePods { pods, disk }) {
-            self.node.eviction.relief = Relief::Choosing;
+            self.node.eviction.settled_at = self.outbox.moment() + 2 * CALM_PERIOD;
+        } else if self.want(NodeTask::MeasureCandidates, || NodeAction::MeasurePods { pods, disk }) {
+            self.node.eviction.reclaim = ReclaimStep::Choosing;
         }
     }
 
     /// One that an earlier agent began may be all that it takes.
-    fn eviction_under_way(&self) -> Option<Relief> {
-        self.records.iter().filter(|record| record.life.is_under_way()).find_map(|record| {
-            record.life.verdict().filter(|verdict| verdict.reason == REASON)?;
-            let until = record.life.ending()?.deadline + CLEAN_UP;
-            (self.agenda.moment() < until).then(|| Relief::Evicting { victim: record.uid().clone(), until })
+    fn eviction_under_way(&self) -> Option<ReclaimStep> {
+        self.records.iter().filter(|record| record.lifecycle.is_under_way()).find_map(|record| {
+            record.lifecycle.termination().filter(|termination| termination.reason == REASON)?;
+            let until = record.lifecycle.ending()?.deadline + CLEAN_UP;
+            (self.outbox.moment() < until).then(|| ReclaimStep::Evicting { victim: record.uid().clone(), until })
         })
     }
 
     pub(super) fn evict_one(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
-        if let Some(relief) = self.eviction_under_way() {
-            self.node.eviction.relief = relief;
+        if let Some(reclaim) = self.eviction_under_way() {
+            self.node.eviction.reclaim = reclaim;
             return;
         }
-        self.node.eviction.relief = Relief::None;
+        self.node.eviction.reclaim = ReclaimStep::None;
         let (Some(threshold), Some(node)) = (self.most_urgent(), &self.node.eviction.usage) else { return };
         let candidates = self.records.iter().filter(|record| is_evictable(record));
         let Some(victim) = rank::first(candidates, usage, threshold.signal, node) else { return };
@@ -186,36 +188,38 @@ impl Core {
         message += &rank::describe(victim, usage.get(&uid), signal, node);
         let most = if threshold.grace.is_some() { self.settings.eviction.max_pod_grace } else { Some(Duration::ZERO) };
         let grace = victim.pod.termination_grace().min(most.unwrap_or(Duration::MAX));
-        self.evict(&uid, Verdict::disruption(REASON, message), grace, signal.name());
-        self.node.eviction.relief = Relief::Evicting { victim: uid, until: self.agenda.moment() + grace + CLEAN_UP };
+        self.evict(&uid, TerminationReason::disruption(REASON, message), grace, signal.name());
+        self.node.eviction.reclaim =
+            ReclaimStep::Evicting { victim: uid, until: self.outbox.moment() + grace + CLEAN_UP };
     }
 
-    fn evict(&mut self, uid: &PodUid, verdict: Verdict, grace: Duration, signal: &'static str) {
+    fn evict(&mut self, uid: &PodUid, termination: TerminationReason, grace: Duration, signal: &'static str) {
         let Some(record) = self.records.touch(uid) else { return };
-        tracing::warn!(pod = %record.pod.full_name(), signal, "evicting: {}", verdict.message);
-        self.agenda.event(Event::about_pod(&record.pod, Severity::Warning, REASON, verdict.message.clone()));
-        self.agenda.push(Effect::Milestone(Milestone::Evicted { signal }));
-        record.end(Cause::Condemned(verdict), grace, self.agenda.moment());
+        tracing::warn!(pod = %record.pod.full_name(), signal, "evicting: {}", termination.message);
+        self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, REASON, termination.message.clone()));
+        self.outbox.push(Effect::Milestone(Milestone::Evicted { signal }));
+        record.end(Cause::Killed(termination), grace, self.outbox.moment());
     }
 
     fn check_storage_limits(&mut self) {
         let Some(period) = self.settings.eviction.storage_check_period else { return };
-        if !self.agenda.reached(self.node.eviction.check_storage_at) {
+        if !self.outbox.due_or_wake_at(self.node.eviction.check_storage_at) {
             return;
         }
-        self.node.eviction.check_storage_at = self.agenda.moment() + period;
-        self.agenda.reached(self.node.eviction.check_storage_at);
+        self.node.eviction.check_storage_at = self.outbox.moment() + period;
+        self.outbox.due_or_wake_at(self.node.eviction.check_storage_at);
         let pods = self.records.uids_where(|record| is_evictable(record) && storage::has_limits(&record.pod));
         if !pods.is_empty() {
-            self.want(Chore::MeasureStorage, || NodeAction::MeasurePods { pods, disk: true });
+            self.want(NodeTask::MeasureStorage, || NodeAction::MeasurePods { pods, disk: true });
         }
     }
 
     pub(super) fn enforce_storage_limits(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
         for (uid, usage) in usage {
-            let record = self.records.get(uid).filter(|record| is_evictable(record) && record.life == Life::Active);
+            let record =
+                self.records.get(uid).filter(|record| is_evictable(record) && record.lifecycle == Lifecycle::Active);
             if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage)) {
-                self.evict(uid, Verdict::new(REASON, message), Duration::ZERO, signal);
+                self.evict(uid, TerminationReason::new(REASON, message), Duration::ZERO, signal);
             }
         }
     }
@@ -225,7 +229,7 @@ impl Core {
     }
 
     /// A node under pressure takes critical pods, and under memory pressure alone any that has asked for memory or CPU.
-    pub(super) fn pressure_verdict(&self, pod: &Pod) -> Option<Verdict> {
+    pub(super) fn pressure_rejection(&self, pod: &Pod) -> Option<TerminationReason> {
         let pressed: Vec<_> = self.node.eviction.last_pressed.keys().copied().collect();
         let taint = keelet_model::api::Taint {
             key: "node.kubernetes.io/memory-pressure".into(),
@@ -238,6 +242,6 @@ impl Core {
             return None;
         }
         let names: Vec<_> = pressed.iter().map(|pressure| pressure.condition(true).kind).collect();
-        Some(Verdict::new(REASON, format!("The node had condition: [{}]. ", names.join(" "))))
+        Some(TerminationReason::new(REASON, format!("The node had condition: [{}]. ", names.join(" "))))
     }
 }

@@ -9,16 +9,16 @@ use keelet_model::{
     usage::{DiskUsage, NodeUsage, PodUsage},
 };
 
-use crate::pod::Record;
+use crate::pod::PodRecord;
 
 /// Pods that use more than they requested, then the lowest priority, then the furthest over the request. A pod that
 /// could not be measured counts as the worst of its priority. Processes cannot be requested, so there priority leads.
 pub(super) fn first<'a>(
-    candidates: impl Iterator<Item = &'a Record>,
+    candidates: impl Iterator<Item = &'a PodRecord>,
     usage: &BTreeMap<PodUid, PodUsage>,
     signal: Signal,
     node: &NodeUsage,
-) -> Option<&'a Record> {
+) -> Option<&'a PodRecord> {
     candidates.min_by_key(|record| {
         let used = usage.get(record.uid()).and_then(|usage| used(usage, signal, node));
         let over = used.map_or(i128::MAX, |used| i128::from(used) - i128::from(requested(record, signal)));
@@ -26,7 +26,7 @@ pub(super) fn first<'a>(
     })
 }
 
-pub(super) fn describe(record: &Record, usage: Option<&PodUsage>, signal: Signal, node: &NodeUsage) -> String {
+pub(super) fn describe(record: &PodRecord, usage: Option<&PodUsage>, signal: Signal, node: &NodeUsage) -> String {
     let Some(used) = usage.and_then(|usage| used(usage, signal, node)) else { return String::new() };
     if signal == Signal::Pids || signal.counts_inodes() {
         return format!("The pod was using {used} {}. ", signal.resource());
@@ -35,7 +35,7 @@ pub(super) fn describe(record: &Record, usage: Option<&PodUsage>, signal: Signal
     format!("The pod was using {}Ki of {}, and its request is {requested}. ", used / 1024, signal.resource())
 }
 
-fn requested(record: &Record, signal: Signal) -> u64 {
+fn requested(record: &PodRecord, signal: Signal) -> u64 {
     let resource = [MEMORY, EPHEMERAL_STORAGE].into_iter().find(|resource| *resource == signal.resource());
     resource.and_then(|resource| record.requests.get(resource)).map_or(0, |amount| amount.bytes())
 }

@@ -5,8 +5,8 @@ use keelet_model::{Role, api, items, text::quote};
 use crate::{
     Now,
     pod::{
-        Record,
-        life::{DISRUPTION_TARGET, Life, Phase, TERMINATION_BY_KUBELET},
+        PodRecord,
+        lifecycle::{DISRUPTION_TARGET, Lifecycle, Phase, TERMINATION_BY_KUBELET},
     },
     time::api_time,
 };
@@ -29,9 +29,9 @@ impl Finding {
 }
 
 /// Sets the node's own conditions among those that `status` already has. `last` supplies the times of transition.
-pub(super) fn set(status: &mut api::PodStatus, record: &Record, last: &api::PodStatus, now: Now) {
+pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::PodStatus, now: Now) {
     let containers_ready = containers_ready(record);
-    let active = record.life == Life::Active;
+    let active = record.lifecycle == Lifecycle::Active;
     let pending = record.resizing.obstacle.as_ref().filter(|_| active);
     let in_progress = (active && record.resizing.under_way).then(|| match record.resize_failure() {
         Some(failure) => Finding::because(true, "Error", Some(failure.to_owned())),
@@ -43,14 +43,17 @@ pub(super) fn set(status: &mut api::PodStatus, record: &Record, last: &api::PodS
             pending.map(|obstacle| Finding::because(true, obstacle.reason, Some(obstacle.message.clone()))),
         ),
         ("PodResizeInProgress", in_progress),
-        ("PodReadyToStartContainers", Some(Finding::plain(record.sandbox().is_some() && !record.life.is_stopped()))),
+        (
+            "PodReadyToStartContainers",
+            Some(Finding::plain(record.sandbox().is_some() && !record.lifecycle.is_stopped())),
+        ),
         ("Initialized", Some(initialized(record))),
         ("Ready", Some(ready(record, status, &containers_ready))),
         ("ContainersReady", Some(containers_ready)),
         ("PodScheduled", Some(Finding::plain(true))),
     ];
-    if let Some(verdict) = record.life.verdict().filter(|verdict| verdict.disruption) {
-        let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(verdict.message.clone()));
+    if let Some(termination) = record.lifecycle.termination().filter(|termination| termination.disruption) {
+        let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(termination.message.clone()));
         findings.push((DISRUPTION_TARGET, Some(finding)));
     }
 
@@ -81,7 +84,7 @@ pub(super) fn set(status: &mut api::PodStatus, record: &Record, last: &api::PodS
     conditions.shrink_to_fit();
 }
 
-fn initialized(record: &Record) -> Finding {
+fn initialized(record: &PodRecord) -> Finding {
     match record.incomplete_init().as_slice() {
         _ if record.phase() == Phase::Succeeded => Finding::because(true, "PodCompleted", None),
         [] => Finding::plain(true),
@@ -92,10 +95,12 @@ fn initialized(record: &Record) -> Finding {
     }
 }
 
-fn containers_ready(record: &Record) -> Finding {
+fn containers_ready(record: &PodRecord) -> Finding {
     let lasting = record.containers().filter(|(role, ..)| matches!(role, Role::Sidecar | Role::App));
-    let unready: Vec<_> =
-        lasting.filter(|(_, spec, slot)| !slot.is_ready(spec)).map(|(_, spec, _)| &*spec.name).collect();
+    let unready: Vec<_> = lasting
+        .filter(|(_, spec, container_record)| !container_record.is_ready(spec))
+        .map(|(_, spec, _)| &*spec.name)
+        .collect();
     match record.phase() {
         Phase::Succeeded => Finding::because(false, "PodCompleted", None),
         Phase::Failed => Finding::because(false, "PodFailed", None),
@@ -107,7 +112,7 @@ fn containers_ready(record: &Record) -> Finding {
     }
 }
 
-fn ready(record: &Record, status: &api::PodStatus, containers_ready: &Finding) -> Finding {
+fn ready(record: &PodRecord, status: &api::PodStatus, containers_ready: &Finding) -> Finding {
     let closed = items(&record.pod.spec().readiness_gates).iter().filter_map(|gate| {
         let name = quote(&gate.condition_type);
         match items(&status.conditions).iter().find(|each| each.type_ == gate.condition_type) {

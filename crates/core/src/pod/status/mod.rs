@@ -8,8 +8,8 @@ mod container;
 use keelet_model::{Role, api, items};
 
 use super::{
-    Record, Surroundings,
-    life::{Cause, Life, Phase},
+    NodeView, PodRecord,
+    lifecycle::{Cause, Lifecycle, Phase},
 };
 use crate::{Now, time::api_time};
 
@@ -17,17 +17,17 @@ pub(super) fn is_true(status: &api::PodStatus, condition: &str) -> bool {
     items(&status.conditions).iter().any(|each| each.type_ == condition && each.status == "True")
 }
 
-pub(super) fn build(record: &Record, node: &Surroundings<'_>, now: Now) -> api::PodStatus {
+pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::PodStatus {
     let blank = api::PodStatus::default();
-    let theirs = record.remote.as_ref().map_or(&blank, |remote| &remote.status);
+    let theirs = record.api_object.as_ref().map_or(&blank, |api_object| &api_object.status);
     let last = record.status.as_deref().unwrap_or(theirs);
-    let (phase, verdict) = (record.phase(), record.life.verdict());
+    let (phase, termination) = (record.phase(), record.lifecycle.termination());
     let desired = record.resizing.desired.as_ref().unwrap_or(&record.pod);
     let generation = desired.meta().generation.filter(|_| !record.pod.is_static());
     let mut status = api::PodStatus {
         phase: Some(phase.as_str().into()),
-        reason: verdict.map(|verdict| verdict.reason.clone()),
-        message: verdict.map(|verdict| verdict.message.clone()),
+        reason: termination.map(|termination| termination.reason.clone()),
+        message: termination.map(|termination| termination.message.clone()),
         qos_class: theirs.qos_class.clone().or_else(|| Some(record.qos.as_str().into())),
         start_time: last.start_time.clone().or_else(|| Some(api_time(now.wall))),
         observed_generation: generation,
@@ -38,7 +38,7 @@ pub(super) fn build(record: &Record, node: &Surroundings<'_>, now: Now) -> api::
         extended_resource_claim_status: theirs.extended_resource_claim_status.clone(),
         ..blank.clone()
     };
-    if matches!(record.life.cause(), Some(Cause::Rejected(_))) {
+    if matches!(record.lifecycle.cause(), Some(Cause::Rejected(_))) {
         return status;
     }
 
@@ -50,7 +50,7 @@ pub(super) fn build(record: &Record, node: &Surroundings<'_>, now: Now) -> api::
 
     let of = |roles: &[Role]| {
         let chosen = record.containers().filter(|(role, ..)| roles.contains(role));
-        list(chosen.map(|(role, spec, slot)| container::build(record, node, role, spec, slot)))
+        list(chosen.map(|(role, spec, container_record)| container::build(record, node, role, spec, container_record)))
     };
     status.init_container_statuses = of(&[Role::Init, Role::Sidecar]);
     status.container_statuses = of(&[Role::App]);
@@ -68,14 +68,18 @@ fn list<T>(entries: impl Iterator<Item = T>) -> Option<Vec<T>> {
     (!list.is_empty()).then_some(list)
 }
 
-impl Record {
+impl PodRecord {
     pub(super) fn phase(&self) -> Phase {
-        let mut apps = self.containers().filter(|(role, ..)| *role == Role::App).map(|(_, _, slot)| slot);
-        match self.life {
-            Life::Stopped(_, phase) | Life::Stopping(super::life::Ending { cause: Cause::Reported(phase), .. }) => {
-                phase
-            }
-            _ if apps.all(|slot| slot.previous.is_some() || (slot.latest.is_some() && !slot.awaits_post_start())) => {
+        let mut apps =
+            self.containers().filter(|(role, ..)| *role == Role::App).map(|(_, _, container_record)| container_record);
+        match self.lifecycle {
+            Lifecycle::Stopped(_, phase)
+            | Lifecycle::Stopping(super::lifecycle::Ending { cause: Cause::Reported(phase), .. }) => phase,
+            _ if apps.all(|container_record| {
+                container_record.previous.is_some()
+                    || (container_record.latest.is_some() && !container_record.awaits_post_start())
+            }) =>
+            {
                 Phase::Running
             }
             _ => Phase::Pending,
@@ -84,13 +88,13 @@ impl Record {
 
     /// The init containers and sidecars that the apps are still waiting for. Once an app has run there are none.
     fn incomplete_init(&self) -> Vec<&str> {
-        if self.containers().any(|(role, _, slot)| role == Role::App && slot.latest.is_some()) {
+        if self.containers().any(|(role, _, container_record)| role == Role::App && container_record.latest.is_some()) {
             return Vec::new();
         }
         let passed = self.sandbox().map_or(0, |sandbox| self.passed_in(sandbox));
-        let incomplete = self.containers().skip(passed).filter(|(role, container, slot)| match role {
-            Role::Init => !slot.succeeded(),
-            Role::Sidecar => !slot.is_started(container),
+        let incomplete = self.containers().skip(passed).filter(|(role, container, container_record)| match role {
+            Role::Init => !container_record.succeeded(),
+            Role::Sidecar => !container_record.is_started(container),
             Role::App | Role::Ephemeral => false,
         });
         incomplete.map(|(_, container, _)| container.name.as_str()).collect()

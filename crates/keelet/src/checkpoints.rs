@@ -1,4 +1,4 @@
-//! The files under the root folder that let one agent take over from another: the kubelet's checkpoints, and memos.
+//! The files under the root folder that let one agent take over from another: the kubelet's checkpoints, and checkpoints.
 //!
 //! A file that cannot be read is set aside with a warning. None of them is needed to start.
 
@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keelet_core::{Memo, Recovery, Sizes};
+use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
 use keelet_host::fs::{set_aside, write_atomic, write_atomic_unsynced};
 use keelet_model::{PodUid, api, device::DeviceLedger, hash::fnv1a};
 use keelet_placement::{CPU_STATE_FILE, MEMORY_STATE_FILE, Placer};
@@ -16,25 +16,26 @@ use serde::{Deserialize, Serialize};
 
 const ALLOCATED: &str = "allocated_pods_state";
 const ACTUATED: &str = "actuated_pods_state";
-const MEMO: &str = "keelet.json";
-const MEMO_VERSION: u32 = 1;
+const POD_CHECKPOINT: &str = "keelet.json";
+const POD_CHECKPOINT_VERSION: u32 = 1;
 const PRIVATE: u32 = 0o600;
 
 /// Every method blocks.
 #[derive(Clone)]
-pub(crate) struct Store {
+pub(crate) struct CheckpointStore {
     root: PathBuf,
 }
 
 #[derive(Serialize, Deserialize)]
-struct MemoFile {
+struct PodCheckpointFile {
     version: u32,
-    memo: Memo,
+    #[serde(rename = "memo")]
+    checkpoint: PodCheckpoint,
 }
 
 /// The kubelet's envelope: JSON inside a string, and that string's checksum.
 #[derive(Serialize, Deserialize)]
-struct Checkpoint {
+struct Envelope {
     data: String,
     checksum: u32,
 }
@@ -51,7 +52,7 @@ struct Entry {
     containers: Option<BTreeMap<String, api::ResourceRequirements>>,
 }
 
-impl Store {
+impl CheckpointStore {
     pub(crate) fn new(root: &Path) -> Self {
         Self { root: root.to_owned() }
     }
@@ -61,30 +62,36 @@ impl Store {
         for warning in placer.restore(text(CPU_STATE_FILE).as_deref(), text(MEMORY_STATE_FILE).as_deref(), devices) {
             set_aside(&self.root.join(warning.file), &warning.cause);
         }
-        let sizes = |name| read(&self.root.join(name), decode_sizes).unwrap_or_default();
-        let memos =
-            pods.iter().filter_map(|uid| Some((uid.clone(), read(&self.pod_folder(uid).join(MEMO), decode_memo)?)));
-        Recovery { memos: memos.collect(), allocated: sizes(ALLOCATED), actuated: sizes(ACTUATED), placer }
+        let sizes = |name| read(&self.root.join(name), decode_resources).unwrap_or_default();
+        let pod_checkpoints = pods.iter().filter_map(|uid| {
+            Some((uid.clone(), read(&self.pod_folder(uid).join(POD_CHECKPOINT), decode_pod_checkpoint)?))
+        });
+        Recovery {
+            pod_checkpoints: pod_checkpoints.collect(),
+            allocated: sizes(ALLOCATED),
+            actuated: sizes(ACTUATED),
+            placer,
+        }
     }
 
-    /// An old memo could claim that a container was never started, so one that cannot be replaced is removed.
-    pub(crate) fn remember(&self, uid: &PodUid, memo: Memo) -> io::Result<()> {
+    /// An old checkpoint could claim that a container was never started, so one that cannot be replaced is removed.
+    pub(crate) fn write_checkpoint(&self, uid: &PodUid, checkpoint: PodCheckpoint) -> io::Result<()> {
         let folder = self.pod_folder(uid);
-        let path = folder.join(MEMO);
-        let write = if memo.must_outlast_reboot() { write_atomic } else { write_atomic_unsynced };
-        let bytes = serde_json::to_vec(&MemoFile { version: MEMO_VERSION, memo })?;
+        let path = folder.join(POD_CHECKPOINT);
+        let write = if checkpoint.must_outlast_reboot() { write_atomic } else { write_atomic_unsynced };
+        let bytes = serde_json::to_vec(&PodCheckpointFile { version: POD_CHECKPOINT_VERSION, checkpoint })?;
         let made = std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o750).create(&folder);
         let Err(error) = made.and_then(|()| write(&path, &bytes, PRIVATE)) else { return Ok(()) };
         tracing::warn!(%error, "cannot write a pod's memo, and carrying on without");
         fs::remove_file(&path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
     }
 
-    pub(crate) fn save_sizes(&self, allocated: Sizes, actuated: Sizes) -> io::Result<()> {
-        self.save(ALLOCATED, &encode_sizes(allocated)?)?;
-        self.save(ACTUATED, &encode_sizes(actuated)?)
+    pub(crate) fn checkpoint_resources(&self, allocated: ResourcesByPod, actuated: ResourcesByPod) -> io::Result<()> {
+        self.save(ALLOCATED, &encode_resources(allocated)?)?;
+        self.save(ACTUATED, &encode_resources(actuated)?)
     }
 
-    pub(crate) fn save_placement(&self, cpus: &str, memory: &str) -> io::Result<()> {
+    pub(crate) fn checkpoint_placement(&self, cpus: &str, memory: &str) -> io::Result<()> {
         self.save(CPU_STATE_FILE, cpus.as_bytes())?;
         self.save(MEMORY_STATE_FILE, memory.as_bytes())
     }
@@ -109,10 +116,10 @@ fn read<T>(path: &Path, decode: impl FnOnce(&[u8]) -> io::Result<T>) -> Option<T
     None
 }
 
-fn decode_memo(bytes: &[u8]) -> io::Result<Memo> {
+fn decode_pod_checkpoint(bytes: &[u8]) -> io::Result<PodCheckpoint> {
     match serde_json::from_slice(bytes)? {
-        MemoFile { version: MEMO_VERSION, memo } => Ok(memo),
-        MemoFile { version, .. } => Err(io::Error::other(format!("version {version} is from a later keelet"))),
+        PodCheckpointFile { version: POD_CHECKPOINT_VERSION, checkpoint } => Ok(checkpoint),
+        PodCheckpointFile { version, .. } => Err(io::Error::other(format!("version {version} is from a later keelet"))),
     }
 }
 
@@ -121,18 +128,18 @@ fn checksum(data: &str) -> u32 {
     fnv1a(format!("(string){data}").as_bytes())
 }
 
-fn encode_sizes(sizes: Sizes) -> io::Result<Vec<u8>> {
+fn encode_resources(sizes: ResourcesByPod) -> io::Result<Vec<u8>> {
     let entries = sizes.into_iter().map(|(uid, size)| (uid, Entry { containers: Some(size) })).collect();
     let data = String::from_utf8(serde_json::to_vec(&Entries { entries })?).map_err(io::Error::other)?;
-    Ok(serde_json::to_vec(&Checkpoint { checksum: checksum(&data), data })?)
+    Ok(serde_json::to_vec(&Envelope { checksum: checksum(&data), data })?)
 }
 
-fn decode_sizes(bytes: &[u8]) -> io::Result<Sizes> {
-    let checkpoint: Checkpoint = serde_json::from_slice(bytes)?;
-    if checkpoint.checksum != checksum(&checkpoint.data) {
+fn decode_resources(bytes: &[u8]) -> io::Result<ResourcesByPod> {
+    let envelope: Envelope = serde_json::from_slice(bytes)?;
+    if envelope.checksum != checksum(&envelope.data) {
         return Err(io::Error::other("its checksum is wrong"));
     }
-    let Entries { entries } = serde_json::from_slice(checkpoint.data.as_bytes())?;
+    let Entries { entries } = serde_json::from_slice(envelope.data.as_bytes())?;
     Ok(entries.into_iter().filter_map(|(uid, entry)| Some((uid, entry.containers?))).collect())
 }
 
@@ -140,26 +147,26 @@ fn decode_sizes(bytes: &[u8]) -> io::Result<Sizes> {
 mod tests {
     use super::*;
 
-    fn recover(store: &Store, uid: &PodUid) -> Recovery {
+    fn recover(store: &CheckpointStore, uid: &PodUid) -> Recovery {
         store.recover(std::slice::from_ref(uid), Placer::default(), DeviceLedger::default())
     }
 
     #[test]
     fn what_is_saved_is_recovered_and_what_is_damaged_is_set_aside() {
         let (folder, uid) = (tempfile::tempdir().unwrap(), PodUid::new("u1").unwrap());
-        let store = Store::new(folder.path());
+        let store = CheckpointStore::new(folder.path());
         let size = serde_json::from_slice(br#"{"main":{"limits":{"cpu":"250m"}}}"#).unwrap();
-        let sizes = Sizes::from([(uid.clone(), size)]);
-        store.save_sizes(sizes.clone(), sizes.clone()).unwrap();
-        store.remember(&uid, Memo::default()).unwrap();
+        let sizes = ResourcesByPod::from([(uid.clone(), size)]);
+        store.checkpoint_resources(sizes.clone(), sizes.clone()).unwrap();
+        store.write_checkpoint(&uid, PodCheckpoint::default()).unwrap();
         let recovered = recover(&store, &uid);
-        assert_eq!((&recovered.allocated, &recovered.actuated, recovered.memos.len()), (&sizes, &sizes, 1));
+        assert_eq!((&recovered.allocated, &recovered.actuated, recovered.pod_checkpoints.len()), (&sizes, &sizes, 1));
 
         let path = folder.path().join(ALLOCATED);
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("250m", "999m")).unwrap();
-        fs::write(store.pod_folder(&uid).join(MEMO), r#"{"version":2,"memo":{}}"#).unwrap();
+        fs::write(store.pod_folder(&uid).join(POD_CHECKPOINT), r#"{"version":2,"memo":{}}"#).unwrap();
         let recovered = recover(&store, &uid);
-        assert_eq!((recovered.allocated.len(), &recovered.actuated, recovered.memos.len()), (0, &sizes, 0));
+        assert_eq!((recovered.allocated.len(), &recovered.actuated, recovered.pod_checkpoints.len()), (0, &sizes, 0));
         assert!(!path.exists() && path.with_extension("damaged").exists());
     }
 }

@@ -8,10 +8,10 @@ use keelet_model::{
 };
 
 use super::{
-    Origin, Pass, Record, Wait,
-    life::{Cause, Life, Phase},
-    recall::container_statuses,
-    slot::Slot,
+    Origin, PodRecord, PodSync, Wait,
+    container_record::ContainerRecord,
+    lifecycle::{Cause, Lifecycle, Phase},
+    recover::container_statuses,
     status,
     step::Step,
 };
@@ -23,7 +23,7 @@ const HOLD: Duration = Duration::from_secs(3);
 const HOLD_DETAILS: Duration = Duration::from_secs(30);
 
 /// The pod's object in the API server, which for a static pod is its mirror.
-pub(crate) struct Remote {
+pub(crate) struct ApiObject {
     pub(crate) object: ObjectRef,
     pub(crate) status: Arc<api::PodStatus>,
     /// Tells the watch's echo of an old write from news.
@@ -32,32 +32,32 @@ pub(crate) struct Remote {
     written: Option<Arc<api::PodStatus>>,
     unsynced_since: Option<Moment>,
     /// Someone has asked for its deletion.
-    doomed: bool,
+    deletion_requested: bool,
     /// It is the mirror of an earlier life. Its deletion may be under way, so it is never written to again.
     pub(crate) outlived: bool,
     finalizers: Vec<String>,
     deleted: bool,
 }
 
-impl Remote {
+impl ApiObject {
     pub(crate) fn new(object: &ApiPod) -> Self {
-        let mut remote = Self {
+        let mut api_object = Self {
             object: ObjectRef::of(&object.pod),
             status: Arc::default(),
             version: None,
             written: None,
             unsynced_since: None,
-            doomed: false,
+            deletion_requested: false,
             outlived: false,
             finalizers: Vec::new(),
             deleted: false,
         };
-        remote.update(&object.pod, &object.status);
-        remote
+        api_object.update(&object.pod, &object.status);
+        api_object
     }
 
     pub(crate) fn update(&mut self, pod: &Pod, status: &api::PodStatus) {
-        self.doomed |= pod.meta().deletion_timestamp.is_some();
+        self.deletion_requested |= pod.meta().deletion_timestamp.is_some();
         self.finalizers = items(&pod.meta().finalizers).to_vec();
         let version = pod.meta().resource_version.as_deref().and_then(|version| version.parse().ok());
         if self.advance_to(version) && *self.status != *status {
@@ -84,100 +84,112 @@ impl Remote {
     }
 }
 
-impl Record {
+impl PodRecord {
     /// Whether the API server has been told all that there is to tell.
     pub(crate) fn is_reported(&self) -> bool {
-        let (Some(remote), Some(status)) = (&self.remote, &self.status) else { return self.remote.is_none() };
-        !self.status_is_stale && remote.holds(status)
+        let (Some(api_object), Some(status)) = (&self.api_object, &self.status) else {
+            return self.api_object.is_none();
+        };
+        !self.status_is_stale && api_object.holds(status)
     }
 
     pub(super) fn status_written(&mut self, object: &ObjectRef, sent: Arc<api::PodStatus>, outcome: Outcome) {
-        let Some(remote) = self.remote.as_mut().filter(|remote| remote.object == *object) else { return };
+        let Some(api_object) = self.api_object.as_mut().filter(|api_object| api_object.object == *object) else {
+            return;
+        };
         match outcome {
             Outcome::Written { status, resource_version } => {
-                if remote.advance_to(resource_version.parse().ok()) {
-                    remote.status = if *status == *sent { sent.clone() } else { Arc::new(*status) };
-                    remote.written = Some(sent);
+                if api_object.advance_to(resource_version.parse().ok()) {
+                    api_object.status = if *status == *sent { sent.clone() } else { Arc::new(*status) };
+                    api_object.written = Some(sent);
                 }
-                remote.unsynced_since = None;
+                api_object.unsynced_since = None;
             }
             // The watch will say what became of the pod.
-            _ => self.remote = None,
+            _ => self.api_object = None,
         }
     }
 
     pub(super) fn object_deleted(&mut self, object: &ObjectRef) {
-        self.remote.iter_mut().filter(|remote| remote.object == *object).for_each(|remote| remote.deleted = true);
+        self.api_object
+            .iter_mut()
+            .filter(|api_object| api_object.object == *object)
+            .for_each(|api_object| api_object.deleted = true);
     }
 
     /// Whether the pod's own object has a final phase, so that the scheduler no longer counts it.
     pub(super) fn is_final_in_api(&self) -> bool {
-        (self.remote.as_ref()).is_some_and(|it| Phase::final_of(&it.status).is_some() && it.object.uid == *self.uid())
+        (self.api_object.as_ref())
+            .is_some_and(|it| Phase::final_of(&it.status).is_some() && it.object.uid == *self.uid())
     }
 
     /// What the server takes for final cannot be undone, so a static pod that runs again needs a new mirror.
     fn has_outlived_mirror(&self) -> bool {
-        let Some(mirror) = self.remote.as_ref().filter(|remote| remote.object.uid != *self.uid()) else { return false };
-        let is_revived = |(role, spec, slot): (Role, &api::Container, &Slot)| {
-            role == Role::App && slot.live().is_some() && self.sealed_status(role, &spec.name).is_some()
+        let Some(mirror) = self.api_object.as_ref().filter(|api_object| api_object.object.uid != *self.uid()) else {
+            return false;
         };
-        let is_judged = self.sight.seen && !matches!(self.life, Life::Unclaimed | Life::Arrived { .. });
-        is_judged
+        let is_revived = |(role, spec, container_record): (Role, &api::Container, &ContainerRecord)| {
+            role == Role::App && container_record.live().is_some() && self.sealed_status(role, &spec.name).is_some()
+        };
+        let is_past_admission =
+            self.freshness.seen && !matches!(self.lifecycle, Lifecycle::Unclaimed | Lifecycle::Arrived { .. });
+        is_past_admission
             && (Phase::final_of(&mirror.status).is_some_and(|theirs| theirs != self.phase())
-                || (self.life == Life::Active && self.containers().any(is_revived)))
+                || (self.lifecycle == Lifecycle::Active && self.containers().any(is_revived)))
     }
 
     /// A final status that another agent wrote is left as it is.
     fn status_is_frozen(&self) -> bool {
-        let runs = |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
-        matches!(self.life.cause(), Some(Cause::Reported(_)))
-            && self.remote.as_ref().is_some_and(|remote| {
+        let instances =
+            |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
+        matches!(self.lifecycle.cause(), Some(Cause::Reported(_)))
+            && self.api_object.as_ref().is_some_and(|api_object| {
                 // A write that lands late can take the final phase away again.
-                Phase::final_of(&remote.status).is_some() && !container_statuses(&remote.status).any(runs)
+                Phase::final_of(&api_object.status).is_some() && !container_statuses(&api_object.status).any(instances)
             })
     }
 }
 
-impl Pass<'_> {
-    pub(super) fn publish(&mut self) {
+impl PodSync<'_> {
+    pub(super) fn sync_status(&mut self) {
         self.refresh_status();
         self.name_gate_waits();
         let outlived = self.record.has_outlived_mirror();
-        self.record.remote.iter_mut().for_each(|remote| remote.outlived |= outlived);
-        let Some(remote) = &self.record.remote else { return self.create_mirror() };
+        self.record.api_object.iter_mut().for_each(|api_object| api_object.outlived |= outlived);
+        let Some(api_object) = &self.record.api_object else { return self.create_mirror() };
         let record = &*self.record;
-        let is_done = record.life.is_stopped() && record.released.is_complete();
-        let delete = if remote.object.uid == *record.uid() {
+        let is_done = record.lifecycle.is_stopped() && record.released.is_complete();
+        let delete = if api_object.object.uid == *record.uid() {
             // The final phase is written first: controllers count on seeing it.
-            remote.doomed && is_done && record.is_reported()
-        } else if remote.outlived {
+            api_object.deletion_requested && is_done && record.is_reported()
+        } else if api_object.outlived {
             true
         } else if record.origin == Origin::Wanted {
-            remote.doomed
+            api_object.deletion_requested
         } else {
-            record.life.is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)
+            record.lifecycle.is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)
         };
         if !delete {
             self.write_status();
-        } else if !remote.deleted {
-            let object = remote.object.clone();
+        } else if !api_object.deleted {
+            let object = api_object.object.clone();
             self.want(Step::DeleteObject, || PodAction::DeleteObject(object));
-        } else if !remote.finalizers.is_empty() {
-            self.wait(Wait::Finalizers(remote.finalizers.join(", ")));
+        } else if !api_object.finalizers.is_empty() {
+            self.wait(Wait::Finalizers(api_object.finalizers.join(", ")));
         }
     }
 
     fn refresh_status(&mut self) {
         let record = &*self.record;
-        let has_news = record.sight.seen && !matches!(record.life, Life::Unclaimed);
+        let has_news = record.freshness.seen && !matches!(record.lifecycle, Lifecycle::Unclaimed);
         if !record.status_is_stale || !(has_news || record.status_is_frozen()) {
             return;
         }
-        let theirs = record.remote.as_ref().map(|remote| &remote.status);
+        let theirs = record.api_object.as_ref().map(|api_object| &api_object.status);
         let status = match theirs.filter(|_| record.status_is_frozen()) {
             Some(theirs) => theirs.clone(),
             None => {
-                let ours = status::build(record, &self.node, self.agenda.now);
+                let ours = status::build(record, &self.node, self.outbox.now);
                 // Most of the time all three are equal, and share one copy.
                 let same = theirs.into_iter().chain(&record.status).find(|each| ***each == ours);
                 same.cloned().unwrap_or_else(|| Arc::new(ours))
@@ -189,7 +201,7 @@ impl Pass<'_> {
 
     fn name_gate_waits(&mut self) {
         self.waits.retain(|(wait, _)| !matches!(wait, Wait::ReadinessGate(_)));
-        let (Life::Active, Some(status)) = (&self.record.life, self.record.status.clone()) else { return };
+        let (Lifecycle::Active, Some(status)) = (&self.record.lifecycle, self.record.status.clone()) else { return };
         let pod = self.record.pod.clone();
         for gate in items(&pod.spec().readiness_gates) {
             if !status::is_true(&status, &gate.condition_type) {
@@ -203,26 +215,37 @@ impl Pass<'_> {
         if record.tasks.carry_on(|step| *step == Step::WriteStatus) || record.status_is_stale {
             return;
         }
-        let (Some(remote), Some(new)) = (&mut record.remote, record.status.clone()) else { return };
+        let (Some(api_object), Some(new)) = (&mut record.api_object, record.status.clone()) else { return };
         // A start time tells the next agent that the pod was admitted.
-        if remote.holds(&new) || matches!(record.life, Life::Arrived { .. }) {
-            remote.unsynced_since = None;
+        if api_object.holds(&new) || matches!(record.lifecycle, Lifecycle::Arrived { .. }) {
+            api_object.unsynced_since = None;
             return;
         }
-        let since = *remote.unsynced_since.get_or_insert(self.agenda.moment());
-        let (object, old) = (remote.object.clone(), remote.status.clone());
+        let since = *api_object.unsynced_since.get_or_insert(self.outbox.moment());
+        let (object, old) = (api_object.object.clone(), api_object.status.clone());
         let advancing = |step: &Step| {
             use Step::*;
             matches!(
                 step,
-                EnsureCgroup | SetUpVolume(_) | RunSandbox | FindImage(_) | Create(..) | Start(..) | Inspect | Remember
+                EnsureCgroup
+                    | SetUpVolume(_)
+                    | RunSandbox
+                    | FindImage(_)
+                    | Create(..)
+                    | Start(..)
+                    | Inspect
+                    | WriteCheckpoint
             )
         };
         let is_pending = |status: &api::PodStatus| status.phase.as_deref().is_none_or(|phase| phase == "Pending");
-        if record.life == Life::Active && is_pending(&old) && is_pending(&new) && record.tasks.any_running(advancing) {
+        if record.lifecycle == Lifecycle::Active
+            && is_pending(&old)
+            && is_pending(&new)
+            && record.tasks.any_running(advancing)
+        {
             let states = |status| container_statuses(status).map(|each| &each.state);
             let hold = if states(&old).eq(states(&new)) { HOLD_DETAILS } else { HOLD };
-            if !self.agenda.reached(since + hold) {
+            if !self.outbox.due_or_wake_at(since + hold) {
                 return;
             }
         }

@@ -7,7 +7,7 @@ use keelet_model::{
     resources::{CPU, PODS, QosClass, Resources},
 };
 
-use crate::pod::Record;
+use crate::pod::PodRecord;
 
 /// Amounts are in millicores for CPU and whole units for the rest.
 pub(crate) fn count(resource: &str, amount: Quantity) -> i64 {
@@ -16,13 +16,13 @@ pub(crate) fn count(resource: &str, amount: Quantity) -> i64 {
 
 /// What one pod holds.
 #[derive(PartialEq)]
-pub(crate) struct Share {
+pub(crate) struct PodRequests {
     class: QosClass,
     requests: Arc<Resources>,
 }
 
-impl Share {
-    pub(crate) fn of(record: &Record) -> Option<Self> {
+impl PodRequests {
+    pub(crate) fn of(record: &PodRecord) -> Option<Self> {
         record.holds_resources().then(|| Self { class: record.qos, requests: record.requests.clone() })
     }
 
@@ -34,18 +34,18 @@ impl Share {
 
 /// The sums are wider than the amounts, so that taking a share away always undoes adding it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Tally(BTreeMap<(QosClass, String), i128>);
+pub(crate) struct RequestTotals(BTreeMap<(QosClass, String), i128>);
 
-impl Tally {
-    pub(crate) fn add(&mut self, share: &Share) {
+impl RequestTotals {
+    pub(crate) fn add(&mut self, share: &PodRequests) {
         self.change(share, 1);
     }
 
-    pub(crate) fn subtract(&mut self, share: &Share) {
+    pub(crate) fn subtract(&mut self, share: &PodRequests) {
         self.change(share, -1);
     }
 
-    fn change(&mut self, share: &Share, sign: i128) {
+    fn change(&mut self, share: &PodRequests, sign: i128) {
         for (resource, amount) in share.amounts() {
             *self.0.entry((share.class, resource.to_owned())).or_default() += sign * i128::from(amount);
         }
@@ -58,10 +58,10 @@ impl Tally {
     }
 }
 
-impl FromIterator<Share> for Tally {
-    fn from_iter<I: IntoIterator<Item = Share>>(shares: I) -> Self {
-        let mut tally = Self::default();
-        shares.into_iter().for_each(|share| tally.add(&share));
-        tally
+impl FromIterator<PodRequests> for RequestTotals {
+    fn from_iter<I: IntoIterator<Item = PodRequests>>(shares: I) -> Self {
+        let mut totals = Self::default();
+        shares.into_iter().for_each(|share| totals.add(&share));
+        totals
     }
 }

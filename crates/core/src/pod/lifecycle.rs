@@ -5,16 +5,16 @@ use std::time::Duration;
 use keelet_model::{api, items};
 use serde::{Deserialize, Serialize};
 
-use super::{Origin, Record};
+use super::{Origin, PodRecord};
 use crate::Moment;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Life {
+pub(crate) enum Lifecycle {
     /// It was found on the node, and its source has not been heard from. It is left alone.
     Unclaimed,
     /// It awaits admission.
     Arrived { refused_since: Option<Moment> },
-    /// It was admitted, by this agent or an earlier one, and is never judged again.
+    /// It was admitted, by this agent or an earlier one, and is never put through admission again.
     Active,
     /// No container will start again.
     Stopping(Ending),
@@ -39,9 +39,9 @@ pub(crate) enum Cause {
     /// The API server already held this final phase when the pod arrived.
     Reported(Phase),
     Deleted,
-    Rejected(Verdict),
+    Rejected(TerminationReason),
     /// It fails, however its containers exit.
-    Condemned(Verdict),
+    Killed(TerminationReason),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub(crate) enum Phase {
 
 /// Why the node ends or refuses a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Verdict {
+pub(crate) struct TerminationReason {
     pub(crate) reason: String,
     pub(crate) message: String,
     /// The pod gets the `DisruptionTarget` condition: it is not at fault.
@@ -64,7 +64,7 @@ pub(crate) struct Verdict {
 pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
 pub(crate) const TERMINATION_BY_KUBELET: &str = "TerminationByKubelet";
 
-impl Life {
+impl Lifecycle {
     pub(crate) fn ending(&self) -> Option<&Ending> {
         match self {
             Self::Stopping(ending) | Self::Stopped(ending, _) => Some(ending),
@@ -76,9 +76,9 @@ impl Life {
         self.ending().map(|ending| &ending.cause)
     }
 
-    pub(crate) fn verdict(&self) -> Option<&Verdict> {
+    pub(crate) fn termination(&self) -> Option<&TerminationReason> {
         match self.cause()? {
-            Cause::Rejected(verdict) | Cause::Condemned(verdict) => Some(verdict),
+            Cause::Rejected(termination) | Cause::Killed(termination) => Some(termination),
             _ => None,
         }
     }
@@ -93,22 +93,22 @@ impl Life {
     }
 }
 
-impl Record {
+impl PodRecord {
     /// Begins the pod's end, or brings it closer.
     pub(crate) fn end(&mut self, cause: Cause, grace: Duration, now: Moment) {
         let deadline = now + grace;
-        match &mut self.life {
-            Life::Stopped(..) => {}
-            Life::Stopping(ending) => {
+        match &mut self.lifecycle {
+            Lifecycle::Stopped(..) => {}
+            Lifecycle::Stopping(ending) => {
                 ending.deadline = ending.deadline.min(deadline);
-                if ending.cause == Cause::Deleted && matches!(cause, Cause::Condemned(_)) {
+                if ending.cause == Cause::Deleted && matches!(cause, Cause::Killed(_)) {
                     ending.cause = cause;
                 }
             }
-            life => {
-                let admitted = *life == Life::Active;
+            lifecycle => {
+                let admitted = *lifecycle == Lifecycle::Active;
                 tracing::debug!(pod = %self.pod.full_name(), ?cause, "stopping");
-                *life = Life::Stopping(Ending { cause, since: now, deadline, admitted });
+                *lifecycle = Lifecycle::Stopping(Ending { cause, since: now, deadline, admitted });
             }
         }
         self.status_is_stale = true;
@@ -117,7 +117,7 @@ impl Record {
     /// Whether its requests and ports count against the node. A finished pod holds nothing, and neither does one that
     /// the scheduler no longer sees.
     pub(crate) fn holds_resources(&self) -> bool {
-        self.life.is_under_way() && self.origin == Origin::Wanted && !self.is_final_in_api()
+        self.lifecycle.is_under_way() && self.origin == Origin::Wanted && !self.is_final_in_api()
     }
 }
 
@@ -137,7 +137,7 @@ impl Phase {
     }
 }
 
-impl Verdict {
+impl TerminationReason {
     pub(crate) fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
         Self { reason: reason.into(), message: message.into(), disruption: false }
     }
@@ -146,7 +146,7 @@ impl Verdict {
         Self { disruption: true, ..Self::new(reason, message) }
     }
 
-    /// The verdict that an earlier agent had reported. Other reasons, such as `NodeLost`, come from controllers.
+    /// The termination reason that an earlier agent had reported. Other reasons, such as `NodeLost`, come from controllers.
     pub(crate) fn reported_in(status: &api::PodStatus) -> Option<Self> {
         let reason = status.reason.as_deref()?;
         let by_kubelet = |condition: &api::PodCondition| {

@@ -7,14 +7,14 @@ use keelet_model::event::Event;
 use crate::{Effect, Moment, Now, Op, OpId, Work};
 
 #[derive(Default)]
-pub(crate) struct Agenda {
+pub(crate) struct Outbox {
     pub(crate) now: Now,
     effects: VecDeque<Effect>,
     started: u64,
     wake_at: Option<Moment>,
 }
 
-impl Agenda {
+impl Outbox {
     pub(crate) fn moment(&self) -> Moment {
         self.now.moment
     }
@@ -43,7 +43,7 @@ impl Agenda {
     }
 
     /// Whether `moment` has come. If it has not, whoever is being decided for is woken when it does.
-    pub(crate) fn reached(&mut self, moment: Moment) -> bool {
+    pub(crate) fn due_or_wake_at(&mut self, moment: Moment) -> bool {
         let reached = moment <= self.now.moment;
         if !reached {
             self.wake_at = Some(self.wake_at.map_or(moment, |earlier| earlier.min(moment)));

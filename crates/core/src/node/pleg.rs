@@ -4,43 +4,43 @@ use std::collections::BTreeMap;
 
 use keelet_model::{
     FailureKind, PodUid,
-    observation::{Outline, RuntimeNews},
+    observation::{PodListing, RuntimeUpdate},
 };
 
 use crate::Core;
 
 impl Core {
-    pub(crate) fn hear_runtime(&mut self, news: RuntimeNews) {
-        let now = self.agenda.moment();
+    pub(crate) fn on_runtime_update(&mut self, news: RuntimeUpdate) {
+        let now = self.outbox.moment();
         match news {
-            RuntimeNews::Health(health) => {
+            RuntimeUpdate::Health(health) => {
                 let was_down = self.health.runtime_problem().is_some();
-                self.health.hear(health, now);
+                self.health.update(health, now);
                 let is_back = was_down && self.health.runtime_problem().is_none();
                 self.records.touch_where(|record| {
                     if is_back {
-                        record.tasks.hurry(|_, failure| {
+                        record.tasks.reset_backoff(|_, failure| {
                             failure.is_some_and(|failure| failure.kind == FailureKind::Unavailable)
                         });
                         // Whatever was seen before the outage justifies nothing after it.
-                        record.sight.void();
+                        record.freshness.invalidate();
                     }
                     true
                 });
                 self.node.touch();
             }
-            RuntimeNews::Hint(uid) => {
-                self.found(&uid);
-                self.records.get_mut(&uid).into_iter().for_each(|record| record.sight.hint(now));
+            RuntimeUpdate::Hint(uid) => {
+                self.discover(&uid);
+                self.records.get_mut(&uid).into_iter().for_each(|record| record.freshness.hint(now));
                 self.records.mark(&uid);
             }
-            RuntimeNews::Listed(listing) => self.hear_listing(&listing),
+            RuntimeUpdate::Listed(listing) => self.on_relist(&listing),
         }
     }
 
-    fn hear_listing(&mut self, listing: &BTreeMap<PodUid, Outline>) {
-        let (now, first) = (self.agenda.moment(), !self.health.listed);
-        listing.keys().for_each(|uid| self.found(uid));
+    fn on_relist(&mut self, listing: &BTreeMap<PodUid, PodListing>) {
+        let (now, first) = (self.outbox.moment(), !self.health.listed);
+        listing.keys().for_each(|uid| self.discover(uid));
         self.health.listed = true;
         self.records.touch_where(|record| {
             let differs = record.compare_with(listing.get(record.uid()), now);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelet_model::{
     Pod, PodName, PodUid, Source, annotation, api,
     meta::ObjectMeta,
-    observation::{Observation, Run},
+    observation::{ContainerInstance, Observation},
 };
 
 pub(crate) fn placeholder(uid: &PodUid) -> Option<Pod> {
@@ -15,8 +15,8 @@ pub(crate) fn placeholder(uid: &PodUid) -> Option<Pod> {
 
 pub(super) fn from_observation(uid: &PodUid, observation: &Observation) -> Option<Pod> {
     let (name, source) = observation.owner.as_ref()?;
-    let latest: BTreeMap<_, _> = observation.runs.iter().map(|run| (&run.name, run)).collect();
-    let grace = latest.values().filter_map(|run| run.stop_recipe.grace).max();
+    let latest: BTreeMap<_, _> = observation.instances.iter().map(|instance| (&instance.name, instance)).collect();
+    let grace = latest.values().filter_map(|instance| instance.stop_spec.grace).max();
     let spec = api::PodSpec {
         containers: latest.values().copied().map(container).collect(),
         host_network: observation.latest_sandbox().map(|sandbox| sandbox.host_network),
@@ -30,12 +30,12 @@ pub(crate) fn from_mirror(uid: &PodUid, mirror: &Pod, source: Source) -> Option<
     build(uid, mirror.full_name(), source, mirror.spec().clone())
 }
 
-fn container(run: &Run) -> api::Container {
-    let pre_stop = run.stop_recipe.pre_stop.as_deref().cloned();
+fn container(instance: &ContainerInstance) -> api::Container {
+    let pre_stop = instance.stop_spec.pre_stop.as_deref().cloned();
     api::Container {
-        name: run.name.clone(),
-        image: Some(run.image.clone()),
-        ports: Some(run.stop_recipe.ports.clone()),
+        name: instance.name.clone(),
+        image: Some(instance.image.clone()),
+        ports: Some(instance.stop_spec.ports.clone()),
         lifecycle: pre_stop.is_some().then(|| api::Lifecycle { pre_stop, ..Default::default() }),
         ..Default::default()
     }

@@ -1,13 +1,13 @@
-//! What is known of one container of the spec, across its runs.
+//! What is known of one container of the spec, across its instances.
 //!
-//! The runtime forgets runs when someone prunes it. A slot does not: a run that has gone has still run.
+//! The runtime forgets instances when someone prunes it. A container record does not: an instance that has gone has still run.
 
 use std::time::Duration;
 
 use keelet_model::{
     ContainerId, RestartPolicy, Role, SandboxId, api,
     launch::Placement,
-    observation::{Exit, Run, RunState, StopRecipe},
+    observation::{ContainerInstance, Exit, InstanceState, StopSpec},
 };
 
 use super::probes::Probes;
@@ -17,32 +17,32 @@ use crate::{
 };
 
 const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
-/// A run that lasts this long is forgiven the crashes before it.
+/// An instance that lasts this long is forgiven the crashes before it.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub(crate) struct Slot {
+pub(crate) struct ContainerRecord {
     pub(crate) name: String,
-    /// The latest run that started, or is taken to have.
-    pub(crate) latest: Option<Box<Run>>,
+    /// The latest instance that started, or is taken to have.
+    pub(crate) latest: Option<Box<ContainerInstance>>,
     /// The one before it. It has ended.
-    pub(crate) previous: Option<Box<Run>>,
-    /// The next run, if it exists and has not been seen to start.
+    pub(crate) previous: Option<Box<ContainerInstance>>,
+    /// The next instance, if it exists and has not been seen to start.
     pub(crate) created: Option<Created>,
     /// The node stopped `latest` in order to start it again, so its exit code decides nothing.
     pub(crate) replacing: bool,
     /// The end of the back-off that follows `latest`, once it has been worked out.
     pub(crate) restart_at: Option<Moment>,
-    /// The run whose `postStart` hook has yet to succeed.
+    /// The instance whose `postStart` hook has yet to succeed.
     pub(crate) post_start: Option<ContainerId>,
-    /// Why the next run has not started.
+    /// Why the next instance has not started.
     pub(crate) waiting: Option<api::ContainerStateWaiting>,
     pub(crate) probes: Probes,
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,
     pub(crate) placement: Option<Placement>,
     /// `actuated` is not just the last that was heard: no call since can have changed it.
-    pub(crate) size_is_sure: bool,
+    pub(crate) resources_confirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +67,7 @@ pub(crate) fn runs_once(role: Role, policy: RestartPolicy) -> bool {
     role == Role::Ephemeral || (role != Role::Sidecar && policy == RestartPolicy::Never)
 }
 
-/// How a run is reported when the runtime cannot say how it ended.
+/// How an instance is reported when the runtime cannot say how it ended.
 pub(crate) fn unknown_exit() -> Exit {
     Exit {
         code: 137,
@@ -77,9 +77,15 @@ pub(crate) fn unknown_exit() -> Exit {
     }
 }
 
-/// A run that is known from somewhere other than the runtime.
-pub(crate) fn recalled_run(name: &str, id: ContainerId, sandbox: SandboxId, attempt: u32, state: RunState) -> Run {
-    Run {
+/// An instance that is known from somewhere other than the runtime.
+pub(crate) fn recovered_instance(
+    name: &str,
+    id: ContainerId,
+    sandbox: SandboxId,
+    attempt: u32,
+    state: InstanceState,
+) -> ContainerInstance {
+    ContainerInstance {
         id,
         sandbox,
         name: name.to_owned(),
@@ -90,20 +96,20 @@ pub(crate) fn recalled_run(name: &str, id: ContainerId, sandbox: SandboxId, atte
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
-        stop_recipe: StopRecipe::default(),
+        stop_spec: StopSpec::default(),
         resources: None,
         user: None,
     }
 }
 
-pub(crate) fn exit_of(run: &Run) -> Option<&Exit> {
-    match &run.state {
-        RunState::Exited(exit) => Some(exit),
+pub(crate) fn exit_of(instance: &ContainerInstance) -> Option<&Exit> {
+    match &instance.state {
+        InstanceState::Exited(exit) => Some(exit),
         _ => None,
     }
 }
 
-impl Slot {
+impl ContainerRecord {
     pub(crate) fn new(name: &str) -> Self {
         Self { name: name.to_owned(), ..Self::default() }
     }
@@ -112,8 +118,8 @@ impl Slot {
         exit_of(self.latest.as_ref()?)
     }
 
-    pub(crate) fn live(&self) -> Option<&Run> {
-        self.latest.as_deref().filter(|run| run.state.may_be_running())
+    pub(crate) fn live(&self) -> Option<&ContainerInstance> {
+        self.latest.as_deref().filter(|instance| instance.state.may_be_running())
     }
 
     pub(crate) fn succeeded(&self) -> bool {
@@ -121,16 +127,16 @@ impl Slot {
     }
 
     pub(crate) fn ran_in(&self, sandbox: &SandboxId) -> bool {
-        self.latest.as_ref().is_some_and(|run| run.sandbox == *sandbox)
+        self.latest.as_ref().is_some_and(|instance| instance.sandbox == *sandbox)
     }
 
-    /// Whether its latest run, or the next, is in the sandbox.
+    /// Whether its latest instance, or the next, is in the sandbox.
     pub(crate) fn has_reached(&self, sandbox: &SandboxId) -> bool {
         self.ran_in(sandbox) || self.created.as_ref().is_some_and(|created| created.sandbox == *sandbox)
     }
 
     pub(crate) fn awaits_post_start(&self) -> bool {
-        self.live().is_some_and(|run| self.post_start.as_ref() == Some(&run.id))
+        self.live().is_some_and(|instance| self.post_start.as_ref() == Some(&instance.id))
     }
 
     /// Whether it has ended and is not to run again in this sandbox.
@@ -144,23 +150,23 @@ impl Slot {
             }
     }
 
-    /// Takes in a run that has started. One older than `latest` changes nothing, unless it is still running.
-    pub(crate) fn note(&mut self, mut run: Run) {
+    /// Takes in an instance that has started. One older than `latest` changes nothing, unless it is still running.
+    pub(crate) fn note(&mut self, mut instance: ContainerInstance) {
         // A recipe is for a pod whose spec is gone, and the observation holds it.
-        run.stop_recipe = StopRecipe::default();
-        self.created.take_if(|created| created.attempt <= run.attempt);
+        instance.stop_spec = StopSpec::default();
+        self.created.take_if(|created| created.attempt <= instance.attempt);
         match &mut self.latest {
-            Some(latest) if latest.id == run.id => **latest = run,
-            Some(latest) if latest.attempt > run.attempt && !run.state.may_be_running() => {
-                let is_closer = self.previous.as_ref().is_none_or(|previous| previous.attempt <= run.attempt);
+            Some(latest) if latest.id == instance.id => **latest = instance,
+            Some(latest) if latest.attempt > instance.attempt && !instance.state.may_be_running() => {
+                let is_closer = self.previous.as_ref().is_none_or(|previous| previous.attempt <= instance.attempt);
                 if is_closer {
-                    self.previous = Some(Box::new(run));
+                    self.previous = Some(Box::new(instance));
                 }
             }
             latest => {
-                if let Some(mut earlier) = latest.replace(Box::new(run)) {
+                if let Some(mut earlier) = latest.replace(Box::new(instance)) {
                     if exit_of(&earlier).is_none() {
-                        earlier.state = RunState::Exited(unknown_exit());
+                        earlier.state = InstanceState::Exited(unknown_exit());
                     }
                     self.previous = Some(earlier);
                 }
@@ -169,19 +175,19 @@ impl Slot {
         }
     }
 
-    /// Takes the created run for one that started and was lost.
+    /// Takes the created instance for one that started and was lost.
     pub(crate) fn write_off_created(&mut self) {
         if let Some(Created { id, sandbox, attempt, .. }) = self.created.take() {
-            self.note(recalled_run(&self.name, id, sandbox, attempt, RunState::Exited(unknown_exit())));
+            self.note(recovered_instance(&self.name, id, sandbox, attempt, InstanceState::Exited(unknown_exit())));
         }
     }
 
     /// How many runs in a row had ended early before the latest.
     pub(crate) fn crash_streak(&self) -> u32 {
-        let Some(run) = &self.latest else { return 0 };
-        let ended = exit_of(run).and_then(|exit| exit.finished_at);
-        let lasted = run.started_at.zip(ended).map(|(started, ended)| between(started, ended));
-        if lasted.is_some_and(|lasted| lasted > HEALTHY_RUN) { 0 } else { run.crash_streak }
+        let Some(instance) = &self.latest else { return 0 };
+        let ended = exit_of(instance).and_then(|exit| exit.finished_at);
+        let lasted = instance.started_at.zip(ended).map(|(started, ended)| between(started, ended));
+        if lasted.is_some_and(|lasted| lasted > HEALTHY_RUN) { 0 } else { instance.crash_streak }
     }
 
     /// The first restart comes at once.

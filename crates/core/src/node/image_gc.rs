@@ -13,8 +13,8 @@ use keelet_model::{
     usage::Filesystem,
 };
 
-use super::Chore;
-use crate::{Core, Effect, ImageSettings, Milestone, Moment, NodeAction, pod::Record};
+use super::NodeTask;
+use crate::{Core, Effect, ImageSettings, Milestone, Moment, NodeAction, pod::PodRecord};
 
 const LIST_PERIOD: Duration = Duration::from_secs(60);
 /// The wait after a pull, which lets a burst of them share one listing.
@@ -22,13 +22,13 @@ const AFTER_PULL: Duration = Duration::from_secs(2);
 const MOST_NAMES: usize = 5;
 
 /// The ids of images to remove, last first, each with the reason: `age` or `space`.
-type Doomed = Vec<(String, &'static str)>;
+type RemovalQueue = Vec<(String, &'static str)>;
 
 #[derive(Default)]
 pub(crate) struct Images {
     known: Option<BTreeMap<String, Known>>,
     list_at: Moment,
-    doomed: Doomed,
+    to_remove: RemovalQueue,
     /// The ids of images that containers were made from, perhaps too late for the next listing to show.
     just_used: BTreeSet<String>,
     reclaim: Reclaim,
@@ -58,7 +58,7 @@ impl Images {
     }
 
     pub(crate) fn note_use(&mut self, id: &str) {
-        self.doomed.retain(|(each, _)| each != id);
+        self.to_remove.retain(|(each, _)| each != id);
         self.just_used.insert(id.to_owned());
     }
 
@@ -71,30 +71,30 @@ impl Images {
     }
 
     pub(super) fn is_reclaiming(&self) -> bool {
-        self.reclaim == Reclaim::Listing || (self.reclaim == Reclaim::Removing && !self.doomed.is_empty())
+        self.reclaim == Reclaim::Listing || (self.reclaim == Reclaim::Removing && !self.to_remove.is_empty())
     }
 }
 
 impl Core {
-    pub(super) fn collect_images(&mut self) {
+    pub(super) fn garbage_collect_images(&mut self) {
         if self.health.runtime_problem().is_some() {
             return self.node.images.give_up_reclaim();
         }
         // A pod may have come to need an image since it was chosen.
-        if !self.node.images.doomed.is_empty() {
-            let reserved: BTreeSet<_> = self.records.iter().flat_map(Record::reserved_images).collect();
-            self.node.images.doomed.retain(|(id, _)| !reserved.contains(id.as_str()));
+        if !self.node.images.to_remove.is_empty() {
+            let reserved: BTreeSet<_> = self.records.iter().flat_map(PodRecord::reserved_images).collect();
+            self.node.images.to_remove.retain(|(id, _)| !reserved.contains(id.as_str()));
         }
-        if let Some((id, _)) = self.node.images.doomed.last().cloned() {
-            self.want(Chore::RemoveImage(id.clone()), || NodeAction::RemoveImage(id));
-        } else if self.node.eviction.usage.is_some() && self.agenda.reached(self.node.images.list_at) {
-            self.want(Chore::ListImages, || NodeAction::ListImages);
+        if let Some((id, _)) = self.node.images.to_remove.last().cloned() {
+            self.want(NodeTask::RemoveImage(id.clone()), || NodeAction::RemoveImage(id));
+        } else if self.node.eviction.usage.is_some() && self.outbox.due_or_wake_at(self.node.images.list_at) {
+            self.want(NodeTask::ListImages, || NodeAction::ListImages);
         }
     }
 
     pub(super) fn images_listed(&mut self, mut images: Vec<Image>, in_use: &BTreeSet<String>) {
-        let (now, state) = (self.agenda.moment(), &mut self.node.images);
-        let reserved: BTreeSet<_> = self.records.iter().flat_map(Record::reserved_images).collect();
+        let (now, state) = (self.outbox.moment(), &mut self.node.images);
+        let reserved: BTreeSet<_> = self.records.iter().flat_map(PodRecord::reserved_images).collect();
         let just_used = std::mem::take(&mut state.just_used);
         let is_used = |image: &Image| {
             reserved.contains(&*image.id)
@@ -114,15 +114,15 @@ impl Core {
         let filesystem = self.node.eviction.usage.as_ref().and_then(|usage| usage.image_fs);
         let excess = filesystem.map_or(0, |filesystem| excess(filesystem, &self.settings.images));
         let wanted = if state.reclaim == Reclaim::Listing { u64::MAX } else { excess };
-        let (doomed, freed) = choose(unused, wanted, &self.settings.images, now);
+        let (to_remove, freed) = choose(unused, wanted, &self.settings.images, now);
         if freed < excess {
             let message = format!(
                 "Failed to garbage collect required amount of images. Attempted to free {excess} bytes, but only found {freed} bytes eligible to free."
             );
-            self.agenda.event(Event::about_node(Severity::Warning, "FreeDiskSpaceFailed", message));
+            self.outbox.event(Event::about_node(Severity::Warning, "FreeDiskSpaceFailed", message));
         }
         state.reclaim = if state.reclaim == Reclaim::Listing { Reclaim::Removing } else { Reclaim::Idle };
-        (state.known, state.doomed, state.list_at) = (Some(known), doomed, now + LIST_PERIOD);
+        (state.known, state.to_remove, state.list_at) = (Some(known), to_remove, now + LIST_PERIOD);
 
         images.sort_by_key(|image| (Reverse(image.size_bytes), image.id.clone()));
         let listed = images.into_iter().take(self.settings.images.reported).map(|image| api::ContainerImage {
@@ -134,11 +134,11 @@ impl Core {
 
     /// One that could not be removed is considered again at the next listing.
     pub(super) fn image_removed(&mut self, id: &str, succeeded: bool) {
-        let removed = self.node.images.doomed.pop_if(|(each, _)| each == id);
+        let removed = self.node.images.to_remove.pop_if(|(each, _)| each == id);
         if let Some((_, reason)) = removed.filter(|_| succeeded) {
             tracing::info!(image = id, reason, "removed an unused image");
-            self.agenda.push(Effect::Milestone(Milestone::ImageCollected { reason }));
-            self.node.images.expect_change(self.agenda.moment());
+            self.outbox.push(Effect::Milestone(Milestone::ImageCollected { reason }));
+            self.node.images.expect_change(self.outbox.moment());
             self.node.eviction.measure_soon();
         }
     }
@@ -155,19 +155,19 @@ fn excess(filesystem: Filesystem, settings: &ImageSettings) -> u64 {
 }
 
 /// The images past their maximum age, then the least recently used until `wanted` bytes are freed.
-fn choose(mut unused: Vec<(&Image, Known)>, wanted: u64, settings: &ImageSettings, now: Moment) -> (Doomed, u64) {
+fn choose(mut unused: Vec<(&Image, Known)>, wanted: u64, settings: &ImageSettings, now: Moment) -> (RemovalQueue, u64) {
     unused.sort_by_key(|(_, known)| (known.last_used, known.appeared));
-    let (mut doomed, mut freed) = (Vec::new(), 0_u64);
+    let (mut to_remove, mut freed) = (Vec::new(), 0_u64);
     for (image, known) in unused {
         let idle = now.since(known.last_used.or(known.appeared).unwrap_or_default());
         let expired = settings.max_age.is_some_and(|most| idle > most);
         let mature = known.appeared.is_none_or(|appeared| now.since(appeared) >= settings.min_age);
         if expired || (mature && freed < wanted) {
-            doomed.insert(0, (image.id.clone(), if expired { "age" } else { "space" }));
+            to_remove.insert(0, (image.id.clone(), if expired { "age" } else { "space" }));
             freed = freed.saturating_add(image.size_bytes);
         }
     }
-    (doomed, freed)
+    (to_remove, freed)
 }
 
 #[cfg(test)]
@@ -175,12 +175,15 @@ mod tests {
     use keelet_model::usage::Supply;
 
     use super::*;
-    use crate::{Settings, time::seconds};
+    use crate::{CoreSettings, time::seconds};
 
     #[test]
     fn collection_starts_at_the_high_threshold_and_aims_for_the_low_one() {
         let full = |available| Filesystem { bytes: Supply { available, capacity: 1000 }, ..Default::default() };
-        assert_eq!([151, 150, 0].map(|available| excess(full(available), &Settings::default().images)), [0, 50, 200]);
+        assert_eq!(
+            [151, 150, 0].map(|available| excess(full(available), &CoreSettings::default().images)),
+            [0, 50, 200]
+        );
     }
 
     #[test]
@@ -194,7 +197,7 @@ mod tests {
             (&never, Known { appeared: at(1), last_used: None }),
             (&young, Known { appeared: at(990), last_used: None }),
         ];
-        let mut settings = Settings::default().images;
+        let mut settings = CoreSettings::default().images;
         let now = Moment(seconds(1000));
         assert_eq!(
             choose(unused.clone(), 15, &settings, now),

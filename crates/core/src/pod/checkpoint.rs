@@ -1,0 +1,148 @@
+//! The little that a pod's next agent cannot learn from the runtime or the API server.
+
+use std::collections::BTreeMap;
+
+use keelet_model::{
+    ContainerId, SandboxId, Timestamp,
+    observation::{ContainerInstance, Exit, InstanceState},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    PodRecord, PodSync,
+    container_record::{ContainerRecord, Start, exit_of, recovered_instance, runs_once},
+    lifecycle::{Cause, Lifecycle, TerminationReason},
+    step::Step,
+};
+use crate::PodAction;
+
+/// An instance-once container is started only after the checkpoint on disk names that instance. So a checkpoint that does not name a created
+/// run proves that it was never started.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PodCheckpoint {
+    /// The latest instance of each container, by name, if forgetting it would matter.
+    #[serde(rename = "runs", default, skip_serializing_if = "BTreeMap::is_empty")]
+    instances: BTreeMap<String, PastInstance>,
+    #[serde(rename = "verdict", default, skip_serializing_if = "Option::is_none")]
+    pub(crate) termination: Option<TerminationReason>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct PastInstance {
+    id: ContainerId,
+    sandbox: SandboxId,
+    attempt: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    end: Option<End>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct End {
+    code: i32,
+    reason: String,
+    crash_streak: u32,
+    started_at: Option<Timestamp>,
+    finished_at: Option<Timestamp>,
+}
+
+impl PodCheckpoint {
+    /// Whether it is worth a sync. The instances matter only while their sandbox lives, but a termination reason outlasts a reboot.
+    pub fn must_outlast_reboot(&self) -> bool {
+        self.termination.is_some()
+    }
+
+    pub(crate) fn names_instance(&self, container: &str, attempt: u32) -> bool {
+        self.instances.get(container).is_some_and(|instance| instance.attempt >= attempt)
+    }
+
+    pub(crate) fn instance_of(&self, container: &str) -> Option<ContainerInstance> {
+        let PastInstance { id, sandbox, attempt, end } = self.instances.get(container)?.clone();
+        let instance = recovered_instance(container, id, sandbox, attempt, InstanceState::Running);
+        let Some(End { code, reason, crash_streak, started_at, finished_at }) = end else { return Some(instance) };
+        let state = InstanceState::Exited(Exit { code, reason, message: String::new(), finished_at });
+        Some(ContainerInstance { state, crash_streak, started_at, ..instance })
+    }
+}
+
+impl PastInstance {
+    fn of(container_record: &ContainerRecord, once: bool) -> Option<Self> {
+        if let Some(created) =
+            container_record.created.as_ref().filter(|created| once && created.start != Start::NotAsked)
+        {
+            let (id, sandbox) = (created.id.clone(), created.sandbox.clone());
+            return Some(Self { id, sandbox, attempt: created.attempt, end: None });
+        }
+        let instance = container_record.latest.as_ref()?;
+        let end = exit_of(instance).map(|exit| End {
+            code: exit.code,
+            reason: exit.reason.clone(),
+            crash_streak: instance.crash_streak,
+            started_at: instance.started_at,
+            finished_at: exit.finished_at,
+        });
+        let matters = once || instance.attempt > 0 || end.is_some();
+        matters.then(|| Self {
+            id: instance.id.clone(),
+            sandbox: instance.sandbox.clone(),
+            attempt: instance.attempt,
+            end,
+        })
+    }
+}
+
+impl PodRecord {
+    /// `None` while the pod needs none.
+    fn desired_checkpoint(&self) -> Option<PodCheckpoint> {
+        let policy = self.pod.restart_policy();
+        let termination = match &self.lifecycle {
+            Lifecycle::Active => None,
+            // A static pod is meant to come back with the node, whatever ended it.
+            lifecycle => match lifecycle.cause()? {
+                Cause::Killed(termination) if !self.pod.is_static() => Some(termination.clone()),
+                Cause::Finished => None,
+                _ => return None,
+            },
+        };
+        let past = |(role, _, container_record): (_, _, &ContainerRecord)| {
+            Some((container_record.name.clone(), PastInstance::of(container_record, runs_once(role, policy))?))
+        };
+        let checkpoint = PodCheckpoint { instances: self.containers().filter_map(past).collect(), termination };
+        let has_run_once = self.pod.containers().any(|(role, _)| runs_once(role, policy));
+        (has_run_once || checkpoint != PodCheckpoint::default()).then_some(checkpoint)
+    }
+}
+
+impl PodSync<'_> {
+    pub(super) fn write_checkpoint(&mut self) {
+        if self.record.tasks.carry_on(|step| *step == Step::WriteCheckpoint) || self.record.is_leaving() {
+            return;
+        }
+        if let Some(checkpoint) =
+            self.record.desired_checkpoint().filter(|checkpoint| self.record.checkpoint.as_ref() != Some(checkpoint))
+        {
+            self.want(Step::WriteCheckpoint, || PodAction::WriteCheckpoint(checkpoint));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a released agent wrote must stay readable.
+    #[test]
+    fn the_first_format_is_read() {
+        let text = r#"{"runs":{"main":{"id":"c1","sandbox":"s1","attempt":2,"end":{"code":3,"reason":"Error",
+            "crashStreak":1,"startedAt":"2026-01-01T00:00:00Z","finishedAt":null}}},
+            "verdict":{"reason":"Evicted","message":"m","disruption":true}}"#;
+        let checkpoint: PodCheckpoint = serde_json::from_str(text).unwrap();
+        let instance = checkpoint.instance_of("main").unwrap();
+        assert_eq!((instance.attempt, instance.crash_streak, exit_of(&instance).unwrap().code), (2, 1, 3));
+        assert_eq!(checkpoint.termination, Some(TerminationReason::disruption("Evicted", "m")));
+        assert_eq!(
+            serde_json::from_str::<PodCheckpoint>(&serde_json::to_string(&checkpoint).unwrap()).unwrap(),
+            checkpoint
+        );
+    }
+}

@@ -1,0 +1,237 @@
+//! When to inspect a pod in the runtime, and how a record takes in what was found.
+
+use std::time::Duration;
+
+use keelet_model::{
+    Role,
+    launch::Placement,
+    observation::{ContainerInstance, InstanceState, Observation, PodListing, Stage},
+};
+
+use super::{
+    Origin, PodRecord, PodSync,
+    container_record::{ContainerRecord, Created, Start, exit_of, runs_once, unknown_exit},
+    lifecycle::Lifecycle,
+    orphan,
+    step::Step,
+};
+use crate::{Moment, Now, PodAction};
+
+/// A call that changes the pod causes hints, and is followed by an inspection anyway. Hints wait this long for it.
+const HINT_DELAY: Duration = Duration::from_millis(500);
+const IDLE_HINT_DELAY: Duration = Duration::from_secs(10);
+/// After a restart, all but the first few of the pods that were left running are inspected one by one, so that a new
+/// pod does not queue behind them in the runtime.
+const FIRST_FEW: u64 = 12;
+const FIRST_TURN: Duration = Duration::from_millis(600);
+const TURN: Duration = Duration::from_millis(8);
+
+/// How far the record's observation can be trusted.
+#[derive(Default)]
+pub(crate) struct Freshness {
+    /// There has been one.
+    pub(crate) seen: bool,
+    /// It was taken after the last change that the core made.
+    pub(crate) current: bool,
+    /// The inspection under way began before that change ended.
+    overtaken: bool,
+    /// When something first suggested that it is out of date.
+    hinted: Option<Moment>,
+    /// Before the first inspection: whether a listing showed the pod, and if so whether anything of it may run.
+    pub(crate) listed_live: Option<bool>,
+    /// When the first inspection is due, if nothing calls for it sooner.
+    turn: Moment,
+}
+
+impl Freshness {
+    /// For the agent's `serial`-th record.
+    pub(super) fn new(serial: u64) -> Self {
+        let place = serial.checked_sub(FIRST_FEW).map(|place| place.try_into().unwrap_or(u32::MAX));
+        Self { turn: Moment(place.map_or(Duration::ZERO, |place| FIRST_TURN + TURN * place)), ..Self::default() }
+    }
+
+    pub(crate) fn hint(&mut self, now: Moment) {
+        self.hinted.get_or_insert(now);
+    }
+
+    /// No observation taken so far can justify another change.
+    pub(crate) fn invalidate(&mut self) {
+        (self.current, self.overtaken) = (false, true);
+    }
+}
+
+impl PodSync<'_> {
+    pub(super) fn inspect(&mut self) {
+        if self.record.tasks.carry_on(|step| *step == Step::Inspect) {
+            return;
+        }
+        let Freshness { current, hinted, .. } = self.record.freshness;
+        let brief = |step: &Step| step.changes_runtime() && !matches!(step, Step::Stop(..));
+        let delay = match self.record.tasks.any_running(brief) {
+            false => Duration::ZERO,
+            // Nothing runs, so no exit can be missed.
+            true if self.record.lifecycle == Lifecycle::Active && self.record.live_instances().next().is_none() => {
+                IDLE_HINT_DELAY
+            }
+            true => HINT_DELAY,
+        };
+        if current && !hinted.is_some_and(|since| self.outbox.due_or_wake_at(since + delay)) {
+            return;
+        }
+        if self.record.can_defer_first_inspection() && !self.outbox.due_or_wake_at(self.record.freshness.turn) {
+            return;
+        }
+        let known = self.record.observation.clone();
+        if self.want(Step::Inspect, || PodAction::Inspect { known }) {
+            (self.record.freshness.overtaken, self.record.freshness.hinted) = (false, None);
+        }
+    }
+}
+
+impl PodRecord {
+    fn can_defer_first_inspection(&self) -> bool {
+        let Freshness { seen, hinted, listed_live, .. } = self.freshness;
+        let left_alone = matches!(self.lifecycle, Lifecycle::Unclaimed | Lifecycle::Active) && !self.pod.is_static();
+        !seen && hinted.is_none() && listed_live != Some(false) && left_alone
+    }
+
+    /// Says whether the listing gives reason to look again.
+    pub(crate) fn compare_with(&mut self, listed: Option<&PodListing>, now: Moment) -> bool {
+        if !self.freshness.seen {
+            self.freshness.listed_live =
+                listed.map(|listing| listing.instances.values().any(|stage| *stage != Stage::Exited));
+            return true;
+        }
+        let differs = listed.map_or(!self.observation.is_empty(), |listing| *listing != self.observation.listing());
+        if differs {
+            self.freshness.hint(now);
+        }
+        differs
+    }
+
+    pub(crate) fn observe(&mut self, mut observation: Observation, now: Now) {
+        if self.freshness.overtaken {
+            return;
+        }
+        observation.instances.sort_by_key(|instance| instance.attempt);
+        observation.instances.shrink_to_fit();
+        observation.sandboxes.shrink_to_fit();
+        let first = !self.freshness.seen;
+        (self.freshness.seen, self.freshness.current) = (true, true);
+
+        self.follow_sandboxes(&observation.sandboxes);
+        self.kills.retain(|id, _| {
+            observation.instances.iter().any(|instance| instance.id == *id && exit_of(instance).is_none())
+        });
+        self.observation = observation;
+
+        if self.origin == Origin::Nameless
+            && let Some(pod) = orphan::from_observation(self.uid(), &self.observation)
+        {
+            self.origin = Origin::Found;
+            self.set_pod(pod);
+        }
+        self.update_container_records(first, now);
+    }
+
+    /// Brings the container records in line with the observation. `inherited` says that an earlier agent made what it shows.
+    pub(crate) fn update_container_records(&mut self, inherited: bool, now: Now) {
+        let mut container_records = std::mem::take(&mut self.container_records);
+        for container_record in &mut container_records {
+            let before = container_record.latest.as_ref().map(|instance| (instance.id.clone(), instance.state.stage()));
+            self.fill_started(container_record, inherited);
+            self.fill_created(container_record, inherited);
+            let is_new =
+                container_record.latest.as_ref().map(|instance| &instance.id) != before.as_ref().map(|(id, _)| id);
+            if inherited || (is_new && !container_record.resources_confirmed) {
+                self.confirm_resources(container_record);
+            }
+            if let Some(instance) = &container_record.latest
+                && let Some(exit) = exit_of(instance)
+                && before != Some((instance.id.clone(), Stage::Exited))
+            {
+                let at = exit.finished_at.unwrap_or(now.wall);
+                self.history.incident(
+                    at,
+                    &container_record.name,
+                    format!("exited with code {} ({})", exit.code, exit.reason),
+                );
+            }
+        }
+        self.container_records = container_records;
+    }
+
+    fn instances_of<'a>(&'a self, name: &'a str) -> impl DoubleEndedIterator<Item = &'a ContainerInstance> {
+        self.observation.instances.iter().filter(move |instance| instance.name == name)
+    }
+
+    fn fill_started(&self, container_record: &mut ContainerRecord, inherited: bool) {
+        let name = container_record.name.clone();
+        let started = || self.instances_of(&name).filter(|instance| instance.state != InstanceState::Created);
+        // Live instances go last, so that one of them ends up as the latest whatever its attempt number.
+        for instance in started()
+            .filter(|instance| !self.is_live(instance))
+            .chain(started().filter(|instance| self.is_live(instance)))
+        {
+            let mut instance = instance.clone();
+            if !self.is_live(&instance) && exit_of(&instance).is_none() {
+                instance.state = InstanceState::Exited(unknown_exit());
+            }
+            container_record.note(instance);
+        }
+        let Some(latest) = &mut container_record.latest else { return };
+        match self.instances_of(&name).find(|instance| instance.id == latest.id) {
+            // The checkpoint names an instance as soon as it is about to be started.
+            Some(instance) if instance.state == InstanceState::Created && exit_of(latest).is_none() => {
+                container_record.latest = container_record.previous.take();
+            }
+            Some(instance) if inherited => {
+                let applied = instance.resources.clone().unwrap_or_default();
+                container_record.placement =
+                    Some(Placement { cpus: applied.cpus, memory_nodes: applied.memory_nodes, exclusive: false });
+            }
+            Some(_) => {}
+            None => {
+                if exit_of(latest).is_none() {
+                    latest.state = InstanceState::Exited(unknown_exit());
+                }
+                // The API does not say which sandbox an instance was in, but a first sandbox has had no rival.
+                if let (true, "", [only]) = (inherited, latest.sandbox.as_str(), self.observation.sandboxes.as_slice())
+                    && only.attempt == 0
+                {
+                    latest.sandbox = only.id.clone();
+                }
+            }
+        }
+    }
+
+    fn fill_created(&self, container_record: &mut ContainerRecord, inherited: bool) {
+        let name = container_record.name.clone();
+        let role = self.pod.container(&name).map(|(role, _)| role);
+        let once = role.is_some_and(|role| runs_once(role, self.pod.restart_policy()));
+        let is_next = |instance: &&ContainerInstance| {
+            container_record.latest.as_ref().is_none_or(|latest| latest.attempt < instance.attempt)
+        };
+        let found = self.instances_of(&name).filter(|instance| instance.state == InstanceState::Created).rfind(is_next);
+        if container_record.created.as_ref().map(|created| &created.id) == found.map(|instance| &instance.id) {
+            return;
+        }
+        if once && container_record.created.as_ref().is_some_and(|created| created.start != Start::NotAsked) {
+            return container_record.write_off_created();
+        }
+        // An earlier agent meant the container to run again, whatever its last exit code.
+        container_record.replacing |=
+            inherited && found.is_some() && container_record.exit().is_some() && role == Some(Role::App);
+        container_record.created = found.map(|instance| {
+            // The checkpoint is not synced, so it proves nothing once the sandbox has died: the machine may have too.
+            let same_boot = self.sandbox().is_some_and(|sandbox| sandbox.id == instance.sandbox);
+            let unasked = same_boot
+                && self
+                    .checkpoint
+                    .as_ref()
+                    .is_some_and(|checkpoint| !checkpoint.names_instance(&name, instance.attempt));
+            let start = if inherited && !unasked { Start::InDoubt } else { Start::NotAsked };
+            Created { id: instance.id.clone(), sandbox: instance.sandbox.clone(), attempt: instance.attempt, start }
+        });
+    }
+}

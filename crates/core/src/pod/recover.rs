@@ -1,0 +1,93 @@
+//! How a new record learns what earlier agents did with its pod, from the API's last status and the checkpoint.
+
+use keelet_model::{
+    ContainerId, SandboxId, api, items,
+    observation::{ContainerInstance, Exit, InstanceState},
+};
+
+use super::{
+    PodRecord,
+    container_record::{exit_of, recovered_instance},
+};
+
+pub(crate) fn container_statuses(status: &api::PodStatus) -> impl Iterator<Item = &api::ContainerStatus> {
+    let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
+    lists.into_iter().flat_map(items)
+}
+
+impl PodRecord {
+    /// Fills the container records afresh. The observation, if there is one, must be applied again after this.
+    pub(crate) fn recover_instances(&mut self, status: Option<&api::PodStatus>) {
+        for container_record in &mut self.container_records {
+            (container_record.latest, container_record.previous, container_record.created) = (None, None, None);
+            let reported =
+                status.into_iter().flat_map(container_statuses).find(|each| each.name == container_record.name);
+            reported.into_iter().flat_map(reported_instances).for_each(|instance| container_record.note(instance));
+            let Some(checkpointed) =
+                self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.instance_of(&container_record.name))
+            else {
+                continue;
+            };
+            match container_record.latest.as_mut().filter(|latest| latest.id == checkpointed.id) {
+                None => container_record.note(checkpointed),
+                Some(latest) => {
+                    (latest.sandbox, latest.crash_streak) = (checkpointed.sandbox, checkpointed.crash_streak);
+                    if exit_of(latest).is_none() {
+                        latest.state = checkpointed.state;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Until its probes have spoken, an instance that was reported as started or ready stays so.
+    pub(crate) fn recover_readiness(&mut self, status: &api::PodStatus) {
+        for reported in container_statuses(status) {
+            if let Some(container_record) = self.container_record_mut(&reported.name) {
+                container_record.probes.inherit(bare_id(reported.container_id.as_deref()), reported);
+            }
+        }
+    }
+}
+
+/// The instances that a container's status tells of, oldest first.
+fn reported_instances(status: &api::ContainerStatus) -> impl Iterator<Item = ContainerInstance> {
+    let reported = |id: Option<&str>, attempt: u32, state: InstanceState| ContainerInstance {
+        image: status.image.clone(),
+        image_ref: status.image_id.clone(),
+        user: status.user.clone(),
+        ..recovered_instance(&status.name, bare_id(id), SandboxId::new(""), attempt, state)
+    };
+    let ended = |state: &Option<api::ContainerState>, attempt: u32| {
+        let ended = state.as_ref()?.terminated.as_ref()?;
+        let exit = Exit {
+            code: ended.exit_code,
+            reason: ended.reason.clone().unwrap_or_default(),
+            message: ended.message.clone().unwrap_or_default(),
+            finished_at: ended.finished_at.as_ref().map(|time| time.0),
+        };
+        let started_at = ended.started_at.as_ref().map(|time| time.0);
+        Some(ContainerInstance {
+            started_at,
+            ..reported(ended.container_id.as_deref(), attempt, InstanceState::Exited(exit))
+        })
+    };
+    let attempt = status.restart_count.max(0).unsigned_abs();
+    let running = status.state.as_ref().and_then(|state| state.running.as_ref()).map(|running| ContainerInstance {
+        started_at: running.started_at.as_ref().map(|time| time.0),
+        ..reported(status.container_id.as_deref(), attempt, InstanceState::Running)
+    });
+    // An instance is reported as waiting while its `postStart` hook is under way, or its state is unknown.
+    let last_id = status.last_state.as_ref().and_then(|state| state.terminated.as_ref()?.container_id.as_deref());
+    let waiting_id = status.container_id.as_deref().filter(|id| Some(*id) != last_id);
+    let waiting = || Some(reported(Some(waiting_id?), attempt, InstanceState::Running));
+    let current = running.or_else(|| ended(&status.state, attempt)).or_else(waiting);
+    let last = ended(&status.last_state, if current.is_some() { attempt.saturating_sub(1) } else { attempt });
+    last.into_iter().chain(current)
+}
+
+/// Strips `containerd://` and the like.
+fn bare_id(id: Option<&str>) -> ContainerId {
+    let id = id.unwrap_or_default();
+    ContainerId::new(id.split_once("://").map_or(id, |(_, bare)| bare))
+}
