@@ -1,4 +1,4 @@
-//! Certificates with their keys, and the folder in which they are kept.
+//! Certificates with their keys, and the directory in which they are kept.
 
 pub(crate) mod client;
 mod request;
@@ -23,7 +23,7 @@ use x509_parser::{parse_x509_certificate, time::ASN1Time};
 
 use crate::{
     credentials::{Material, time_until},
-    pace::jitter,
+    retry::jitter,
 };
 
 /// A certificate and the key that belongs to it.
@@ -89,22 +89,22 @@ impl Identity {
 
 /// `<name>-current.pem`: a link to a dated file that holds a certificate and its key. Every call blocks.
 #[derive(Clone)]
-pub(crate) struct Store {
-    folder: PathBuf,
+pub(crate) struct CertificateStore {
+    directory: PathBuf,
     name: &'static str,
 }
 
-impl Store {
-    pub(crate) fn client(folder: &Path) -> Self {
-        Self { folder: folder.into(), name: "kubelet-client" }
+impl CertificateStore {
+    pub(crate) fn client(directory: &Path) -> Self {
+        Self { directory: directory.into(), name: "kubelet-client" }
     }
 
-    fn server(folder: &Path) -> Self {
-        Self { folder: folder.into(), name: "kubelet-server" }
+    fn server(directory: &Path) -> Self {
+        Self { directory: directory.into(), name: "kubelet-server" }
     }
 
     pub(crate) fn current(&self) -> PathBuf {
-        self.folder.join(format!("{}-current.pem", self.name))
+        self.directory.join(format!("{}-current.pem", self.name))
     }
 
     /// The current certificate, unless it is absent, damaged or expired. It is never overwritten, only superseded.
@@ -116,20 +116,20 @@ impl Store {
 
     fn save(&self, pem: &[u8]) -> Result<(), String> {
         let dated = format!("{}-{}.pem", self.name, Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S"));
-        write(&self.folder.join(&dated), pem, 0o600)?;
-        let (link, current) = (self.folder.join(format!("{}-updated.pem", self.name)), self.current());
+        write(&self.directory.join(&dated), pem, 0o600)?;
+        let (link, current) = (self.directory.join(format!("{}-updated.pem", self.name)), self.current());
         // One may be left from a crash. If it cannot be removed, the next step says why.
         let _ = fs::remove_file(&link);
         symlink(&dated, &link)
             .and_then(|()| fs::rename(&link, &current))
-            .and_then(|()| fs::File::open(&self.folder)?.sync_all())
+            .and_then(|()| fs::File::open(&self.directory)?.sync_all())
             .map_err(|error| format!("cannot link {}: {error}", current.display()))
     }
 }
 
-/// Also makes the folder.
+/// Also makes the directory.
 fn write(path: &Path, bytes: &[u8], mode: u32) -> Result<(), String> {
-    let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
+    let directory = path.parent().unwrap_or(path);
+    fs::create_dir_all(directory).map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
     write_atomic(path, bytes, mode).map_err(|error| error.to_string())
 }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::{sync::watch, time};
 
 use crate::{
-    Settings,
+    ApiClientSettings,
     credentials::Credentials,
     kubeconfig::Endpoint,
     transport::{Reply, Transport},
@@ -30,10 +30,10 @@ const AUTHORIZER_PAUSES: [u64; 7] = [2, 5, 10, 20, 40, 80, 160];
 /// A path is such as `/api/v1/nodes/name`; pass names through [`escape`]. A path with an empty or dotted segment is
 /// refused.
 #[derive(Clone)]
-pub struct Cluster(pub(crate) Arc<Shared>);
+pub struct ApiClient(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
-    pub(crate) settings: Settings,
+    pub(crate) settings: ApiClientSettings,
     pub(crate) credentials: Credentials,
     transport: Transport,
     ordinary: Limiter,
@@ -173,8 +173,8 @@ impl Answer {
     }
 }
 
-impl Cluster {
-    pub(crate) fn assemble(settings: Settings, endpoint: Endpoint, credentials: Credentials) -> Self {
+impl ApiClient {
+    pub(crate) fn assemble(settings: ApiClientSettings, endpoint: Endpoint, credentials: Credentials) -> Self {
         let limiter = || Limiter::new(settings.qps, settings.burst);
         let (ordinary, reviews, busy) = (limiter(), limiter(), watch::Sender::new(()));
         Self(Arc::new(Shared { transport: Transport::new(endpoint), credentials, settings, ordinary, reviews, busy }))

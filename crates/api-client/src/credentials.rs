@@ -54,7 +54,7 @@ pub(crate) struct Credentials {
 
 #[derive(Default)]
 struct State {
-    /// A certificate from the certificate folder. While it is valid, it is used instead of the user's credentials.
+    /// A certificate from the certificate directory. While it is valid, it is used instead of the user's credentials.
     issued: Option<Arc<Identity>>,
     loaded: Option<Loaded>,
     /// Why the last refresh failed.

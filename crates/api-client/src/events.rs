@@ -1,6 +1,6 @@
 //! Writes events in the background, behind everything else.
 
-mod tally;
+mod correlator;
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,11 +17,11 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use self::tally::{Series, Tally};
+use self::correlator::{Correlator, Series};
 use crate::{
-    Cluster, PatchKind,
+    ApiClient, PatchKind,
     client::{Call, Lane, escape},
-    pace::Retry,
+    retry::Retry,
 };
 
 /// Events beyond this many are dropped until the queue has room.
@@ -40,7 +40,7 @@ struct Queued {
     since: Instant,
 }
 
-impl Cluster {
+impl ApiClient {
     /// Starts the writer, which ends with the last clone of the sink. A rate of zero is no limit.
     pub fn events(&self, per_second: u32, burst: u32) -> EventSink {
         let (queue, queued) = mpsc::channel(QUEUE);
@@ -56,9 +56,9 @@ impl Cluster {
     }
 
     async fn write_events(self, mut queue: mpsc::Receiver<Queued>, limiter: Limiter) {
-        let (mut tally, mut retry) = (Tally::default(), Retry::new("write an event"));
+        let (mut correlator, mut retry) = (Correlator::default(), Retry::new("write an event"));
         while let Some(Queued { mut event, at, since }) = queue.recv().await {
-            let Some(series) = tally.count(&mut event, at) else { continue };
+            let Some(series) = correlator.count(&mut event, at) else { continue };
             limiter.admit().await;
             tokio::time::sleep_until(since + LINGER).await;
             let _ = timeout_at(since + COURTESY, self.idle()).await;

@@ -111,7 +111,7 @@ impl<'a> Section<'a> {
         Ok(self.typed(field, "a list", Value::as_array)?.map_or(&[], Vec::as_slice))
     }
 
-    /// A relative path starts at the kubeconfig's folder.
+    /// A relative path starts at the kubeconfig's directory.
     pub(crate) fn path(&self, field: &str) -> Result<Option<PathBuf>, SetupError> {
         Ok(self.text(field)?.map(|path| self.file.parent().unwrap_or(self.file).join(path)))
     }

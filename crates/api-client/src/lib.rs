@@ -6,12 +6,12 @@
 //! | task | started by | reports through |
 //! | --- | --- | --- |
 //! | one for each connection | the first call that needs it | |
-//! | client certificate bootstrap and rotation | [`Cluster::connect`] | |
+//! | client certificate bootstrap and rotation | [`ApiClient::connect`] | |
 //! | serving certificate reload or rotation | [`serving_certificate`] | a `watch` of the certificate |
-//! | the pod watch | the caller, with [`Cluster::watch_pods`] | an `mpsc` of `PodUpdate` |
-//! | Node registration, status, watch and lease | the caller, with [`Cluster::run_node`] | a `watch` of `NodeObject` |
-//! | the event writer | [`Cluster::events`] | |
-//! | one for each object that pods use, one for Services, one for tokens | [`ClusterObjects`] | an `mpsc` of `PodUid` |
+//! | the pod watch | the caller, with [`ApiClient::watch_pods`] | an `mpsc` of `PodUpdate` |
+//! | Node registration, status, watch and lease | the caller, with [`ApiClient::run_node`] | a `watch` of `NodeObject` |
+//! | the event writer | [`ApiClient::events`] | |
+//! | one for each object that pods use, one for Services, one for tokens | [`ObjectManager`] | an `mpsc` of `PodUid` |
 
 #![forbid(unsafe_code)]
 
@@ -22,8 +22,8 @@ mod events;
 mod kubeconfig;
 mod node;
 mod objects;
-mod pace;
 mod pods;
+mod retry;
 mod review;
 #[cfg(test)]
 mod tests;
@@ -37,15 +37,15 @@ pub use certificates::{
     client::{CredentialKind, Description, describe_credentials},
     serving::{ServingSource, serving_certificate},
 };
-pub use client::{Cluster, Observed, Observer, PatchKind, escape};
+pub use client::{ApiClient, Observed, Observer, PatchKind, escape};
 use keelet_model::access::Certificate;
 pub use node::Registration;
-pub use objects::{ClusterObjects, Offline};
+pub use objects::{ObjectManager, Offline};
 pub use pods::Written;
-pub use watch::Sighting;
+pub use watch::ObjectEvent;
 
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct ApiClientSettings {
     pub node_name: String,
     pub kubeconfig: PathBuf,
     pub bootstrap_kubeconfig: Option<PathBuf>,
@@ -60,7 +60,7 @@ pub struct Settings {
     pub renewal_failed: Option<Arc<dyn Fn(Certificate) + Send + Sync>>,
 }
 
-impl Settings {
+impl ApiClientSettings {
     fn note_failed_renewal(&self, certificate: Certificate) {
         if let Some(observer) = &self.renewal_failed {
             observer(certificate);

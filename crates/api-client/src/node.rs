@@ -22,16 +22,16 @@ use tokio::{
 use self::object::Node;
 pub use self::registration::Registration;
 use crate::{
-    Cluster, PatchKind, Sighting,
+    ApiClient, ObjectEvent, PatchKind,
     client::{Call, Lane, decode, escape},
-    pace::{Retry, jitter},
+    retry::{Retry, jitter},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// The least time from a write to a repair, should something keep undoing the status.
 const REPAIR_PAUSE: Duration = Duration::from_secs(1);
 
-impl Cluster {
+impl ApiClient {
     /// Registers the node, then keeps its status and lease until the reports end. Nothing is written before a report
     /// has conditions. A Node that is deleted stays deleted, and `object` keeps its last state.
     pub async fn run_node(
@@ -43,8 +43,8 @@ impl Cluster {
     ) {
         events(Event::about_node(Severity::Normal, "Starting", "Starting kubelet."));
         let lease_duration = registration.lease_duration;
-        let mut keeper = Keeper {
-            cluster: self,
+        let mut updater = NodeStatusUpdater {
+            api_client: self,
             path: format!("/api/v1/nodes/{}", escape(self.node_name())),
             registration,
             events,
@@ -54,12 +54,12 @@ impl Cluster {
             announced: NodeReport::default(),
             sent: None,
         };
-        let lease = lease::keep(self, lease_duration, keeper.uid.subscribe());
+        let lease = lease::keep(self, lease_duration, updater.uid.subscribe());
         let status = async {
-            if keeper.registration.register && reports.wait_for(is_complete).await.is_ok() {
-                keeper.register(&reports).await;
+            if updater.registration.register && reports.wait_for(is_complete).await.is_ok() {
+                updater.register(&reports).await;
             }
-            keeper.maintain(reports).await;
+            updater.maintain(reports).await;
         };
         tokio::select! {
             () = status => {}
@@ -72,8 +72,8 @@ fn is_complete(report: &NodeReport) -> bool {
     !report.conditions.is_empty()
 }
 
-struct Keeper<'a> {
-    cluster: &'a Cluster,
+struct NodeStatusUpdater<'a> {
+    api_client: &'a ApiClient,
     path: String,
     registration: Registration,
     events: EventSink,
@@ -95,25 +95,25 @@ struct Sent {
     heartbeat_at: Instant,
 }
 
-impl Keeper<'_> {
+impl NodeStatusUpdater<'_> {
     async fn register(&mut self, reports: &watch::Receiver<NodeReport>) {
         let mut retry = Retry::new("register the node");
         loop {
             let report = reports.borrow().clone();
             match self.create_or_read(&report).await {
-                Ok(()) => return tracing::info!("registered node {}", self.cluster.node_name()),
+                Ok(()) => return tracing::info!("registered node {}", self.api_client.node_name()),
                 Err(failure) => retry.failed(failure).await,
             }
         }
     }
 
     async fn create_or_read(&mut self, report: &NodeReport) -> Result<(), Failure> {
-        let mut node = self.registration.new_node(self.cluster.node_name());
+        let mut node = self.registration.new_node(self.api_client.node_name());
         node["status"] = status::whole(report, &self.registration, Timestamp::now());
-        let answer = self.cluster.call(&beat(Call::post("/api/v1/nodes", &node)?)).await?;
+        let answer = self.api_client.call(&beat(Call::post("/api/v1/nodes", &node)?)).await?;
         // Some clusters create Nodes themselves, and forbid nodes to.
         if matches!(answer.code, StatusCode::CONFLICT | StatusCode::FORBIDDEN) {
-            let existing = self.cluster.call(&beat(Call::get(&self.path))).await?.unless(StatusCode::NOT_FOUND)?;
+            let existing = self.api_client.call(&beat(Call::get(&self.path))).await?.unless(StatusCode::NOT_FOUND)?;
             self.accept(Some(Arc::new(decode(&existing.ok_or_else(|| answer.failure())?)?)));
         } else {
             self.record(report.clone(), &answer.success()?)?;
@@ -122,13 +122,13 @@ impl Keeper<'_> {
     }
 
     async fn maintain(&mut self, mut reports: watch::Receiver<NodeReport>) {
-        let mut sightings = self.cluster.watch_one::<Node>(&self.path);
+        let mut sightings = self.api_client.watch_one::<Node>(&self.path);
         let mut retry = Retry::new("update the node's status");
         let mut sighted = false;
         loop {
             if std::mem::take(&mut sighted) || sightings.has_changed().unwrap_or(false) {
-                let sighting = sightings.borrow_and_update().clone();
-                self.observe(sighting);
+                let object_event = sightings.borrow_and_update().clone();
+                self.observe(object_event);
             }
             let report = reports.borrow_and_update().clone();
             let due = self.due(&report);
@@ -147,13 +147,13 @@ impl Keeper<'_> {
         }
     }
 
-    fn observe(&mut self, sighting: Sighting<Node>) {
-        match sighting {
+    fn observe(&mut self, object_event: ObjectEvent<Node>) {
+        match object_event {
             // The watch can lag behind the answer to a write.
-            Sighting::Present(node) if self.node.as_ref().is_some_and(|known| known.is_newer_than(&node)) => {}
-            Sighting::Present(node) => self.accept(Some(node)),
-            Sighting::Absent => self.accept(None),
-            Sighting::Unknown => {}
+            ObjectEvent::Present(node) if self.node.as_ref().is_some_and(|known| known.is_newer_than(&node)) => {}
+            ObjectEvent::Present(node) => self.accept(Some(node)),
+            ObjectEvent::Absent => self.accept(None),
+            ObjectEvent::Unknown => {}
         }
     }
 
@@ -185,18 +185,18 @@ impl Keeper<'_> {
         let Some(node) = self.node.clone() else { return Ok(()) };
         let previous = self.sent.as_ref().map(|sent| &sent.report);
         let patch = json!({
-            "metadata": self.registration.reconciled(self.cluster.node_name(), previous.is_none()),
+            "metadata": self.registration.reconciled(self.api_client.node_name(), previous.is_none()),
             "status": status::patch(&report, previous, &node, &self.registration, Timestamp::now()),
         });
         let path = format!("{}/status", self.path);
-        let answer = self.cluster.call(&beat(Call::patch(&path, PatchKind::Strategic, &patch)?)).await?;
+        let answer = self.api_client.call(&beat(Call::patch(&path, PatchKind::Strategic, &patch)?)).await?;
         let Some(stored) = answer.unless(StatusCode::NOT_FOUND)? else {
             self.accept(None);
             return Ok(());
         };
         let (old_boot, boot) = (&node.status.node_info.boot_id, &report.info.boot_id);
         if !old_boot.is_empty() && old_boot != boot {
-            let message = format!("Node {} has been rebooted, boot id: {boot}", self.cluster.node_name());
+            let message = format!("Node {} has been rebooted, boot id: {boot}", self.api_client.node_name());
             (self.events)(Event::about_node(Severity::Warning, "Rebooted", message));
         }
         self.record(report, &stored)
@@ -213,7 +213,7 @@ impl Keeper<'_> {
     }
 
     fn announce(&self, reason: &str) {
-        let message = format!("Node {} status is now: {reason}", self.cluster.node_name());
+        let message = format!("Node {} status is now: {reason}", self.api_client.node_name());
         (self.events)(Event::about_node(Severity::Normal, reason, message));
     }
 }

@@ -22,22 +22,22 @@ use self::{
     tokens::Tokens,
 };
 use crate::{
-    Cluster,
+    ApiClient,
     client::{escape, namespaced},
 };
 
-pub struct ClusterObjects {
-    cluster: Cluster,
+pub struct ObjectManager {
+    api_client: ApiClient,
     cache: Cache,
     tokens: Tokens,
     services: Services,
 }
 
-impl ClusterObjects {
+impl ObjectManager {
     /// `changed` gets each pod whose objects have changed or whose token is due. Call it within the runtime.
-    pub fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
-        let (cache, tokens) = (Cache::new(cluster.clone(), changed.clone()), Tokens::new(changed));
-        Self { services: Services::new(cluster.clone()), cluster, cache, tokens }
+    pub fn new(api_client: ApiClient, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+        let (cache, tokens) = (Cache::new(api_client.clone(), changed.clone()), Tokens::new(changed));
+        Self { services: Services::new(api_client.clone()), api_client, cache, tokens }
     }
 
     /// Sets how often an object that cannot be watched is read again. The default is a minute.
@@ -87,7 +87,7 @@ fn service_account_path(pod: &Pod) -> String {
 }
 
 #[async_trait]
-impl Objects for ClusterObjects {
+impl Objects for ObjectManager {
     async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure> {
         self.cache.read(pod.uid(), &namespaced(pod.namespace(), "configmaps", name)).await
     }
@@ -97,7 +97,7 @@ impl Objects for ClusterObjects {
     }
 
     async fn token(&self, pod: &Pod, audiences: &[String], lifetime_seconds: Option<i64>) -> Result<Token, Failure> {
-        self.tokens.get(&self.cluster, pod, audiences, lifetime_seconds).await
+        self.tokens.get(&self.api_client, pod, audiences, lifetime_seconds).await
     }
 
     async fn services(&self, pod: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure> {
@@ -114,10 +114,10 @@ impl Objects for ClusterObjects {
     }
 
     async fn persistent_volume(&self, name: &str) -> Result<Option<Arc<api::PersistentVolume>>, Failure> {
-        Ok(self.cluster.get(&format!("/api/v1/persistentvolumes/{}", escape(name))).await?.map(Arc::new))
+        Ok(self.api_client.get(&format!("/api/v1/persistentvolumes/{}", escape(name))).await?.map(Arc::new))
     }
 
     async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
-        Ok(self.cluster.get(&service_account_path(pod)).await?.map(Arc::new))
+        Ok(self.api_client.get(&service_account_path(pod)).await?.map(Arc::new))
     }
 }

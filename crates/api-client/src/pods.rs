@@ -16,7 +16,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use crate::{
-    Cluster, PatchKind,
+    ApiClient, PatchKind,
     client::{Answer, Call, decode, encode, escape, namespaced},
     watch::{Change, Header},
 };
@@ -28,13 +28,13 @@ pub struct Written {
     pub resource_version: String,
 }
 
-impl Cluster {
+impl ApiClient {
     /// Reports this node's pods until the receiver is dropped.
     pub async fn watch_pods(&self, tx: mpsc::UnboundedSender<PodUpdate>) {
         let mut reader = Reader::default();
         let mut sink = |change: Change<'_>| {
-            if let Some(news) = reader.news(change) {
-                let _ = tx.send(news);
+            if let Some(update) = reader.update(change) {
+                let _ = tx.send(update);
             }
         };
         let selector = format!("spec.nodeName%3D{}", escape(self.node_name()));
@@ -116,7 +116,7 @@ struct Reader {
 }
 
 impl Reader {
-    fn news(&mut self, change: Change<'_>) -> Option<PodUpdate> {
+    fn update(&mut self, change: Change<'_>) -> Option<PodUpdate> {
         match change {
             Change::Listing | Change::Failed(_) => self.listed = Vec::new(),
             Change::Item(object) => {

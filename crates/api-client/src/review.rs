@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    Cluster,
+    ApiClient,
     client::{Call, Lane, decode},
 };
 
@@ -32,7 +32,7 @@ struct Review<T> {
 }
 
 #[async_trait]
-impl Reviews for Cluster {
+impl Reviews for ApiClient {
     async fn review_token(&self, token: &str) -> Result<Option<User>, Failure> {
         let answer = self.review("/apis/authentication.k8s.io/v1/tokenreviews", json!({"token": token})).await?;
         let Review::<Authentication> { status } = decode(&answer)?;
@@ -51,7 +51,7 @@ impl Reviews for Cluster {
     }
 }
 
-impl Cluster {
+impl ApiClient {
     async fn review(&self, path: &str, spec: Value) -> Result<Vec<u8>, Failure> {
         self.call(&Call::post(path, &json!({"spec": spec}))?.lane(Lane::Review)).await?.success()
     }

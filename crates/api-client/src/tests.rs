@@ -28,15 +28,15 @@ use tokio::{
 };
 
 use crate::{
-    Cluster, Settings,
+    ApiClient, ApiClientSettings,
     certificates::{Identity, serving::self_signed},
     credentials::Material,
-    pace::Task,
+    retry::Task,
 };
 
 struct Server {
-    folder: TempDir,
-    cluster: Value,
+    directory: TempDir,
+    api_client: Value,
     arriving: mpsc::UnboundedReceiver<Asked>,
     unclaimed: Vec<Asked>,
     _task: Task,
@@ -70,7 +70,7 @@ impl Server {
         config.alpn_protocols = vec![protocol.into()];
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let cluster = json!({
+        let api_client = json!({
             "server": format!("https://{}", listener.local_addr().unwrap()),
             "tls-server-name": "api.test",
             "certificate-authority-data": BASE64_STANDARD.encode(chain),
@@ -84,27 +84,27 @@ impl Server {
                 tokio::spawn(serve(stream, requests.clone()));
             }
         });
-        Self { folder: TempDir::new().unwrap(), cluster, arriving, unclaimed: Vec::new(), _task: task }
+        Self { directory: TempDir::new().unwrap(), api_client, arriving, unclaimed: Vec::new(), _task: task }
     }
 
     fn write_kubeconfig(&self, path: &Path, user: Value) {
         let config = json!({
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "clusters": [{"name": "c", "cluster": self.cluster}],
+            "clusters": [{"name": "c", "cluster": self.api_client}],
             "users": [{"name": "u", "user": user}],
         });
         fs::write(path, config.to_string()).unwrap();
     }
 
-    fn settings(&self, user: Value) -> Settings {
-        let (kubeconfig, cert_dir) = (self.folder.path().join("config"), self.folder.path().join("pki"));
+    fn settings(&self, user: Value) -> ApiClientSettings {
+        let (kubeconfig, cert_dir) = (self.directory.path().join("config"), self.directory.path().join("pki"));
         self.write_kubeconfig(&kubeconfig, user);
-        Settings { node_name: "n".into(), kubeconfig, cert_dir, ..Settings::default() }
+        ApiClientSettings { node_name: "n".into(), kubeconfig, cert_dir, ..ApiClientSettings::default() }
     }
 
-    fn connect(&self) -> Cluster {
-        Cluster::connect(self.settings(json!({"token": "t"}))).unwrap()
+    fn connect(&self) -> ApiClient {
+        ApiClient::connect(self.settings(json!({"token": "t"}))).unwrap()
     }
 
     /// The first request whose line has these words.

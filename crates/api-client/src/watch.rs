@@ -12,9 +12,9 @@ use tokio::{
 };
 
 use crate::{
-    Cluster,
+    ApiClient,
     client::{Answer, Call, Lane, decode, escape},
-    pace::{Retry, jitter},
+    retry::{Retry, jitter},
     transport::append,
 };
 
@@ -40,14 +40,14 @@ pub(crate) type Sink<'a> = &'a mut (dyn FnMut(Change<'_>) + Send);
 
 /// What is known of one watched object.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Sighting<T> {
+pub enum ObjectEvent<T> {
     /// The server has not answered yet.
     Unknown,
     Absent,
     Present(Arc<T>),
 }
 
-impl<T> Clone for Sighting<T> {
+impl<T> Clone for ObjectEvent<T> {
     fn clone(&self) -> Self {
         match self {
             Self::Unknown => Self::Unknown,
@@ -92,20 +92,23 @@ impl<'a> Header<'a> {
     }
 }
 
-impl Cluster {
+impl ApiClient {
     /// Follows the object at `path` until the last receiver is dropped. An outage leaves the last sighting in place.
-    pub fn watch_one<T: DeserializeOwned + Send + Sync + 'static>(&self, path: &str) -> watch::Receiver<Sighting<T>> {
-        let (sender, receiver) = watch::channel(Sighting::Unknown);
-        let (cluster, path) = (self.clone(), path.to_owned());
+    pub fn watch_one<T: DeserializeOwned + Send + Sync + 'static>(
+        &self,
+        path: &str,
+    ) -> watch::Receiver<ObjectEvent<T>> {
+        let (sender, receiver) = watch::channel(ObjectEvent::Unknown);
+        let (api_client, path) = (self.clone(), path.to_owned());
         tokio::spawn(async move {
             let mut sink = |object: Option<&[u8]>| match object.map(decode).transpose() {
                 Ok(object) => {
-                    drop(sender.send_replace(object.map(Arc::new).map_or(Sighting::Absent, Sighting::Present)))
+                    drop(sender.send_replace(object.map(Arc::new).map_or(ObjectEvent::Absent, ObjectEvent::Present)))
                 }
                 Err(failure) => tracing::warn!("ignoring a change of {path}: {failure}"),
             };
             tokio::select! {
-                () = cluster.follow_one(&path, &mut sink) => {}
+                () = api_client.follow_one(&path, &mut sink) => {}
                 () = sender.closed() => {}
             }
         });

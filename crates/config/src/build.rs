@@ -16,13 +16,13 @@ const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 pub(crate) fn config(values: &Values) -> Result<Config, Error> {
     gates::check(values)?;
-    let folder = |key| values.path(key).ok_or_else(|| values.error(key, "must not be empty"));
+    let directory = |key| values.path(key).ok_or_else(|| values.error(key, "must not be empty"));
     let reserved = reserved::reserved(values)?;
     let eviction = eviction::eviction(values, reserved.enforce_on_pods)?;
     Ok(Config {
-        root_dir: folder("root-dir")?,
-        pod_logs_dir: folder("podLogsDir")?,
-        cert_dir: folder("cert-dir")?,
+        root_dir: directory("root-dir")?,
+        pod_logs_dir: directory("podLogsDir")?,
+        cert_dir: directory("cert-dir")?,
         process: process(values)?,
         cluster: cluster(values),
         node: node::node(values)?,

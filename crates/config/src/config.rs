@@ -26,7 +26,7 @@ pub struct Config {
     pub runtime: Runtime,
     pub cgroups: Cgroups,
     pub reserved: Reserved,
-    pub placement: keelet_placement::Settings,
+    pub placement: keelet_placement::PlacementSettings,
     pub eviction: Eviction,
     pub collection: Collection,
     /// `None` if container logs are never rotated.

@@ -13,7 +13,7 @@ use crate::{
     Error,
     kind::{self, Kind},
     table::LEGACY_DEFAULTS,
-    values::{Origin, Slot, Values},
+    values::{Origin, SourcedValue, Values},
 };
 
 const HEADER: [(&str, &str); 2] = [("apiVersion", "kubelet.config.k8s.io/v1beta1"), ("kind", "KubeletConfiguration")];
@@ -22,7 +22,7 @@ const MOST_BYTES: u64 = 64 << 20;
 
 pub(crate) fn apply(values: &mut Values, main: Option<&Path>, drop_ins: Option<&Path>) -> Result<(), Error> {
     match main {
-        Some(path) => read(values, path, Role::Main { folder: path.parent().unwrap_or(path) })?,
+        Some(path) => read(values, path, Role::Main { directory: path.parent().unwrap_or(path) })?,
         None => use_legacy_defaults(values),
     }
     if values.is_given("nodeStatusUpdateFrequency") {
@@ -30,8 +30,8 @@ pub(crate) fn apply(values: &mut Values, main: Option<&Path>, drop_ins: Option<&
         imply(values, "nodeStatusReportFrequency", frequency);
     }
     let mut paths = Vec::new();
-    if let Some(folder) = drop_ins {
-        find_drop_ins(folder, &mut paths)?;
+    if let Some(directory) = drop_ins {
+        find_drop_ins(directory, &mut paths)?;
     }
     for path in paths {
         read(values, &path, Role::DropIn)?;
@@ -50,8 +50,8 @@ pub(crate) fn apply(values: &mut Values, main: Option<&Path>, drop_ins: Option<&
 
 #[derive(Clone, Copy)]
 enum Role<'a> {
-    /// Its maps replace the defaults, and its relative paths start at its folder.
-    Main { folder: &'a Path },
+    /// Its maps replace the defaults, and its relative paths start at its directory.
+    Main { directory: &'a Path },
     /// A JSON merge patch.
     DropIn,
 }
@@ -71,15 +71,15 @@ fn imply(values: &mut Values, key: &str, value: Value) {
     }
 }
 
-/// Depth first and by name. Links to folders are not followed.
-fn find_drop_ins(folder: &Path, found: &mut Vec<PathBuf>) -> Result<(), Error> {
+/// Depth first and by name. Links to directories are not followed.
+fn find_drop_ins(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), Error> {
     let list = || -> io::Result<Vec<_>> {
-        fs::read_dir(folder)?.map(|entry| entry.and_then(|it| Ok((it.path(), it.file_type()?.is_dir())))).collect()
+        fs::read_dir(directory)?.map(|entry| entry.and_then(|it| Ok((it.path(), it.file_type()?.is_dir())))).collect()
     };
-    let mut entries = list().map_err(|cause| Error::new(&folder.to_string_lossy(), &cause.to_string()))?;
+    let mut entries = list().map_err(|cause| Error::new(&directory.to_string_lossy(), &cause.to_string()))?;
     entries.sort_unstable();
-    for (path, is_folder) in entries {
-        if is_folder {
+    for (path, is_dir) in entries {
+        if is_dir {
             find_drop_ins(&path, found)?;
         } else if path.to_string_lossy().ends_with(".conf") {
             found.push(path);
@@ -119,7 +119,7 @@ impl Document<'_> {
         for (name, value) in fields {
             let field = format!("{prefix}{name}");
             let (place, group) = (format!("{}: {field}", self.name), format!("{field}."));
-            let within = |slot: &&mut Slot| slot.setting.field.starts_with(&group);
+            let within = |slot: &&mut SourcedValue| slot.setting.field.starts_with(&group);
             // The table's dots are nesting, so a dotted key in a file matches nothing.
             let plain = !name.is_empty() && !name.contains('.');
             if plain && let Some(slot) = values.slots.iter_mut().find(|slot| slot.setting.field == field) {
@@ -127,7 +127,7 @@ impl Document<'_> {
             } else if plain && values.slots.iter_mut().any(|slot| within(&slot)) {
                 match value {
                     Value::Object(inner) => self.apply(values, &group, inner)?,
-                    Value::Null => values.slots.iter_mut().filter(within).for_each(Slot::reset),
+                    Value::Null => values.slots.iter_mut().filter(within).for_each(SourcedValue::reset),
                     other => return Err(Error::new(&place, &kind::mismatch("a map", &other))),
                 }
             } else {
@@ -137,7 +137,7 @@ impl Document<'_> {
         Ok(())
     }
 
-    fn set(&self, slot: &mut Slot, value: Value) -> Result<(), String> {
+    fn set(&self, slot: &mut SourcedValue, value: Value) -> Result<(), String> {
         let kind = slot.setting.kind;
         let value = if value.is_null() { value } else { kind.read_field(value)? };
         let is_zero =
@@ -156,8 +156,8 @@ impl Document<'_> {
                 map.retain(|_, each| !each.is_null());
                 map.into()
             }
-            (Value::String(path), Role::Main { folder }) if kind == Kind::Path && !is_zero => {
-                folder.join(path).to_string_lossy().into()
+            (Value::String(path), Role::Main { directory }) if kind == Kind::Path && !is_zero => {
+                directory.join(path).to_string_lossy().into()
             }
             (value, _) => value,
         };

@@ -11,10 +11,10 @@ use tempfile::TempDir;
 
 use crate::{Config, Error, Invocation, Loaded, from_args};
 
-/// A folder of configuration files. `@` in flags, errors and warnings stands for its path.
-struct Folder(TempDir);
+/// A directory of configuration files. `@` in flags, errors and warnings stands for its path.
+struct Directory(TempDir);
 
-impl Folder {
+impl Directory {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -49,7 +49,7 @@ impl Folder {
 }
 
 fn load(fields: Value, flags: &str) -> Result<Loaded, Error> {
-    Folder::new().write("c.yaml", fields).load(&format!("--kubeconfig=/k --config=@/c.yaml {flags}"))
+    Directory::new().write("c.yaml", fields).load(&format!("--kubeconfig=/k --config=@/c.yaml {flags}"))
 }
 
 fn config(fields: Value, flags: &str) -> Config {

@@ -18,11 +18,11 @@ use crate::{
 };
 
 pub(crate) struct Values {
-    pub(crate) slots: Vec<Slot>,
+    pub(crate) slots: Vec<SourcedValue>,
     warnings: RefCell<Vec<String>>,
 }
 
-pub(crate) struct Slot {
+pub(crate) struct SourcedValue {
     pub(crate) setting: Setting,
     pub(crate) default: Value,
     /// Null where nothing is set and there is no default.
@@ -39,7 +39,7 @@ pub(crate) enum Origin {
     Flag,
 }
 
-impl Slot {
+impl SourcedValue {
     pub(crate) fn reset(&mut self) {
         (self.value, self.origins) = (self.default.clone(), Vec::new());
     }
@@ -73,7 +73,7 @@ impl Values {
                 "" => Value::Null,
                 text => setting.kind.read_flag(text).map_err(|cause| Error::new(setting.key(), &cause))?,
             };
-            Ok(Slot {
+            Ok(SourcedValue {
                 setting,
                 value: default.clone(),
                 default,
@@ -127,7 +127,7 @@ impl Values {
         self.slot(key).is_some_and(|slot| !slot.origins.is_empty())
     }
 
-    pub(crate) fn slot_mut(&mut self, key: &str) -> Option<&mut Slot> {
+    pub(crate) fn slot_mut(&mut self, key: &str) -> Option<&mut SourcedValue> {
         self.slots.iter_mut().find(|slot| slot.setting.key() == key)
     }
 
@@ -190,7 +190,7 @@ impl Values {
     /// The body of `/configz`.
     pub(crate) fn configz(&self) -> String {
         let mut body = Value::Null;
-        for Slot { setting, value, .. } in &self.slots {
+        for SourcedValue { setting, value, .. } in &self.slots {
             if setting.field.is_empty() || value.is_null() {
                 continue;
             }
@@ -205,10 +205,10 @@ impl Values {
     }
 
     fn place(&self, key: &str) -> String {
-        self.slot(key).map(Slot::place).unwrap_or_default()
+        self.slot(key).map(SourcedValue::place).unwrap_or_default()
     }
 
-    fn slot(&self, key: &str) -> Option<&Slot> {
+    fn slot(&self, key: &str) -> Option<&SourcedValue> {
         let slot = self.slots.iter().find(|slot| slot.setting.key() == key);
         debug_assert!(slot.is_some(), "{key} is not in the table");
         #[cfg(test)]

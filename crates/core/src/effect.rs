@@ -112,7 +112,7 @@ pub enum PodAction {
     RemoveContainer(ContainerId),
     /// Succeeds only if no earlier checkpoint remains: this one was written, or else the old one was removed.
     WriteCheckpoint(PodCheckpoint),
-    /// The pod's folder, its checkpoint and its logs.
+    /// The pod's directory, its checkpoint and its logs.
     RemoveFiles,
     /// Yields `Written` or `Gone`.
     WriteStatus {
@@ -139,7 +139,7 @@ pub enum NodeAction {
     /// Makes the cgroup of all pods, and one for each of these classes.
     EnsureCgroups(Vec<(QosClass, CgroupLimits)>),
     SetPodCidrs(Vec<String>),
-    /// Yields `Orphans`: every pod that has a folder, logs, a cgroup or a prepared claim.
+    /// Yields `Orphans`: every pod that has a directory, logs, a cgroup or a prepared claim.
     FindOrphans,
     /// Yields `NodeUsage`.
     MeasureNode,

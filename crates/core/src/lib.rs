@@ -96,9 +96,9 @@ impl Core {
         self.outbox.now = now;
         match input {
             Input::Tick => {}
-            Input::Pods(news) => self.on_pod_update(news),
+            Input::Pods(update) => self.on_pod_update(update),
             Input::Manifests(source, pods) => self.on_static_pods(source, pods),
-            Input::Runtime(news) => self.on_runtime_update(news),
+            Input::Runtime(update) => self.on_runtime_update(update),
             Input::Node(object) => {
                 self.object = Some(*object);
                 self.records.touch_where(|record| {
@@ -110,7 +110,7 @@ impl Core {
                 self.host_ips = ips;
                 self.records.touch_where(|_| true);
             }
-            Input::Devices(news) => self.on_device_update(news),
+            Input::Devices(update) => self.on_device_update(update),
             Input::DependencyChanged(uid) => {
                 self.records.touch(&uid).into_iter().for_each(PodRecord::on_dependency_changed)
             }

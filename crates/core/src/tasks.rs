@@ -229,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn unwanted_work_is_cancelled_once_its_patience_is_spent() {
+    fn unwanted_work_is_cancelled_after_its_delay() {
         let (mut tasks, mut outbox) = (Tasks::default(), Outbox::default());
         tasks.want(true, &mut outbox, work);
         tasks.review(|_| true);

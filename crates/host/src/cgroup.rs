@@ -30,14 +30,14 @@ const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosCl
 const RUNTIME_PARENTS: [&str; 5] = ["/k8s.io", "/system.slice", "/crio", "/docker", "/machine.slice"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Driver {
+pub enum CgroupDriver {
     Cgroupfs,
     Systemd,
 }
 
 #[derive(Clone, Debug)]
-pub struct Settings {
-    /// The folder that holds `sys`, `proc` and `run`: `/`, outside tests.
+pub struct CgroupSettings {
+    /// The directory that holds `sys`, `proc` and `run`: `/`, outside tests.
     pub host_root: PathBuf,
     /// `cgroupRoot`
     pub cgroup_root: String,
@@ -51,7 +51,7 @@ pub struct Cgroups(Arc<Inner>);
 
 struct Inner {
     tree: Arc<Tree>,
-    driver: Driver,
+    driver: CgroupDriver,
     systemd: Option<Systemd>,
     /// `None` without `cgroupsPerQOS`.
     kubepods: Option<Name>,
@@ -59,11 +59,11 @@ struct Inner {
 
 impl Cgroups {
     /// Finds the mounted hierarchies. It changes nothing, and does not connect to systemd yet.
-    pub fn new(settings: &Settings, driver: Driver) -> Result<Self, Failure> {
+    pub fn new(settings: &CgroupSettings, driver: CgroupDriver) -> Result<Self, Failure> {
         let tree = Tree::find(&settings.host_root).map_err(Failure::failed)?;
         let root = Name::parse(&settings.cgroup_root, driver).map_err(|failure| failure.context("cgroupRoot"))?;
         Ok(Self(Arc::new(Inner {
-            systemd: (driver == Driver::Systemd).then(|| Systemd::new(&settings.host_root, tree.is_v2())),
+            systemd: (driver == CgroupDriver::Systemd).then(|| Systemd::new(&settings.host_root, tree.is_v2())),
             tree: Arc::new(tree),
             driver,
             kubepods: settings.per_qos.then(|| root.child("kubepods")),
@@ -148,8 +148,8 @@ impl Cgroups {
             paths.iter().try_for_each(|path| {
                 kill::remove(tree, path)?;
                 match driver {
-                    Driver::Systemd => systemd::remove_settings(tree.host_root(), name::last(path)),
-                    Driver::Cgroupfs => Ok(()),
+                    CgroupDriver::Systemd => systemd::remove_settings(tree.host_root(), name::last(path)),
+                    CgroupDriver::Cgroupfs => Ok(()),
                 }
             })
         })
@@ -213,8 +213,8 @@ impl Cgroups {
             return None;
         }
         let (prefixes, suffix): (&[&str], _) = match self.0.driver {
-            Driver::Cgroupfs => (&["", "crio-"], ""),
-            Driver::Systemd => (&["cri-containerd-", "crio-", "docker-"], ".scope"),
+            CgroupDriver::Cgroupfs => (&["", "crio-"], ""),
+            CgroupDriver::Systemd => (&["cri-containerd-", "crio-", "docker-"], ".scope"),
         };
         let under = |parent: &str| {
             prefixes.iter().map(|prefix| self.at(&format!("{parent}/{prefix}{id}{suffix}"))).find(Cgroup::exists)

@@ -1,4 +1,4 @@
-//! Files and folders. Every call blocks, and every error names its path.
+//! Files and directories. Every call blocks, and every error names its path.
 
 mod walk;
 
@@ -22,10 +22,10 @@ use rustix::{
     io::Errno,
 };
 
-use self::walk::{Folder, Visitor};
+use self::walk::{Directory, Visitor};
 
 /// Replaces the file in one step, so that a reader or a crash finds the old content or the new. It is on the disk when
-/// this returns. The folder must exist. `mode` is applied exactly, whatever the umask.
+/// this returns. The directory must exist. `mode` is applied exactly, whatever the umask.
 pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
     replace(path, bytes, mode, true).map_err(|error| failed("write", path, error))
 }
@@ -44,15 +44,15 @@ pub fn set_aside(path: &Path, cause: &dyn std::fmt::Display) {
     }
 }
 
-/// Makes the folder and those above it, unless they are there.
-pub fn make_folders(path: &Path, mode: u32) -> io::Result<()> {
+/// Makes the directory and those above it, unless they are there.
+pub fn make_dirs(path: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).map_err(cannot("create", path))
 }
 
-/// A folder that is absent has no entries.
-pub fn entries(folder: &Path) -> io::Result<Vec<DirEntry>> {
-    let listing = if_present(std::fs::read_dir(folder).and_then(Iterator::collect));
-    listing.map(Option::unwrap_or_default).map_err(cannot("list", folder))
+/// A directory that is absent has no entries.
+pub fn entries(directory: &Path) -> io::Result<Vec<DirEntry>> {
+    let listing = if_present(std::fs::read_dir(directory).and_then(Iterator::collect));
+    listing.map(Option::unwrap_or_default).map_err(cannot("list", directory))
 }
 
 /// Turns the absence of a path into `None`.
@@ -63,7 +63,7 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// Removes a file, or a folder with all that is in it. A path that is absent is fine.
+/// Removes a file, or a directory with all that is in it. A path that is absent is fine.
 ///
 /// No symbolic link at or under `path` is followed. If something is mounted at or under it, this stops with
 /// [`io::ErrorKind::ResourceBusy`] and what is mounted stays untouched.
@@ -71,11 +71,11 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
     let fail = |error: io::Error| failed("remove", path, error);
     let name = path.file_name().ok_or_else(|| fail(io::ErrorKind::InvalidInput.into()))?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let parent = match rustix::fs::open(folder_of(path), flags, Mode::empty()) {
+    let parent = match rustix::fs::open(dir_of(path), flags, Mode::empty()) {
         Err(Errno::NOENT) => return Ok(()),
-        opened => opened.map_err(io::Error::from).and_then(Folder::new).map_err(fail)?,
+        opened => opened.map_err(io::Error::from).and_then(Directory::new).map_err(fail)?,
     };
-    let flags = match Folder::open(parent.fd(), name).map_err(fail)? {
+    let flags = match Directory::open(parent.fd(), name).map_err(fail)? {
         Some(top) if !top.shares_mount_with(&parent) => return Err(fail(mounted())),
         Some(top) => walk::walk(top, path, "remove", &mut Remover).map(|()| AtFlags::REMOVEDIR)?,
         None => AtFlags::empty(),
@@ -88,7 +88,7 @@ pub fn disk_usage(path: &Path) -> io::Result<DiskUsage> {
     let fail = |error: io::Error| failed("measure", path, error);
     let stat = rustix::fs::lstat(path).map_err(|error| fail(error.into()))?;
     let mut counter = Counter { device: stat.st_dev, usage: DiskUsage::default(), linked: HashSet::new() };
-    match Folder::open(rustix::fs::CWD, path).map_err(fail)? {
+    match Directory::open(rustix::fs::CWD, path).map_err(fail)? {
         Some(top) => walk::walk(top, path, "measure", &mut counter)?,
         None => counter.add(&stat),
     }
@@ -129,18 +129,18 @@ pub(crate) fn failed(verb: &str, path: &Path, error: io::Error) -> io::Error {
 }
 
 fn replace(path: &Path, bytes: &[u8], mode: u32, synced: bool) -> io::Result<()> {
-    let folder = folder_of(path);
-    let mut draft = tempfile::Builder::new().prefix(".keelet-").tempfile_in(folder)?;
+    let directory = dir_of(path);
+    let mut draft = tempfile::Builder::new().prefix(".keelet-").tempfile_in(directory)?;
     draft.write_all(bytes)?;
     draft.as_file().set_permissions(Permissions::from_mode(mode))?;
     if synced {
         draft.as_file().sync_all()?;
     }
     draft.persist(path)?;
-    if synced { File::open(folder)?.sync_all() } else { Ok(()) }
+    if synced { File::open(directory)?.sync_all() } else { Ok(()) }
 }
 
-fn folder_of(path: &Path) -> &Path {
+fn dir_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
@@ -192,8 +192,8 @@ impl Counter {
 }
 
 impl Visitor for Counter {
-    fn entered(&mut self, folder: &Stat) {
-        self.add(folder);
+    fn entered(&mut self, directory: &Stat) {
+        self.add(directory);
     }
 
     fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
@@ -243,12 +243,12 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let tree = dir.path().join("tree");
         fs::create_dir(&tree).unwrap();
-        let mut folder = Folder::open(rustix::fs::CWD, &tree).unwrap().unwrap();
+        let mut directory = Directory::open(rustix::fs::CWD, &tree).unwrap().unwrap();
         for _ in 0..1500 {
             for name in ["deeper", "beside"] {
-                rustix::fs::mkdirat(folder.fd(), name, Mode::RWXU).unwrap();
+                rustix::fs::mkdirat(directory.fd(), name, Mode::RWXU).unwrap();
             }
-            folder = Folder::open(folder.fd(), "deeper").unwrap().unwrap();
+            directory = Directory::open(directory.fd(), "deeper").unwrap().unwrap();
         }
         assert_eq!(disk_usage(&tree).unwrap().inodes, 3001);
         remove_tree(&tree).unwrap();

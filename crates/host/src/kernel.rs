@@ -46,8 +46,8 @@ pub(crate) fn kibibytes(text: &str, key: &str) -> Option<u64> {
     field(text, key).map(|amount| amount.saturating_mul(1024))
 }
 
-/// The names of the folders in `path`, without links to folders.
-pub(crate) fn folders(path: &Path) -> io::Result<Vec<String>> {
+/// The names of the directories in `path`, without links to directories.
+pub(crate) fn directories(path: &Path) -> io::Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in path.read_dir()? {
         let entry = entry?;

@@ -51,13 +51,13 @@ impl Inhibitor {
 /// `true` when a shutdown begins and `false` when it is called off; dropping it ends the task. `root` is `/`, outside
 /// tests.
 pub fn start(root: &Path, delay: Duration) -> (Inhibitor, mpsc::UnboundedReceiver<bool>) {
-    let (news, receiver) = mpsc::unbounded_channel();
+    let (update, receiver) = mpsc::unbounded_channel();
     let inhibitor = Inhibitor::default();
-    let task = Task { root: root.to_owned(), delay, inhibitor: inhibitor.clone(), news };
+    let task = Task { root: root.to_owned(), delay, inhibitor: inhibitor.clone(), update };
     tokio::spawn(async move {
         tokio::select! {
             () = task.run() => {}
-            () = task.news.closed() => {}
+            () = task.update.closed() => {}
         }
     });
     (inhibitor, receiver)
@@ -67,7 +67,7 @@ struct Task {
     root: PathBuf,
     delay: Duration,
     inhibitor: Inhibitor,
-    news: mpsc::UnboundedSender<bool>,
+    update: mpsc::UnboundedSender<bool>,
 }
 
 impl Task {
@@ -116,7 +116,7 @@ impl Task {
 
     async fn follow(&self, connection: &Connection, shutting_down: bool) -> zbus::Result<()> {
         if std::mem::replace(&mut self.inhibitor.0.lock().shutting_down, shutting_down) != shutting_down {
-            let _ = self.news.send(shutting_down);
+            let _ = self.update.send(shutting_down);
         }
         if !shutting_down {
             let request = ("shutdown", "kubelet", "Kubelet needs time to handle node shutdown", "delay");
@@ -226,7 +226,7 @@ mod tests {
     #[tokio::test]
     async fn the_lock_follows_shutdowns_and_outlasts_a_late_or_restarted_bus() {
         let root = root(&[]);
-        let (inhibitor, mut news) = start(root.path(), Duration::from_secs(90));
+        let (inhibitor, mut update) = start(root.path(), Duration::from_secs(90));
         for _ in 0..2 {
             let Some(mut daemon) = start_bus(root.path()).await else { return };
             let (logind, mut locks) = start_logind(root.path()).await;
@@ -239,11 +239,11 @@ mod tests {
             assert!(inhibitor.0.lock().lock.is_some());
 
             announce(&logind, true).await;
-            assert_eq!(news.recv().await, Some(true));
+            assert_eq!(update.recv().await, Some(true));
             inhibitor.release();
             assert_eq!(lock.read(&mut [0]).await.unwrap(), 0);
             announce(&logind, false).await;
-            assert_eq!(news.recv().await, Some(false));
+            assert_eq!(update.recv().await, Some(false));
             assert!(locks.recv().await.unwrap().is_some());
             daemon.kill().await.unwrap();
         }

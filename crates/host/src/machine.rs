@@ -1,4 +1,4 @@
-//! Facts about the machine. `root` is the folder that holds `proc`, `sys` and `etc`: `/`, outside tests.
+//! Facts about the machine. `root` is the directory that holds `proc`, `sys` and `etc`: `/`, outside tests.
 
 mod address;
 mod network;

@@ -30,7 +30,7 @@ pub fn is_mount_point(path: &Path) -> io::Result<bool> {
     Ok(MountTable::read()?.at(&path).is_some())
 }
 
-/// The path as the mount table would spell it, found without touching its last component. `None` if its folder is
+/// The path as the mount table would spell it, found without touching its last component. `None` if its directory is
 /// absent.
 pub fn resolve_parent(path: &Path) -> io::Result<Option<PathBuf>> {
     let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { return Ok(Some(path.to_owned())) };
@@ -48,7 +48,7 @@ pub fn is_mount_root(path: &Path) -> io::Result<bool> {
         Ok(found) if found.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
             Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
         }
-        // A filesystem whose root is gone on the server says "absent" too, so ask the folder above.
+        // A filesystem whose root is gone on the server says "absent" too, so ask the directory above.
         Err(Errno::NOENT) if !is_listed(path) => Ok(false),
         _ => is_mount_point(path),
     }
@@ -116,19 +116,19 @@ pub fn unmount_tree(path: &Path) -> io::Result<()> {
     mounts.iter().try_for_each(|mount| unmount(&mount.point))
 }
 
-/// Sees to it that mounts made beneath the folder propagate, binding it onto itself if need be.
-pub fn ensure_shared(folder: &Path) -> io::Result<()> {
-    let folder = &folder.canonicalize().map_err(|error| failed("resolve", folder, error))?;
+/// Sees to it that mounts made beneath the directory propagate, binding it onto itself if need be.
+pub fn ensure_shared(directory: &Path) -> io::Result<()> {
+    let directory = &directory.canonicalize().map_err(|error| failed("resolve", directory, error))?;
     let table = MountTable::read()?;
-    if table.containing(folder).is_some_and(|mount| mount.shared) {
+    if table.containing(directory).is_some_and(|mount| mount.shared) {
         return Ok(());
     }
-    if table.at(folder).is_none() {
+    if table.at(directory).is_none() {
         // Recursive, or the volumes of running pods would be hidden.
-        rustix::mount::mount_bind_recursive(folder, folder).map_err(cannot("bind a mount to", folder))?;
+        rustix::mount::mount_bind_recursive(directory, directory).map_err(cannot("bind a mount to", directory))?;
     }
-    rustix::mount::mount_change(folder, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
-        .map_err(cannot("share the mount at", folder))
+    rustix::mount::mount_change(directory, MountPropagationFlags::SHARED | MountPropagationFlags::REC)
+        .map_err(cannot("share the mount at", directory))
 }
 
 /// Gives this thread, and the threads and processes that it starts, mounts of their own. For tests that mount.
@@ -201,7 +201,7 @@ mod tests {
     }
 
     #[test]
-    fn sharing_a_folder_keeps_its_mounts_in_sight() {
+    fn sharing_a_dir_keeps_its_mounts_in_sight() {
         let Ok(()) = isolate_thread() else { return };
         let dir = tempfile::tempdir().unwrap();
         let inner = dir.path().canonicalize().unwrap().join("inner");

@@ -10,10 +10,10 @@ pub(crate) fn root(files: &[(&str, &str)]) -> TempDir {
     root
 }
 
-/// A name that ends in `/` is a folder.
-pub(crate) fn put(folder: &Path, files: &[(&str, &str)]) {
+/// A name that ends in `/` is a directory.
+pub(crate) fn put(directory: &Path, files: &[(&str, &str)]) {
     for (name, content) in files {
-        let path = folder.join(name);
+        let path = directory.join(name);
         if name.ends_with('/') {
             fs::create_dir_all(path).unwrap();
         } else {
@@ -23,6 +23,6 @@ pub(crate) fn put(folder: &Path, files: &[(&str, &str)]) {
     }
 }
 
-pub(crate) fn content(folder: &Path, name: &str) -> String {
-    fs::read_to_string(folder.join(name)).unwrap()
+pub(crate) fn content(directory: &Path, name: &str) -> String {
+    fs::read_to_string(directory.join(name)).unwrap()
 }

@@ -17,7 +17,7 @@ pub(crate) struct Capacity {
 }
 
 impl Capacity {
-    /// `disk_bytes` is the size of the root folder's filesystem.
+    /// `disk_bytes` is the size of the root directory's filesystem.
     pub(crate) fn new(config: &Config, machine: &Machine, disk_bytes: u64) -> Result<Self, Failure> {
         let count = |number: u64| Quantity::from_units(number.try_into().unwrap_or(i64::MAX));
         let per_core = config.pods.max_per_core.map_or(u64::MAX, |each| u64::from(each) * machine.cpus);

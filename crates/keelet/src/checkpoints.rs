@@ -1,4 +1,4 @@
-//! The files under the root folder that let one agent take over from another: the kubelet's checkpoints, and checkpoints.
+//! The files under the root directory that let one agent take over from another: the kubelet's checkpoints, and checkpoints.
 //!
 //! A file that cannot be read is set aside with a warning. None of them is needed to start.
 
@@ -64,7 +64,7 @@ impl CheckpointStore {
         }
         let sizes = |name| read(&self.root.join(name), decode_resources).unwrap_or_default();
         let pod_checkpoints = pods.iter().filter_map(|uid| {
-            Some((uid.clone(), read(&self.pod_folder(uid).join(POD_CHECKPOINT), decode_pod_checkpoint)?))
+            Some((uid.clone(), read(&self.pod_dir(uid).join(POD_CHECKPOINT), decode_pod_checkpoint)?))
         });
         Recovery {
             pod_checkpoints: pod_checkpoints.collect(),
@@ -76,11 +76,12 @@ impl CheckpointStore {
 
     /// An old checkpoint could claim that a container was never started, so one that cannot be replaced is removed.
     pub(crate) fn write_checkpoint(&self, uid: &PodUid, checkpoint: PodCheckpoint) -> io::Result<()> {
-        let folder = self.pod_folder(uid);
-        let path = folder.join(POD_CHECKPOINT);
+        let directory = self.pod_dir(uid);
+        let path = directory.join(POD_CHECKPOINT);
         let write = if checkpoint.must_outlast_reboot() { write_atomic } else { write_atomic_unsynced };
         let bytes = serde_json::to_vec(&PodCheckpointFile { version: POD_CHECKPOINT_VERSION, checkpoint })?;
-        let made = std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o750).create(&folder);
+        let made =
+            std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o750).create(&directory);
         let Err(error) = made.and_then(|()| write(&path, &bytes, PRIVATE)) else { return Ok(()) };
         tracing::warn!(%error, "cannot write a pod's memo, and carrying on without");
         fs::remove_file(&path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
@@ -102,7 +103,7 @@ impl CheckpointStore {
         if fs::read(&path).is_ok_and(|old| old == bytes) { Ok(()) } else { write_atomic(&path, bytes, PRIVATE) }
     }
 
-    fn pod_folder(&self, uid: &PodUid) -> PathBuf {
+    fn pod_dir(&self, uid: &PodUid) -> PathBuf {
         self.root.join("pods").join(uid.as_str())
     }
 }
@@ -153,8 +154,8 @@ mod tests {
 
     #[test]
     fn what_is_saved_is_recovered_and_what_is_damaged_is_set_aside() {
-        let (folder, uid) = (tempfile::tempdir().unwrap(), PodUid::new("u1").unwrap());
-        let store = CheckpointStore::new(folder.path());
+        let (directory, uid) = (tempfile::tempdir().unwrap(), PodUid::new("u1").unwrap());
+        let store = CheckpointStore::new(directory.path());
         let size = serde_json::from_slice(br#"{"main":{"limits":{"cpu":"250m"}}}"#).unwrap();
         let sizes = ResourcesByPod::from([(uid.clone(), size)]);
         store.checkpoint_resources(sizes.clone(), sizes.clone()).unwrap();
@@ -162,9 +163,9 @@ mod tests {
         let recovered = recover(&store, &uid);
         assert_eq!((&recovered.allocated, &recovered.actuated, recovered.pod_checkpoints.len()), (&sizes, &sizes, 1));
 
-        let path = folder.path().join(ALLOCATED);
+        let path = directory.path().join(ALLOCATED);
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("250m", "999m")).unwrap();
-        fs::write(store.pod_folder(&uid).join(POD_CHECKPOINT), r#"{"version":2,"memo":{}}"#).unwrap();
+        fs::write(store.pod_dir(&uid).join(POD_CHECKPOINT), r#"{"version":2,"memo":{}}"#).unwrap();
         let recovered = recover(&store, &uid);
         assert_eq!((recovered.allocated.len(), &recovered.actuated, recovered.pod_checkpoints.len()), (0, &sizes, 0));
         assert!(!path.exists() && path.with_extension("damaged").exists());

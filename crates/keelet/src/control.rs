@@ -12,16 +12,16 @@ use tokio::{
     sync::watch,
 };
 
-use crate::{driver::Handle, gauges::Gauges, settings::Settings};
+use crate::{cgroup_manager::CgroupManager, settings::AgentSettings, sync_loop::CoreHandle};
 
 const LONGEST_REQUEST: u64 = 4096;
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub(crate) struct Control {
-    pub(crate) core: Handle,
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) gauges: Arc<Gauges>,
+    pub(crate) core: CoreHandle,
+    pub(crate) settings: Arc<AgentSettings>,
+    pub(crate) cgroup_manager: Arc<CgroupManager>,
     pub(crate) states: watch::Receiver<NodeState>,
 }
 
@@ -34,7 +34,9 @@ impl Control {
         };
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(tokio::time::timeout(PATIENCE, self.clone().converse(stream)))),
+                Ok((stream, _)) => {
+                    drop(tokio::spawn(tokio::time::timeout(REQUEST_TIMEOUT, self.clone().converse(stream))))
+                }
                 // The process is out of descriptors, which will pass.
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
             }
@@ -74,7 +76,7 @@ impl Control {
 
     async fn top(&self) -> Result<Top, Failure> {
         let (summaries, at) = self.core.ask(|core, now| (core.summaries(now), now.wall)).await?;
-        let (cgroups, conditions) = (self.gauges.cgroups(), self.states.borrow().conditions.clone());
+        let (cgroups, conditions) = (self.cgroup_manager.cgroups(), self.states.borrow().conditions.clone());
         let classes = [QosClass::Burstable, QosClass::BestEffort, QosClass::Guaranteed];
         let of_pod = |uid: &_| classes.iter().find_map(|class| sample(&cgroups.pod(uid, *class)?));
         let (ready, others): (Vec<_>, Vec<_>) = conditions.into_iter().partition(|condition| condition.kind == "Ready");
@@ -103,11 +105,11 @@ fn sample(cgroup: &Cgroup) -> Option<Sample> {
     Some(Sample { cpu_nanos: cgroup.cpu_nanos()?, working_set_bytes: cgroup.memory()?.working_set_bytes })
 }
 
-/// The folder is closed to others before the socket exists, so there is no moment in which they could connect.
+/// The directory is closed to others before the socket exists, so there is no moment in which they could connect.
 fn listen(socket: &Path) -> io::Result<UnixListener> {
-    let folder = socket.parent().unwrap_or(socket);
-    fs::create_dir_all(folder)?;
-    fs::set_permissions(folder, fs::Permissions::from_mode(0o700))?;
+    let directory = socket.parent().unwrap_or(socket);
+    fs::create_dir_all(directory)?;
+    fs::set_permissions(directory, fs::Permissions::from_mode(0o700))?;
     // An earlier agent's socket is usually there. If it cannot be removed, binding says so.
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;

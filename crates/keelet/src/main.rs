@@ -9,16 +9,16 @@
 
 mod adapters;
 mod capacity;
+mod cgroup_manager;
 mod checkpoints;
 mod control;
-mod driver;
 mod execute;
-mod gauges;
 mod logging;
 mod preflight;
 mod report;
 mod settings;
 mod start;
+mod sync_loop;
 
 use std::{io::Write, process::ExitCode, time::Duration};
 

@@ -13,14 +13,14 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use crate::{capacity::Capacity, driver::Handle, settings::Settings};
+use crate::{capacity::Capacity, settings::AgentSettings, sync_loop::CoreHandle};
 
 const ADDRESS_PERIOD: Duration = Duration::from_secs(60);
 const ADDRESS_RETRY: Duration = Duration::from_secs(2);
 
 pub(crate) struct Reporter {
-    settings: Arc<Settings>,
-    core: Handle,
+    settings: Arc<AgentSettings>,
+    core: CoreHandle,
     report: NodeReport,
     own_addresses: Vec<api::NodeAddress>,
     address_problem: Option<String>,
@@ -38,7 +38,7 @@ pub(crate) struct Feeds {
 
 impl Reporter {
     /// The core has heard the node's addresses by the time that this returns.
-    pub(crate) async fn new(settings: Arc<Settings>, capacity: &Capacity, core: Handle) -> Self {
+    pub(crate) async fn new(settings: Arc<AgentSettings>, capacity: &Capacity, core: CoreHandle) -> Self {
         let machine = &settings.machine;
         let report = NodeReport {
             capacity: capacity.total.clone(),

@@ -18,18 +18,18 @@ use keelet_stats::Metrics;
 
 use crate::preflight::ROOT;
 
-/// Device plugins look here whatever the root folder is.
+/// Device plugins look here whatever the root directory is.
 const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
 /// However seldom volumes are measured for the statistics, a pod's storage limits are checked this often.
 const LONGEST_STORAGE_CHECK: Duration = Duration::from_secs(20);
 
-pub(crate) struct Settings {
+pub(crate) struct AgentSettings {
     pub(crate) config: Config,
     pub(crate) machine: Machine,
     pub(crate) node_name: String,
 }
 
-impl Settings {
+impl AgentSettings {
     pub(crate) fn new(config: Config, machine: Machine) -> Self {
         let node_name = config.node.name_override.clone().unwrap_or_else(|| machine.hostname.clone());
         Self { config, machine, node_name }
@@ -84,15 +84,15 @@ impl Settings {
         }
     }
 
-    pub(crate) fn cgroups(&self) -> cgroup::Settings {
+    pub(crate) fn cgroups(&self) -> cgroup::CgroupSettings {
         let cgroups = &self.config.cgroups;
-        cgroup::Settings { host_root: ROOT.into(), cgroup_root: cgroups.root.clone(), per_qos: cgroups.per_qos }
+        cgroup::CgroupSettings { host_root: ROOT.into(), cgroup_root: cgroups.root.clone(), per_qos: cgroups.per_qos }
     }
 
-    pub(crate) fn cluster(&self, metrics: Metrics) -> Option<keelet_api_client::Settings> {
+    pub(crate) fn api_client(&self, metrics: Metrics) -> Option<keelet_api_client::ApiClientSettings> {
         let cluster = self.config.cluster.as_ref()?;
         let renewals = metrics.clone();
-        Some(keelet_api_client::Settings {
+        Some(keelet_api_client::ApiClientSettings {
             node_name: self.node_name.clone(),
             kubeconfig: cluster.kubeconfig.clone(),
             bootstrap_kubeconfig: cluster.bootstrap_kubeconfig.clone(),
@@ -132,12 +132,12 @@ impl Settings {
         }
     }
 
-    pub(crate) fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::Settings {
+    pub(crate) fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::RuntimeSettings {
         let Self { config, machine, .. } = self;
         let (runtime, pods) = (&config.runtime, &config.pods);
         let endpoint = |socket: &Path| format!("unix://{}", socket.display());
-        let defaults = keelet_runtime::Settings::default();
-        keelet_runtime::Settings {
+        let defaults = keelet_runtime::RuntimeSettings::default();
+        keelet_runtime::RuntimeSettings {
             endpoint: endpoint(&runtime.socket),
             image_endpoint: (runtime.image_socket != runtime.socket).then(|| endpoint(&runtime.image_socket)),
             request_timeout: runtime.request_timeout,
@@ -176,18 +176,18 @@ impl Settings {
         }
     }
 
-    pub(crate) fn manifests(&self) -> keelet_static_pods::Settings {
+    pub(crate) fn manifests(&self) -> keelet_static_pods::StaticPodSettings {
         let pods = &self.config.static_pods;
         let mut url_headers = BTreeMap::<_, Vec<_>>::new();
         pods.url_headers
             .0
             .iter()
             .for_each(|(name, value)| url_headers.entry(name.clone()).or_default().push(value.clone()));
-        keelet_static_pods::Settings {
+        keelet_static_pods::StaticPodSettings {
             node_name: self.node_name.clone(),
             path: pods.path.clone().unwrap_or_default(),
             file_check_frequency: pods.file_check_frequency,
-            state_folder: self.config.root_dir.join("keelet/manifests"),
+            state_dir: self.config.root_dir.join("keelet/manifests"),
             url: pods.url.clone().unwrap_or_default(),
             url_headers,
             http_check_frequency: pods.http_check_frequency,
@@ -195,8 +195,8 @@ impl Settings {
         }
     }
 
-    pub(crate) fn plugins(&self) -> keelet_plugins::Settings {
-        keelet_plugins::Settings {
+    pub(crate) fn plugins(&self) -> keelet_plugins::PluginSettings {
+        keelet_plugins::PluginSettings {
             node_name: self.node_name.clone(),
             root_dir: self.config.root_dir.clone(),
             device_plugin_dir: DEVICE_PLUGINS.into(),
@@ -204,9 +204,9 @@ impl Settings {
         }
     }
 
-    pub(crate) fn stats(&self) -> keelet_stats::Settings {
+    pub(crate) fn stats(&self) -> keelet_stats::StatsSettings {
         let config = &self.config;
-        keelet_stats::Settings {
+        keelet_stats::StatsSettings {
             node_name: self.node_name.clone(),
             host_root: ROOT.into(),
             root_dir: config.root_dir.clone(),
@@ -226,9 +226,9 @@ impl Settings {
         })
     }
 
-    pub(crate) fn server(&self) -> keelet_server::Settings {
+    pub(crate) fn server(&self) -> keelet_server::ServerSettings {
         let (server, features) = (&self.config.server, self.config.features);
-        keelet_server::Settings {
+        keelet_server::ServerSettings {
             node_name: self.node_name.clone(),
             tls_min_version: if server.tls.only_1_3 { "VersionTLS13".into() } else { String::new() },
             tls_cipher_suites: server.tls.cipher_suites.clone(),
@@ -248,7 +248,7 @@ impl Settings {
             split_log_streams: features.split_log_streams,
             stream_idle_timeout: server.stream_idle_timeout.unwrap_or_default(),
             checkpoint_dir: features.container_checkpoints.then(|| self.config.root_dir.join("checkpoints")),
-            ..keelet_server::Settings::default()
+            ..keelet_server::ServerSettings::default()
         }
     }
 }

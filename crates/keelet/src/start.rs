@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_api_client::{Cluster, ClusterObjects, Offline, ServingSource, serving_certificate};
+use keelet_api_client::{ApiClient, ObjectManager, Offline, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
 use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process};
@@ -33,22 +33,22 @@ use tokio::sync::{mpsc, watch};
 use crate::{
     adapters::{Disks, Reports, Streams},
     capacity::Capacity,
+    cgroup_manager::{self, CgroupManager},
     checkpoints::CheckpointStore,
     control::Control,
-    driver::{Clock, Driver, Handle},
     execute::Executor,
-    gauges::{self, Gauges},
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
-    settings::Settings,
+    settings::AgentSettings,
+    sync_loop::{Clock, CoreHandle, SyncLoop},
 };
 
-pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
-    let (clock, metrics, (core, inbox)) = (Clock::start(), Metrics::default(), Handle::new());
-    let settings = Arc::new(Settings::new(config, Machine::read(Path::new(ROOT)).map_err(Failure::failed)?));
-    let Settings { config, machine, .. } = &*settings;
+pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
+    let (clock, metrics, (core, inbox)) = (Clock::start(), Metrics::default(), CoreHandle::new());
+    let settings = Arc::new(AgentSettings::new(config, Machine::read(Path::new(ROOT)).map_err(Failure::failed)?));
+    let AgentSettings { config, machine, .. } = &*settings;
     let placer = Placer::new(config.placement.clone(), machine.topology.clone()).map_err(Failure::failed)?;
-    let cgroups = Cgroups::new(&settings.cgroups(), gauges::driver(config.cgroups.systemd))?;
+    let cgroups = Cgroups::new(&settings.cgroups(), cgroup_manager::driver(config.cgroups.systemd))?;
     preflight::check_machine(config, &cgroups)?;
     // A second agent stops here, before it has touched anything of the first one's.
     let listeners = listen(config)?;
@@ -57,11 +57,12 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
     let disk = keelet_host::fs::filesystem(&config.root_dir).map_err(Failure::failed)?;
     let capacity = Capacity::new(config, machine, disk.bytes.capacity)?;
 
-    let cluster = settings.cluster(metrics.clone()).map(Cluster::connect).transpose().map_err(Failure::failed)?;
-    let events = event_sink(config, cluster.as_ref());
-    let nudges = core.channel(Input::DependencyChanged);
-    let cached = cluster.clone().map(|cluster| {
-        Arc::new(ClusterObjects::new(cluster, nudges.clone()).polling_every(config.pods.sync_frequency))
+    let api_client =
+        settings.api_client(metrics.clone()).map(ApiClient::connect).transpose().map_err(Failure::failed)?;
+    let events = event_sink(config, api_client.as_ref());
+    let dependency_changes = core.channel(Input::DependencyChanged);
+    let cached = api_client.clone().map(|api_client| {
+        Arc::new(ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency))
     });
     let online = cached.clone().map(|objects| objects as Arc<dyn Objects>);
     let objects = online.clone().unwrap_or_else(|| Arc::new(Offline));
@@ -69,16 +70,16 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
     let registration = settings.registration();
 
     let wiring = Wiring {
-        api: cluster.clone().map(|cluster| Arc::new(cluster) as Arc<dyn Api>),
+        api: api_client.clone().map(|api_client| Arc::new(api_client) as Arc<dyn Api>),
         objects: online,
         node: object.clone(),
-        wake: nudges,
+        wake: dependency_changes,
         device_updates: core.channel(Input::Devices),
         events: events.clone(),
         assignments: Arc::new(core.clone()),
     };
     let plugins = Plugins::start(settings.plugins(), wiring).await;
-    let volume_settings = keelet_volumes::Settings { root: config.root_dir.clone(), tools: None };
+    let volume_settings = keelet_volumes::VolumeSettings { root: config.root_dir.clone(), tools: None };
     let volumes = Volumes::new(volume_settings, objects.clone(), Some(plugins.csi.clone()));
     volumes.prepare_root().await?;
     let runtime =
@@ -92,7 +93,7 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
     let recovery = blocking(move || Ok(reader.recover(&pods, placer, ledger))).await?;
     let reporter = Reporter::new(settings.clone(), &capacity, core.clone()).await;
     let executor = Arc::new(Executor {
-        gauges: Arc::new(Gauges::new(settings.clone(), cgroups, core.clone(), disks, metrics.clone())),
+        cgroup_manager: Arc::new(CgroupManager::new(settings.clone(), cgroups, core.clone(), disks, metrics.clone())),
         rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone())),
         prober: Prober::new(streams.clone()),
         objects: cached,
@@ -102,7 +103,7 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
         volumes,
         plugins,
         store,
-        cluster,
+        api_client,
         object,
         capacity,
         metrics,
@@ -111,21 +112,27 @@ pub(crate) async fn start(config: Config) -> Result<Driver, Failure> {
 
     let (states, state) = watch::channel(NodeState::default());
     let (reports, report) = watch::channel(NodeReport::default());
-    let Executor { core, cluster, gauges, object, plugins, capacity, .. } = &*executor;
+    let Executor { core, api_client, cgroup_manager, object, plugins, capacity, .. } = &*executor;
     let feeds = Feeds { states: state.clone(), object: object.clone(), volumes_in_use: plugins.csi.volumes_in_use() };
     tokio::spawn(reporter.run(feeds, reports));
     tokio::spawn(
-        Control { core: core.clone(), settings: settings.clone(), gauges: gauges.clone(), states: state }.serve(),
+        Control {
+            core: core.clone(),
+            settings: settings.clone(),
+            cgroup_manager: cgroup_manager.clone(),
+            states: state,
+        }
+        .serve(),
     );
-    if let Some(cluster) = cluster.clone() {
+    if let Some(api_client) = api_client.clone() {
         let events = events.clone();
-        tokio::spawn(async move { cluster.run_node(registration, report, object_sender, events).await });
+        tokio::spawn(async move { api_client.run_node(registration, report, object_sender, events).await });
     }
     listen_to_sources(&settings, &executor);
     let inhibitor = delay_shutdown(config, core);
     let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
     process::notify_ready();
-    Ok(Driver { core, clock, inbox, executor, events, states, inhibitor })
+    Ok(SyncLoop { core, clock, inbox, executor, events, states, inhibitor })
 }
 
 fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
@@ -138,10 +145,10 @@ fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
 }
 
 /// Events also go to the log, which on a standalone node is the only place for them.
-fn event_sink(config: &Config, cluster: Option<&Cluster>) -> EventSink {
-    let rate = config.cluster.as_ref().and_then(|cluster| cluster.event_rate);
+fn event_sink(config: &Config, api_client: Option<&ApiClient>) -> EventSink {
+    let rate = config.cluster.as_ref().and_then(|api_client| api_client.event_rate);
     let (per_second, burst) = rate.map_or((0, 0), |rate| (rate.per_second, rate.burst));
-    let sink = cluster.map(|cluster| cluster.events(per_second, burst));
+    let sink = api_client.map(|api_client| api_client.events(per_second, burst));
     Arc::new(move |event: Event| {
         tracing::debug!(subject = ?event.subject, reason = event.reason, "{}", event.message);
         if let Some(sink) = &sink {
@@ -162,15 +169,15 @@ fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime) -> Rotator
 
 fn serve(
     listeners: Vec<Listener>,
-    settings: &Arc<Settings>,
+    settings: &Arc<AgentSettings>,
     executor: &Executor,
     streams: Arc<Streams>,
 ) -> Result<(), Failure> {
     let (config, metrics) = (&settings.config, executor.metrics.clone());
-    let source = match (config.server.tls.files.clone(), executor.cluster.clone()) {
+    let source = match (config.server.tls.files.clone(), executor.api_client.clone()) {
         (Some((certificate, key)), _) => ServingSource::Files { certificate, key },
-        (None, Some(cluster)) if config.server.tls.bootstrap => {
-            ServingSource::Requested { cluster, node: executor.object.clone() }
+        (None, Some(api_client)) if config.server.tls.bootstrap => {
+            ServingSource::Requested { api_client, node: executor.object.clone() }
         }
         (None, _) => {
             ServingSource::SelfSigned { cert_dir: config.cert_dir.clone(), host_name: settings.node_name.clone() }
@@ -183,12 +190,12 @@ fn serve(
         agent: Arc::new(Reports {
             core: executor.core.clone(),
             settings: settings.clone(),
-            gauges: executor.gauges.clone(),
+            cgroup_manager: executor.cgroup_manager.clone(),
             metrics: metrics.clone(),
-            cluster: executor.cluster.clone(),
+            api_client: executor.api_client.clone(),
             certificate: certificate.clone(),
         }),
-        reviews: executor.cluster.clone().map(|cluster| Arc::new(cluster) as Arc<dyn Reviews>),
+        reviews: executor.api_client.clone().map(|api_client| Arc::new(api_client) as Arc<dyn Reviews>),
         observer: Some(Arc::new(move |labels, took| metrics.http_request(labels, took))),
     };
     let server = Server::new(settings.server(), certificate, backends).map_err(Failure::failed)?;
@@ -196,22 +203,22 @@ fn serve(
     Ok(())
 }
 
-fn listen_to_sources(settings: &Settings, executor: &Executor) {
+fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
     let (core, config) = (executor.core.clone(), &settings.config);
-    let (runtime, gauges, (news, heard)) =
-        (executor.runtime.clone(), executor.gauges.clone(), mpsc::unbounded_channel());
-    core.relay(heard, move |news| Input::Runtime(gauges.follow(news)));
-    tokio::spawn(async move { runtime.monitor(news).await });
-    if let Some(cluster) = executor.cluster.clone() {
-        let news = core.channel(Input::Pods);
-        tokio::spawn(async move { cluster.watch_pods(news).await });
+    let (runtime, cgroup_manager, (update, heard)) =
+        (executor.runtime.clone(), executor.cgroup_manager.clone(), mpsc::unbounded_channel());
+    core.relay(heard, move |update| Input::Runtime(cgroup_manager.follow(update)));
+    tokio::spawn(async move { runtime.run_pleg(update).await });
+    if let Some(api_client) = executor.api_client.clone() {
+        let update = core.channel(Input::Pods);
+        tokio::spawn(async move { api_client.watch_pods(update).await });
     }
     if config.process.iptables_chains {
         tokio::spawn(process::keep_iptables_chains());
     }
     let (updates, mut updated) = mpsc::channel(1);
     if config.static_pods.path.is_some() {
-        tokio::spawn(keelet_static_pods::watch_folder(settings.manifests(), updates.clone()));
+        tokio::spawn(keelet_static_pods::watch_dir(settings.manifests(), updates.clone()));
     }
     if config.static_pods.url.is_some() {
         tokio::spawn(keelet_static_pods::watch_url(settings.manifests(), updates));
@@ -223,7 +230,7 @@ fn listen_to_sources(settings: &Settings, executor: &Executor) {
     });
 }
 
-fn delay_shutdown(config: &Config, core: &Handle) -> Option<logind::Inhibitor> {
+fn delay_shutdown(config: &Config, core: &CoreHandle) -> Option<logind::Inhibitor> {
     let delay: Duration = config.shutdown.iter().map(|stage| stage.grace).sum();
     (!delay.is_zero()).then(|| {
         let (inhibitor, announcements) = logind::start(Path::new(ROOT), delay);

@@ -14,7 +14,7 @@ use tokio::{
     time::timeout,
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_REPLY: u64 = 64 << 20;
 
 pub(crate) struct Agent {
@@ -53,7 +53,8 @@ impl Agent {
     }
 
     async fn ask(&self, request: &Request) -> Result<Reply, Failure> {
-        let line = timeout(PATIENCE, self.exchange(request)).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
+        let line =
+            timeout(REPLY_TIMEOUT, self.exchange(request)).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
         match serde_json::from_slice(&line.map_err(|error| self.unreachable(&error))?) {
             Ok(Reply::Error(message)) => Err(Failure::failed(message)),
             Ok(reply) => Ok(reply),
@@ -79,7 +80,7 @@ impl Agent {
                 format!("keelet is not running: nothing listens on {socket}. Only keeletctl doctor works without it")
             }
             ErrorKind::PermissionDenied => format!("only root may open {socket}: try sudo"),
-            ErrorKind::TimedOut => format!("keelet did not answer on {socket} within {PATIENCE:?}"),
+            ErrorKind::TimedOut => format!("keelet did not answer on {socket} within {REPLY_TIMEOUT:?}"),
             ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => format!("keelet closed {socket} without an answer"),
             _ => format!("cannot talk to keelet on {socket}: {error}"),
         })

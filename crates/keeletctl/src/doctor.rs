@@ -24,7 +24,7 @@ use serde::Serialize;
 use self::{leaks::Traces, sources::Wanted};
 
 /// How long the runtime, systemd or a server may take over one question.
-const PATIENCE: Duration = Duration::from_secs(15);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default, Serialize)]
 pub(crate) struct Report {
@@ -155,7 +155,7 @@ async fn examine_node(root: &Path, config: &Config, run_plugin: bool, report: &m
     let name = config.node.name_override.as_deref().unwrap_or(&machine.hostname);
     node::machine(root, config, &machine, name, report);
 
-    let settings = keelet_volumes::Settings { root: config.root_dir.clone(), tools: None };
+    let settings = keelet_volumes::VolumeSettings { root: config.root_dir.clone(), tools: None };
     let volumes = Volumes::new(settings, Arc::new(Offline), None);
     let runtime = node::runtime(config, &volumes, report).await;
     let cgroups = node::cgroups(root, config, runtime.as_ref().map(|(_, info)| info), report);
@@ -181,6 +181,6 @@ async fn examine_node(root: &Path, config: &Config, run_plugin: bool, report: &m
 }
 
 async fn patiently<T>(question: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    let answer = tokio::time::timeout(PATIENCE, question).await;
-    answer.unwrap_or_else(|_| Err(Failure::unknown(format_args!("no answer within {PATIENCE:?}"))))
+    let answer = tokio::time::timeout(CHECK_TIMEOUT, question).await;
+    answer.unwrap_or_else(|_| Err(Failure::unknown(format_args!("no answer within {CHECK_TIMEOUT:?}"))))
 }

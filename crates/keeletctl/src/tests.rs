@@ -208,8 +208,8 @@ async fn answer_once(listener: &UnixListener, reply: &[u8]) -> String {
 
 #[tokio::test]
 async fn the_client_filters_answers_and_names_what_went_wrong() {
-    let folder = tempfile::tempdir().unwrap();
-    let socket: &Path = &folder.path().join("control.sock");
+    let directory = tempfile::tempdir().unwrap();
+    let socket: &Path = &directory.path().join("control.sock");
     let agent = Agent::new(socket.into());
     assert!(agent.pods(None).await.unwrap_err().message.starts_with("keelet is not running"));
 

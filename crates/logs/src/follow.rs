@@ -118,7 +118,7 @@ struct Tracker {
 
 impl Tracker {
     fn open(path: PathBuf, shared: Arc<Shared>) -> io::Result<(Self, io::Result<Inotify>)> {
-        // With Docker the path is a link into another folder.
+        // With Docker the path is a link into another directory.
         let live = fs::canonicalize(&path).unwrap_or(path);
         let inotify = Inotify::init().and_then(|inotify| {
             let mask = WatchMask::MODIFY | WatchMask::CREATE | WatchMask::MOVED_TO | WatchMask::CLOSE_WRITE;
@@ -157,11 +157,11 @@ impl Tracker {
         mut stopped: BoxFuture<'static, ()>,
     ) -> io::Result<()> {
         loop {
-            let (news, last) = tokio::select! {
-                news = self.news(events) => (news?, false),
+            let (update, last) = tokio::select! {
+                update = self.update(events) => (update?, false),
                 () = &mut stopped => (Some(Vec::new()), true),
             };
-            if let Some(closed) = news {
+            if let Some(closed) = update {
                 self = blocking(move || self.discover(&closed).map(|()| self)).await?;
             }
             if last {
@@ -173,20 +173,20 @@ impl Tracker {
     }
 
     /// Waits for a change. `None` means writes only; otherwise come the rotated files that their writer has closed.
-    async fn news(&self, events: &mut Option<EventStream<Vec<u8>>>) -> io::Result<Option<Vec<Stamp>>> {
+    async fn update(&self, events: &mut Option<EventStream<Vec<u8>>>) -> io::Result<Option<Vec<Stamp>>> {
         let Some(events) = events else {
             sleep(POLL_WITHOUT_INOTIFY).await;
             return Ok(Some(Vec::new()));
         };
-        let (mut news, mut next) = (None, events.next().await);
+        let (mut update, mut next) = (None, events.next().await);
         while let Some(event) = next.transpose()? {
             if event.mask != EventMask::MODIFY {
                 let closed = event.name.filter(|_| event.mask == EventMask::CLOSE_WRITE);
-                news.get_or_insert_with(Vec::new).extend(closed.and_then(|name| files::stamp_of(&self.live, &name)));
+                update.get_or_insert_with(Vec::new).extend(closed.and_then(|name| files::stamp_of(&self.live, &name)));
             }
             next = events.next().now_or_never().flatten();
         }
-        Ok(news)
+        Ok(update)
     }
 
     /// Queues the files that have appeared, oldest first. Blocks.

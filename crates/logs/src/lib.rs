@@ -11,8 +11,8 @@
 mod alarms;
 mod files;
 mod follow;
+mod line;
 mod reader;
-mod record;
 mod render;
 mod rotator;
 mod tail;
@@ -21,8 +21,8 @@ mod tests;
 
 use std::io;
 
+pub use line::Output;
 pub use reader::{LogStream, follow, read};
-pub use record::Output;
 pub use render::Options;
 pub use rotator::{Reopen, RotationSettings, Rotator};
 pub use tail::tail_for_message;

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use jiff::Timestamp;
 
-use crate::record::{MAX_RECORD, Output, Record};
+use crate::line::{LogLine, MAX_RECORD, Output};
 
 /// Which part of a log to give, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -94,10 +94,10 @@ impl Renderer {
     /// Writes as much of a record as there is, unless it is damaged or unwanted.
     fn begin(&self, record: &[u8], out: &mut Vec<u8>) -> Rest {
         let Options { since, only, timestamps, .. } = self.options;
-        let wanted = |record: &Record| {
+        let wanted = |record: &LogLine| {
             since.is_none_or(|since| record.time >= since) && only.is_none_or(|only| record.output == only)
         };
-        let Some(record) = Record::parse(record).filter(wanted) else { return Rest::Skip };
+        let Some(record) = LogLine::parse(record).filter(wanted) else { return Rest::Skip };
         if timestamps && !self.mid_line {
             let _ = write!(out, "{:.9} ", record.time);
         }

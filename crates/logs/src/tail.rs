@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     files,
-    record::{MAX_RECORD, Record},
+    line::{LogLine, MAX_RECORD},
 };
 
 const BLOCK: u64 = 16 << 10;
@@ -23,7 +23,7 @@ pub fn tail_for_message(path: &Path) -> io::Result<String> {
     let mut reader = BufReader::new(file);
     let (mut line, mut message) = (Vec::new(), Vec::new());
     while reader.by_ref().take(MAX_RECORD as u64).read_until(b'\n', &mut line)? > 0 {
-        if let Some(record) = Record::parse(line.strip_suffix(b"\n").unwrap_or(&line)) {
+        if let Some(record) = LogLine::parse(line.strip_suffix(b"\n").unwrap_or(&line)) {
             message.extend_from_slice(&record.text);
             message.extend((!record.partial).then_some(b'\n'));
             message.drain(..message.len().saturating_sub(MESSAGE_BYTES));
@@ -40,7 +40,7 @@ pub(crate) fn start_of_last_lines(file: &File, count: u64) -> io::Result<u64> {
     let mut start = lines.next()?.map_or(0, |(start, _)| start);
     let mut found = 0;
     while let Some((offset, line)) = lines.next()? {
-        if Record::parse(&line).is_some_and(|record| !record.partial || found == 0) {
+        if LogLine::parse(&line).is_some_and(|record| !record.partial || found == 0) {
             if found == count {
                 break;
             }

@@ -18,9 +18,9 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
 use tokio::{sync::oneshot, time::timeout};
 
-use crate::{files::LogFiles, record::MAX_RECORD, render::Renderer, *};
+use crate::{files::LogFiles, line::MAX_RECORD, render::Renderer, *};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TEST_TIMEOUT: Duration = Duration::from_secs(60);
 const SAMPLE: &str = "2025-01-01T00:00:01Z stdout F one\n\
     damaged\n\
     2025-01-01T00:00:02.5Z stderr P t\n\
@@ -28,7 +28,7 @@ const SAMPLE: &str = "2025-01-01T00:00:01Z stdout F one\n\
     {\"log\":\"three\\n\",\"stream\":\"stdout\",\"time\":\"2025-01-01T01:00:03+01:00\"}\n";
 
 struct Runtime {
-    folder: TempDir,
+    directory: TempDir,
     file: Mutex<File>,
     reopens: AtomicUsize,
     refusals: AtomicUsize,
@@ -36,13 +36,13 @@ struct Runtime {
 
 impl Runtime {
     fn new() -> Arc<Self> {
-        let folder = TempDir::new().unwrap();
-        let file = Mutex::new(append_to(&folder.path().join("0.log")));
-        Arc::new(Self { folder, file, reopens: 0.into(), refusals: 0.into() })
+        let directory = TempDir::new().unwrap();
+        let file = Mutex::new(append_to(&directory.path().join("0.log")));
+        Arc::new(Self { directory, file, reopens: 0.into(), refusals: 0.into() })
     }
 
     fn path(&self) -> PathBuf {
-        self.folder.path().join("0.log")
+        self.directory.path().join("0.log")
     }
 
     fn say(&self, text: &str) {
@@ -69,7 +69,7 @@ impl Runtime {
     }
 
     fn files(&self) -> Vec<PathBuf> {
-        let mut files: Vec<_> = fs::read_dir(&self.folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        let mut files: Vec<_> = fs::read_dir(&self.directory).unwrap().map(|entry| entry.unwrap().path()).collect();
         files.sort();
         files
     }
@@ -85,11 +85,11 @@ async fn until(condition: impl Fn() -> bool) {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     };
-    timeout(PATIENCE, poll).await.unwrap();
+    timeout(TEST_TIMEOUT, poll).await.unwrap();
 }
 
 async fn text(stream: LogStream) -> String {
-    let chunks: Vec<_> = timeout(PATIENCE, stream.try_collect()).await.unwrap().unwrap();
+    let chunks: Vec<_> = timeout(TEST_TIMEOUT, stream.try_collect()).await.unwrap().unwrap();
     String::from_utf8(chunks.concat()).unwrap()
 }
 
@@ -164,7 +164,7 @@ async fn busy_log_is_followed_across_rotations_by_a_prompt_and_a_stalled_reader(
         });
         Ok(lines.collect::<String>())
     });
-    let expected = timeout(PATIENCE, expected).await.unwrap().unwrap();
+    let expected = timeout(TEST_TIMEOUT, expected).await.unwrap().unwrap();
     drop((running, also_running));
     assert!(prompt.await.unwrap() == expected);
     assert!(text(stalled).await == expected);
@@ -208,11 +208,11 @@ async fn rotation_keeps_the_newest_files_and_compresses_the_older() {
 async fn rotation_cut_short_by_a_crash_is_finished() {
     let runtime = Runtime::new();
     for name in ["0.log.20200101-000000", "0.log.20200101-000000.tmp"] {
-        fs::write(runtime.folder.path().join(name), "old").unwrap();
+        fs::write(runtime.directory.path().join(name), "old").unwrap();
     }
     let rotated = LogFiles::new(runtime.path()).set_aside(3).unwrap();
     let _rotator = runtime.rotator(1000);
-    let expected = [runtime.path(), runtime.folder.path().join("0.log.20200101-000000.gz"), rotated];
+    let expected = [runtime.path(), runtime.directory.path().join("0.log.20200101-000000.gz"), rotated];
     until(|| runtime.files() == expected).await;
 }
 

@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn uid_cannot_leave_its_folder() {
+    fn uid_cannot_leave_its_dir() {
         for bad in ["", ".", "..", "a/b", "a b", "a\0", &"a".repeat(129)] {
             assert!(PodUid::new(bad).is_err(), "{bad:?}");
         }

@@ -270,7 +270,7 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn names_that_would_leave_a_folder_are_refused() {
+    fn names_that_would_leave_a_dir_are_refused() {
         let error = try_pod(json!({"containers": [{"name": "c"}], "volumes": [{"name": "../v"}]})).unwrap_err();
         assert_eq!(error.to_string(), r#"spec.volumes[].name: "../v" cannot be part of a path"#);
     }

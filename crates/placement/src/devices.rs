@@ -72,8 +72,8 @@ impl Devices {
         DeviceLedger { holdings: self.held.clone(), registered }
     }
 
-    pub(crate) fn on_device_update(&mut self, news: DeviceUpdate) -> bool {
-        match news {
+    pub(crate) fn on_device_update(&mut self, update: DeviceUpdate) -> bool {
+        match update {
             DeviceUpdate::Offered { resource, devices } => {
                 let offer = Offer { live: true, devices };
                 let changed = self.offers.get(&resource) != Some(&offer);

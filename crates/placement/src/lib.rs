@@ -30,11 +30,11 @@ use keelet_model::{
     topology::Topology,
 };
 pub use report::{Error, Rejection, Snapshot, Warning};
-pub use settings::{Alignment, CpuOptions, ReservedCpus, Scope, Settings, StaticCpus, TopologyPolicy};
+pub use settings::{Alignment, CpuOptions, PlacementSettings, ReservedCpus, Scope, StaticCpus, TopologyPolicy};
 
 use crate::{align::Aligner, claim::Claim, cpus::Cpus, devices::Devices, memory::Memory};
 
-/// The checkpoints' names under the root folder.
+/// The checkpoints' names under the root directory.
 pub const CPU_STATE_FILE: &str = "cpu_manager_state";
 pub const MEMORY_STATE_FILE: &str = "memory_manager_state";
 
@@ -53,7 +53,7 @@ pub struct Placer {
 }
 
 impl Placer {
-    pub fn new(settings: Settings, topology: Topology) -> Result<Self, Error> {
+    pub fn new(settings: PlacementSettings, topology: Topology) -> Result<Self, Error> {
         Ok(Self {
             aligner: Aligner::new(settings.alignment, &topology)?,
             memory: settings.static_memory.map(|reserved| Memory::new(&reserved, &topology)).transpose()?,
@@ -95,8 +95,8 @@ impl Placer {
         self.revision
     }
 
-    pub fn on_device_update(&mut self, news: DeviceUpdate) {
-        self.revision += u64::from(self.devices.on_device_update(news));
+    pub fn on_device_update(&mut self, update: DeviceUpdate) {
+        self.revision += u64::from(self.devices.on_device_update(update));
     }
 
     /// Stops counting and waiting for a resource whose plugin has stayed away. Pods keep the devices that they hold.

@@ -19,7 +19,7 @@ pub struct Error {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{file}: {cause}")]
 pub struct Warning {
-    /// Its name under the root folder.
+    /// Its name under the root directory.
     pub file: &'static str,
     pub cause: String,
 }

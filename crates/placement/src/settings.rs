@@ -7,7 +7,7 @@ use keelet_model::resources::Resources;
 use crate::cpu_list::CpuSet;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct PlacementSettings {
     /// `None` is the policy `none`.
     pub static_cpus: Option<StaticCpus>,
     /// For the memory policy `Static`, what is reserved on each NUMA node. `None` is the policy `None`.

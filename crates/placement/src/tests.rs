@@ -31,14 +31,14 @@ fn machine(sockets: u32, nodes: u32, cores: u32, threads: u32) -> Topology {
     }
 }
 
-fn static_cpus(reserved: &str, options: CpuOptions) -> Settings {
+fn static_cpus(reserved: &str, options: CpuOptions) -> PlacementSettings {
     let reserved = ReservedCpus::Listed(cpu_list::parse(reserved).unwrap());
-    Settings { static_cpus: Some(StaticCpus { reserved, options }), ..Settings::default() }
+    PlacementSettings { static_cpus: Some(StaticCpus { reserved, options }), ..PlacementSettings::default() }
 }
 
 /// Both static policies, with CPU 0 and 1 GiB of node 0 reserved.
-fn all_static(policy: TopologyPolicy, scope: Scope) -> Settings {
-    Settings {
+fn all_static(policy: TopologyPolicy, scope: Scope) -> PlacementSettings {
+    PlacementSettings {
         static_memory: Some([(0, [("memory".into(), "1Gi".parse().unwrap())].into())].into()),
         alignment: Alignment { policy, scope, ..Alignment::default() },
         ..static_cpus("0", CpuOptions::default())

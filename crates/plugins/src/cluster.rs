@@ -1,12 +1,12 @@
 //! The little that plugins need of the API server.
 
 use async_trait::async_trait;
-use keelet_api_client::{Cluster, PatchKind};
+use keelet_api_client::{ApiClient, PatchKind};
 use keelet_model::Failure;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-/// Objects by path. [`Cluster`] implements it.
+/// Objects by path. [`ApiClient`] implements it.
 #[async_trait]
 pub trait Api: Send + Sync {
     /// `None` if there is no such object.
@@ -28,13 +28,13 @@ pub(crate) async fn read<T: DeserializeOwned>(api: &dyn Api, path: &str) -> Resu
 }
 
 #[async_trait]
-impl Api for Cluster {
+impl Api for ApiClient {
     async fn get(&self, path: &str) -> Result<Option<Value>, Failure> {
-        Cluster::get(self, path).await
+        ApiClient::get(self, path).await
     }
 
     async fn create(&self, path: &str, object: &Value) -> Result<(), Failure> {
-        let created: Option<Value> = Cluster::create(self, path, object).await?;
+        let created: Option<Value> = ApiClient::create(self, path, object).await?;
         created.map(drop).ok_or_else(|| Failure::failed(format_args!("the object in {path} already exists")))
     }
 
@@ -44,7 +44,7 @@ impl Api for Cluster {
     }
 
     async fn delete(&self, path: &str) -> Result<(), Failure> {
-        Cluster::delete(self, path).await
+        ApiClient::delete(self, path).await
     }
 }
 

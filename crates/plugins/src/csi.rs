@@ -34,14 +34,14 @@ pub(crate) use self::disk::HostDisk;
 pub use self::driver::{Usage, VolumeStats};
 use self::{
     disk::Disk,
-    driver::Driver,
+    driver::DriverClient,
     layout::{Layout, VolumeId},
     ledger::Ledger,
 };
 use crate::{
-    Api, Settings, Wiring,
+    Api, PluginSettings, Wiring,
     registration::Registrar,
-    roster::Roster,
+    registry::PluginRegistry,
     tasks::{Backoff, Locks, Reminders, to_the_end},
 };
 
@@ -57,7 +57,7 @@ struct Volumes {
     objects: Option<Arc<dyn Objects>>,
     node: watch::Receiver<Option<NodeObject>>,
     events: EventSink,
-    drivers: Roster<Driver>,
+    drivers: PluginRegistry<DriverClient>,
     reminders: Reminders,
     /// Taken before a volume's lock. A withdrawal holds it alone, and so comes after every publication under way.
     pod_locks: Locks<PodUid>,
@@ -67,7 +67,7 @@ struct Volumes {
 }
 
 impl Csi {
-    pub(crate) async fn recover(settings: &Settings, wiring: &Wiring, disk: Arc<dyn Disk>) -> Self {
+    pub(crate) async fn recover(settings: &PluginSettings, wiring: &Wiring, disk: Arc<dyn Disk>) -> Self {
         let volumes = Arc::new(Volumes {
             node_name: settings.node_name.clone(),
             sync_frequency: settings.sync_frequency.max(Duration::from_secs(1)),
@@ -77,7 +77,7 @@ impl Csi {
             objects: wiring.objects.clone(),
             node: wiring.node.clone(),
             events: wiring.events.clone(),
-            drivers: Roster::new(),
+            drivers: PluginRegistry::new(),
             reminders: Reminders::new(wiring.wake.clone()),
             pod_locks: Locks::new(),
             volume_locks: Locks::new(),
@@ -167,7 +167,7 @@ impl Volumes {
         result
     }
 
-    fn driver(&self, volume: &VolumeId) -> Result<Arc<Driver>, Failure> {
+    fn driver(&self, volume: &VolumeId) -> Result<Arc<DriverClient>, Failure> {
         let name = &volume.driver;
         self.drivers.get(name).ok_or_else(|| {
             Failure::unavailable(format_args!("driver name {name} not found in the list of registered CSI drivers"))
@@ -175,7 +175,7 @@ impl Volumes {
     }
 
     /// Wakes the pod when the volume's driver registers, or registers anew.
-    fn remind_of_driver(&self, pod: &PodUid, volume: &VolumeId, known: Option<Arc<Driver>>) {
+    fn remind_of_driver(&self, pod: &PodUid, volume: &VolumeId, known: Option<Arc<DriverClient>>) {
         self.reminders.set(pod, &format!("driver {}", volume.driver), self.drivers.successor(&volume.driver, known));
     }
 }

@@ -24,11 +24,11 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 use crate::{
-    files::{self, Checkpoint, Store},
+    files::{self, Checkpoint, CheckpointStore},
     grpc::{self, Replies, Service, Socket},
     proto::device as wire,
-    registration::{Applicant, Registrar, Session, is_plain_name},
-    roster::{Membership, Roster},
+    registration::{DiscoveredPlugin, Registrar, Session, is_plain_name},
+    registry::{PluginRegistry, Registration},
     tasks,
 };
 
@@ -46,10 +46,10 @@ const ALLOCATE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The node's device plugins. Which devices a container gets is the caller's choice.
 pub struct DevicePlugins {
-    folder: PathBuf,
+    directory: PathBuf,
     checkpoint: Checkpoint,
-    roster: Roster<Plugin>,
-    news: UnboundedSender<DeviceUpdate>,
+    registry: PluginRegistry<Plugin>,
+    update: UnboundedSender<DeviceUpdate>,
 }
 
 struct Plugin {
@@ -60,20 +60,20 @@ struct Plugin {
 }
 
 impl DevicePlugins {
-    pub(crate) fn new(folder: PathBuf, news: UnboundedSender<DeviceUpdate>) -> Arc<Self> {
-        let checkpoint = Checkpoint::new(folder.join("kubelet_internal_checkpoint"));
-        Arc::new(Self { folder, checkpoint, roster: Roster::new(), news })
+    pub(crate) fn new(directory: PathBuf, update: UnboundedSender<DeviceUpdate>) -> Arc<Self> {
+        let checkpoint = Checkpoint::new(directory.join("kubelet_internal_checkpoint"));
+        Arc::new(Self { directory, checkpoint, registry: PluginRegistry::new(), update })
     }
 
     /// Deletes the plugins' sockets, which is their cue to register again, and serves `kubelet.sock`.
     pub(crate) fn listen(self: &Arc<Self>) -> io::Result<AbortOnDropHandle<()>> {
-        for path in files::names(&self.folder)?.iter().map(|name| self.folder.join(name)) {
+        for path in files::names(&self.directory)?.iter().map(|name| self.directory.join(name)) {
             if fs::symlink_metadata(&path).is_ok_and(|facts| facts.file_type().is_socket()) {
                 files::remove_file(&path)?;
             }
         }
-        let desk = Desk { plugins: self.clone(), sessions: Mutex::default() };
-        grpc::listen(&self.folder.join("kubelet.sock"), Arc::new(desk))
+        let service = RegistrationService { plugins: self.clone(), sessions: Mutex::default() };
+        grpc::listen(&self.directory.join("kubelet.sock"), Arc::new(service))
     }
 
     /// The devices that the plugin would pick. Empty if it states no preferences.
@@ -127,13 +127,13 @@ impl DevicePlugins {
 
     fn plugin(&self, resource: &str) -> Result<Arc<Plugin>, Failure> {
         let absent = || Failure::unavailable(format_args!("the device plugin for {resource} is not registered"));
-        self.roster.get(resource).ok_or_else(absent)
+        self.registry.get(resource).ok_or_else(absent)
     }
 
     fn announce(&self, resource: &str) {
-        let devices = self.roster.get(resource).and_then(|plugin| plugin.devices.lock().clone());
+        let devices = self.registry.get(resource).and_then(|plugin| plugin.devices.lock().clone());
         let resource = resource.to_owned();
-        drop(self.news.send(match devices {
+        drop(self.update.send(match devices {
             Some(devices) => DeviceUpdate::Offered { resource, devices },
             None => DeviceUpdate::Lost { resource },
         }));
@@ -142,8 +142,8 @@ impl DevicePlugins {
 
 #[async_trait]
 impl Registrar for DevicePlugins {
-    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure> {
-        let Applicant { name: resource, endpoint: socket, versions, born } = applicant;
+    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name: resource, endpoint: socket, versions, born } = applicant;
         if !versions.iter().any(|version| version == VERSION) {
             return Err(Failure::failed(format_args!(
                 "requested API version {:?} is not supported by kubelet. Supported version is [{VERSION:?}]",
@@ -157,7 +157,7 @@ impl Registrar for DevicePlugins {
             .await
             .map_err(|status| grpc::failure(status).context("failed to get device plugin options"))?;
         let plugin = Arc::new(Plugin { socket, options, devices: Mutex::default() });
-        let membership = Some(self.roster.join(&resource, born, plugin.clone()));
+        let membership = Some(self.registry.join(&resource, born, plugin.clone()));
         let offer = Offer { plugins: self, resource, plugin, membership };
         Ok(Box::pin(async move {
             let status = offer.follow().await.err().unwrap_or_else(|| Status::unavailable("the plugin ended its list"));
@@ -185,7 +185,7 @@ struct Offer {
     plugins: Arc<DevicePlugins>,
     resource: String,
     plugin: Arc<Plugin>,
-    membership: Option<Membership<Plugin>>,
+    membership: Option<Registration<Plugin>>,
 }
 
 impl Offer {
@@ -205,7 +205,7 @@ impl Offer {
     }
 
     fn is_current(&self) -> bool {
-        self.plugins.roster.get(&self.resource).is_some_and(|current| Arc::ptr_eq(&current, &self.plugin))
+        self.plugins.registry.get(&self.resource).is_some_and(|current| Arc::ptr_eq(&current, &self.plugin))
     }
 }
 
@@ -236,14 +236,14 @@ fn is_extended_resource(resource: &str) -> bool {
 }
 
 /// The service on `kubelet.sock`.
-struct Desk {
+struct RegistrationService {
     plugins: Arc<DevicePlugins>,
     /// By resource. A plugin that registers again on the same socket replaces itself.
     sessions: Mutex<Vec<(String, Socket, AbortOnDropHandle<()>)>>,
 }
 
 #[async_trait]
-impl Service for Desk {
+impl Service for RegistrationService {
     async fn answer(&self, method: &str, request: Bytes) -> Result<Replies, Status> {
         if method != REGISTER {
             return Err(Status::unimplemented(format!("unknown method {method}")));
@@ -255,8 +255,8 @@ impl Service for Desk {
                 "the endpoint {endpoint:?} is not in the device plugins' folder"
             )));
         }
-        let socket = Socket(self.plugins.folder.join(relative));
-        let applicant = Applicant {
+        let socket = Socket(self.plugins.directory.join(relative));
+        let applicant = DiscoveredPlugin {
             name: resource_name.clone(),
             endpoint: socket.clone(),
             versions: vec![version],

@@ -21,15 +21,15 @@ use parking_lot::Mutex;
 pub(crate) use self::state::decode;
 use self::{
     claims::Allocated,
-    driver::Driver,
+    driver::DraDriver,
     state::{Claim, ClaimName, Claims},
 };
 use crate::{
-    Api, Settings, Wiring,
-    files::{Checkpoint, Store},
+    Api, PluginSettings, Wiring,
+    files::{Checkpoint, CheckpointStore},
     proto::pod_resources as wire,
     registration::Registrar,
-    roster::Roster,
+    registry::PluginRegistry,
     tasks::{Locks, Reminders, to_the_end},
 };
 
@@ -39,8 +39,8 @@ pub struct Dra(Arc<Preparer>);
 
 struct Preparer {
     api: Arc<dyn Api>,
-    store: Arc<dyn Store>,
-    drivers: Roster<Driver>,
+    store: Arc<dyn CheckpointStore>,
+    drivers: PluginRegistry<DraDriver>,
     reminders: Reminders,
     /// Taken before a claim's lock.
     pod_locks: Locks<PodUid>,
@@ -49,11 +49,11 @@ struct Preparer {
 }
 
 impl Dra {
-    pub(crate) fn new(claims: Claims, store: Arc<dyn Store>, wiring: &Wiring) -> Self {
+    pub(crate) fn new(claims: Claims, store: Arc<dyn CheckpointStore>, wiring: &Wiring) -> Self {
         Self(Arc::new(Preparer {
             api: wiring.api_or_standalone(),
             store,
-            drivers: Roster::new(),
+            drivers: PluginRegistry::new(),
             reminders: Reminders::new(wiring.wake.clone()),
             pod_locks: Locks::new(),
             claim_locks: Locks::new(),
@@ -65,7 +65,7 @@ impl Dra {
         self.0.clone()
     }
 
-    pub(crate) fn wipe_stale_slices(&self, settings: &Settings) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn wipe_stale_slices(&self, settings: &PluginSettings) -> impl Future<Output = ()> + use<> {
         let known = Checkpoint::new(settings.root_dir.join("keelet_dra_drivers"));
         slices::wipe_stale(self.0.api.clone(), self.0.drivers.clone(), settings.node_name.clone(), known, slices::DELAY)
     }
@@ -228,14 +228,14 @@ impl Preparer {
         self.store.save(content).await.map_err(|failure| failure.context("failed to checkpoint ResourceClaim state"))
     }
 
-    fn driver(&self, pod: &PodUid, name: &str) -> Result<Arc<Driver>, Failure> {
+    fn driver(&self, pod: &PodUid, name: &str) -> Result<Arc<DraDriver>, Failure> {
         self.drivers.get(name).ok_or_else(|| {
             self.remind(pod, name, None);
             Failure::unavailable(format_args!("DRA driver {name} is not registered"))
         })
     }
 
-    fn remind(&self, pod: &PodUid, driver: &str, known: Option<Arc<Driver>>) {
+    fn remind(&self, pod: &PodUid, driver: &str, known: Option<Arc<DraDriver>>) {
         self.reminders.set(pod, driver, self.drivers.successor(driver, known));
     }
 }

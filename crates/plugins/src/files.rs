@@ -14,7 +14,7 @@ use keelet_host::{blocking_io, fs::cannot};
 use keelet_model::Failure;
 use parking_lot::Mutex;
 
-/// Turns the absence of a path into `None`, also where a plugin has put a file in place of a folder.
+/// Turns the absence of a path into `None`, also where a plugin has put a file in place of a directory.
 pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
@@ -22,30 +22,30 @@ pub(crate) fn present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
-    keelet_host::fs::make_folders(path, 0o750)
+pub(crate) fn make_dir(path: &Path) -> io::Result<()> {
+    keelet_host::fs::make_dirs(path, 0o750)
 }
 
 pub(crate) fn remove_file(path: &Path) -> io::Result<()> {
     present(fs::remove_file(path)).map(drop).map_err(cannot("remove", path))
 }
 
-/// Fails if the folder holds anything, or is a mount point.
-pub(crate) fn remove_empty_folder(path: &Path) -> io::Result<()> {
+/// Fails if the directory holds anything, or is a mount point.
+pub(crate) fn remove_empty_dir(path: &Path) -> io::Result<()> {
     present(fs::remove_dir(path)).map(drop).map_err(cannot("remove", path))
 }
 
-/// The names in a folder that may be absent. No entry is touched, so a dead mount among them does no harm.
-pub(crate) fn names(folder: &Path) -> io::Result<Vec<String>> {
+/// The names in a directory that may be absent. No entry is touched, so a dead mount among them does no harm.
+pub(crate) fn names(directory: &Path) -> io::Result<Vec<String>> {
     let list = || -> io::Result<Vec<String>> {
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        fs::read_dir(directory)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     };
-    present(list()).map(Option::unwrap_or_default).map_err(cannot("list", folder))
+    present(list()).map(Option::unwrap_or_default).map_err(cannot("list", directory))
 }
 
 /// Where state outlives the process.
 #[async_trait]
-pub(crate) trait Store: Send + Sync {
+pub(crate) trait CheckpointStore: Send + Sync {
     async fn save(&self, content: Vec<u8>) -> Result<(), Failure>;
 }
 
@@ -83,7 +83,7 @@ impl Checkpoint {
 }
 
 #[async_trait]
-impl Store for Checkpoint {
+impl CheckpointStore for Checkpoint {
     async fn save(&self, content: Vec<u8>) -> Result<(), Failure> {
         let turn = self.issued.fetch_add(1, Ordering::Relaxed) + 1;
         let (path, written) = (self.path.clone(), self.written.clone());

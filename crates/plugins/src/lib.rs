@@ -24,7 +24,7 @@ mod grpc;
 mod pod_resources;
 mod proto;
 mod registration;
-mod roster;
+mod registry;
 mod tasks;
 #[cfg(test)]
 mod testing;
@@ -47,11 +47,11 @@ pub use crate::{
 use crate::{files::Checkpoint, pod_resources::Lister, registration::Registrar};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct PluginSettings {
     pub node_name: String,
     /// `--root-dir`, as an absolute path.
     pub root_dir: PathBuf,
-    /// The kubelet uses `/var/lib/kubelet/device-plugins`, whatever its root folder.
+    /// The kubelet uses `/var/lib/kubelet/device-plugins`, whatever its root directory.
     pub device_plugin_dir: PathBuf,
     /// `syncFrequency`: how often a volume is republished, and an unfinished expansion is looked at.
     pub sync_frequency: Duration,
@@ -82,7 +82,7 @@ pub struct Plugins {
 
 impl Plugins {
     /// Recovers what is on disk, and waits for no plugin or server. A socket that cannot be served is logged.
-    pub async fn start(settings: Settings, wiring: Wiring) -> Self {
+    pub async fn start(settings: PluginSettings, wiring: Wiring) -> Self {
         let root = &settings.root_dir;
         let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk)).await;
         let checkpoint = Checkpoint::new(root.join("dra_manager_state"));
@@ -97,8 +97,8 @@ impl Plugins {
             tasks.push(tasks::spawn(dra.wipe_stale_slices(&settings)));
         }
 
-        // Drivers mount this folder with a hostPath that must exist.
-        if let Err(error) = files::make_folder(&root.join("plugins")) {
+        // Drivers mount this directory with a hostPath that must exist.
+        if let Err(error) = files::make_dir(&root.join("plugins")) {
             tracing::error!("{error}");
         }
         let lister = Arc::new(Lister { assignments: wiring.assignments, dra: dra.clone() });

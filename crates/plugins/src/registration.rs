@@ -28,7 +28,7 @@ pub(crate) const NOTIFY: &str = "/pluginregistration.Registration/NotifyRegistra
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A plugin that asks to be registered.
-pub(crate) struct Applicant {
+pub(crate) struct DiscoveredPlugin {
     pub(crate) name: String,
     pub(crate) endpoint: Socket,
     pub(crate) versions: Vec<String>,
@@ -40,7 +40,7 @@ pub(crate) type Session = BoxFuture<'static, Failure>;
 
 #[async_trait]
 pub(crate) trait Registrar: Send + Sync {
-    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure>;
+    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure>;
 }
 
 /// By the type that plugins give.
@@ -54,18 +54,18 @@ struct Found {
     born: SystemTime,
 }
 
-pub(crate) async fn watch(folder: PathBuf, registrars: Registrars) {
+pub(crate) async fn watch(directory: PathBuf, registrars: Registrars) {
     let mut plugins = BTreeMap::new();
     let mut backoff = Backoff::default();
     loop {
-        let Err(failure) = follow(&folder, &registrars, &mut plugins).await;
-        backoff.pause(format!("watch {}", folder.display()), &failure).await;
+        let Err(failure) = follow(&directory, &registrars, &mut plugins).await;
+        backoff.pause(format!("watch {}", directory.display()), &failure).await;
     }
 }
 
-/// Any event leads to a look at the whole folder, so lost or reordered events do no harm.
+/// Any event leads to a look at the whole directory, so lost or reordered events do no harm.
 async fn follow(
-    folder: &Path,
+    directory: &Path,
     registrars: &Registrars,
     plugins: &mut BTreeMap<Found, AbortOnDropHandle<()>>,
 ) -> Result<std::convert::Infallible, Failure> {
@@ -73,11 +73,11 @@ async fn follow(
     let watches = events.watches();
     let mut events = events.ready_chunks(32);
     loop {
-        let (folder, mut watches) = (folder.to_owned(), watches.clone());
+        let (directory, mut watches) = (directory.to_owned(), watches.clone());
         let sockets = keelet_host::blocking_io(move || {
-            files::make_folder(&folder)?;
+            files::make_dir(&directory)?;
             let mut sockets = Vec::new();
-            scan(&folder, &mut watches, &mut sockets).map(|()| sockets)
+            scan(&directory, &mut watches, &mut sockets).map(|()| sockets)
         })
         .await?;
         plugins.retain(|known, _| sockets.contains(known));
@@ -91,11 +91,11 @@ async fn follow(
     }
 }
 
-fn scan(folder: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io::Result<()> {
+fn scan(directory: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io::Result<()> {
     let mask = WatchMask::CREATE | WatchMask::DELETE | WatchMask::MOVE | WatchMask::DELETE_SELF | WatchMask::MOVE_SELF;
-    files::present(watches.add(folder, mask)).map_err(cannot("watch", folder))?;
-    for name in files::names(folder)?.into_iter().filter(|name| !name.starts_with('.')) {
-        let path = folder.join(name);
+    files::present(watches.add(directory, mask)).map_err(cannot("watch", directory))?;
+    for name in files::names(directory)?.into_iter().filter(|name| !name.starts_with('.')) {
+        let path = directory.join(name);
         let Ok(facts) = fs::metadata(&path) else { continue };
         if facts.file_type().is_socket() {
             sockets.push(Found { inode: facts.ino(), born: facts.modified()?, path });
@@ -127,7 +127,7 @@ async fn attend(socket: Socket, born: SystemTime, registrars: Registrars) {
 async fn register(socket: &Socket, born: SystemTime, registrars: &Registrars) -> Result<Session, Failure> {
     let info: PluginInfo = grpc::call(socket, GET_INFO, &(), TIMEOUT).await.map_err(grpc::failure)?;
     let endpoint = if info.endpoint.is_empty() { socket.clone() } else { Socket(info.endpoint.into()) };
-    let applicant = Applicant { name: info.name.clone(), endpoint, versions: info.supported_versions, born };
+    let applicant = DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, born };
     let outcome = match registrars.iter().find(|(kind, _)| *kind == info.r#type) {
         Some((_, registrar)) => registrar.clone().admit(applicant).await,
         None => Err(Failure::failed(format_args!("no handler registered for plugin type: {:?}", info.r#type))),

@@ -23,7 +23,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
 use crate::{
-    Api, AssignedPod, Assignments, Settings, Wiring,
+    Api, AssignedPod, Assignments, PluginSettings, Wiring,
     grpc::{Peer, Replies, Service},
 };
 
@@ -134,12 +134,12 @@ impl Objects for FakeApi {
 
 /// The other ends of a [`Wiring`].
 pub(crate) struct Bench {
-    pub(crate) folder: tempfile::TempDir,
+    pub(crate) directory: tempfile::TempDir,
     pub(crate) wiring: Wiring,
     pub(crate) api: Arc<FakeApi>,
     pub(crate) node: watch::Sender<Option<NodeObject>>,
     pub(crate) woken: mpsc::UnboundedReceiver<PodUid>,
-    pub(crate) news: mpsc::UnboundedReceiver<DeviceUpdate>,
+    pub(crate) update: mpsc::UnboundedReceiver<DeviceUpdate>,
     pub(crate) events: Arc<Mutex<Vec<Event>>>,
 }
 
@@ -147,7 +147,7 @@ impl Bench {
     pub(crate) fn new() -> Self {
         let (api, events) = (Arc::new(FakeApi::default()), Arc::new(Mutex::new(Vec::new())));
         let node = watch::Sender::new(Some(NodeObject { uid: "node-uid".into(), ..NodeObject::default() }));
-        let ((wake, woken), (device_updates, news)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let ((wake, woken), (device_updates, update)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let sink = events.clone();
         let wiring = Wiring {
             api: Some(api.clone()),
@@ -159,16 +159,16 @@ impl Bench {
             assignments: api.clone(),
         };
         // Memory spares the stories their many syncs.
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { folder, wiring, api, node, woken, news, events }
+        let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        Self { directory, wiring, api, node, woken, update, events }
     }
 
     pub(crate) fn root(&self) -> &Path {
-        self.folder.path()
+        self.directory.path()
     }
 
-    pub(crate) fn settings(&self) -> Settings {
-        Settings {
+    pub(crate) fn settings(&self) -> PluginSettings {
+        PluginSettings {
             node_name: "n1".into(),
             root_dir: self.root().into(),
             device_plugin_dir: self.root().join("device-plugins"),

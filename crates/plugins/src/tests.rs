@@ -133,30 +133,30 @@ async fn a_plugin_that_cannot_be_registered_is_told_why() {
     }
 }
 
-async fn register(folder: &Path, endpoint: &str) -> Result<(), Status> {
+async fn register(directory: &Path, endpoint: &str) -> Result<(), Status> {
     let request = device::RegisterRequest {
         version: "v1beta1".into(),
         endpoint: endpoint.into(),
         resource_name: "a.b/gpu".into(),
     };
-    grpc::call(&Socket(folder.join("kubelet.sock")), devices::REGISTER, &request, TIMEOUT).await
+    grpc::call(&Socket(directory.join("kubelet.sock")), devices::REGISTER, &request, TIMEOUT).await
 }
 
 #[tokio::test]
 async fn a_device_plugin_is_cued_heard_called_and_missed() {
     let mut bench = Bench::new();
-    let folder = bench.settings().device_plugin_dir;
-    let earlier = Plugin::start(folder.join("earlier.sock"), "", "", "", "g0");
+    let directory = bench.settings().device_plugin_dir;
+    let earlier = Plugin::start(directory.join("earlier.sock"), "", "", "", "g0");
     let plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
     assert!(!earlier.socket.exists());
     assert!(
-        register(&folder, "../gpu.sock").await.unwrap_err().message().contains("not in the device plugins' folder")
+        register(&directory, "../gpu.sock").await.unwrap_err().message().contains("not in the device plugins' folder")
     );
 
-    let plugin = Plugin::start(folder.join("gpu.sock"), "", "", "", "g1");
+    let plugin = Plugin::start(directory.join("gpu.sock"), "", "", "", "g1");
     for _ in 0..2 {
-        register(&folder, "gpu.sock").await.unwrap();
-        let Some(DeviceUpdate::Offered { devices, .. }) = bench.news.recv().await else { panic!("no offer") };
+        register(&directory, "gpu.sock").await.unwrap();
+        let Some(DeviceUpdate::Offered { devices, .. }) = bench.update.recv().await else { panic!("no offer") };
         assert!(devices["g1"].healthy);
     }
     let ids = plugins.devices.preferred("a.b/gpu", &DeviceChoice::default()).await.unwrap();
@@ -165,7 +165,7 @@ async fn a_device_plugin_is_cued_heard_called_and_missed() {
     let failure = plugins.devices.pre_start("a.b/gpu", &ids).await.unwrap_err();
     assert!(failure.message.ends_with("rpc error: code = Internal desc = out of order"), "{failure}");
     drop(plugin);
-    assert_eq!(bench.news.recv().await, Some(DeviceUpdate::Lost { resource: "a.b/gpu".into() }));
+    assert_eq!(bench.update.recv().await, Some(DeviceUpdate::Lost { resource: "a.b/gpu".into() }));
 }
 
 #[tokio::test]

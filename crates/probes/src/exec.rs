@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult, text};
 
-use crate::{Target, excerpt};
+use crate::{ProbeTarget, excerpt};
 
 /// The runtime's `ExecSync`.
 #[async_trait]
@@ -31,7 +31,7 @@ pub enum ExecOutcome {
 pub(crate) async fn probe(
     runtime: &dyn Exec,
     action: &api::ExecAction,
-    target: Target<'_>,
+    target: ProbeTarget<'_>,
     timeout: Duration,
 ) -> Result<ProbeResult, Failure> {
     let command = || items(&action.command).iter().map(|word| expand(word, target.container)).collect::<Vec<_>>();
@@ -46,7 +46,7 @@ pub(crate) async fn probe(
     })
 }
 
-pub(crate) async fn hook(runtime: &dyn Exec, action: &api::ExecAction, target: Target<'_>) -> Result<(), Failure> {
+pub(crate) async fn hook(runtime: &dyn Exec, action: &api::ExecAction, target: ProbeTarget<'_>) -> Result<(), Failure> {
     let command = items(&action.command);
     let line = command.join(" ");
     let failure = match runtime.exec(target.id, command.to_vec(), None).await {

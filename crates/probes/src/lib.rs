@@ -23,7 +23,7 @@ const OUTPUT_LIMIT: usize = 10 << 10;
 
 /// The running container that a probe or hook is about.
 #[derive(Clone, Copy)]
-pub struct Target<'a> {
+pub struct ProbeTarget<'a> {
     pub container: &'a api::Container,
     pub id: &'a ContainerId,
     pub pod_ip: Option<IpAddr>,
@@ -40,7 +40,7 @@ impl Prober {
     }
 
     /// Takes at most the probe's timeout, except that an exec probe relies on [`Exec`] to enforce it.
-    pub async fn probe(&self, probe: &api::Probe, target: Target<'_>) -> Result<ProbeResult, Failure> {
+    pub async fn probe(&self, probe: &api::Probe, target: ProbeTarget<'_>) -> Result<ProbeResult, Failure> {
         let timeout = Duration::from_secs(probe.timeout_seconds.unwrap_or(1).max(1).unsigned_abs().into());
         if let Some(action) = &probe.exec {
             exec::probe(&*self.exec, action, target, timeout).await
@@ -57,7 +57,7 @@ impl Prober {
     }
 
     /// Has no deadline of its own. The message can hold the hook's output, so it does not belong in an event.
-    pub async fn hook(&self, handler: &api::LifecycleHandler, target: Target<'_>) -> Result<(), Failure> {
+    pub async fn hook(&self, handler: &api::LifecycleHandler, target: ProbeTarget<'_>) -> Result<(), Failure> {
         if let Some(action) = &handler.exec {
             exec::hook(&*self.exec, action, target).await
         } else if let Some(action) = &handler.http_get {
@@ -74,7 +74,7 @@ impl Prober {
     }
 }
 
-impl Target<'_> {
+impl ProbeTarget<'_> {
     fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<socket::Address, Failure> {
         let host = match (host.filter(|host| !host.is_empty()), self.pod_ip) {
             (Some(host), _) => host.to_owned(),

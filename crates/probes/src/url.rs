@@ -33,7 +33,7 @@ impl Url {
             Some(_) => return location.parse(),
             None if location.starts_with('/') => location.to_owned(),
             None if location.starts_with(['?', '#']) => format!("{path}{location}"),
-            None => format!("{}/{location}", path.rsplit_once('/').map_or("", |(folder, _)| folder)),
+            None => format!("{}/{location}", path.rsplit_once('/').map_or("", |(directory, _)| directory)),
         };
         Ok(Self { resource: without_dots(&resource(&joined)), ..self.clone() })
     }

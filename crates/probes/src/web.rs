@@ -7,14 +7,14 @@ use keelet_model::{Failure, api, items, probe::ProbeResult};
 use tokio::time::Instant;
 
 use crate::{
-    OUTPUT_LIMIT, Target, excerpt,
+    OUTPUT_LIMIT, ProbeTarget, excerpt,
     fetch::{self, Error, Get, Url},
     tls, user_agent,
 };
 
 pub(crate) async fn probe(
     action: &api::HTTPGetAction,
-    target: Target<'_>,
+    target: ProbeTarget<'_>,
     timeout: Duration,
 ) -> Result<ProbeResult, Failure> {
     let url = url(action, target)?;
@@ -36,7 +36,7 @@ pub(crate) async fn probe(
 }
 
 /// Any answer will do, whatever its status.
-pub(crate) async fn hook(action: &api::HTTPGetAction, target: Target<'_>) -> Result<(), Failure> {
+pub(crate) async fn hook(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<(), Failure> {
     let mut get = request(url(action, target)?, action, "lifecycle")?;
     let mut outcome = get.send().await;
     if let Err(Error::NotTls) = outcome {
@@ -49,7 +49,7 @@ pub(crate) async fn hook(action: &api::HTTPGetAction, target: Target<'_>) -> Res
     outcome.map(drop).map_err(|error| Failure::failed(explain(&get, &error)))
 }
 
-fn url(action: &api::HTTPGetAction, target: Target<'_>) -> Result<Url, Failure> {
+fn url(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<Url, Failure> {
     let https = action.scheme.as_deref().is_some_and(|scheme| scheme.eq_ignore_ascii_case("https"));
     let address = target.address(action.host.as_deref(), &action.port)?;
     Ok(Url::new(https, address, action.path.as_deref().unwrap_or_default()))

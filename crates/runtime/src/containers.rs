@@ -50,8 +50,8 @@ impl Runtime {
     /// Returns once the container has ended. The runtime kills it after `grace`.
     pub async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<(), Failure> {
         let request = cri::StopContainerRequest { container_id: id.to_string(), timeout: rpc::seconds(grace) };
-        let patience = grace.saturating_add(self.0.settings.request_timeout);
-        found::<()>(self.0.runtime.call_within(patience, rpc::STOP_CONTAINER, &request).await).map(drop)
+        let time_limit = grace.saturating_add(self.0.settings.request_timeout);
+        found::<()>(self.0.runtime.call_within(time_limit, rpc::STOP_CONTAINER, &request).await).map(drop)
     }
 
     /// Its logs, their link and its termination message go too.

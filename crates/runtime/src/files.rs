@@ -16,7 +16,7 @@ use keelet_model::{
 };
 
 use crate::{
-    Runtime, Settings, Shared,
+    Runtime, RuntimeSettings, Shared,
     config::{self, path_text, text},
     cri, keys, userns,
 };
@@ -31,8 +31,8 @@ impl Runtime {
         let uid = uid.clone();
         self.blocking(move |shared| {
             let settings = &shared.settings;
-            let folders = entries(&settings.pod_logs_dir)?;
-            folders.iter().filter(|path| log_folder_uid(path).as_ref() == Some(&uid)).try_for_each(|it| remove(it))?;
+            let directories = entries(&settings.pod_logs_dir)?;
+            directories.iter().filter(|path| log_dir_uid(path).as_ref() == Some(&uid)).try_for_each(|it| remove(it))?;
             remove_orphaned_links(settings)?;
             userns::release(settings, &uid)
         })
@@ -42,9 +42,9 @@ impl Runtime {
     /// As [`Self::release_pod`], but without a search through every pod's logs if the pod's have gone with its
     /// containers, as their links then have.
     pub async fn release_named_pod(&self, pod: &Pod) -> Result<(), Failure> {
-        let (folder, uid) = (self.0.settings.log_dir(pod), pod.uid().clone());
+        let (directory, uid) = (self.0.settings.log_dir(pod), pod.uid().clone());
         let release_if_empty = move |shared: &Shared| {
-            let removed = entries(&folder)?.iter().chain([&folder]).all(|each| fs::remove_dir(each).is_ok());
+            let removed = entries(&directory)?.iter().chain([&directory]).all(|each| fs::remove_dir(each).is_ok());
             removed.then(|| userns::release(&shared.settings, &uid)).transpose()
         };
         match self.blocking(release_if_empty).await? {
@@ -58,10 +58,10 @@ impl Runtime {
         self.blocking(|shared| remove_orphaned_links(&shared.settings)).await
     }
 
-    /// The pods that have a log folder.
-    pub async fn log_folder_uids(&self) -> Result<BTreeSet<PodUid>, Failure> {
+    /// The pods that have a log directory.
+    pub async fn log_dir_uids(&self) -> Result<BTreeSet<PodUid>, Failure> {
         self.blocking(|shared| {
-            Ok(entries(&shared.settings.pod_logs_dir)?.iter().filter_map(|path| log_folder_uid(path)).collect())
+            Ok(entries(&shared.settings.pod_logs_dir)?.iter().filter_map(|path| log_dir_uid(path)).collect())
         })
         .await
     }
@@ -81,7 +81,12 @@ struct Hosts {
 }
 
 impl ContainerFiles {
-    pub(crate) fn plan(settings: &Settings, pod: &Pod, container: &api::Container, launch: &ContainerLaunch) -> Self {
+    pub(crate) fn plan(
+        settings: &RuntimeSettings,
+        pod: &Pod,
+        container: &api::Container,
+        launch: &ContainerLaunch,
+    ) -> Self {
         let pod_dir = settings.pod_dir(pod.uid());
         let brings_hosts = items(&container.volume_mounts).iter().any(|mount| mount.mount_path == ETC_HOSTS);
         let hosts = (!brings_hosts && (pod.host_network() || !launch.pod_ips.is_empty())).then(|| Hosts {
@@ -96,7 +101,7 @@ impl ContainerFiles {
         Self { log_dir: settings.log_dir(pod).join(&container.name), hosts, message }
     }
 
-    pub(crate) fn mounts(&self, settings: &Settings, container: &api::Container) -> Vec<cri::Mount> {
+    pub(crate) fn mounts(&self, settings: &RuntimeSettings, container: &api::Container) -> Vec<cri::Mount> {
         let hosts = self.hosts.as_ref().map(|hosts| (ETC_HOSTS, &hosts.path));
         let message = self.message.as_ref().map(|path| (text(&container.termination_message_path), path));
         let mount = |(inside, outside): (&str, &PathBuf)| cri::Mount {
@@ -144,14 +149,14 @@ pub(crate) fn termination_message(status: &cri::ContainerStatus) -> String {
     }
 }
 
-/// Removes a container's files. The paths come from the runtime, so only those in keelet's own folders are touched.
+/// Removes a container's files. The paths come from the runtime, so only those in keelet's own directories are touched.
 pub(crate) fn remove_traces(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     id: &ContainerId,
     status: &cri::ContainerStatus,
 ) -> Result<(), Failure> {
-    let within = |path: &Path, folder: &Path| {
-        path.starts_with(folder) && !path.components().any(|part| part == Component::ParentDir)
+    let within = |path: &Path, directory: &Path| {
+        path.starts_with(directory) && !path.components().any(|part| part == Component::ParentDir)
     };
     let label = |key: &str| status.labels.get(key).map_or("", String::as_str);
     let link = log_link(settings, label(keys::POD_NAME), label(keys::POD_NAMESPACE), label(keys::CONTAINER_NAME), id);
@@ -159,38 +164,44 @@ pub(crate) fn remove_traces(
         remove(&link)?;
     }
     let log = Path::new(&status.log_path);
-    if let Some(folder) = log.parent().filter(|folder| within(folder, &settings.pod_logs_dir)) {
+    if let Some(directory) = log.parent().filter(|directory| within(directory, &settings.pod_logs_dir)) {
         let rotated = format!("{}.", file_name(log));
         let its_own = |path: &&PathBuf| *path == log || file_name(path).starts_with(&rotated);
-        entries(folder)?.iter().filter(its_own).try_for_each(|path| remove(path))?;
+        entries(directory)?.iter().filter(its_own).try_for_each(|path| remove(path))?;
     }
     let is_message = |path: &&Path| {
         let below_pods = path.strip_prefix(settings.pods_dir()).ok().and_then(|rest| rest.iter().nth(1));
-        within(path, &settings.pods_dir()) && below_pods.is_some_and(|folder| folder == "containers")
+        within(path, &settings.pods_dir()) && below_pods.is_some_and(|directory| directory == "containers")
     };
     message_file(status).filter(is_message).map_or(Ok(()), remove)
 }
 
-/// A link also dangles while its log is rotated, so it is judged by the log's folder.
-fn remove_orphaned_links(settings: &Settings) -> Result<(), Failure> {
-    let orphaned = |log: PathBuf| log.is_absolute() && log.parent().is_some_and(|folder| !folder.exists());
+/// A link also dangles while its log is rotated, so it is judged by the log's directory.
+fn remove_orphaned_links(settings: &RuntimeSettings) -> Result<(), Failure> {
+    let orphaned = |log: PathBuf| log.is_absolute() && log.parent().is_some_and(|directory| !directory.exists());
     let links = entries(&settings.container_logs_dir)?;
     links.iter().filter(|link| fs::read_link(link).is_ok_and(orphaned)).try_for_each(|link| remove(link))
 }
 
-pub(crate) fn log_link(settings: &Settings, pod: &str, namespace: &str, container: &str, id: &ContainerId) -> PathBuf {
+pub(crate) fn log_link(
+    settings: &RuntimeSettings,
+    pod: &str,
+    namespace: &str,
+    container: &str,
+    id: &ContainerId,
+) -> PathBuf {
     let stem = format!("{pod}_{namespace}_{container}-{id}");
     settings.container_logs_dir.join(format!("{}.log", truncate(&stem, LONGEST_FILE_NAME - ".log".len())))
 }
 
 pub(crate) fn make_link(target: &Path, link: &Path) -> Result<(), Failure> {
-    link.parent().map(|folder| make_dir(folder, 0o755)).transpose()?;
+    link.parent().map(|directory| make_dir(directory, 0o755)).transpose()?;
     remove(link)?;
     symlink(target, link).or_cannot("link", link)
 }
 
 pub(crate) fn make_dir(path: &Path, mode: u32) -> Result<(), Failure> {
-    keelet_host::fs::make_folders(path, mode).map_err(Failure::failed)
+    keelet_host::fs::make_dirs(path, mode).map_err(Failure::failed)
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String, Failure> {
@@ -201,13 +212,13 @@ pub(crate) fn remove(path: &Path) -> Result<(), Failure> {
     keelet_host::fs::remove_tree(path).map_err(Failure::failed)
 }
 
-/// A folder that is absent is empty.
-pub(crate) fn entries(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
-    Ok(keelet_host::fs::entries(folder).map_err(Failure::failed)?.iter().map(DirEntry::path).collect())
+/// A directory that is absent is empty.
+pub(crate) fn entries(directory: &Path) -> Result<Vec<PathBuf>, Failure> {
+    Ok(keelet_host::fs::entries(directory).map_err(Failure::failed)?.iter().map(DirEntry::path).collect())
 }
 
 fn open_for_mounting(path: &Path, mode: u32) -> Result<File, Failure> {
-    path.parent().map(|folder| make_dir(folder, 0o750)).transpose()?;
+    path.parent().map(|directory| make_dir(directory, 0o750)).transpose()?;
     let file = File::options().write(true).create(true).truncate(false).open(path).or_cannot("create", path)?;
     file.set_permissions(Permissions::from_mode(mode)).or_cannot("set the mode of", path)?;
     Ok(file)
@@ -235,6 +246,6 @@ fn file_name(path: &Path) -> &str {
 }
 
 /// From `<namespace>_<name>_<uid>`. Only the UID can have underscores of its own.
-fn log_folder_uid(folder: &Path) -> Option<PodUid> {
-    PodUid::new(file_name(folder).splitn(3, '_').nth(2)?).ok()
+fn log_dir_uid(directory: &Path) -> Option<PodUid> {
+    PodUid::new(file_name(directory).splitn(3, '_').nth(2)?).ok()
 }

@@ -11,7 +11,7 @@ use tonic::Code;
 use crate::{Runtime, cri, rpc};
 
 /// How long a busy runtime may take to answer before it counts as down.
-const PATIENCE: Duration = Duration::from_secs(30);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Runtime {
     pub async fn health(&self) -> RuntimeHealth {
@@ -47,7 +47,7 @@ impl Runtime {
             Some(earlier) => earlier.clone(),
             None => self.ask_identity().await?,
         };
-        let status = self.0.runtime.call_within(PATIENCE, rpc::STATUS, &()).await?;
+        let status = self.0.runtime.call_within(STATUS_TIMEOUT, rpc::STATUS, &()).await?;
         let info = Arc::new(with_status(identity, status)?);
         *self.0.info.lock() = Some(Arc::clone(&info));
         Ok(info)
@@ -56,8 +56,8 @@ impl Runtime {
     async fn ask_identity(&self) -> Result<RuntimeInfo, Failure> {
         let runtime = &self.0.runtime;
         let version: cri::VersionResponse =
-            runtime.call_within(PATIENCE, rpc::VERSION, &cri::Text::of("0.1.0")).await?;
-        let config = match runtime.call_within(PATIENCE, rpc::RUNTIME_CONFIG, &()).await {
+            runtime.call_within(STATUS_TIMEOUT, rpc::VERSION, &cri::Text::of("0.1.0")).await?;
+        let config = match runtime.call_within(STATUS_TIMEOUT, rpc::RUNTIME_CONFIG, &()).await {
             Err(error) if error.is(Code::Unimplemented) => cri::RuntimeConfigResponse::default(),
             outcome => outcome?,
         };

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod concurrency;
 mod config;
 mod containers;
 mod cri;
@@ -13,7 +14,7 @@ mod health;
 mod images;
 mod inspect;
 mod keys;
-mod monitor;
+mod pleg;
 mod rpc;
 mod sandboxes;
 mod settings;
@@ -22,7 +23,6 @@ mod streams;
 mod testing;
 #[cfg(test)]
 mod tests;
-mod turns;
 mod userns;
 
 use std::{num::NonZero, sync::Arc};
@@ -33,14 +33,14 @@ use keelet_model::{
 use parking_lot::Mutex;
 
 use self::{
+    concurrency::ConcurrencyLimit,
     images::{Providers, Pulls},
     rpc::Connection,
-    turns::Turns,
     userns::Ranges,
 };
 pub use self::{
-    monitor::FULL_LISTING,
-    settings::{CredentialProviderPaths, Observer, Settings, Swap},
+    pleg::FULL_LISTING,
+    settings::{CredentialProviderPaths, Observer, RuntimeSettings, Swap},
     streams::ExecOutcome,
 };
 
@@ -49,7 +49,7 @@ pub use self::{
 pub struct Runtime(Arc<Shared>);
 
 struct Shared {
-    settings: Settings,
+    settings: RuntimeSettings,
     objects: Arc<dyn Objects>,
     sub_paths: Arc<dyn SubPaths>,
     events: EventSink,
@@ -58,9 +58,9 @@ struct Shared {
     /// What the runtime last said of itself.
     info: Mutex<Option<Arc<RuntimeInfo>>>,
     allocatable: Mutex<Arc<Resources>>,
-    set_ups: Turns,
+    set_ups: ConcurrencyLimit,
     /// Removals share these with the stops of sandboxes, and so queue behind those that deletions are waiting for.
-    tear_downs: Turns,
+    tear_downs: ConcurrencyLimit,
     id_ranges: Ranges,
     providers: Providers,
     pulls: Pulls,
@@ -70,7 +70,7 @@ impl Runtime {
     /// Connects to nothing yet. Fails only on bad settings: an endpoint, or the credential providers' configuration,
     /// which it reads.
     pub fn new(
-        settings: Settings,
+        settings: RuntimeSettings,
         objects: Arc<dyn Objects>,
         sub_paths: Arc<dyn SubPaths>,
         events: EventSink,
@@ -82,8 +82,8 @@ impl Runtime {
             images: Connection::new(image_endpoint.unwrap_or(&settings.endpoint), &settings)?,
             info: Mutex::default(),
             allocatable: Mutex::default(),
-            set_ups: Turns::new(2 * cores),
-            tear_downs: Turns::new(4 * cores),
+            set_ups: ConcurrencyLimit::new(2 * cores),
+            tear_downs: ConcurrencyLimit::new(4 * cores),
             id_ranges: Ranges::default(),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),

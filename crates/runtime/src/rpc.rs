@@ -23,7 +23,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{Observer, Settings};
+use crate::{Observer, RuntimeSettings};
 
 const LARGEST_REPLY: usize = 64 << 20;
 /// Deadlines come from users' grace periods, and one that is too far off overflows the clock and the header.
@@ -96,7 +96,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) fn new(endpoint: &str, settings: &Settings) -> Result<Self, Failure> {
+    pub(crate) fn new(endpoint: &str, settings: &RuntimeSettings) -> Result<Self, Failure> {
         let socket = endpoint.strip_prefix("unix://").unwrap_or(endpoint);
         if socket.is_empty() || socket.contains("://") {
             return Err(Failure::failed(format_args!(

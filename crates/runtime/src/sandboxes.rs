@@ -23,9 +23,9 @@ impl Runtime {
             self.warn(pod, reason, message);
         }
         let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler: facts.handler };
-        let patience = self.0.settings.request_timeout.saturating_mul(2);
+        let timeout = self.0.settings.request_timeout.saturating_mul(2);
 
-        let call = self.0.runtime.call_within::<cri::Text>(patience, rpc::RUN_SANDBOX, &request);
+        let call = self.0.runtime.call_within::<cri::Text>(timeout, rpc::RUN_SANDBOX, &request);
         Ok(SandboxId::new(&self.0.set_ups.take(call).await?.value))
     }
 
@@ -42,7 +42,7 @@ impl Runtime {
         (self.0.events)(Event::about_pod(pod, Severity::Warning, reason, message));
     }
 
-    /// Gathers what the pod's configs depend on. In the same hop to the disk, it makes the pod's log folder and the
+    /// Gathers what the pod's configs depend on. In the same hop to the disk, it makes the pod's log directory and the
     /// files of the container, if there is one.
     pub(crate) async fn facts(&self, pod: &Pod, container: Option<files::ContainerFiles>) -> Result<Facts, Failure> {
         let handler = self.handler(pod).await?;

@@ -9,7 +9,7 @@ pub type Observer = Arc<dyn Fn(&'static str, Duration, bool) + Send + Sync>;
 
 /// The defaults are the kubelet's. The facts about the machine must be filled in.
 #[derive(Clone)]
-pub struct Settings {
+pub struct RuntimeSettings {
     /// `unix:///path`, or a bare path.
     pub endpoint: String,
     /// `None` where the runtime serves images too.
@@ -49,7 +49,7 @@ pub struct Settings {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CredentialProviderPaths {
-    /// A file, or a folder of them.
+    /// A file, or a directory of them.
     pub config: PathBuf,
     pub bin_dir: PathBuf,
 }
@@ -64,7 +64,7 @@ pub enum Swap {
     Limited { machine_bytes: u64 },
 }
 
-impl Default for Settings {
+impl Default for RuntimeSettings {
     fn default() -> Self {
         Self {
             endpoint: "unix:///run/containerd/containerd.sock".into(),
@@ -98,7 +98,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl RuntimeSettings {
     pub(crate) fn pods_dir(&self) -> PathBuf {
         self.root_dir.join("pods")
     }

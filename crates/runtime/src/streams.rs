@@ -33,8 +33,8 @@ impl Runtime {
     ) -> Result<ExecOutcome, Failure> {
         let seconds = timeout.map_or(0, rpc::seconds);
         let request = cri::ExecSyncRequest { container_id: id.to_string(), cmd: argv.to_vec(), timeout: seconds };
-        let patience = timeout.unwrap_or(Duration::MAX).saturating_add(self.0.settings.request_timeout);
-        outcome(self.0.runtime.call_within(patience, rpc::EXEC_SYNC, &request).await)
+        let time_limit = timeout.unwrap_or(Duration::MAX).saturating_add(self.0.settings.request_timeout);
+        outcome(self.0.runtime.call_within(time_limit, rpc::EXEC_SYNC, &request).await)
     }
 
     pub async fn exec_url(&self, id: &ContainerId, argv: &[String], stdio: Stdio) -> Result<String, Failure> {

@@ -56,10 +56,10 @@ pub(crate) fn launch() -> ContainerLaunch {
 }
 
 /// Has the ConfigMap `map`, the Secret `secret`, pull secrets named `login-<user>`, and the Service `my-db`.
-pub(crate) struct Cluster;
+pub(crate) struct FakeObjects;
 
 #[async_trait]
-impl Objects for Cluster {
+impl Objects for FakeObjects {
     async fn config_map(&self, _: &Pod, name: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure> {
         let data = Some([("COLOUR".into(), "red".into())].into());
         Ok((name == "map").then(|| Arc::new(api::ConfigMap { data, ..Default::default() })))
@@ -104,7 +104,7 @@ impl Objects for Cluster {
 }
 
 #[async_trait]
-impl SubPaths for Cluster {
+impl SubPaths for FakeObjects {
     async fn bind(&self, wanted: SubPath<'_>) -> Result<PathBuf, Failure> {
         Ok(wanted.volume_path.join(wanted.sub_path))
     }

@@ -13,31 +13,31 @@ use tokio::{join, sync::mpsc};
 use tonic::Code;
 
 use crate::{
-    Runtime, Settings, cri, keys,
-    testing::{Cluster, FakeRuntime, launch, pod},
+    Runtime, RuntimeSettings, cri, keys,
+    testing::{FakeObjects, FakeRuntime, launch, pod},
 };
 
 fn client(request_timeout: Duration) -> (Runtime, TempDir) {
-    let folder = tempfile::tempdir().unwrap();
-    let settings = Settings {
-        endpoint: folder.path().join("cri.sock").display().to_string(),
+    let directory = tempfile::tempdir().unwrap();
+    let settings = RuntimeSettings {
+        endpoint: directory.path().join("cri.sock").display().to_string(),
         request_timeout,
-        root_dir: folder.path().join("root"),
-        pod_logs_dir: folder.path().join("pods"),
-        container_logs_dir: folder.path().join("links"),
+        root_dir: directory.path().join("root"),
+        pod_logs_dir: directory.path().join("pods"),
+        container_logs_dir: directory.path().join("links"),
         resolv_conf: None,
         max_parallel_pulls: None,
-        ..Settings::default()
+        ..RuntimeSettings::default()
     };
-    (Runtime::new(settings, Arc::new(Cluster), Arc::new(Cluster), Arc::new(drop)).unwrap(), folder)
+    (Runtime::new(settings, Arc::new(FakeObjects), Arc::new(FakeObjects), Arc::new(drop)).unwrap(), directory)
 }
 
 async fn connected() -> (Runtime, FakeRuntime, TempDir) {
-    let (runtime, folder) = client(Duration::from_secs(60));
+    let (runtime, directory) = client(Duration::from_secs(60));
     let mut fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
     let (health, ()) = join!(runtime.health(), introduce(&mut fake));
     assert!(matches!(health, RuntimeHealth::Up(info) if info.name == "fake" && info.systemd_cgroups.is_none()));
-    (runtime, fake, folder)
+    (runtime, fake, directory)
 }
 
 async fn introduce(fake: &mut FakeRuntime) {
@@ -61,7 +61,7 @@ async fn list(fake: &mut FakeRuntime, ids: &[&str]) {
 
 #[tokio::test]
 async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
-    let (runtime, mut fake, _folder) = connected().await;
+    let (runtime, mut fake, _directory) = connected().await;
     let id = SandboxId::new("s");
     let stop = async || runtime.stop_sandbox(&id).await.map_err(|failure| failure.kind);
     for (code, expected) in [
@@ -84,35 +84,35 @@ async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
 
 #[tokio::test]
 async fn silence_is_an_unknown_outcome() {
-    let (runtime, _folder) = client(Duration::from_millis(20));
+    let (runtime, _directory) = client(Duration::from_millis(20));
     let _fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
     assert_eq!(runtime.remove_sandbox(&SandboxId::new("s")).await.unwrap_err().kind, FailureKind::Unknown);
 }
 
 #[tokio::test]
 async fn the_monitor_waits_for_a_late_runtime_and_polls_once_events_end() {
-    let (runtime, _folder) = client(Duration::from_secs(60));
+    let (runtime, _directory) = client(Duration::from_secs(60));
     let (socket, uid) = (runtime.0.settings.endpoint.clone(), PodUid::new("u").unwrap());
-    let (sender, mut news) = mpsc::unbounded_channel();
-    tokio::spawn(async move { runtime.monitor(sender).await });
+    let (sender, mut update) = mpsc::unbounded_channel();
+    tokio::spawn(async move { runtime.run_pleg(sender).await });
     assert!(
-        matches!(news.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Down(why))) if why.contains(&socket))
+        matches!(update.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Down(why))) if why.contains(&socket))
     );
     let mut fake = FakeRuntime::serve(&socket);
     introduce(&mut fake).await;
-    assert!(matches!(news.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Up(_)))));
+    assert!(matches!(update.recv().await, Some(RuntimeUpdate::Health(RuntimeHealth::Up(_)))));
     let sandbox = cri::BriefSandboxStatus { metadata: Some(cri::BriefSandboxMetadata { uid: "u".into() }) };
     fake.next("GetContainerEvents").await.answer(cri::BriefEvent { pod_sandbox_status: Some(sandbox) });
-    assert_eq!(news.recv().await, Some(RuntimeUpdate::Hint(uid.clone())));
+    assert_eq!(update.recv().await, Some(RuntimeUpdate::Hint(uid.clone())));
     for _ in 0..2 {
         list(&mut fake, &["c"]).await;
-        assert!(matches!(news.recv().await, Some(RuntimeUpdate::Listed(pods)) if pods[&uid].instances.len() == 1));
+        assert!(matches!(update.recv().await, Some(RuntimeUpdate::Listed(pods)) if pods[&uid].instances.len() == 1));
     }
 }
 
 #[tokio::test]
 async fn a_container_is_created_read_back_and_removed_with_its_files() {
-    let (runtime, mut fake, folder) = connected().await;
+    let (runtime, mut fake, directory) = connected().await;
     let pod = pod(json!({"terminationGracePeriodSeconds": 7, "containers": [{
         "name": "main", "image": "registry.lab/busybox:1", "terminationMessagePath": "/dev/termination-log",
         "env": [{"name": "PART", "value": "a"}], "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
@@ -131,7 +131,7 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
     assert!(fs::read_to_string(hosts).unwrap().ends_with("10.0.0.5\tp\nfd00::5\tp\n"));
     let start = runtime.start_container(&pod, "main", 2, &id);
     join!(start, async { fake.next("StartContainer").await.answer(()) }).0.unwrap();
-    let link = folder.path().join("links/p_ns_main-c.log");
+    let link = directory.path().join("links/p_ns_main-c.log");
     let log = fs::read_link(&link).unwrap();
     for path in [&log, &log.with_extension("log.20260101-000000.gz"), &log.with_file_name("1.log")] {
         fs::write(path, "").unwrap();
@@ -178,14 +178,14 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
         (Ok(()), Ok(vec![log.with_file_name("1.log")]))
     );
     assert!(!link.is_symlink() && !Path::new(&message).exists());
-    assert_eq!(runtime.log_folder_uids().await, Ok([pod.uid().clone()].into()));
+    assert_eq!(runtime.log_dir_uids().await, Ok([pod.uid().clone()].into()));
     runtime.release_named_pod(&pod).await.unwrap();
-    assert_eq!(runtime.log_folder_uids().await, Ok([].into()));
+    assert_eq!(runtime.log_dir_uids().await, Ok([].into()));
 }
 
 #[tokio::test]
 async fn a_link_that_outlives_its_container_goes_with_the_pod_or_is_swept() {
-    let (runtime, _fake, _folder) = connected().await;
+    let (runtime, _fake, _directory) = connected().await;
     let (pod, settings) = (pod(json!({})), &runtime.0.settings);
     let (log, link) = (runtime.log_file(&pod, "main", 0), settings.container_logs_dir.join("main.log"));
     for has_log in [true, false] {
@@ -203,7 +203,7 @@ async fn a_link_that_outlives_its_container_goes_with_the_pod_or_is_swept() {
 
 #[tokio::test]
 async fn a_pull_is_shared_only_with_the_same_logins_and_tries_each() {
-    let (runtime, mut fake, _folder) = connected().await;
+    let (runtime, mut fake, _directory) = connected().await;
     let pull = |secrets| {
         let (runtime, pod) = (runtime.clone(), pod(json!({"imagePullSecrets": secrets})));
         tokio::spawn(async move { runtime.pull_image(&pod, "r.lab/a", "").await })
@@ -233,7 +233,7 @@ async fn a_pull_is_shared_only_with_the_same_logins_and_tries_each() {
 
 #[tokio::test]
 async fn hung_sandbox_creations_do_not_hold_up_the_next() {
-    let (runtime, mut fake, _folder) = connected().await;
+    let (runtime, mut fake, _directory) = connected().await;
     let mut hung = Vec::new();
     for attempt in (0..).take(2 * std::thread::available_parallelism().unwrap().get() + 1) {
         let runtime = runtime.clone();
@@ -245,7 +245,7 @@ async fn hung_sandbox_creations_do_not_hold_up_the_next() {
 
 #[tokio::test]
 async fn work_on_other_tasks_fails_as_unavailable_without_a_runtime() {
-    let (runtime, _folder) = client(Duration::from_secs(60));
+    let (runtime, _directory) = client(Duration::from_secs(60));
     let failures = tokio::spawn(async move {
         let (pod, id) = (pod(json!({})), ContainerId::new("c"));
         [

@@ -1,6 +1,6 @@
 //! Gives each pod with `hostUsers: false` its own range of the node's user and group ids.
 //!
-//! The only record is the kubelet's: a `userns` file in each such pod's folder. Everything here blocks.
+//! The only record is the kubelet's: a `userns` file in each such pod's directory. Everything here blocks.
 
 use std::{fs, io::ErrorKind, ops::Range, path::Path};
 
@@ -8,7 +8,7 @@ use keelet_model::{Failure, PodUid};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Settings, cri, files};
+use crate::{RuntimeSettings, cri, files};
 
 const RECORD: &str = "userns";
 /// The ids below this are the node's own.
@@ -24,7 +24,7 @@ pub(crate) struct IdRange {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Record {
+struct IdMappingsFile {
     uid_mappings: [IdRange; 1],
     gid_mappings: [IdRange; 1],
 }
@@ -35,10 +35,10 @@ pub(crate) struct Ranges(Mutex<()>);
 
 impl Ranges {
     /// The pod's range: the one that it has, or else the first that is free.
-    pub(crate) fn claim(&self, settings: &Settings, uid: &PodUid) -> Result<IdRange, Failure> {
+    pub(crate) fn claim(&self, settings: &RuntimeSettings, uid: &PodUid) -> Result<IdRange, Failure> {
         let _claiming = self.0.lock();
-        let folder = settings.pod_dir(uid);
-        if let Some(range) = recorded(&folder)? {
+        let directory = settings.pod_dir(uid);
+        if let Some(range) = recorded(&directory)? {
             return Ok(range);
         }
         let pods = files::entries(&settings.pods_dir())?;
@@ -46,10 +46,10 @@ impl Ranges {
         let [users, groups] = ["/etc/subuid", "/etc/subgid"].map(|path| fs::read_to_string(path).unwrap_or_default());
         let range = first_free(pool(settings, &users, &groups)?, settings.ids_per_pod, &taken)
             .ok_or_else(|| Failure::failed("could not find an empty slot to allocate a user namespace"))?;
-        let record = Record { uid_mappings: [range], gid_mappings: [range] };
+        let record = IdMappingsFile { uid_mappings: [range], gid_mappings: [range] };
         let json = serde_json::to_vec(&record).map_err(Failure::failed)?;
-        files::make_dir(&folder, 0o750)?;
-        keelet_host::fs::write_atomic(&folder.join(RECORD), &json, 0o600).map_err(Failure::failed)?;
+        files::make_dir(&directory, 0o750)?;
+        keelet_host::fs::write_atomic(&directory.join(RECORD), &json, 0o600).map_err(Failure::failed)?;
         Ok(range)
     }
 }
@@ -60,7 +60,7 @@ impl IdRange {
     }
 }
 
-pub(crate) fn release(settings: &Settings, uid: &PodUid) -> Result<(), Failure> {
+pub(crate) fn release(settings: &RuntimeSettings, uid: &PodUid) -> Result<(), Failure> {
     files::remove(&settings.pod_dir(uid).join(RECORD))
 }
 
@@ -71,12 +71,12 @@ fn recorded(pod_dir: &Path) -> Result<Option<IdRange>, Failure> {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
         Err(error) => Err(Failure::failed(error)),
     };
-    let Record { uid_mappings: [range], .. } = record.map_err(|failure| failure.context(path.display()))?;
+    let IdMappingsFile { uid_mappings: [range], .. } = record.map_err(|failure| failure.context(path.display()))?;
     Ok(Some(range))
 }
 
 /// The subordinate ids of the user `kubelet`, or else enough for `maxPods` just above the node's own.
-fn pool(settings: &Settings, subuid: &str, subgid: &str) -> Result<Range<u64>, Failure> {
+fn pool(settings: &RuntimeSettings, subuid: &str, subgid: &str) -> Result<Range<u64>, Failure> {
     let own = |file| -> Vec<_> { str::lines(file).filter_map(|line| line.trim().strip_prefix("kubelet:")).collect() };
     let (users, per_pod) = (own(subuid), u64::from(settings.ids_per_pod));
     let parse = |entry: &str| {
@@ -113,7 +113,7 @@ mod tests {
     #[test]
     fn ranges_are_distinct_lasting_and_reused_after_release() {
         let root = tempfile::tempdir().unwrap();
-        let settings = Settings { root_dir: root.path().into(), ..Settings::default() };
+        let settings = RuntimeSettings { root_dir: root.path().into(), ..RuntimeSettings::default() };
         let uid = |name| PodUid::new(name).unwrap();
         let claim = |name| Ranges::default().claim(&settings, &uid(name)).unwrap().host_id;
         let (a, b) = (claim("a"), claim("b"));
@@ -127,7 +127,7 @@ mod tests {
 
     #[test]
     fn the_pool_is_the_kubelet_users_and_can_run_out() {
-        let (settings, own) = (Settings::default(), "me:100000:65536\nkubelet:131072:65536\n");
+        let (settings, own) = (RuntimeSettings::default(), "me:100000:65536\nkubelet:131072:65536\n");
         assert_eq!(pool(&settings, "", ""), Ok(65_536..111 * 65_536));
         assert!(pool(&settings, own, "").is_err() && pool(&settings, "kubelet:0:65536", "kubelet:0:65536").is_err());
         let pool = pool(&settings, own, own).unwrap();

@@ -9,10 +9,10 @@ use http::{Request, Response};
 use hyper::body::Incoming;
 
 use crate::{
-    Backends, Observer, Port, RequestLabels, Settings,
-    admission::{Pass, Seat},
-    gate::{Gate, Peer},
+    Backends, Observer, Port, RequestLabels, ServerSettings,
+    auth::{Auth, Peer},
     handlers::{self, Call, HealthRecord},
+    load::{ConnectionSlot, RequestPermit},
     query::Query,
     reply::{Body, Refusal, Reply},
     routes::Destination,
@@ -22,24 +22,24 @@ use crate::{
 const METHOD_LABELS: [&str; 8] = ["OPTIONS", "GET", "HEAD", "POST", "PUT", "DELETE", "TRACE", "CONNECT"];
 
 pub(crate) struct Api {
-    pub settings: Settings,
+    pub settings: ServerSettings,
     pub backends: Backends,
     pub tls: Tls,
-    pub gate: Gate,
+    pub auth: Auth,
     pub health: HealthRecord,
 }
 
 pub(crate) struct Connection {
     pub port: Port,
     pub peer: Peer,
-    pub seat: Arc<Seat>,
+    pub slot: Arc<ConnectionSlot>,
 }
 
 /// What a request holds until its reply has been sent.
 struct Progress {
     observed: Option<(Observer, RequestLabels, Instant)>,
-    pass: Option<Pass>,
-    patience: Duration,
+    pass: Option<RequestPermit>,
+    timeout: Duration,
 }
 
 impl Api {
@@ -56,9 +56,9 @@ impl Api {
             observer(labels, None);
             (observer, labels, Instant::now())
         });
-        let mut progress = Progress { observed, pass: None, patience: self.settings.limits.idle };
+        let mut progress = Progress { observed, pass: None, timeout: self.settings.limits.idle };
         let reply = self.admit_and_handle(connection, destination, request, &mut progress).await;
-        reply.unwrap_or_else(Refusal::into_reply).map(|content| content.into_body(progress.patience, progress))
+        reply.unwrap_or_else(Refusal::into_reply).map(|content| content.into_body(progress.timeout, progress))
     }
 
     /// Zero means never.
@@ -68,20 +68,20 @@ impl Api {
 
     async fn admit_and_handle(
         &self,
-        Connection { port, peer, seat }: &Connection,
+        Connection { port, peer, slot }: &Connection,
         destination: Destination,
         request: Request<Incoming>,
         progress: &mut Progress,
     ) -> Result<Reply, Refusal> {
         if *port == Port::Secure {
-            let user = self.gate.authenticate(peer, request.headers()).await?;
+            let user = self.auth.authenticate(peer, request.headers()).await?;
             let subresources = destination.subresources(self.settings.fine_grained_authorization);
-            self.gate.authorize(peer, &user, request.method(), subresources).await?;
+            self.auth.authorize(peer, &user, request.method(), subresources).await?;
         }
         let (endpoint, arguments) = destination.resolve(request.method(), *port, &self.settings)?;
-        progress.pass = Some(seat.pass(endpoint.is_stream())?);
+        progress.pass = Some(slot.pass(endpoint.is_stream())?);
         if endpoint.is_stream() {
-            progress.patience = self.stream_idle_timeout();
+            progress.timeout = self.stream_idle_timeout();
         }
         let query = Query::parse(request.uri().query().unwrap_or_default());
         // Boxed, so that a request that is refused stays small.

@@ -22,14 +22,14 @@ impl Key {
 }
 
 /// Refusals are kept apart, so that a flood of them displaces no grant.
-pub(crate) struct Verdicts<T> {
-    granted: Shelf<T>,
-    refused: Shelf<()>,
+pub(crate) struct DecisionCache<T> {
+    granted: BoundedCache<T>,
+    refused: BoundedCache<()>,
 }
 
-impl<T: Clone> Verdicts<T> {
+impl<T: Clone> DecisionCache<T> {
     pub(crate) fn new(granted_ttl: Duration, refused_ttl: Duration) -> Self {
-        Self { granted: Shelf::new(granted_ttl), refused: Shelf::new(refused_ttl) }
+        Self { granted: BoundedCache::new(granted_ttl), refused: BoundedCache::new(refused_ttl) }
     }
 
     /// `Some(None)` is a remembered refusal.
@@ -48,12 +48,12 @@ impl<T: Clone> Verdicts<T> {
     }
 }
 
-struct Shelf<T> {
+struct BoundedCache<T> {
     ttl: Duration,
     entries: Mutex<BTreeMap<Key, (Instant, T)>>,
 }
 
-impl<T: Clone> Shelf<T> {
+impl<T: Clone> BoundedCache<T> {
     fn new(ttl: Duration) -> Self {
         Self { ttl, entries: Mutex::default() }
     }
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn refusals_are_bounded_and_displace_no_grant() {
-        let verdicts = Verdicts::new(Duration::MAX, Duration::MAX);
+        let verdicts = DecisionCache::new(Duration::MAX, Duration::MAX);
         verdicts.insert(Key::of(b"good"), Some(1));
         (0..CAPACITY + 10).for_each(|number| verdicts.insert(Key::of(&number.to_be_bytes()), None));
         assert_eq!(verdicts.refused.entries.lock().len(), CAPACITY);
@@ -89,7 +89,7 @@ mod tests {
 
     #[test]
     fn each_kind_expires_on_its_own() {
-        let verdicts = Verdicts::new(Duration::ZERO, Duration::MAX);
+        let verdicts = DecisionCache::new(Duration::ZERO, Duration::MAX);
         verdicts.insert(Key::of(b"good"), Some(1));
         verdicts.insert(Key::of(b"bad"), None);
         assert_eq!([verdicts.get(Key::of(b"good")), verdicts.get(Key::of(b"bad"))], [None, Some(None)]);

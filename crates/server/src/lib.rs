@@ -9,14 +9,14 @@
 
 #![forbid(unsafe_code)]
 
-mod admission;
 mod api;
+mod auth;
 mod backend;
 mod cache;
 mod client_ca;
-mod gate;
 mod handlers;
 mod listener;
+mod load;
 mod query;
 mod relay;
 mod reply;
@@ -34,19 +34,23 @@ use keelet_model::{
     request::{RequestLabels, Stdio},
 };
 pub use listener::{Listener, Port};
-pub use settings::{Authorization, Limits, Settings, StartError};
+pub use settings::{Authorization, Limits, ServerSettings, StartError};
 pub use tls::ServingCertificate;
 
-use crate::{api::Api, gate::Gate, tls::Tls};
+use crate::{api::Api, auth::Auth, tls::Tls};
 
 #[derive(Clone)]
 pub struct Server(Arc<Api>);
 
 impl Server {
     /// Checks the settings, and reads the client CA file.
-    pub fn new(settings: Settings, certificate: ServingCertificate, backends: Backends) -> Result<Self, StartError> {
-        let (tls, gate) = (Tls::new(&settings, certificate)?, Gate::new(&settings, backends.reviews.as_ref())?);
-        Ok(Self(Arc::new(Api { settings, backends, tls, gate, health: Default::default() })))
+    pub fn new(
+        settings: ServerSettings,
+        certificate: ServingCertificate,
+        backends: Backends,
+    ) -> Result<Self, StartError> {
+        let (tls, auth) = (Tls::new(&settings, certificate)?, Auth::new(&settings, backends.reviews.as_ref())?);
+        Ok(Self(Arc::new(Api { settings, backends, tls, auth, health: Default::default() })))
     }
 
     /// Accepts connections until the future is dropped.

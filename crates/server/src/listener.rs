@@ -23,9 +23,9 @@ use tokio::{
 
 use crate::{
     StartError,
-    admission::{Admission, Seat},
     api::{Api, Connection},
-    gate::Peer,
+    auth::Peer,
+    load::{ConnectionSlot, LoadLimiter},
 };
 
 const BACKLOG: i32 = 1024;
@@ -78,17 +78,17 @@ impl Listener {
     }
 
     pub(crate) async fn serve(self, api: Arc<Api>) {
-        let admission = Admission::new(self.port, api.settings.limits);
+        let limiter = LoadLimiter::new(self.port, api.settings.limits);
         let mut failing = false;
         loop {
             match self.socket.accept().await {
                 Ok((tcp, from)) => {
                     failing = false;
-                    let (api, port, seat) = (api.clone(), self.port, admission.seat(from.ip()));
+                    let (api, port, slot) = (api.clone(), self.port, limiter.slot(from.ip()));
                     tokio::spawn(async move {
                         let outcome = tokio::select! {
-                            outcome = converse(api, port, tcp, seat.clone()) => outcome,
-                            () = seat.evicted.notified() => Err(io::Error::other("closed to make room")),
+                            outcome = converse(api, port, tcp, slot.clone()) => outcome,
+                            () = slot.evicted.notified() => Err(io::Error::other("closed to make room")),
                         };
                         if let Err(error) = outcome {
                             tracing::debug!(%from, %error, "a connection failed");
@@ -132,14 +132,14 @@ async fn refuse_plain_http(tcp: &mut TcpStream) -> io::Result<()> {
     Err(io::ErrorKind::InvalidData.into())
 }
 
-async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, seat: Arc<Seat>) -> io::Result<()> {
+async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, slot: Arc<ConnectionSlot>) -> io::Result<()> {
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
     let mut peer = Peer::default();
     let mut http = auto::Builder::new(TokioExecutor::new());
     let transport: Box<dyn Transport> = if port == Port::Secure {
         timeout(api.settings.limits.handshake, refuse_plain_http(&mut tcp)).await??;
-        let trust = api.gate.trust().await;
+        let trust = api.auth.trust().await;
         let tls = timeout(api.settings.limits.handshake, api.tls.accept(tcp, trust.as_ref())).await??;
         peer.certificates = tls.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         Box::new(tls)
@@ -154,7 +154,7 @@ async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, seat: Arc<Seat>
         .max_send_buf_size(HTTP2_BUFFER_BYTES as usize)
         .initial_stream_window_size(HTTP2_BUFFER_BYTES)
         .initial_connection_window_size(HTTP2_BUFFER_BYTES);
-    let connection = Arc::new(Connection { port, peer, seat: seat.clone() });
+    let connection = Arc::new(Connection { port, peer, slot: slot.clone() });
     let service = service_fn(move |request| {
         let (api, connection) = (api.clone(), connection.clone());
         async move { Ok::<_, Infallible>(api.answer(&connection, request).await) }
@@ -164,9 +164,9 @@ async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, seat: Arc<Seat>
     for _ in 0..2 {
         tokio::select! {
             result = serving.as_mut() => return result.map_err(io::Error::other),
-            () = seat.idle() => serving.as_mut().graceful_shutdown(),
+            () = slot.idle() => serving.as_mut().graceful_shutdown(),
         }
-        if !seat.was_ever_let_in() {
+        if !slot.was_ever_let_in() {
             break;
         }
     }

@@ -81,11 +81,11 @@ fn typed(content_type: &'static str, content: Content) -> Reply {
 }
 
 impl Content {
-    /// Keeps `held` until the content is sent, or its client has gone or has taken nothing for `patience`.
-    pub(crate) fn into_body(self, patience: Duration, held: impl Send + 'static) -> Body {
+    /// Keeps `held` until the content is sent, or its client has gone or has taken nothing for `time_limit`.
+    pub(crate) fn into_body(self, time_limit: Duration, held: impl Send + 'static) -> Body {
         let bytes = match self {
             Self::Whole(bytes) => bytes,
-            Self::Chunks(chunks) => return pumped(chunks, patience, held),
+            Self::Chunks(chunks) => return pumped(chunks, time_limit, held),
             Self::Session(session) => {
                 tokio::spawn(async move {
                     session.await;
@@ -99,11 +99,11 @@ impl Content {
 }
 
 /// hyper does not poll a body whose client has stalled, so only a task of its own can give up on that client.
-fn pumped(mut chunks: Chunks, patience: Duration, held: impl Send + 'static) -> Body {
+fn pumped(mut chunks: Chunks, time_limit: Duration, held: impl Send + 'static) -> Body {
     let (sender, mut receiver) = mpsc::channel(1);
     tokio::spawn(async move {
         let pump = async {
-            while let Ok(Ok(slot)) = timeout(patience, sender.reserve()).await {
+            while let Ok(Ok(slot)) = timeout(time_limit, sender.reserve()).await {
                 let chunk = chunks.next().await;
                 let last = !matches!(chunk, Some(Ok(_)));
                 slot.send(chunk);

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use http::{Method, StatusCode};
 
-use crate::{Port, Report, Settings, reply::Refusal};
+use crate::{Port, Report, ServerSettings, reply::Refusal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Endpoint {
@@ -135,7 +135,7 @@ impl Destination {
         self,
         method: &Method,
         port: Port,
-        settings: &Settings,
+        settings: &ServerSettings,
     ) -> Result<(Endpoint, Vec<String>), Refusal> {
         let route = self.route.filter(|route| port != Port::Health || route.endpoint == Endpoint::Health);
         let route = route.ok_or_else(Refusal::no_such_page)?;

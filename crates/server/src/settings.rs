@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
 /// The default is the kubelet's, for a configuration file.
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct ServerSettings {
     pub node_name: String,
     /// `tlsMinVersion` and `tlsCipherSuites`, by Go's names. Empty means the default.
     pub tls_min_version: String,
@@ -25,7 +25,7 @@ pub struct Settings {
     pub stream_idle_timeout: Duration,
     /// What `/logs/` serves.
     pub system_log_dir: PathBuf,
-    /// `checkpoints` under the root folder. `None` if the `ContainerCheckpoint` feature gate is off.
+    /// `checkpoints` under the root directory. `None` if the `ContainerCheckpoint` feature gate is off.
     pub checkpoint_dir: Option<PathBuf>,
     /// The `host:port` for a streaming URL that names none.
     pub streaming_address: Option<String>,
@@ -54,7 +54,7 @@ pub struct Limits {
     pub requests: usize,
 }
 
-impl Default for Settings {
+impl Default for ServerSettings {
     fn default() -> Self {
         Self {
             node_name: String::new(),

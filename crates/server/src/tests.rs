@@ -24,7 +24,7 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use self::world::World;
 use crate::{listener::Transport, *};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -56,19 +56,19 @@ struct Node {
 }
 
 impl Node {
-    fn start(adjust: impl FnOnce(&mut Settings)) -> Self {
+    fn start(adjust: impl FnOnce(&mut ServerSettings)) -> Self {
         Self::try_start(adjust).unwrap()
     }
 
-    fn try_start(adjust: impl FnOnce(&mut Settings)) -> Result<Self, StartError> {
+    fn try_start(adjust: impl FnOnce(&mut ServerSettings)) -> Result<Self, StartError> {
         let (world, authority) = (World::new(), Authority::new());
         std::fs::write(world.path("ca.crt"), authority.0.pem()).unwrap();
-        let mut settings = Settings {
+        let mut settings = ServerSettings {
             node_name: "node".into(),
             client_ca_file: Some(world.path("ca.crt")),
             system_log_dir: world.path("log"),
             checkpoint_dir: Some(world.path("checkpoints")),
-            ..Settings::default()
+            ..ServerSettings::default()
         };
         adjust(&mut settings);
         let (certificate, served) = watch::channel(Some(authority.issue("node", 4000)));
@@ -133,18 +133,18 @@ fn request(token: &str, line: &str, headers: &[(&str, &str)]) -> Request<Full<By
 async fn send(transport: impl Transport + 'static, request: Request<Full<Bytes>>) -> Response<Incoming> {
     let (mut sender, connection) = conn::http1::handshake(TokioIo::new(transport)).await.unwrap();
     tokio::spawn(connection.with_upgrades());
-    timeout(PATIENCE, sender.send_request(request)).await.unwrap().unwrap()
+    timeout(TEST_TIMEOUT, sender.send_request(request)).await.unwrap().unwrap()
 }
 
 async fn send_http2(transport: impl Transport + 'static, request: Request<Full<Bytes>>) -> Response<Incoming> {
     let (mut sender, connection) = conn::http2::handshake(TokioExecutor::new(), TokioIo::new(transport)).await.unwrap();
     tokio::spawn(connection);
-    timeout(PATIENCE, sender.send_request(request)).await.unwrap().unwrap()
+    timeout(TEST_TIMEOUT, sender.send_request(request)).await.unwrap().unwrap()
 }
 
 async fn read(response: Response<Incoming>) -> (u16, String) {
     let status = response.status().as_u16();
-    let body = timeout(PATIENCE, response.collect()).await.unwrap().unwrap().to_bytes();
+    let body = timeout(TEST_TIMEOUT, response.collect()).await.unwrap().unwrap().to_bytes();
     (status, String::from_utf8(body.into()).unwrap())
 }
 
@@ -158,7 +158,7 @@ async fn until(condition: impl AsyncFn() -> bool) {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    timeout(PATIENCE, poll).await.unwrap();
+    timeout(TEST_TIMEOUT, poll).await.unwrap();
 }
 
 fn reply(status: u16, text: &str) -> (u16, String) {

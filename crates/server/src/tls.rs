@@ -14,7 +14,7 @@ use rustls::{
 use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
-use crate::{Settings, StartError, client_ca::Trust};
+use crate::{ServerSettings, StartError, client_ca::Trust};
 
 /// The certificate to serve. Handshakes fail while there is none.
 pub type ServingCertificate = watch::Receiver<Option<Arc<CertifiedKey>>>;
@@ -61,7 +61,7 @@ pub(crate) struct Tls {
 }
 
 impl Tls {
-    pub(crate) fn new(settings: &Settings, certificate: ServingCertificate) -> Result<Self, StartError> {
+    pub(crate) fn new(settings: &ServerSettings, certificate: ServingCertificate) -> Result<Self, StartError> {
         let versions = match settings.tls_min_version.as_str() {
             "" | "VersionTLS12" => FROM_TLS12,
             "VersionTLS13" => FROM_TLS13,

@@ -121,7 +121,7 @@ impl Sim {
         }
     }
 
-    /// The folder is read by one task, so its readings keep their order.
+    /// The directory is read by one task, so its readings keep their order.
     pub(crate) fn read_manifests(&mut self) {
         let delay = if self.is_unlucky() { self.between(100..=2000) } else { self.between(1..=20) };
         self.schedule(

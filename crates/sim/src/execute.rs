@@ -51,7 +51,7 @@ impl Sim {
     fn for_node(&mut self, action: &NodeAction) -> Outcome {
         let Self { host, runtime, .. } = self;
         match action {
-            NodeAction::FindOrphans => return Outcome::Orphans(host.leftovers()),
+            NodeAction::FindOrphans => return Outcome::Orphans(host.orphans()),
             NodeAction::MeasureNode => return Outcome::NodeUsage(Box::new(host.node_usage(runtime))),
             NodeAction::MeasurePods { pods, .. } => {
                 return Outcome::PodUsage(pods.iter().map(|uid| (uid.clone(), pod_usage(runtime, uid))).collect());
@@ -88,7 +88,7 @@ impl Sim {
                 inside.iter().for_each(|id| self.runtime.kill_sandbox(id));
             }
             PodAction::SetUpVolume { name } => {
-                host.folders.insert(uid.clone());
+                host.directories.insert(uid.clone());
                 host.mounts.insert(uid.clone());
                 let volume = Volume::Path { path: name.into(), read_only: false, relabel: false };
                 return Ok(Turn::Ended(Outcome::Volume(volume)));
@@ -136,7 +136,7 @@ impl Sim {
             (PodAction::RunSandbox { .. }, Stage::MakingSandbox(id)) => {
                 runtime.finish_sandbox(id)?;
                 host.cgroups.insert(uid.clone());
-                host.folders.insert(uid.clone());
+                host.directories.insert(uid.clone());
             }
             (PodAction::RunSandbox { attempt }, _) => {
                 return Ok(Turn::Reached(Stage::MakingSandbox(runtime.reserve_sandbox(pod, *attempt, wall)?), work));

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Longer than the longest back-off and the search for orphans together.
-const PATIENCE: Duration = seconds(700);
+const CONVERGENCE_TIMEOUT: Duration = seconds(700);
 /// Longer than the period of the runtime's listing, which can bring old news.
 const QUIET: Duration = seconds(16);
 
@@ -49,7 +49,7 @@ impl Sim {
             self.pass(step);
             step = ((self.now - began) / 4).clamp(millis(500), seconds(5));
             let is_quiet = self.now >= self.calls.last_mutation + quiet && !self.calls.any_mutation_open();
-            let is_late = self.now > began + PATIENCE;
+            let is_late = self.now > began + CONVERGENCE_TIMEOUT;
             if !is_quiet && !is_late {
                 continue;
             }
@@ -74,7 +74,7 @@ impl Sim {
         let gone =
             |what, uid: &PodUid| ensure(wanted.iter().any(|it| it.uid() == uid), Promise::NothingIsLeft, uid, what);
         self.runtime.sandboxes.iter().try_for_each(|each| gone("its sandbox is left", each.pod.uid()))?;
-        self.host.leftovers().iter().try_for_each(|uid| gone("its folder, cgroup or claim is left", uid))?;
+        self.host.orphans().iter().try_for_each(|uid| gone("its folder, cgroup or claim is left", uid))?;
         agent.core.placer().pods().iter().try_for_each(|uid| gone("it holds CPUs or devices", uid))?;
         self.host.sizes.0.keys().try_for_each(|uid| gone("its size is in the checkpoint", uid))?;
         agent.core.summaries(self.clock()).iter().try_for_each(|each| gone("its record is left", &each.uid))?;

@@ -83,7 +83,7 @@ pub(crate) enum Happening {
     Run(fn(&mut Sim)),
 }
 
-/// Four CPUs and 4 GiB of memory, with an API server and a manifest folder.
+/// Four CPUs and 4 GiB of memory, with an API server and a manifest directory.
 impl Default for Setup {
     fn default() -> Self {
         let hard = |signal, mebibytes| {
@@ -115,7 +115,7 @@ impl Setup {
         }
         let cpus = (0..5).map(|core| (core, Cpu { core, ..Cpu::default() })).collect();
         let static_cpus = Some(StaticCpus { reserved: ReservedCpus::Count(1), options: Default::default() });
-        let settings = keelet_placement::Settings { static_cpus, ..Default::default() };
+        let settings = keelet_placement::PlacementSettings { static_cpus, ..Default::default() };
         Placer::new(settings, Topology { cpus, numa_nodes: [(0, NumaNode::default())].into() })
             .expect("a valid machine")
     }
@@ -199,7 +199,7 @@ impl Sim {
     /// Passes the world's changes on to the agent's watch and monitor.
     fn send_news(&mut self) {
         if !self.api.down {
-            std::mem::take(&mut self.api.unsent).into_iter().for_each(|news| self.watch(news));
+            std::mem::take(&mut self.api.unsent).into_iter().for_each(|update| self.watch(update));
         }
         while let Some(uid) = self.runtime.changed.pop() {
             if self.runtime.flavour == Flavour::Docker {
@@ -212,12 +212,12 @@ impl Sim {
     }
 
     /// The watch can lag, but keeps its order.
-    pub(crate) fn watch(&mut self, news: PodUpdate) {
+    pub(crate) fn watch(&mut self, update: PodUpdate) {
         let lag = if self.is_unlucky() { self.between(100..=5000) } else { self.between(1..=10) };
         let Some(agent) = &mut self.agent else { return };
         agent.watch_clear_at = agent.watch_clear_at.max(self.now + lag);
         let delay = agent.watch_clear_at - self.now;
-        self.tell_in(delay, Input::Pods(news));
+        self.tell_in(delay, Input::Pods(update));
     }
 
     pub(crate) fn schedule(&mut self, delay: Duration, happening: Happening) {

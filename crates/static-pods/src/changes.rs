@@ -12,7 +12,7 @@ use inotify::{EventMask, Inotify, WatchDescriptor, WatchMask};
 use tokio::io::unix::AsyncFd;
 
 /// A file that is neither closed nor written to for this long counts as complete.
-const WRITER_PATIENCE: Duration = Duration::from_secs(30);
+const WRITER_TIMEOUT: Duration = Duration::from_secs(30);
 const NAMES: WatchMask = WatchMask::CREATE.union(WatchMask::DELETE).union(WatchMask::MOVE).union(WatchMask::MOVE_SELF);
 const CONTENT: WatchMask = NAMES.union(WatchMask::MODIFY).union(WatchMask::CLOSE_WRITE).union(WatchMask::ATTRIB);
 
@@ -39,7 +39,7 @@ impl Changes {
         })
     }
 
-    /// Watches the root, the nearest folder above it, and the targets of links, any of which may have been replaced.
+    /// Watches the root, the nearest directory above it, and the targets of links, any of which may have been replaced.
     /// What cannot be watched is left to the periodic scan.
     pub(crate) fn begin_scan(&mut self) {
         self.drain();
@@ -49,7 +49,7 @@ impl Changes {
         let mut watches = self.inotify.get_ref().watches();
         let mut watch = |path: &Path, mask| Some((watches.add(path, mask).ok()?, path.to_owned()));
         let mut watched = HashMap::new();
-        watched.extend(self.root.ancestors().skip(1).find_map(|folder| watch(folder, NAMES)));
+        watched.extend(self.root.ancestors().skip(1).find_map(|directory| watch(directory, NAMES)));
         watched.extend(watch(&self.root, CONTENT));
         let entries = self.root.read_dir().into_iter().flatten().flatten();
         let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
@@ -98,7 +98,7 @@ impl Changes {
                     continue;
                 }
                 if event.mask.contains(EventMask::MODIFY) {
-                    self.open.insert(path.clone(), Instant::now() + WRITER_PATIENCE);
+                    self.open.insert(path.clone(), Instant::now() + WRITER_TIMEOUT);
                 } else if !event.mask.contains(EventMask::ATTRIB) {
                     self.open.remove(&path);
                 }

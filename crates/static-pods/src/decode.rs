@@ -5,7 +5,7 @@ use keelet_yaml::Outline;
 use serde_json::Value;
 
 use crate::{
-    Problem, Settings,
+    Problem, StaticPodSettings,
     conform::{Conformer, canonicalize},
     field::{Field, child_path},
     problem::Findings,
@@ -25,7 +25,7 @@ pub(crate) struct StaticPod {
 }
 
 pub(crate) struct Decoder<'a> {
-    pub settings: &'a Settings,
+    pub settings: &'a StaticPodSettings,
     pub source: Source,
     /// The file or the URL, as messages name it.
     pub origin: &'a str,

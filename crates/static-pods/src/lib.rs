@@ -1,6 +1,6 @@
-//! Static pods: turns the manifests in a folder, or at a URL, into pods.
+//! Static pods: turns the manifests in a directory, or at a URL, into pods.
 //!
-//! [`watch_folder`] and [`watch_url`] are one task each. Each sends its source's complete set of pods once it has read
+//! [`watch_dir`] and [`watch_url`] are one task each. Each sends its source's complete set of pods once it has read
 //! the source, and again whenever the set changes. Each ends when the channel closes.
 
 #![forbid(unsafe_code)]
@@ -9,8 +9,8 @@ mod changes;
 mod conform;
 mod decode;
 mod defaults;
+mod directory;
 mod field;
-mod folder;
 mod last_good;
 mod layout;
 mod problem;
@@ -21,7 +21,7 @@ mod validate;
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-pub use folder::{Loaded, load_folder, watch_folder};
+pub use directory::{Loaded, load_dir, watch_dir};
 use keelet_model::{Pod, Source};
 pub use problem::{Problem, Severity};
 use tokio::sync::mpsc;
@@ -29,13 +29,13 @@ pub use url::watch_url;
 
 /// Has no `Debug`: the URL and its headers can hold credentials.
 #[derive(Clone, Default)]
-pub struct Settings {
+pub struct StaticPodSettings {
     pub node_name: String,
-    /// `staticPodPath`: a folder or a single file.
+    /// `staticPodPath`: a directory or a single file.
     pub path: PathBuf,
     pub file_check_frequency: Duration,
     /// Where the last good copy of each file is kept. It is created when needed.
-    pub state_folder: PathBuf,
+    pub state_dir: PathBuf,
     /// `staticPodURL`
     pub url: String,
     /// `staticPodURLHeader`

@@ -14,6 +14,6 @@ spec:
     image: app:1
 ";
 
-fn settings() -> Settings {
-    Settings { node_name: "node1".into(), ..Settings::default() }
+fn settings() -> StaticPodSettings {
+    StaticPodSettings { node_name: "node1".into(), ..StaticPodSettings::default() }
 }

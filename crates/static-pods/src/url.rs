@@ -11,14 +11,14 @@ use rustls::{ClientConfig, RootCertStore};
 use tokio::{sync::mpsc, time::Instant};
 
 use crate::{
-    Problem, Publisher, SHORTEST_PERIOD, Settings, Update,
+    Problem, Publisher, SHORTEST_PERIOD, StaticPodSettings, Update,
     decode::{Decoder, StaticPod, clash},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Polls `settings.url`. Sends nothing until the URL has given a valid answer.
-pub async fn watch_url(settings: Settings, channel: mpsc::Sender<Update>) {
+pub async fn watch_url(settings: StaticPodSettings, channel: mpsc::Sender<Update>) {
     let url: Url = match settings.url.parse() {
         Ok(url) => url,
         Err(cause) => return tracing::error!("static pods: staticPodURL: {cause}"),
@@ -57,7 +57,7 @@ pub async fn watch_url(settings: Settings, channel: mpsc::Sender<Update>) {
 }
 
 fn decode(
-    settings: &Settings,
+    settings: &StaticPodSettings,
     origin: &str,
     earlier: &[StaticPod],
     body: &[u8],
@@ -83,7 +83,7 @@ fn distinct(all: &[StaticPod], origin: &str, problems: &mut Vec<Problem>) -> Vec
     pods
 }
 
-async fn download(settings: &Settings, url: &Url, roots: &Arc<RootCertStore>) -> Result<Vec<u8>, String> {
+async fn download(settings: &StaticPodSettings, url: &Url, roots: &Arc<RootCertStore>) -> Result<Vec<u8>, String> {
     let given = settings
         .url_headers
         .iter()

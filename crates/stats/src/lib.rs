@@ -32,9 +32,9 @@ use keelet_model::{
 pub use self::metrics::{Metrics, PodStart};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct StatsSettings {
     pub node_name: String,
-    /// The folder that holds `proc` and `sys`: `/`, outside tests.
+    /// The directory that holds `proc` and `sys`: `/`, outside tests.
     pub host_root: PathBuf,
     /// `--root-dir`. The filesystem that it is on is `nodefs`.
     pub root_dir: PathBuf,
@@ -85,7 +85,7 @@ pub struct Sources {
 pub struct Stats(Arc<Node>);
 
 struct Node {
-    settings: Settings,
+    settings: StatsSettings,
     sources: Sources,
     rates: rates::Rates,
     volumes: volumes::Cache,
@@ -93,7 +93,7 @@ struct Node {
 }
 
 impl Stats {
-    pub fn new(settings: Settings, sources: Sources) -> Self {
+    pub fn new(settings: StatsSettings, sources: Sources) -> Self {
         Self(Arc::new(Node {
             settings,
             sources,

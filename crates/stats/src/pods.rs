@@ -61,10 +61,10 @@ impl Node {
         })
     }
 
-    /// What the logs of all of a container's runs take up. The folder has only a few files.
+    /// What the logs of all of a container's runs take up. The directory has only a few files.
     pub(crate) fn logs(&self, pod: &Pod, container: &str) -> Option<DiskUsage> {
-        let folder = format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid());
-        fs::disk_usage(&self.settings.pod_logs_dir.join(folder).join(container)).ok()
+        let directory = format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid());
+        fs::disk_usage(&self.settings.pod_logs_dir.join(directory).join(container)).ok()
     }
 
     /// The cgroups of the agent, the runtime and all pods, under the Summary API's names.

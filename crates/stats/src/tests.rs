@@ -7,7 +7,7 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering},
 };
 
-use keelet_host::cgroup::{self, Driver};
+use keelet_host::cgroup::{self, CgroupDriver};
 use keelet_model::{
     Pod, PodName, SandboxId, Timestamp,
     access::Certificate,
@@ -63,8 +63,8 @@ impl Storage for World {
     }
 }
 
-fn put(folder: &Path, name: &str, content: &str) {
-    let path = folder.join(name);
+fn put(directory: &Path, name: &str, content: &str) {
+    let path = directory.join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, content).unwrap();
 }
@@ -145,15 +145,15 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
     let host_root = root.path().to_owned();
     let pods = uids.iter().map(|uid| view(&host_root, uid)).collect();
     let world = Arc::new(World { root, pods, driver_calls: AtomicUsize::new(0), broken });
-    let cgroups = cgroup::Settings { host_root: host_root.clone(), cgroup_root: String::new(), per_qos: true };
+    let cgroups = cgroup::CgroupSettings { host_root: host_root.clone(), cgroup_root: String::new(), per_qos: true };
     let sources = Sources {
         machine: Machine { memory_bytes: 4096, cpus: 2, ..Machine::default() },
-        cgroups: Cgroups::new(&cgroups, Driver::Cgroupfs).unwrap(),
+        cgroups: Cgroups::new(&cgroups, CgroupDriver::Cgroupfs).unwrap(),
         pods: world.clone(),
         storage: world.clone(),
         metrics: Metrics::default(),
     };
-    let settings = Settings {
+    let settings = StatsSettings {
         node_name: "node1".into(),
         root_dir: host_root.clone(),
         pod_logs_dir: host_root.join("logs"),

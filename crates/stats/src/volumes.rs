@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::{Stats, VolumeUsage};
 
 /// How long a reply waits for new figures before it uses the last ones.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(2);
 const CSI_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A volume that is set up.
@@ -66,7 +66,7 @@ pub(crate) fn mounted(view: &PodView) -> impl Iterator<Item = Mounted<'_>> {
             Volume::Block { device, .. } => (device, true),
             Volume::Image { .. } => return None,
         };
-        // A claimed volume lies in a folder that is named after its plugin.
+        // A claimed volume lies in a directory that is named after its plugin.
         let by_path = || {
             let text = path.to_string_lossy();
             let under = |plugin: &&str| ['~', '/'].iter().any(|c| text.contains(&format!("kubernetes.io{c}{plugin}/")));
@@ -162,7 +162,7 @@ impl Stats {
         for (batch, walk) in [(local, false), (walks, true)].into_iter().filter(|(batch, _)| !batch.is_empty()) {
             jobs.push(self.measure_paths(batch, walk));
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + MEASUREMENT_TIMEOUT;
         for job in jobs {
             let _ = timeout_at(deadline, job).await;
         }

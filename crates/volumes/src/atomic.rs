@@ -81,7 +81,7 @@ pub(crate) fn settle(volume: &Path) -> Result<bool, Failure> {
     for entry in files::entries(volume)? {
         let (name, path) = (entry.file_name(), entry.path());
         let is_wanted = unlinked.remove(&name) || name == DATA || generation.as_ref() == Some(&path);
-        // Plain folders are the mount points of nested volumes.
+        // Plain directories are the mount points of nested volumes.
         if !is_wanted && (is_reserved(name.as_ref()) || entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
             stale.push(path);
         }
@@ -101,13 +101,13 @@ fn current(volume: &Path) -> Option<PathBuf> {
 fn commit(volume: &Path, content: &Content, ownership: Option<Ownership>) -> Result<(), Failure> {
     let name = format!("..{}.{}", Timestamp::now().strftime("%Y_%m_%d_%H_%M_%S"), fastrand::u32(..));
     let generation = volume.join(&name);
-    // Folders and links take their group from the volume's root, which is set-group-ID under an fsGroup.
-    let folder_mode = ownership.map_or(0o755, |ownership| ownership.folder_mode(0o755));
-    let folders: BTreeSet<_> =
+    // Directories and links take their group from the volume's root, which is set-group-ID under an fsGroup.
+    let dir_mode = ownership.map_or(0o755, |ownership| ownership.dir_mode(0o755));
+    let directories: BTreeSet<_> =
         content.0.keys().flat_map(|path| path.ancestors().skip(1)).chain([Path::new("")]).collect();
-    for folder in folders.iter().map(|folder| generation.join(folder)) {
-        fs::create_dir(&folder).or_cannot("create", &folder)?;
-        files::set_mode(&folder, folder_mode)?;
+    for directory in directories.iter().map(|directory| generation.join(directory)) {
+        fs::create_dir(&directory).or_cannot("create", &directory)?;
+        files::set_mode(&directory, dir_mode)?;
     }
     for (path, file) in &content.0 {
         let path = generation.join(path);
@@ -131,12 +131,12 @@ fn write_file(path: &Path, file: &File, ownership: Option<Ownership>) -> io::Res
     ))
 }
 
-fn count_files(folder: &Path) -> Result<usize, Failure> {
+fn count_files(directory: &Path) -> Result<usize, Failure> {
     let count = |entry: &DirEntry| match entry.file_type() {
         Ok(kind) if kind.is_dir() => count_files(&entry.path()),
         _ => Ok(1),
     };
-    files::entries(folder)?.iter().map(count).sum()
+    files::entries(directory)?.iter().map(count).sum()
 }
 
 fn is_reserved(path: &Path) -> bool {

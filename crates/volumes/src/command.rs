@@ -20,8 +20,8 @@ use crate::files::OrCannot;
 pub(crate) struct Tools(Arc<Path>);
 
 impl Tools {
-    pub(crate) fn new(folder: Option<PathBuf>) -> Self {
-        Self(folder.unwrap_or_default().into())
+    pub(crate) fn new(directory: Option<PathBuf>) -> Self {
+        Self(directory.unwrap_or_default().into())
     }
 
     pub(crate) fn command(&self, name: &str) -> Command {

@@ -23,17 +23,17 @@ pub(crate) fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<
     result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
 }
 
-/// The agent's own folders, closed to other users.
-pub(crate) fn make_folders(path: &Path) -> Result<(), Failure> {
-    make_folders_with(path, 0o750)
+/// The agent's own directories, closed to other users.
+pub(crate) fn make_dirs(path: &Path) -> Result<(), Failure> {
+    make_dirs_with(path, 0o750)
 }
 
-pub(crate) fn make_folders_with(path: &Path, mode: u32) -> Result<(), Failure> {
-    keelet_host::fs::make_folders(path, mode).map_err(Failure::failed)
+pub(crate) fn make_dirs_with(path: &Path, mode: u32) -> Result<(), Failure> {
+    keelet_host::fs::make_dirs(path, mode).map_err(Failure::failed)
 }
 
 pub(crate) fn make_parent(path: &Path) -> Result<(), Failure> {
-    path.parent().map_or(Ok(()), make_folders)
+    path.parent().map_or(Ok(()), make_dirs)
 }
 
 pub(crate) fn set_mode(path: &Path, mode: u32) -> Result<(), Failure> {
@@ -52,15 +52,15 @@ pub(crate) fn is_mounted(path: &Path) -> Result<bool, Failure> {
     mount::is_mount_root(path).map_err(Failure::failed)
 }
 
-/// A folder that is absent has no entries.
-pub(crate) fn entries(folder: &Path) -> Result<Vec<DirEntry>, Failure> {
-    keelet_host::fs::entries(folder).map_err(Failure::failed)
+/// A directory that is absent has no entries.
+pub(crate) fn entries(directory: &Path) -> Result<Vec<DirEntry>, Failure> {
+    keelet_host::fs::entries(directory).map_err(Failure::failed)
 }
 
-/// Links to folders are left out, and nothing that is mounted on an entry is touched.
-pub(crate) fn subfolders(folder: &Path) -> Result<Vec<PathBuf>, Failure> {
-    let is_folder = |entry: &&DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-    Ok(entries(folder)?.iter().filter(is_folder).map(DirEntry::path).collect())
+/// Links to directories are left out, and nothing that is mounted on an entry is touched.
+pub(crate) fn subdirectories(directory: &Path) -> Result<Vec<PathBuf>, Failure> {
+    let is_dir = |entry: &&DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    Ok(entries(directory)?.iter().filter(is_dir).map(DirEntry::path).collect())
 }
 
 /// A path to just the file that is open, however names have changed since.

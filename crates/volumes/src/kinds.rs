@@ -28,11 +28,11 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
-    pub(crate) fn pod_folder(self) -> PathBuf {
+    pub(crate) fn pod_dir(self) -> PathBuf {
         self.shared.layout.pod(self.pod.uid())
     }
 
-    fn folder(self, plugin: &str, name: &str) -> PathBuf {
+    fn directory(self, plugin: &str, name: &str) -> PathBuf {
         self.shared.layout.volume(self.pod.uid(), plugin, name)
     }
 }

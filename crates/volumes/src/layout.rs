@@ -1,4 +1,4 @@
-//! Where things lie under the root folder.
+//! Where things lie under the root directory.
 
 use std::{
     ffi::OsStr,
@@ -19,7 +19,7 @@ pub(crate) const CSI: &str = "kubernetes.io~csi";
 /// The plugins whose content ends with the pod. No other's is ever deleted.
 pub(crate) const DISPOSABLE: [&str; 5] = [EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
 
-// The parts of a pod's folder.
+// The parts of a pod's directory.
 pub(crate) const VOLUMES: &str = "volumes";
 pub(crate) const DEVICES: &str = "volumeDevices";
 pub(crate) const SUB_PATHS: &str = "volume-subpaths";
@@ -38,7 +38,7 @@ impl Layout {
         &self.0
     }
 
-    pub(crate) fn standing_folders(&self) -> [PathBuf; 4] {
+    pub(crate) fn standing_dirs(&self) -> [PathBuf; 4] {
         ["pods", "plugins", "plugins_registry", "pod-resources"].map(|name| self.0.join(name))
     }
 

@@ -7,13 +7,13 @@
 #![forbid(unsafe_code)]
 
 mod atomic;
+mod checkpoint;
 mod command;
 mod files;
 mod kinds;
 mod layout;
 mod locks;
 mod ownership;
-mod record;
 mod sub_path;
 mod tear_down;
 #[cfg(test)]
@@ -28,10 +28,10 @@ pub use self::kinds::unsupported_kind;
 use self::{command::Tools, layout::Layout, locks::Locks};
 
 #[derive(Clone, Debug)]
-pub struct Settings {
+pub struct VolumeSettings {
     /// `--root-dir`, absolute.
     pub root: PathBuf,
-    /// The folder of `mount`, `umount`, `blkid`, `fsck`, `mkfs.*` and `losetup`. `None` searches `PATH`.
+    /// The directory of `mount`, `umount`, `blkid`, `fsck`, `mkfs.*` and `losetup`. `None` searches `PATH`.
     pub tools: Option<PathBuf>,
 }
 
@@ -56,16 +56,16 @@ struct Shared {
 }
 
 impl Volumes {
-    pub fn new(settings: Settings, objects: Arc<dyn Objects>, csi: Option<Arc<dyn CsiVolumes>>) -> Self {
+    pub fn new(settings: VolumeSettings, objects: Arc<dyn Objects>, csi: Option<Arc<dyn CsiVolumes>>) -> Self {
         let (layout, tools) = (Layout::new(settings.root), Tools::new(settings.tools));
         Self(Arc::new(Shared { layout, tools, locks: Arc::default(), objects, csi }))
     }
 
-    /// Makes the root folder's layout, and lets the mounts in it propagate to and from containers.
+    /// Makes the root directory's layout, and lets the mounts in it propagate to and from containers.
     pub async fn prepare_root(&self) -> Result<(), Failure> {
         let layout = self.0.layout.clone();
         blocking(move || {
-            layout.standing_folders().iter().try_for_each(|folder| files::make_folders(folder))?;
+            layout.standing_dirs().iter().try_for_each(|directory| files::make_dirs(directory))?;
             mount::ensure_shared(layout.root()).map_err(Failure::failed)
         })
         .await
@@ -82,20 +82,20 @@ impl Volumes {
         tear_down::volumes(&self.0, pod).await
     }
 
-    /// Refuses while anything is mounted in the folder, or files lie where a persistent volume was.
-    pub async fn remove_pod_folder(&self, pod: &PodUid) -> Result<(), Failure> {
-        let folder = self.pod_folder(pod);
-        self.0.locks.lock(&folder).await.run(move || tear_down::pod_folder(&folder)).await
+    /// Refuses while anything is mounted in the directory, or files lie where a persistent volume was.
+    pub async fn remove_pod_dir(&self, pod: &PodUid) -> Result<(), Failure> {
+        let directory = self.pod_dir(pod);
+        self.0.locks.lock(&directory).await.run(move || tear_down::pod_dir(&directory)).await
     }
 
-    /// The pods that have a folder.
+    /// The pods that have a directory.
     pub async fn pod_uids(&self) -> Result<Vec<PodUid>, Failure> {
         let pods = self.0.layout.pods();
-        let folders = blocking(move || files::subfolders(&pods)).await?;
-        Ok(folders.iter().filter_map(|folder| PodUid::new(folder.file_name()?.to_str()?).ok()).collect())
+        let directories = blocking(move || files::subdirectories(&pods)).await?;
+        Ok(directories.iter().filter_map(|directory| PodUid::new(directory.file_name()?.to_str()?).ok()).collect())
     }
 
-    pub fn pod_folder(&self, pod: &PodUid) -> PathBuf {
+    pub fn pod_dir(&self, pod: &PodUid) -> PathBuf {
         self.0.layout.pod(pod)
     }
 }

@@ -38,11 +38,11 @@ impl Ownership {
         mode | self.access
     }
 
-    pub(crate) fn folder_mode(self, mode: u32) -> u32 {
+    pub(crate) fn dir_mode(self, mode: u32) -> u32 {
         mode | self.access | 0o110 | SET_GROUP_ID
     }
 
-    /// A folder changes after its content, so a root that matches means that a walk got to its end. As with the
+    /// A directory changes after its content, so a root that matches means that a walk got to its end. As with the
     /// kubelet, files that refuse the change do not keep the pod from starting.
     pub(crate) fn apply(self, root: &Path) -> Result<(), Failure> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -52,10 +52,10 @@ impl Ownership {
         }
         let mut open = vec![(list(&top).or_cannot("list", root)?, top)];
         let (mut refusals, mut last) = (0_u64, None);
-        while let Some((listing, folder)) = open.last_mut() {
+        while let Some((listing, directory)) = open.last_mut() {
             let step = match listing.next() {
-                Some(entry) => entry.and_then(|entry| self.visit(folder, entry.file_name())),
-                None => open.pop().map_or(Ok(()), |(_, folder)| self.change(&folder)).map(|()| None),
+                Some(entry) => entry.and_then(|entry| self.visit(directory, entry.file_name())),
+                None => open.pop().map_or(Ok(()), |(_, directory)| self.change(&directory)).map(|()| None),
             };
             match step {
                 Ok(Some(_)) if open.len() >= DEEPEST => (refusals, last) = (refusals + 1, Some(Errno::NAMETOOLONG)),
@@ -70,12 +70,13 @@ impl Ownership {
         Ok(())
     }
 
-    /// Changes a file, or returns a folder to go into.
-    fn visit(self, folder: &OwnedFd, name: &CStr) -> Attempt<Option<(Dir, OwnedFd)>> {
+    /// Changes a file, or returns a directory to go into.
+    fn visit(self, directory: &OwnedFd, name: &CStr) -> Attempt<Option<(Dir, OwnedFd)>> {
         if name == c"." || name == c".." {
             return Ok(None);
         }
-        let file = rustix::fs::openat(folder, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        let file =
+            rustix::fs::openat(directory, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         match list(&file) {
             Ok(listing) => Ok(Some((listing, file))),
             Err(Errno::NOTDIR | Errno::LOOP) => self.change(&file).map(|()| None),
@@ -97,8 +98,8 @@ impl Ownership {
     }
 
     fn wanted_mode(self, stat: &Stat) -> u32 {
-        let is_folder = FileType::from_raw_mode(stat.st_mode).is_dir();
-        if is_folder { self.folder_mode(stat.st_mode) } else { self.file_mode(stat.st_mode) }
+        let is_dir = FileType::from_raw_mode(stat.st_mode).is_dir();
+        if is_dir { self.dir_mode(stat.st_mode) } else { self.file_mode(stat.st_mode) }
     }
 
     fn is_met(self, stat: &Stat) -> bool {
@@ -106,6 +107,6 @@ impl Ownership {
     }
 }
 
-fn list(folder: &OwnedFd) -> Attempt<Dir> {
-    Dir::new(rustix::fs::openat(folder, c".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+fn list(directory: &OwnedFd) -> Attempt<Dir> {
+    Dir::new(rustix::fs::openat(directory, c".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }

@@ -31,12 +31,12 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 #[async_trait]
 impl SubPaths for Volumes {
     async fn bind(&self, request: SubPath<'_>) -> Result<PathBuf, Failure> {
-        let pod = self.pod_folder(request.pod);
-        // The kubelet files a claim's binds under the persistent volume's name, which is also its folder's.
+        let pod = self.pod_dir(request.pod);
+        // The kubelet files a claim's binds under the persistent volume's name, which is also its directory's.
         let inner =
             request.volume_path.strip_prefix(pod.join(layout::VOLUMES)).ok().and_then(|rest| rest.iter().nth(1));
-        let folder = pod.join(layout::SUB_PATHS).join(inner.unwrap_or(request.volume.as_ref()));
-        let target = folder.join(request.container).join(request.index.to_string());
+        let directory = pod.join(layout::SUB_PATHS).join(inner.unwrap_or(request.volume.as_ref()));
+        let target = directory.join(request.container).join(request.index.to_string());
         let (volume, part) = (request.volume_path.to_owned(), PathBuf::from(request.sub_path));
         let lock = self.0.locks.lock(&target).await;
         lock.run(move || pin(&open(&volume, &part)?, &target).map(|()| target)).await.map_err(|failure| {
@@ -50,7 +50,7 @@ impl SubPaths for Volumes {
     }
 }
 
-/// Opens the part, making the folders that are missing with the mode of the volume's root.
+/// Opens the part, making the directories that are missing with the mode of the volume's root.
 pub(crate) fn open(volume: &Path, part: &Path) -> Result<OwnedFd, Failure> {
     let refuse = |fault: &str| Failure::failed(format_args!("subPath `{}` {fault}", files::shown(part)));
     // One message for every bad link, so that a pod learns nothing of what exists on the node.
@@ -97,8 +97,8 @@ fn open_beneath(root: OwnedFd, path: &Path) -> Attempt<OwnedFd> {
 }
 
 fn open_stepwise(root: OwnedFd, path: &Path) -> Attempt<OwnedFd> {
-    path.iter().try_fold(root, |folder, name| {
-        let file = rustix::fs::openat(&folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+    path.iter().try_fold(root, |directory, name| {
+        let file = rustix::fs::openat(&directory, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
         if FileType::from_raw_mode(rustix::fs::fstat(&file)?.st_mode).is_symlink() {
             Err(Errno::LOOP)
         } else {
@@ -115,8 +115,8 @@ fn pin(source: &OwnedFd, target: &Path) -> Result<(), Failure> {
     }
     tear_down::discard(target)?;
     files::make_parent(target)?;
-    let is_folder = FileType::from_raw_mode(wanted.st_mode).is_dir();
-    if is_folder { fs::create_dir(target) } else { File::create(target).map(drop) }.or_cannot("create", target)?;
+    let is_dir = FileType::from_raw_mode(wanted.st_mode).is_dir();
+    if is_dir { fs::create_dir(target) } else { File::create(target).map(drop) }.or_cannot("create", target)?;
     mount::bind(&files::path_of(source), target).map_err(Failure::failed)
 }
 
@@ -165,7 +165,7 @@ mod tests {
     }
 
     #[test]
-    fn missing_folders_get_the_volumes_mode() {
+    fn missing_dirs_get_the_volumes_mode() {
         let (_dir, volume, _) = scene();
         files::set_mode(&volume, 0o2777).unwrap();
         open(&volume, "a/b".as_ref()).unwrap();
@@ -183,14 +183,14 @@ mod tests {
     }
 
     #[test]
-    fn swapping_a_folder_for_a_link_meanwhile_gains_nothing() {
+    fn swapping_a_dir_for_a_link_meanwhile_gains_nothing() {
         let (_dir, volume, outside) = scene();
         let done = AtomicBool::new(false);
         let places: Vec<_> = std::thread::scope(|scope| {
             scope.spawn(|| {
-                let (folder, link) = (volume.join("real"), volume.join("absolute"));
+                let (directory, link) = (volume.join("real"), volume.join("absolute"));
                 while !done.load(Ordering::Relaxed) {
-                    rustix::fs::renameat_with(CWD, &folder, CWD, &link, RenameFlags::EXCHANGE).unwrap();
+                    rustix::fs::renameat_with(CWD, &directory, CWD, &link, RenameFlags::EXCHANGE).unwrap();
                 }
             });
             let places = (0..2000).filter_map(|_| Some(place(&open(&volume, "real/new".as_ref()).ok()?))).collect();

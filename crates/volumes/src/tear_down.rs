@@ -26,11 +26,11 @@ struct Remaining {
 
 /// One volume that fails does not keep the others mounted.
 pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure> {
-    let folder = shared.layout.pod(pod);
-    let lock = shared.locks.lock(&folder).await;
+    let directory = shared.layout.pod(pod);
+    let lock = shared.locks.lock(&directory).await;
     let (layout, tools, uid) = (shared.layout.clone(), shared.tools.clone(), pod.clone());
     let work = move || {
-        let mut remaining = release_simple(&folder)?;
+        let mut remaining = release_simple(&directory)?;
         remaining.failure = remaining.failure.or(local::release_devices(&layout, &tools, &uid).err());
         Ok(remaining)
     };
@@ -52,8 +52,8 @@ pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure
 /// Subpaths go first, or nothing does: each keeps its volume's filesystem in use.
 fn release_simple(pod: &Path) -> Result<Remaining, Failure> {
     let sub_paths = pod.join(layout::SUB_PATHS);
-    for volume in files::subfolders(&sub_paths)? {
-        for container in files::subfolders(&volume)? {
+    for volume in files::subdirectories(&sub_paths)? {
+        for container in files::subdirectories(&volume)? {
             files::entries(&container)?.iter().try_for_each(|bind| discard(&bind.path()))?;
         }
     }
@@ -61,8 +61,8 @@ fn release_simple(pod: &Path) -> Result<Remaining, Failure> {
     files::remove_tree(&pod.join(layout::RECORDS))?;
 
     let mut remaining = Remaining::default();
-    for plugin in files::subfolders(&pod.join(layout::VOLUMES))? {
-        for volume in files::subfolders(&plugin)? {
+    for plugin in files::subdirectories(&pod.join(layout::VOLUMES))? {
+        for volume in files::subdirectories(&plugin)? {
             match name_of(&plugin) {
                 layout::CSI => {}
                 layout::LOCAL => remaining.local.push(volume),
@@ -87,7 +87,7 @@ pub(crate) fn unmount(point: &Path) -> Result<(), Failure> {
     unmount_then(point, |_| Ok(()))
 }
 
-/// Unmounts the path, and removes it only if it is an empty folder.
+/// Unmounts the path, and removes it only if it is an empty directory.
 pub(crate) fn detach(point: &Path) -> Result<(), Failure> {
     unmount(point)?;
     files::unless(ErrorKind::DirectoryNotEmpty, remove_empty(point)).or_cannot("remove", point)
@@ -102,8 +102,8 @@ fn unmount_then(path: &Path, next: fn(&Path) -> io::Result<()>) -> Result<(), Fa
     .map_err(Failure::failed)
 }
 
-pub(crate) fn pod_folder(pod: &Path) -> Result<(), Failure> {
-    let plugins = files::subfolders(&pod.join(layout::VOLUMES))?;
+pub(crate) fn pod_dir(pod: &Path) -> Result<(), Failure> {
+    let plugins = files::subdirectories(&pod.join(layout::VOLUMES))?;
     // The mount table grows with the node, and removing a tree never enters a mount. So it is read only when a volume
     // is left, which may be on a dead server.
     let places = [layout::SUB_PATHS, layout::DEVICES].map(|name| pod.join(name));
@@ -112,7 +112,7 @@ pub(crate) fn pod_folder(pod: &Path) -> Result<(), Failure> {
     }
     for plugin in plugins {
         let name = name_of(&plugin);
-        for volume in files::subfolders(&plugin)?.into_iter().filter(|_| !layout::DISPOSABLE.contains(&name)) {
+        for volume in files::subdirectories(&plugin)?.into_iter().filter(|_| !layout::DISPOSABLE.contains(&name)) {
             // Files here were meant for a persistent volume, and may be the only copy.
             let point = if name == layout::CSI { volume.join("mount") } else { volume };
             remove_empty(&point).or_cannot("remove", &point)?;
@@ -129,8 +129,8 @@ fn refuse_if_mounted(pod: &Path) -> Result<(), Failure> {
     }
 }
 
-fn remove_empty(folder: &Path) -> io::Result<()> {
-    files::unless(ErrorKind::NotFound, fs::remove_dir(folder))
+fn remove_empty(directory: &Path) -> io::Result<()> {
+    files::unless(ErrorKind::NotFound, fs::remove_dir(directory))
 }
 
 fn name_of(plugin: &Path) -> &str {

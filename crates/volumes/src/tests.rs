@@ -27,7 +27,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Context, Settings, Volumes, files};
+use crate::{Context, VolumeSettings, Volumes, files};
 
 pub(crate) fn pod(spec: Value) -> Pod {
     pod_with_uid("uid", spec)
@@ -54,9 +54,9 @@ fn owner(path: impl AsRef<Path>) -> (u32, u32) {
     fs::metadata(path).map(|found| (found.uid(), found.gid())).unwrap()
 }
 
-pub(crate) fn names(folder: &Path) -> Vec<String> {
+pub(crate) fn names(directory: &Path) -> Vec<String> {
     let mut names: Vec<_> =
-        files::entries(folder).unwrap().iter().map(|each| each.file_name().into_string().unwrap()).collect();
+        files::entries(directory).unwrap().iter().map(|each| each.file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
@@ -124,7 +124,7 @@ impl CsiVolumes for World {
     async fn publish(&self, pod: &Pod, name: &str, _: CsiSource<'_>) -> Result<Published, Failure> {
         let path = self.root.join(format!("pods/{}/volumes/kubernetes.io~csi/{name}/mount", pod.uid()));
         if !files::is_mounted(&path)? {
-            files::make_folders(&path)?;
+            files::make_dirs(&path)?;
             mount::tmpfs(&path, None).unwrap();
         }
         Ok(Published { volume: Volume::Path { path, read_only: false, relabel: false }, needs_ownership: true })
@@ -144,14 +144,14 @@ struct Node {
 }
 
 impl Node {
-    /// Its root folder is reached through a link, and its programs are those that the test installs.
+    /// Its root directory is reached through a link, and its programs are those that the test installs.
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let [root, real, tools] = ["root", "real", "tools"].map(|name| dir.path().join(name));
-        [&real, &tools].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
+        [&real, &tools].into_iter().for_each(|directory| fs::create_dir(directory).unwrap());
         std::os::unix::fs::symlink(&real, &root).unwrap();
         let world = Arc::new(World { root: root.clone(), ..World::default() });
-        let volumes = Volumes::new(Settings { root, tools: Some(tools) }, world.clone(), Some(world.clone()));
+        let volumes = Volumes::new(VolumeSettings { root, tools: Some(tools) }, world.clone(), Some(world.clone()));
         Self { dir, world, volumes, context: Context::default() }
     }
 
@@ -194,8 +194,8 @@ impl Node {
 
     async fn remove(&self, pod: &Pod) {
         self.volumes.tear_down(pod.uid()).await.unwrap();
-        self.volumes.remove_pod_folder(pod.uid()).await.unwrap();
-        assert!(!self.volumes.pod_folder(pod.uid()).exists());
+        self.volumes.remove_pod_dir(pod.uid()).await.unwrap();
+        assert!(!self.volumes.pod_dir(pod.uid()).exists());
     }
 }
 

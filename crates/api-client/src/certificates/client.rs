@@ -7,15 +7,15 @@ use keelet_model::{Failure, Timestamp, access::Certificate};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    Identity, Store,
+    CertificateStore, Identity,
     request::{Purpose, obtain},
     write,
 };
 use crate::{
-    Cluster, Settings, SetupError,
+    ApiClient, ApiClientSettings, SetupError,
     credentials::{Credentials, Proof, time_until},
     kubeconfig::Kubeconfig,
-    pace::Retry,
+    retry::Retry,
 };
 
 /// What the files on disk allow. Making it reads them and changes nothing.
@@ -38,7 +38,7 @@ pub struct Description {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CredentialKind {
-    /// The current one in the certificate folder.
+    /// The current one in the certificate directory.
     RotatedCertificate,
     Certificate,
     Token,
@@ -48,8 +48,8 @@ pub enum CredentialKind {
     Anonymous,
 }
 
-/// Loads what [`Cluster::connect`] would. It blocks, but writes nothing, runs no plugin and calls no server.
-pub fn describe_credentials(settings: &Settings) -> Result<Description, SetupError> {
+/// Loads what [`ApiClient::connect`] would. It blocks, but writes nothing, runs no plugin and calls no server.
+pub fn describe_credentials(settings: &ApiClientSettings) -> Result<Description, SetupError> {
     let Plan { config, own, stored, bootstrapping } = Plan::new(settings)?;
     let own = own.or_else(|| config.user.read().ok().filter(|_| !bootstrapping)).unwrap_or_default();
     let kind = match config.user.active_plugin() {
@@ -66,8 +66,8 @@ pub fn describe_credentials(settings: &Settings) -> Result<Description, SetupErr
 }
 
 impl Plan {
-    fn new(settings: &Settings) -> Result<Self, SetupError> {
-        let store = Store::client(&settings.cert_dir);
+    fn new(settings: &ApiClientSettings) -> Result<Self, SetupError> {
+        let store = CertificateStore::client(&settings.cert_dir);
         let stored = settings.rotate_certificates.then(|| store.load()).flatten();
         let main = Kubeconfig::load(&settings.kubeconfig).and_then(|config| {
             let own = match config.user.read() {
@@ -94,12 +94,12 @@ fn load_bootstrap(path: &std::path::Path) -> Result<Kubeconfig, SetupError> {
     Ok(config)
 }
 
-impl Cluster {
+impl ApiClient {
     /// Reads the kubeconfig and returns without calling the server. While a first certificate is awaited, calls fail
     /// as unavailable. It blocks on files, and must be called within the runtime.
-    pub fn connect(settings: Settings) -> Result<Self, SetupError> {
+    pub fn connect(settings: ApiClientSettings) -> Result<Self, SetupError> {
         let Plan { config, own, stored, bootstrapping } = Plan::new(&settings)?;
-        let store = Store::client(&settings.cert_dir);
+        let store = CertificateStore::client(&settings.cert_dir);
         let rotating = settings.rotate_certificates;
         if own.is_none() && stored.is_none() && !bootstrapping {
             let path = settings.kubeconfig.display();
@@ -107,7 +107,7 @@ impl Cluster {
                 "the client certificate of kubeconfig {path} has expired: the node cannot join the cluster"
             );
         }
-        // kubeadm expects to find the kubeconfig's certificate in the folder as soon as the agent is up.
+        // kubeadm expects to find the kubeconfig's certificate in the directory as soon as the agent is up.
         let seed = config.user.pair.clone().filter(|_| rotating && stored.is_none() && own.is_some());
         if let Some((certificate, key)) = seed {
             let saved = certificate.read().and_then(|pem| store.save(&[pem, key.read()?].join(&b'\n')));
@@ -116,24 +116,24 @@ impl Cluster {
         let unwritten = bootstrapping.then(|| config.with_identity(&store.current()));
         let own_until = own.map(|own| own.identity.map_or(Timestamp::MAX, |identity| identity.not_after));
         let credentials = Credentials::new((!bootstrapping).then_some(config.user), stored.clone());
-        let cluster = Self::assemble(settings, config.endpoint, credentials);
+        let api_client = Self::assemble(settings, config.endpoint, credentials);
         if rotating || bootstrapping {
-            tokio::spawn(Rotation { cluster: cluster.clone(), store, own_until }.run(stored, unwritten));
+            tokio::spawn(Rotation { api_client: api_client.clone(), store, own_until }.run(stored, unwritten));
         }
-        Ok(cluster)
+        Ok(api_client)
     }
 }
 
 struct Rotation {
-    cluster: Cluster,
-    store: Store,
+    api_client: ApiClient,
+    store: CertificateStore,
     /// Until when the kubeconfig's own credentials can ask for a certificate.
     own_until: Option<Timestamp>,
 }
 
 impl Rotation {
     async fn run(self, stored: Option<Arc<Identity>>, unwritten: Option<String>) {
-        let settings = &self.cluster.0.settings;
+        let settings = &self.api_client.0.settings;
         let mut current = match stored {
             Some(stored) => stored,
             None => self.renew(None).await,
@@ -163,17 +163,17 @@ impl Rotation {
             let attempt = if left.is_zero() {
                 self.bootstrap().await
             } else {
-                let attempt = timeout(left, obtain(&self.cluster, &Purpose::Client, &self.store)).await;
+                let attempt = timeout(left, obtain(&self.api_client, &Purpose::Client, &self.store)).await;
                 attempt.unwrap_or_else(|_| Err(Failure::failed("the old one expired before a new one was signed")))
             };
             match attempt {
                 Ok(identity) => {
                     tracing::info!("using a new client certificate, which expires at {}", identity.not_after);
-                    self.cluster.0.credentials.adopt(identity.clone());
+                    self.api_client.0.credentials.adopt(identity.clone());
                     return identity;
                 }
                 Err(failure) => {
-                    self.cluster.0.settings.note_failed_renewal(Certificate::Client);
+                    self.api_client.0.settings.note_failed_renewal(Certificate::Client);
                     retry.failed(failure).await;
                 }
             }
@@ -182,7 +182,7 @@ impl Rotation {
 
     /// Files are read anew each time, so that an operator can supply a token or certificate without a restart.
     async fn bootstrap(&self) -> Result<Arc<Identity>, Failure> {
-        let (store, settings) = (self.store.clone(), self.cluster.0.settings.clone());
+        let (store, settings) = (self.store.clone(), self.api_client.0.settings.clone());
         if let Some(supplied) = blocking(move || Ok(store.load())).await? {
             return Ok(supplied);
         }
@@ -190,7 +190,7 @@ impl Rotation {
         let path =
             path.ok_or_else(|| Failure::failed("the old one has expired, and --bootstrap-kubeconfig is not set"))?;
         let config = blocking(move || load_bootstrap(&path).map_err(Failure::failed)).await?;
-        let applicant = Cluster::assemble(settings, config.endpoint, Credentials::new(Some(config.user), None));
+        let applicant = ApiClient::assemble(settings, config.endpoint, Credentials::new(Some(config.user), None));
         let mut retry = Retry::new("request a client certificate");
         loop {
             match obtain(&applicant, &Purpose::Client, &self.store).await {

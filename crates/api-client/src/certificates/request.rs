@@ -9,17 +9,17 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
-use super::{Identity, Store, new_key};
+use super::{CertificateStore, Identity, new_key};
 use crate::{
-    Cluster, Sighting,
+    ApiClient, ObjectEvent,
     client::{Call, decode, escape},
     credentials::Material,
-    pace::Retry,
+    retry::Retry,
 };
 
 const REQUESTS: &str = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
 /// After this long, a request that nobody answered is replaced.
-const PATIENCE: Duration = Duration::from_secs(15 * 60);
+const APPROVAL_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// The pause after a request that came to nothing, since each leaves an object behind.
 const AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
@@ -30,14 +30,19 @@ pub(super) enum Purpose {
 }
 
 /// Asks with a new key, waits for the certificate, and saves both.
-pub(super) async fn obtain(cluster: &Cluster, purpose: &Purpose, store: &Store) -> Result<Arc<Identity>, Failure> {
+pub(super) async fn obtain(
+    api_client: &ApiClient,
+    purpose: &Purpose,
+    store: &CertificateStore,
+) -> Result<Arc<Identity>, Failure> {
     let key = new_key().map_err(Failure::failed)?;
-    let request = request(cluster.node_name(), purpose, &key).map_err(Failure::failed)?;
-    let created: Value = decode(&cluster.call(&Call::post(REQUESTS, &request)?).await?.success()?)?;
+    let request = request(api_client.node_name(), purpose, &key).map_err(Failure::failed)?;
+    let created: Value = decode(&api_client.call(&Call::post(REQUESTS, &request)?).await?.success()?)?;
     let name = created["metadata"]["name"].as_str().unwrap_or_default();
     tracing::info!("waiting for certificate signing request {} to be approved and signed", printable(name));
-    let issued =
-        timeout(PATIENCE, verdict(cluster, name)).await.unwrap_or_else(|_| Err("was not signed in time".into()));
+    let issued = timeout(APPROVAL_TIMEOUT, verdict(api_client, name))
+        .await
+        .unwrap_or_else(|_| Err("was not signed in time".into()));
     let checked = issued.and_then(|certificate| {
         let pem = [certificate.trim_ascii_end(), b"\n", key.serialize_pem().as_bytes()].concat();
         let material = Material::embedded("status.certificate".into(), pem.clone());
@@ -79,10 +84,10 @@ fn request(node: &str, purpose: &Purpose, key: &KeyPair) -> Result<Value, rcgen:
     }))
 }
 
-async fn verdict(cluster: &Cluster, name: &str) -> Result<Vec<u8>, String> {
-    let mut request = cluster.watch_one::<Value>(&format!("{REQUESTS}/{}", escape(name)));
+async fn verdict(api_client: &ApiClient, name: &str) -> Result<Vec<u8>, String> {
+    let mut request = api_client.watch_one::<Value>(&format!("{REQUESTS}/{}", escape(name)));
     while request.changed().await.is_ok() {
-        let Sighting::Present(object) = request.borrow_and_update().clone() else { break };
+        let ObjectEvent::Present(object) = request.borrow_and_update().clone() else { break };
         let status = &object["status"];
         let has = |kind: &str| status["conditions"].as_array()?.iter().find(|condition| condition["type"] == kind);
         if let Some(refusal) = has("Denied").or_else(|| has("Failed")) {

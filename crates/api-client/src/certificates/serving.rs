@@ -21,21 +21,21 @@ use tokio::{sync::watch, time::sleep};
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
 use super::{
-    Identity, Store, new_key,
+    CertificateStore, Identity, new_key,
     request::{Purpose, obtain},
     write,
 };
-use crate::{Cluster, SetupError, credentials::Material, pace::Retry};
+use crate::{ApiClient, SetupError, credentials::Material, retry::Retry};
 
 type Publisher = watch::Sender<Option<Arc<CertifiedKey>>>;
 
 pub enum ServingSource {
     /// `tlsCertFile` and `tlsPrivateKeyFile`, read again when they change.
     Files { certificate: PathBuf, key: PathBuf },
-    /// `kubelet.crt` and `kubelet.key` in the certificate folder, made if they are absent.
+    /// `kubelet.crt` and `kubelet.key` in the certificate directory, made if they are absent.
     SelfSigned { cert_dir: PathBuf, host_name: String },
     /// `serverTLSBootstrap`: signed by the cluster for the Node's addresses, and renewed.
-    Requested { cluster: Cluster, node: watch::Receiver<Option<NodeObject>> },
+    Requested { api_client: ApiClient, node: watch::Receiver<Option<NodeObject>> },
 }
 
 /// The certificate to serve, which is `None` only until a requested one is issued. It blocks on files, and must be
@@ -43,11 +43,11 @@ pub enum ServingSource {
 pub fn serving_certificate(source: ServingSource) -> Result<watch::Receiver<Option<Arc<CertifiedKey>>>, SetupError> {
     let (publisher, receiver) = watch::channel(None);
     let (files, first) = match source {
-        ServingSource::Requested { cluster, node } => {
-            let store = Store::server(&cluster.0.settings.cert_dir);
+        ServingSource::Requested { api_client, node } => {
+            let store = CertificateStore::server(&api_client.0.settings.cert_dir);
             let stored = store.load();
             publisher.send_replace(stored.as_ref().map(|identity| identity.key.clone()));
-            tokio::spawn(rotate(cluster, store, stored, node, publisher));
+            tokio::spawn(rotate(api_client, store, stored, node, publisher));
             return Ok(receiver);
         }
         ServingSource::Files { certificate, key } => {
@@ -92,10 +92,10 @@ impl Files {
     }
 
     async fn follow(self, publisher: Publisher) {
-        // Folders are watched, since the files are usually replaced. The timer covers what that cannot see.
+        // Directories are watched, since the files are usually replaced. The timer covers what that cannot see.
         let changes = Inotify::init().and_then(|inotify| {
-            for folder in [&self.certificate, &self.key].map(|path| path.parent().unwrap_or(Path::new("."))) {
-                inotify.watches().add(folder, WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO | WatchMask::CREATE)?;
+            for directory in [&self.certificate, &self.key].map(|path| path.parent().unwrap_or(Path::new("."))) {
+                inotify.watches().add(directory, WatchMask::CLOSE_WRITE | WatchMask::MOVED_TO | WatchMask::CREATE)?;
             }
             inotify.into_event_stream([0; 512])
         });
@@ -150,8 +150,8 @@ pub(crate) fn self_signed(host: &str) -> Result<(String, String), rcgen::Error> 
 }
 
 async fn rotate(
-    cluster: Cluster,
-    store: Store,
+    api_client: ApiClient,
+    store: CertificateStore,
     stored: Option<Arc<Identity>>,
     mut node: watch::Receiver<Option<NodeObject>>,
     publisher: Publisher,
@@ -168,7 +168,7 @@ async fn rotate(
             if let Some((_, identity)) = current.as_ref().filter(|(covered, _)| covered.is_superset(&names)) {
                 tokio::join!(identity.renewal_due(), sleep(Duration::from_secs(1)));
             }
-            obtain(&cluster, &Purpose::Serving(names.clone()), &store).await
+            obtain(&api_client, &Purpose::Serving(names.clone()), &store).await
         };
         // A request for addresses that the node no longer has is abandoned.
         let outcome = tokio::select! {
@@ -185,7 +185,7 @@ async fn rotate(
                 current = Some((names, identity));
             }
             Err(failure) => {
-                cluster.0.settings.note_failed_renewal(Certificate::Server);
+                api_client.0.settings.note_failed_renewal(Certificate::Server);
                 retry.failed(failure).await;
             }
         }

@@ -39,7 +39,7 @@ struct Status {
 }
 
 impl Plugin {
-    pub(crate) fn new(exec: &Section<'_>, cluster: &Value) -> Result<Self, SetupError> {
+    pub(crate) fn new(exec: &Section<'_>, api_client: &Value) -> Result<Self, SetupError> {
         let version = exec.required("apiVersion")?;
         if !VERSIONS.contains(&version) {
             return Err(exec.error("apiVersion", format!("must be {}", VERSIONS.join(" or "))));
@@ -58,7 +58,7 @@ impl Plugin {
         }
         let mut spec = json!({"interactive": false});
         if exec.flag("provideClusterInfo")? {
-            spec["cluster"] = cluster_info(cluster);
+            spec["cluster"] = cluster_info(api_client);
         }
         let details = json!({"kind": "ExecCredential", "apiVersion": version, "spec": spec});
         environment.push(("KUBERNETES_EXEC_INFO".into(), details.to_string()));
@@ -110,8 +110,8 @@ impl Plugin {
     }
 }
 
-fn cluster_info(cluster: &Value) -> Value {
-    let mut info = cluster.as_object().cloned().unwrap_or_default();
+fn cluster_info(api_client: &Value) -> Value {
+    let mut info = api_client.as_object().cloned().unwrap_or_default();
     let extensions = info.remove("extensions").unwrap_or_default();
     let ours =
         extensions.as_array().into_iter().flatten().find(|each| each["name"] == "client.authentication.k8s.io/exec");

@@ -9,20 +9,20 @@ use tokio::{sync::watch, time::timeout};
 
 use super::beat;
 use crate::{
-    Cluster, PatchKind,
+    ApiClient, PatchKind,
     client::{Call, escape},
-    pace::{Retry, jitter},
+    retry::{Retry, jitter},
 };
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 /// Renews four times in each `duration`, while the Node exists. It returns only when `node_uid` closes.
-pub(super) async fn keep(cluster: &Cluster, duration: Duration, mut node_uid: watch::Receiver<Option<String>>) {
+pub(super) async fn keep(api_client: &ApiClient, duration: Duration, mut node_uid: watch::Receiver<Option<String>>) {
     let duration = duration.max(Duration::from_secs(1));
     let mut retry = Retry::new("renew the node's lease");
     loop {
         let Ok(Some(uid)) = node_uid.wait_for(Option::is_some).await.map(|uid| uid.clone()) else { return };
-        match renew(cluster, duration, &uid).await {
+        match renew(api_client, duration, &uid).await {
             Ok(()) => {
                 retry.succeeded();
                 let _ = timeout(jitter(duration / 4, 1.0, 1.04), node_uid.changed()).await;
@@ -32,10 +32,10 @@ pub(super) async fn keep(cluster: &Cluster, duration: Duration, mut node_uid: wa
     }
 }
 
-async fn renew(cluster: &Cluster, duration: Duration, node_uid: &str) -> Result<(), Failure> {
-    let name = cluster.node_name();
+async fn renew(api_client: &ApiClient, duration: Duration, node_uid: &str) -> Result<(), Failure> {
+    let name = api_client.node_name();
     let lease = json!({
-        "metadata": {"name": name, "ownerReferences": [cluster.as_owner(node_uid)]},
+        "metadata": {"name": name, "ownerReferences": [api_client.as_owner(node_uid)]},
         "spec": {
             "holderIdentity": name,
             "leaseDurationSeconds": duration.as_secs(),
@@ -43,9 +43,9 @@ async fn renew(cluster: &Cluster, duration: Duration, node_uid: &str) -> Result<
         },
     });
     let path = format!("{LEASES}/{}", escape(name));
-    let answer = cluster.call(&beat(Call::patch(&path, PatchKind::Merge, &lease)?)).await?;
+    let answer = api_client.call(&beat(Call::patch(&path, PatchKind::Merge, &lease)?)).await?;
     if answer.unless(StatusCode::NOT_FOUND)?.is_none() {
-        cluster.call(&beat(Call::post(LEASES, &lease)?)).await?.success()?;
+        api_client.call(&beat(Call::post(LEASES, &lease)?)).await?.success()?;
     }
     Ok(())
 }

@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::{
-    Cluster,
+    ApiClient,
     client::decode,
-    pace::{Task, jitter},
+    retry::{Task, jitter},
     watch::Header,
 };
 
@@ -23,7 +23,7 @@ const FASTEST_POLL: Duration = Duration::from_millis(500);
 const SLOWEST_AWAITED_POLL: Duration = Duration::from_secs(5);
 const DEFAULT_POLL: Duration = Duration::from_secs(60);
 /// How long a pod waits for a fresh copy of an object before it gets the cached one.
-const PATIENCE: Duration = Duration::from_secs(2);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a cached object is kept up to date.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,7 +56,7 @@ struct Codec {
 }
 
 pub(super) struct Cache {
-    cluster: Cluster,
+    api_client: ApiClient,
     changed: mpsc::UnboundedSender<PodUid>,
     poll: Duration,
     /// By path.
@@ -64,7 +64,7 @@ pub(super) struct Cache {
 }
 
 struct Entry {
-    cluster: Cluster,
+    api_client: ApiClient,
     changed: mpsc::UnboundedSender<PodUid>,
     path: String,
     codec: Codec,
@@ -93,8 +93,8 @@ struct Known {
 }
 
 impl Cache {
-    pub(super) fn new(cluster: Cluster, changed: mpsc::UnboundedSender<PodUid>) -> Self {
-        Self { cluster, changed, poll: DEFAULT_POLL, entries: Mutex::default() }
+    pub(super) fn new(api_client: ApiClient, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+        Self { api_client, changed, poll: DEFAULT_POLL, entries: Mutex::default() }
     }
 
     pub(super) fn polling_every(self, period: Duration) -> Self {
@@ -121,9 +121,9 @@ impl Cache {
 
     fn entry(&self, path: &str, codec: Codec) -> Arc<Entry> {
         let new = || {
-            let (cluster, changed) = (self.cluster.clone(), self.changed.clone());
+            let (api_client, changed) = (self.api_client.clone(), self.changed.clone());
             let (reading, state) = Default::default();
-            Arc::new(Entry { cluster, changed, path: path.into(), codec, poll: self.poll, reading, state })
+            Arc::new(Entry { api_client, changed, path: path.into(), codec, poll: self.poll, reading, state })
         };
         self.entries.lock().entry(path.into()).or_insert_with(new).clone()
     }
@@ -148,7 +148,7 @@ impl Entry {
             (state.known.is_some(), state.changes)
         };
         let outcome = if cached {
-            tokio::time::timeout(PATIENCE, self.fetch(changes, Some(pod))).await.unwrap_or(Ok(()))
+            tokio::time::timeout(REFRESH_TIMEOUT, self.fetch(changes, Some(pod))).await.unwrap_or(Ok(()))
         } else {
             let _unanswered = Unanswered(self);
             self.fetch(changes, Some(pod)).await
@@ -166,7 +166,7 @@ impl Entry {
         if outdated() {
             return Ok(());
         }
-        let bytes = self.cluster.get_bytes(&self.path).await?;
+        let bytes = self.api_client.get_bytes(&self.path).await?;
         if outdated() { Ok(()) } else { self.store(bytes.as_deref(), reader) }
     }
 
@@ -197,7 +197,7 @@ impl Entry {
         let entry = Arc::downgrade(self);
         let task = match freshness {
             Freshness::Immutable => None,
-            Freshness::Watched => Some(Task::spawn(watch(entry, self.cluster.clone(), self.path.clone()))),
+            Freshness::Watched => Some(Task::spawn(watch(entry, self.api_client.clone(), self.path.clone()))),
             Freshness::Polled => Some(Task::spawn(poll(entry, self.poll, self.poll))),
             Freshness::Awaited => Some(Task::spawn(poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL.min(self.poll)))),
         };
@@ -218,13 +218,13 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-async fn watch(entry: Weak<Entry>, cluster: Cluster, path: String) {
+async fn watch(entry: Weak<Entry>, api_client: ApiClient, path: String) {
     let mut sink = |bytes: Option<&[u8]>| {
         if let Some(Err(failure)) = entry.upgrade().map(|entry| entry.store(bytes, None)) {
             tracing::warn!("ignoring a change of {path}: {failure}");
         }
     };
-    cluster.follow_one(&path, &mut sink).await;
+    api_client.follow_one(&path, &mut sink).await;
 }
 
 async fn poll(entry: Weak<Entry>, mut pause: Duration, longest: Duration) {

@@ -10,14 +10,14 @@ use serde::Deserialize;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
-    Cluster,
+    ApiClient,
     client::decode,
-    pace::Task,
+    retry::Task,
     watch::{Change, Metadata},
 };
 
 /// How long a pod waits for the first list.
-const PATIENCE: Duration = Duration::from_secs(10);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 const API_SERVER: &str = "kubernetes";
 
 pub(super) struct Services {
@@ -54,7 +54,7 @@ struct Port {
 }
 
 impl Services {
-    pub(super) fn new(cluster: Cluster) -> Self {
+    pub(super) fn new(api_client: ApiClient) -> Self {
         let (sender, index) = watch::channel(Err(Failure::unavailable("no answer yet")));
         let follow = async move {
             let mut listed = Index::default();
@@ -68,14 +68,14 @@ impl Services {
                 Change::Failed(failure) if sender.borrow().is_err() => drop(sender.send_replace(Err(failure.clone()))),
                 Change::Failed(_) => {}
             };
-            cluster.follow("/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
+            api_client.follow("/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
         };
         Self { index, _watch: Task::spawn(follow) }
     }
 
     pub(super) async fn of(&self, pod: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure> {
         if !pod.is_static() {
-            let _ = timeout(PATIENCE, self.index.clone().wait_for(Result::is_ok)).await;
+            let _ = timeout(FIRST_LIST_TIMEOUT, self.index.clone().wait_for(Result::is_ok)).await;
         }
         match &*self.index.borrow() {
             Ok(index) => Ok(index.links(pod.namespace(), pod.spec().enable_service_links != Some(false))),

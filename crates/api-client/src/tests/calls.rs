@@ -14,42 +14,42 @@ use crate::Registration;
 async fn passing_refusal_is_retried_and_a_lost_call_is_unavailable() {
     for protocol in ["h2", "http/1.1"] {
         let mut server = Server::start(protocol).await;
-        let cluster = server.connect();
-        let (found, ()) = tokio::join!(cluster.get::<u8>("/a"), async {
+        let api_client = server.connect();
+        let (found, ()) = tokio::join!(api_client.get::<u8>("/a"), async {
             server.expect("GET /a").await.answer(403, json!({}));
             server.expect("GET /a").await.answer(200, json!(7));
         });
         assert_eq!(found, Ok(Some(7)));
-        let (lost, ()) = tokio::join!(cluster.get::<u8>("/a"), async { drop(server.expect("GET /a").await) });
+        let (lost, ()) = tokio::join!(api_client.get::<u8>("/a"), async { drop(server.expect("GET /a").await) });
         assert_eq!(lost.unwrap_err().kind, FailureKind::Unavailable);
-        assert_eq!(cluster.get::<u8>("/a/..").await.unwrap_err().message, r#""/a/.." does not name an API object"#);
+        assert_eq!(api_client.get::<u8>("/a/..").await.unwrap_err().message, r#""/a/.." does not name an API object"#);
     }
 }
 
 #[tokio::test]
 async fn server_with_another_name_is_refused() {
     let mut server = Server::start("h2").await;
-    server.cluster["tls-server-name"] = "other.test".into();
+    server.api_client["tls-server-name"] = "other.test".into();
     assert!(server.connect().get::<u8>("/a").await.unwrap_err().message.contains("invalid peer certificate"));
 }
 
 #[tokio::test]
 async fn more_watches_than_one_connection_allows_all_run() {
     let mut server = Server::start("h2").await;
-    let (cluster, mut open) = (server.connect(), Vec::new());
+    let (api_client, mut open) = (server.connect(), Vec::new());
     for n in 0..110 {
-        let watch = cluster.watch_one::<Value>(&format!("/things/{n}"));
+        let watch = api_client.watch_one::<Value>(&format!("/things/{n}"));
         server.expect("limit=").await.answer(200, list("1", &[]));
         open.push((watch, server.expect("watch=true").await));
     }
-    assert!(open.iter().all(|(watch, _)| *watch.borrow() == crate::Sighting::Absent));
+    assert!(open.iter().all(|(watch, _)| *watch.borrow() == crate::ObjectEvent::Absent));
 }
 
 #[tokio::test]
 async fn calls_go_through_the_proxy() {
     let mut server = Server::start("h2").await;
     let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    server.cluster["proxy-url"] = format!("http://me:p%40ss@{}", proxy.local_addr().unwrap()).into();
+    server.api_client["proxy-url"] = format!("http://me:p%40ss@{}", proxy.local_addr().unwrap()).into();
     let relay = tokio::spawn(async move {
         let (mut near, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
         while near.read_line(&mut head).await.unwrap() > 2 {}
@@ -58,9 +58,9 @@ async fn calls_go_through_the_proxy() {
         tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
         head
     });
-    let cluster = server.connect();
+    let api_client = server.connect();
     let (found, ()) =
-        tokio::join!(cluster.get::<u8>("/a"), async { drop(server.expect("/a").await.answer(404, json!({}))) });
+        tokio::join!(api_client.get::<u8>("/a"), async { drop(server.expect("/a").await.answer(404, json!({}))) });
     assert_eq!(found, Ok(None));
     assert!(relay.await.unwrap().contains(&BASE64_STANDARD.encode("me:p@ss")));
 }
@@ -68,23 +68,23 @@ async fn calls_go_through_the_proxy() {
 #[tokio::test]
 async fn pod_watch_skips_a_bad_pod_resumes_and_lists_again() {
     let mut server = Server::start("h2").await;
-    let (cluster, (tx, mut news)) = (server.connect(), mpsc::unbounded_channel());
-    let _watch = Task::spawn(async move { cluster.watch_pods(tx).await });
+    let (api_client, (tx, mut update)) = (server.connect(), mpsc::unbounded_channel());
+    let _watch = Task::spawn(async move { api_client.watch_pods(tx).await });
     let page = json!({"metadata": {"continue": "x="}, "items": [{"spec": 1}]});
     server.expect("/api/v1/pods?fieldSelector=spec.nodeName%3Dn&limit").await.answer(200, page);
     server.expect("continue=x%3D").await.answer(200, list("5", &[pod("a")]));
-    let Some(PodUpdate::Listed(first)) = soon(news.recv()).await else { panic!("no list") };
+    let Some(PodUpdate::Listed(first)) = soon(update.recv()).await else { panic!("no list") };
     assert_eq!((first.len(), first[0].pod.annotation(annotation::SOURCE)), (1, Some("api")));
 
     let stream = server.expect("resourceVersion=5").await.answer(200, json!({"type": "BOOKMARK", "object": {}}));
     let event = format!("{}\n", json!({"type": "DELETED", "object": pod("b")}));
     event.as_bytes().chunks(9).for_each(|piece| stream.send(Bytes::copy_from_slice(piece)).unwrap());
     drop(stream);
-    assert!(matches!(soon(news.recv()).await, Some(PodUpdate::Deleted(gone)) if gone.pod.name() == "b"));
+    assert!(matches!(soon(update.recv()).await, Some(PodUpdate::Deleted(gone)) if gone.pod.name() == "b"));
 
     server.expect("resourceVersion=7").await.answer(200, json!({"type": "ERROR", "object": {"code": 410}}));
     server.expect("limit=").await.answer(200, list("9", &[pod("a")]));
-    assert_eq!(soon(news.recv()).await, Some(PodUpdate::Listed(first)));
+    assert_eq!(soon(update.recv()).await, Some(PodUpdate::Listed(first)));
 }
 
 #[tokio::test]
@@ -92,11 +92,12 @@ async fn node_registers_takes_a_lease_and_is_repaired() {
     let mut server = Server::start("h2").await;
     let ready = Condition { kind: "Ready", status: true, reason: "KubeletReady", message: String::new() };
     let (_report, reports) = watch::channel(NodeReport { conditions: vec![ready], ..NodeReport::default() });
-    let (cluster, (object, objects)) = (server.connect(), watch::channel(None));
+    let (api_client, (object, objects)) = (server.connect(), watch::channel(None));
     let hour = Duration::from_secs(3600);
     let registration =
         Registration { register: true, report_frequency: hour, lease_duration: hour, ..Default::default() };
-    let _node = Task::spawn(async move { cluster.run_node(registration, reports, object, cluster.events(0, 0)).await });
+    let _node =
+        Task::spawn(async move { api_client.run_node(registration, reports, object, api_client.events(0, 0)).await });
 
     let creation = server.expect("POST /api/v1/nodes").await;
     let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": {}});

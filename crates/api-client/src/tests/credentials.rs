@@ -8,14 +8,14 @@ use super::*;
 use crate::{CredentialKind, ServingSource, describe_credentials, kubeconfig::Url, serving_certificate};
 
 /// The credentials that the next call presents.
-async fn authorization(server: &mut Server, cluster: &Cluster, code: u16) -> Option<http::HeaderValue> {
+async fn authorization(server: &mut Server, api_client: &ApiClient, code: u16) -> Option<http::HeaderValue> {
     let look = async {
         let asked = server.expect("GET /a").await;
         let header = asked.headers.get("authorization").cloned();
         asked.answer(code, json!(0));
         header
     };
-    tokio::join!(cluster.get::<u8>("/a"), look).1
+    tokio::join!(api_client.get::<u8>("/a"), look).1
 }
 
 #[tokio::test]
@@ -23,7 +23,7 @@ async fn bad_kubeconfig_is_refused_by_file_and_field() {
     let mut server = Server::start("h2").await;
     let refusal = |server: &Server, user| {
         let error = describe_credentials(&server.settings(user)).unwrap_err().to_string();
-        error.replace(server.folder.path().to_str().unwrap(), "")
+        error.replace(server.directory.path().to_str().unwrap(), "")
     };
     let encoded = |pem: String| BASE64_STANDARD.encode(pem);
     let strangers = json!({
@@ -38,7 +38,7 @@ async fn bad_kubeconfig_is_refused_by_file_and_field() {
     ] {
         assert_eq!(refusal(&server, user), format!("kubeconfig /config: users[0].user.{expected}"));
     }
-    server.cluster["server"] = "https://a:99999".into();
+    server.api_client["server"] = "https://a:99999".into();
     assert!(refusal(&server, json!({})).starts_with("kubeconfig /config: clusters[0].cluster.server: "));
 }
 
@@ -57,12 +57,12 @@ fn no_url_can_forge_a_request_line() {
 #[tokio::test]
 async fn token_file_is_read_again_after_a_refusal() {
     let mut server = Server::start("h2").await;
-    let file = server.folder.path().join("token");
+    let file = server.directory.path().join("token");
     fs::write(&file, "old\n").unwrap();
-    let cluster = Cluster::connect(server.settings(json!({"tokenFile": "token"}))).unwrap();
-    assert_eq!(authorization(&mut server, &cluster, 401).await.unwrap(), "Bearer old");
+    let api_client = ApiClient::connect(server.settings(json!({"tokenFile": "token"}))).unwrap();
+    assert_eq!(authorization(&mut server, &api_client, 401).await.unwrap(), "Bearer old");
     fs::write(&file, "new\n").unwrap();
-    soon(async { while authorization(&mut server, &cluster, 401).await.unwrap() != "Bearer new" {} }).await;
+    soon(async { while authorization(&mut server, &api_client, 401).await.unwrap() != "Bearer new" {} }).await;
 }
 
 #[tokio::test]
@@ -73,8 +73,8 @@ async fn exec_plugin_supplies_the_token() {
         "apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script],
         "env": [{"name": "WORD", "value": "open"}],
     });
-    let cluster = Cluster::connect(server.settings(json!({"exec": exec}))).unwrap();
-    assert_eq!(authorization(&mut server, &cluster, 200).await.unwrap(), "Bearer open");
+    let api_client = ApiClient::connect(server.settings(json!({"exec": exec}))).unwrap();
+    assert_eq!(authorization(&mut server, &api_client, 200).await.unwrap(), "Bearer open");
 }
 
 struct Applicant(Vec<u8>);
@@ -111,25 +111,26 @@ async fn sign(server: &mut Server) -> Option<http::HeaderValue> {
 #[tokio::test]
 async fn bootstrap_token_is_traded_for_a_certificate_that_renews_itself() {
     let mut server = Server::start("h2").await;
-    let mut settings = Settings { rotate_certificates: true, ..server.settings(json!({"token": "join"})) };
-    settings.bootstrap_kubeconfig = Some(std::mem::replace(&mut settings.kubeconfig, server.folder.path().join("new")));
+    let mut settings = ApiClientSettings { rotate_certificates: true, ..server.settings(json!({"token": "join"})) };
+    settings.bootstrap_kubeconfig =
+        Some(std::mem::replace(&mut settings.kubeconfig, server.directory.path().join("new")));
     assert_eq!(describe_credentials(&settings).unwrap().kind, CredentialKind::Bootstrap);
-    let cluster = Cluster::connect(settings.clone()).unwrap();
-    assert_eq!(cluster.get::<u8>("/a").await.unwrap_err().kind, FailureKind::Unavailable);
+    let api_client = ApiClient::connect(settings.clone()).unwrap();
+    assert_eq!(api_client.get::<u8>("/a").await.unwrap_err().kind, FailureKind::Unavailable);
     assert_eq!(sign(&mut server).await.unwrap(), "Bearer join");
     assert_eq!(sign(&mut server).await, None);
 
     let current = settings.cert_dir.join("kubelet-client-current.pem");
     assert_eq!((current.is_symlink(), current.metadata().unwrap().permissions().mode() & 0o777), (true, 0o600));
-    let written = Settings { rotate_certificates: false, bootstrap_kubeconfig: None, ..settings };
+    let written = ApiClientSettings { rotate_certificates: false, bootstrap_kubeconfig: None, ..settings };
     assert_eq!(describe_credentials(&written).unwrap().kind, CredentialKind::Certificate);
 }
 
 #[tokio::test]
 async fn self_signed_pair_is_kept_reloaded_and_replaced_when_damaged() {
-    let folder = TempDir::new().unwrap();
+    let directory = TempDir::new().unwrap();
     let start =
-        || serving_certificate(ServingSource::SelfSigned { cert_dir: folder.path().into(), host_name: "n".into() });
+        || serving_certificate(ServingSource::SelfSigned { cert_dir: directory.path().into(), host_name: "n".into() });
     let chain = |served: &tokio::sync::watch::Receiver<Option<Arc<rustls::sign::CertifiedKey>>>| {
         served.borrow().as_ref().unwrap().cert.clone()
     };
@@ -138,9 +139,9 @@ async fn self_signed_pair_is_kept_reloaded_and_replaced_when_damaged() {
     assert_eq!(chain(&start().unwrap()), first);
 
     served.mark_unchanged();
-    fs::write(folder.path().join("kubelet.key"), "damaged").unwrap();
+    fs::write(directory.path().join("kubelet.key"), "damaged").unwrap();
     let second = chain(&start().unwrap());
-    assert_eq!(fs::read(folder.path().join("kubelet.key.damaged")).unwrap(), b"damaged");
+    assert_eq!(fs::read(directory.path().join("kubelet.key.damaged")).unwrap(), b"damaged");
     soon(served.changed()).await.unwrap();
     assert!(chain(&served) == second && second != first);
 }

@@ -1,7 +1,7 @@
 use keelet_model::{Pod, objects::Objects};
 
 use super::*;
-use crate::{ClusterObjects, client::decode};
+use crate::{ObjectManager, client::decode};
 
 fn user(name: &str) -> Pod {
     let mut object = pod(name);
@@ -14,7 +14,7 @@ fn map(version: &str, immutable: bool) -> Value {
     json!({"metadata": {"name": "m", "resourceVersion": version}, "immutable": immutable})
 }
 
-async fn version(objects: &ClusterObjects, pod: &Pod) -> Option<String> {
+async fn version(objects: &ObjectManager, pod: &Pod) -> Option<String> {
     soon(objects.config_map(pod, "m")).await.ok()??.metadata.resource_version.clone()
 }
 
@@ -22,7 +22,7 @@ async fn version(objects: &ClusterObjects, pod: &Pod) -> Option<String> {
 async fn pods_share_a_watch_that_ends_with_the_last_of_them() {
     let mut server = Server::start("h2").await;
     let ((tx, mut changed), a, b) = (mpsc::unbounded_channel(), user("a"), user("b"));
-    let objects = ClusterObjects::new(server.connect(), tx);
+    let objects = ObjectManager::new(server.connect(), tx);
     assert_eq!(objects.services(&a).await, Ok(Vec::new()));
     let answer = async { server.expect("configmaps/m").await.answer(200, map("1", false)).is_closed() };
     let (first, second, _) = tokio::join!(version(&objects, &a), version(&objects, &b), answer);
@@ -41,7 +41,7 @@ async fn pods_share_a_watch_that_ends_with_the_last_of_them() {
 #[tokio::test]
 async fn immutable_object_is_read_again_for_a_new_pod_if_the_server_answers() {
     let mut server = Server::start("h2").await;
-    let objects = ClusterObjects::new(server.connect(), mpsc::unbounded_channel().0);
+    let objects = ObjectManager::new(server.connect(), mpsc::unbounded_channel().0);
     for (name, code, sent, expected) in [("a", 200, "1", "1"), ("b", 200, "2", "2"), ("c", 503, "3", "2")] {
         let (pod, answer) =
             (user(name), async { drop(server.expect("configmaps/m").await.answer(code, map(sent, true))) });
@@ -54,7 +54,7 @@ async fn immutable_object_is_read_again_for_a_new_pod_if_the_server_answers() {
 async fn pod_hears_when_an_unreadable_object_can_be_read() {
     let mut server = Server::start("h2").await;
     let ((tx, mut changed), pod) = (mpsc::unbounded_channel(), user("a"));
-    let objects = ClusterObjects::new(server.connect(), tx);
+    let objects = ObjectManager::new(server.connect(), tx);
     let answer = async { drop(server.expect("configmaps/m").await.answer(503, json!({}))) };
     assert!(tokio::join!(objects.config_map(&pod, "m"), answer).0.is_err());
     server.expect("configmaps?").await.answer(200, list("1", &[]));
@@ -66,7 +66,7 @@ async fn pod_hears_when_an_unreadable_object_can_be_read() {
 async fn bound_claim_is_read_again_at_the_period_asked_for() {
     let mut server = Server::start("h2").await;
     let ((tx, mut changed), pod) = (mpsc::unbounded_channel(), user("a"));
-    let objects = ClusterObjects::new(server.connect(), tx).polling_every(Duration::ZERO);
+    let objects = ObjectManager::new(server.connect(), tx).polling_every(Duration::ZERO);
     let claim = |version| json!({"metadata": {"name": "c", "resourceVersion": version}, "status": {"phase": "Bound"}});
     let answer = async { drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("1"))) };
     assert!(tokio::join!(objects.volume_claim(&pod, "c"), answer).0.unwrap().is_some());
@@ -77,7 +77,7 @@ async fn bound_claim_is_read_again_at_the_period_asked_for() {
 #[tokio::test]
 async fn token_is_renewed_when_due_and_then_cached() {
     let mut server = Server::start("h2").await;
-    let (objects, pod) = (ClusterObjects::new(server.connect(), mpsc::unbounded_channel().0), user("a"));
+    let (objects, pod) = (ObjectManager::new(server.connect(), mpsc::unbounded_channel().0), user("a"));
     for (token, year) in [("old", 2000), ("new", 2999)] {
         let status = json!({"status": {"token": token, "expirationTimestamp": format!("{year}-01-01T00:00:00Z")}});
         let answer = async { drop(server.expect("serviceaccounts/default/token").await.answer(201, status)) };

@@ -6,20 +6,20 @@ use keelet_model::{
     Quantity,
     resources::{self, CPU, MEMORY, Resources},
 };
-use keelet_placement::{Alignment, CpuOptions, ReservedCpus, Scope, Settings, StaticCpus, TopologyPolicy};
+use keelet_placement::{Alignment, CpuOptions, PlacementSettings, ReservedCpus, Scope, StaticCpus, TopologyPolicy};
 
 use super::{fields, reserved::listed_cpus, whole};
 use crate::{Amount, Error, Eviction, Reserved, Signal, gates, kind, values::Values};
 
 const MEMORY_KEY: &str = "reservedMemory";
 
-pub(super) fn placement(values: &Values, reserved: &Reserved, eviction: &Eviction) -> Result<Settings, Error> {
+pub(super) fn placement(values: &Values, reserved: &Reserved, eviction: &Eviction) -> Result<PlacementSettings, Error> {
     let total = |name| [&reserved.kube, &reserved.system].iter().filter_map(|it| it.amounts.get(name)).copied().sum();
     let (by_node, is_static) = (reserved_memory(values)?, values.text("memoryManagerPolicy") == "Static");
     if is_static {
         check_memory_total(values, &by_node, total(MEMORY), eviction)?;
     }
-    Ok(Settings {
+    Ok(PlacementSettings {
         static_cpus: static_cpus(values, total(CPU))?,
         static_memory: is_static.then_some(by_node),
         alignment: alignment(values)?,

@@ -4,7 +4,7 @@ use super::*;
 
 fn start(file: &str) -> (Config, Vec<String>) {
     let flags: Vec<_> = file.lines().filter_map(|line| line.strip_prefix("# ")).collect();
-    let loaded = Folder::new().write_text("c.yaml", file).load(&flags.join(" ")).unwrap();
+    let loaded = Directory::new().write_text("c.yaml", file).load(&flags.join(" ")).unwrap();
     let named = |warning: &String| warning.trim_start_matches("@/c.yaml: ").split(':').next().unwrap().to_owned();
     (loaded.config, loaded.warnings.iter().map(named).collect())
 }

@@ -7,16 +7,16 @@ use crate::{Amount, Authorization, Signal, Threshold};
 
 #[test]
 fn flags_beat_drop_ins_which_beat_the_file_which_beats_defaults() {
-    let folder = Folder::new();
+    let directory = Directory::new();
     let gates = json!({"ImageVolume": true, "KubeletPSI": true});
-    folder
+    directory
         .write("c.yaml", json!({"maxPods": 11, "clusterDomain": "file", "featureGates": gates, "port": 1}))
         .write("d/10.conf", json!({"maxPods": 22, "podPidsLimit": 2, "containerLogMaxFiles": 4, "clusterDNS": ["::1"]}))
         .write("d/15/a.conf", json!({"port": null, "evictionHard": {"nodefs.available": null, "pid.available": "9"}}))
         .write("d/20.conf", json!({"maxPods": 33, "podPidsLimit": 3, "clusterDNS": ["::2"]}))
         .write("d/30.conf.bak", json!({"podPidsLimit": 4}));
     let flags = "--max-pods=44 --kubeconfig=/k --config=@/c.yaml --config-dir=@/d --feature-gates=KubeletPSI=false";
-    let Loaded { config, warnings } = folder.load(flags).unwrap();
+    let Loaded { config, warnings } = directory.load(flags).unwrap();
     assert_shows(
         &config,
         json!({
@@ -32,7 +32,7 @@ fn flags_beat_drop_ins_which_beat_the_file_which_beats_defaults() {
 
 #[test]
 fn the_api_is_open_by_default_only_without_a_file() {
-    let open = Folder::new().load("").unwrap().config;
+    let open = Directory::new().load("").unwrap().config;
     assert!(open.cluster.is_none() && open.server.anonymous && open.server.token_cache.is_none());
     assert_eq!((open.server.authorization, open.server.read_only.unwrap().port()), (Authorization::AlwaysAllow, 10255));
     let closed = config(json!({}), "").server;
@@ -59,10 +59,10 @@ fn some_defaults_follow_other_fields() {
 
 #[test]
 fn relative_paths_start_at_the_file_or_the_working_directory() {
-    let folder = Folder::new();
-    folder.write("c.yaml", json!({"staticPodPath": "pods", "authentication": {"x509": {"clientCAFile": "/ca"}}}));
-    let config = folder.load("--config=@/c.yaml --kubeconfig=k").unwrap().config;
-    assert_eq!(config.static_pods.path.unwrap(), Path::new(folder.path()).join("pods"));
+    let directory = Directory::new();
+    directory.write("c.yaml", json!({"staticPodPath": "pods", "authentication": {"x509": {"clientCAFile": "/ca"}}}));
+    let config = directory.load("--config=@/c.yaml --kubeconfig=k").unwrap().config;
+    assert_eq!(config.static_pods.path.unwrap(), Path::new(directory.path()).join("pods"));
     assert_eq!(config.server.client_ca_file.unwrap(), Path::new("/ca"));
     assert_eq!(config.cluster.unwrap().kubeconfig, std::env::current_dir().unwrap().join("k"));
 }

@@ -28,8 +28,8 @@ fn every_row_is_well_formed_and_unique() {
 
 #[test]
 fn every_honoured_setting_is_used() {
-    let (folder, mut values) = (Folder::new(), Values::defaults().unwrap());
-    files::apply(&mut values, Some(&folder.write("c", json!({})).0.path().join("c")), None).unwrap();
+    let (directory, mut values) = (Directory::new(), Values::defaults().unwrap());
+    files::apply(&mut values, Some(&directory.write("c", json!({})).0.path().join("c")), None).unwrap();
     values.slot_mut("kubeconfig").unwrap().value = "/k".into();
     build::config(&values).unwrap();
     let unused = values.slots.iter().filter(|slot| slot.setting.support == Support::Honoured && !slot.was_read.get());

@@ -88,7 +88,7 @@ fn a_file_that_is_no_configuration_is_named() {
         ("maxPods: 1", "apiVersion: is missing"),
         ("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: Pod", "kind: must be KubeletConfiguration"),
     ] {
-        let Error(text) = Folder::new().write_text("d/a.conf", content).load("--config-dir=@/d").unwrap_err();
+        let Error(text) = Directory::new().write_text("d/a.conf", content).load("--config-dir=@/d").unwrap_err();
         assert!(text.starts_with(&format!("@/d/a.conf: {expected}")), "{text}");
     }
 }

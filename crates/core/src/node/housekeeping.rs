@@ -116,14 +116,14 @@ impl Core {
         uids.iter().for_each(|uid| self.discover(uid));
     }
 
-    pub(crate) fn on_device_update(&mut self, news: DeviceUpdate) {
-        match &news {
+    pub(crate) fn on_device_update(&mut self, update: DeviceUpdate) {
+        match &update {
             DeviceUpdate::Offered { resource, .. } => self.node.housekeeping.lost_plugins.remove(resource),
             DeviceUpdate::Lost { resource } => {
                 self.node.housekeeping.lost_plugins.insert(resource.clone(), self.outbox.moment())
             }
         };
-        self.placer.on_device_update(news);
+        self.placer.on_device_update(update);
         self.records.touch_where(|record| !record.waits.is_empty());
         self.node.touch();
     }

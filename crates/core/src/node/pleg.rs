@@ -10,9 +10,9 @@ use keelet_model::{
 use crate::Core;
 
 impl Core {
-    pub(crate) fn on_runtime_update(&mut self, news: RuntimeUpdate) {
+    pub(crate) fn on_runtime_update(&mut self, update: RuntimeUpdate) {
         let now = self.outbox.moment();
-        match news {
+        match update {
             RuntimeUpdate::Health(health) => {
                 let was_down = self.health.runtime_problem().is_some();
                 self.health.update(health, now);

@@ -43,8 +43,8 @@ impl PodRecord {
 }
 
 impl Core {
-    pub(crate) fn on_pod_update(&mut self, news: PodUpdate) {
-        match news {
+    pub(crate) fn on_pod_update(&mut self, update: PodUpdate) {
+        match update {
             PodUpdate::Changed(object) => self.api_changed(object),
             PodUpdate::Deleted(object) => self.api_deleted(object.pod.uid()),
             PodUpdate::Listed(objects) => {

@@ -38,7 +38,7 @@ impl Removal {
 }
 
 impl Released {
-    /// A sandbox has appeared, which makes its cgroup and log folder anew.
+    /// A sandbox has appeared, which makes its cgroup and log directory anew.
     pub(super) fn reopen(&mut self) {
         (self.cgroup, self.files) = (Removal::Due, Removal::Due);
     }

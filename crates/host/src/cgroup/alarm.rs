@@ -92,11 +92,11 @@ impl MemoryAlarm {
                 continue;
             }
             let room = supply.available.saturating_sub(self.threshold_bytes);
-            let patience = match self.cgroups.is_v2() || self.signals.is_empty() {
+            let time_limit = match self.cgroups.is_v2() || self.signals.is_empty() {
                 true => Duration::from_millis((room / (FILL_RATE / 1000)).clamp(500, 10_000)),
                 false => Duration::from_secs(10),
             };
-            let _ = tokio::time::timeout(patience, signalled(&self.signals)).await;
+            let _ = tokio::time::timeout(time_limit, signalled(&self.signals)).await;
         }
     }
 

@@ -13,7 +13,7 @@ use super::tree::Tree;
 use crate::{fs::failed, kernel};
 
 /// How long killed processes get to disappear. One that is stuck in the kernel fails the call, to be tried again later.
-const PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Kills until no process is left at or under `path`, in any hierarchy.
 pub(super) fn empty(tree: &Tree, path: &str) -> io::Result<()> {
@@ -27,30 +27,30 @@ pub(super) fn empty(tree: &Tree, path: &str) -> io::Result<()> {
 pub(super) fn remove(tree: &Tree, path: &str) -> io::Result<()> {
     persist(|| {
         // As a rule the runtime has left nothing, and one call for each hierarchy does it.
-        if tree.folders(path).filter(|folder| remove_folder(folder).is_err()).count() == 0 {
+        if tree.directories(path).filter(|directory| remove_dir(directory).is_err()).count() == 0 {
             return Ok(());
         }
         empty(tree, path).map_err(io::Error::other)?;
-        tree.folders(path).flat_map(subtree).try_for_each(|folder| remove_folder(&folder))
+        tree.directories(path).flat_map(subtree).try_for_each(|directory| remove_dir(&directory))
     })
 }
 
 /// Undoes a freeze that a crash interrupted. It looks first, since a thaw visits every cgroup beneath.
 pub(super) fn thaw(tree: &Tree, path: &str) {
     let flag = if tree.is_v2() { "cgroup.freeze" } else { "freezer.self_freezing" };
-    let may_be_frozen = |folder: &PathBuf| kernel::read(folder.join(flag)).is_none_or(|flag| flag.trim() != "0");
-    if let Some(folder) = tree.folder("freezer", path).filter(may_be_frozen) {
-        set_frozen(tree, &folder, false);
+    let may_be_frozen = |directory: &PathBuf| kernel::read(directory.join(flag)).is_none_or(|flag| flag.trim() != "0");
+    if let Some(directory) = tree.directory("freezer", path).filter(may_be_frozen) {
+        set_frozen(tree, &directory, false);
     }
 }
 
 /// `top` and the cgroups under it, each after its children.
 pub(super) fn subtree(top: PathBuf) -> Vec<PathBuf> {
     let (mut found, mut pending) = (Vec::new(), vec![top]);
-    while let Some(folder) = pending.pop() {
-        if let Ok(children) = kernel::folders(&folder) {
-            pending.extend(children.iter().map(|child| folder.join(child)));
-            found.push(folder);
+    while let Some(directory) = pending.pop() {
+        if let Ok(children) = kernel::directories(&directory) {
+            pending.extend(children.iter().map(|child| directory.join(child)));
+            found.push(directory);
         }
     }
     found.reverse();
@@ -58,48 +58,55 @@ pub(super) fn subtree(top: PathBuf) -> Vec<PathBuf> {
 }
 
 /// The processes directly in a cgroup. One that this PID namespace cannot see shows as 0.
-pub(super) fn members(folder: &Path) -> Vec<u32> {
-    kernel::read(folder.join("cgroup.procs")).unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).collect()
+pub(super) fn members(directory: &Path) -> Vec<u32> {
+    kernel::read(directory.join("cgroup.procs"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .collect()
 }
 
 /// One round of killing. Returns the processes that it found.
 pub(super) fn kill_all(tree: &Tree, path: &str) -> BTreeSet<u32> {
-    let list = || -> BTreeSet<u32> { tree.folders(path).flat_map(subtree).flat_map(|each| members(&each)).collect() };
+    let list =
+        || -> BTreeSet<u32> { tree.directories(path).flat_map(subtree).flat_map(|each| members(&each)).collect() };
     let found = list();
     if found.is_empty() {
         return found;
     }
     // Whichever of these the kernel has keeps a process from forking its way out. On v1 it may be in some hierarchies
     // and not in others, so all are used.
-    let at_once = tree.folder("unified", path).map(|folder| kernel::write(&folder.join("cgroup.kill"), 1));
+    let at_once = tree.directory("unified", path).map(|directory| kernel::write(&directory.join("cgroup.kill"), 1));
     if tree.is_v2() && matches!(at_once, Some(Ok(()))) {
         return found;
     }
     if let Some(limit) = tree.file(path, "pids.max") {
         let _ = kernel::write(&limit, 0);
     }
-    let freezer = tree.folder("freezer", path);
-    freezer.iter().for_each(|folder| set_frozen(tree, folder, true));
+    let freezer = tree.directory("freezer", path);
+    freezer.iter().for_each(|directory| set_frozen(tree, directory, true));
     for pid in list().into_iter().filter(|pid| *pid != std::process::id()) {
         if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
     }
     // On v1 a frozen process cannot die, and a paused container is frozen in its own right.
-    freezer.into_iter().flat_map(subtree).for_each(|folder| set_frozen(tree, &folder, false));
+    freezer.into_iter().flat_map(subtree).for_each(|directory| set_frozen(tree, &directory, false));
     found
 }
 
-fn set_frozen(tree: &Tree, folder: &Path, frozen: bool) {
+fn set_frozen(tree: &Tree, directory: &Path, frozen: bool) {
     let _ = match tree.is_v2() {
-        true => kernel::write(&folder.join("cgroup.freeze"), u8::from(frozen)),
-        false => kernel::write(&folder.join("freezer.state"), if frozen { "FROZEN" } else { "THAWED" }),
+        true => kernel::write(&directory.join("cgroup.freeze"), u8::from(frozen)),
+        false => kernel::write(&directory.join("freezer.state"), if frozen { "FROZEN" } else { "THAWED" }),
     };
 }
 
-fn remove_folder(folder: &Path) -> io::Result<()> {
-    match std::fs::remove_dir(folder) {
-        Err(error) if error.kind() != ErrorKind::NotFound && folder.exists() => Err(failed("remove", folder, error)),
+fn remove_dir(directory: &Path) -> io::Result<()> {
+    match std::fs::remove_dir(directory) {
+        Err(error) if error.kind() != ErrorKind::NotFound && directory.exists() => {
+            Err(failed("remove", directory, error))
+        }
         _ => Ok(()),
     }
 }
@@ -109,7 +116,7 @@ fn persist(mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
     let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
     loop {
         match attempt() {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy && started.elapsed() < PATIENCE => {}
+            Err(error) if error.kind() == ErrorKind::ResourceBusy && started.elapsed() < KILL_TIMEOUT => {}
             outcome => return outcome,
         }
         std::thread::sleep(pause);

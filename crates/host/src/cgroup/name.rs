@@ -2,7 +2,7 @@
 
 use keelet_model::{Failure, PodUid};
 
-use super::Driver;
+use super::CgroupDriver;
 
 const SLICE: &str = ".slice";
 
@@ -12,9 +12,9 @@ pub(super) struct Name(Vec<String>);
 
 impl Name {
     /// Under systemd, `/a/b` and `/a.slice/a-b.slice` are the same.
-    pub(super) fn parse(text: &str, driver: Driver) -> Result<Self, Failure> {
+    pub(super) fn parse(text: &str, driver: CgroupDriver) -> Result<Self, Failure> {
         let steps: Vec<String> = match last(text).strip_suffix(SLICE) {
-            Some(slice) if driver == Driver::Systemd => slice.split_terminator('-').map(unescape).collect(),
+            Some(slice) if driver == CgroupDriver::Systemd => slice.split_terminator('-').map(unescape).collect(),
             _ => text.split('/').map(str::to_owned).collect(),
         };
         if steps.iter().any(|step| step == "." || step == ".." || step.contains(char::is_control)) {
@@ -27,9 +27,9 @@ impl Name {
         Self(self.0.iter().cloned().chain([step.to_owned()]).collect())
     }
 
-    pub(super) fn path(&self, driver: Driver) -> String {
+    pub(super) fn path(&self, driver: CgroupDriver) -> String {
         match driver {
-            Driver::Systemd if !self.0.is_empty() => {
+            CgroupDriver::Systemd if !self.0.is_empty() => {
                 (1..=self.0.len()).map(|depth| format!("/{}{SLICE}", self.stem(depth))).collect()
             }
             _ => format!("/{}", self.0.join("/")),
@@ -42,10 +42,10 @@ impl Name {
     }
 
     /// The pod that a child of this cgroup belongs to.
-    pub(super) fn pod_uid(&self, child: &str, driver: Driver) -> Option<PodUid> {
+    pub(super) fn pod_uid(&self, child: &str, driver: CgroupDriver) -> Option<PodUid> {
         match driver {
-            Driver::Cgroupfs => PodUid::new(child.strip_prefix("pod")?).ok(),
-            Driver::Systemd => {
+            CgroupDriver::Cgroupfs => PodUid::new(child.strip_prefix("pod")?).ok(),
+            CgroupDriver::Systemd => {
                 let uid = child.strip_prefix(&self.stem(self.0.len()))?.strip_prefix("-pod")?.strip_suffix(SLICE)?;
                 PodUid::new(&unescape(uid)).ok().filter(|_| !uid.contains('-'))
             }
@@ -63,9 +63,9 @@ pub(super) fn last(path: &str) -> &str {
 }
 
 /// Under systemd a reserved cgroup goes by its unit's name, and `.slice` may be left out.
-pub(super) fn reserved_path(text: &str, driver: Driver) -> Result<String, Failure> {
-    if driver == Driver::Cgroupfs || text.ends_with(".service") || text.ends_with(".scope") {
-        return Ok(Name::parse(text, Driver::Cgroupfs)?.path(Driver::Cgroupfs));
+pub(super) fn reserved_path(text: &str, driver: CgroupDriver) -> Result<String, Failure> {
+    if driver == CgroupDriver::Cgroupfs || text.ends_with(".service") || text.ends_with(".scope") {
+        return Ok(Name::parse(text, CgroupDriver::Cgroupfs)?.path(CgroupDriver::Cgroupfs));
     }
     Ok(Name::parse(&format!("{}{SLICE}", last(text).trim_end_matches(SLICE)), driver)?.path(driver))
 }
@@ -90,18 +90,18 @@ mod tests {
     fn a_root_is_spelled_as_each_driver_has_it() {
         let kubepods = |root, driver| Name::parse(root, driver).unwrap().child("kubepods").path(driver);
         for root in ["", "/", "-.slice"] {
-            assert_eq!(kubepods(root, Driver::Systemd), "/kubepods.slice");
+            assert_eq!(kubepods(root, CgroupDriver::Systemd), "/kubepods.slice");
         }
         for root in ["/kubelet", "/kubelet.slice"] {
-            assert_eq!(kubepods(root, Driver::Systemd), "/kubelet.slice/kubelet-kubepods.slice");
+            assert_eq!(kubepods(root, CgroupDriver::Systemd), "/kubelet.slice/kubelet-kubepods.slice");
         }
-        assert_eq!(kubepods("/my-root/", Driver::Cgroupfs), "/my-root/kubepods");
-        assert!(Name::parse("/a/../b", Driver::Cgroupfs).is_err());
+        assert_eq!(kubepods("/my-root/", CgroupDriver::Cgroupfs), "/my-root/kubepods");
+        assert!(Name::parse("/a/../b", CgroupDriver::Cgroupfs).is_err());
     }
 
     #[test]
     fn reserved_cgroups_go_by_their_units() {
-        let path = |text| reserved_path(text, Driver::Systemd).unwrap();
+        let path = |text| reserved_path(text, CgroupDriver::Systemd).unwrap();
         assert_eq!(path("/system"), "/system.slice");
         assert_eq!(path("/kube-reserved.slice"), "/kube.slice/kube-reserved.slice");
         assert_eq!(path("/system.slice/kubelet.service"), "/system.slice/kubelet.service");
@@ -112,7 +112,7 @@ mod tests {
 
         #[test]
         fn a_pods_cgroup_leads_back_to_it(uid in "[a-f0-9_-][a-fx0-9_.-]{0,40}", systemd: bool) {
-            let driver = if systemd { Driver::Systemd } else { Driver::Cgroupfs };
+            let driver = if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs };
             let class = Name::parse("/a-b/kubepods", driver).unwrap();
             let path = class.child(&format!("pod{uid}")).path(driver);
             prop_assert_eq!(class.pod_uid(last(&path), driver), PodUid::new(&uid).ok());

@@ -32,8 +32,8 @@ fn mount(root: &TempDir) -> PathBuf {
     root.path().join("sys/fs/cgroup")
 }
 
-fn open(root: &TempDir, driver: Driver) -> Cgroups {
-    let settings = Settings { host_root: root.path().to_owned(), cgroup_root: String::new(), per_qos: true };
+fn open(root: &TempDir, driver: CgroupDriver) -> Cgroups {
+    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: String::new(), per_qos: true };
     Cgroups::new(&settings, driver).unwrap()
 }
 
@@ -52,10 +52,10 @@ fn limits() -> CgroupLimits {
 }
 
 /// Makes the files, as the kernel would, and returns a reader of them all.
-fn files<const N: usize>(folder: &Path, names: [&'static str; N]) -> impl Fn() -> [String; N] + use<N> {
-    put(folder, &names.map(|name| (name, "")));
-    let folder = folder.to_owned();
-    move || names.map(|name| content(&folder, name))
+fn files<const N: usize>(directory: &Path, names: [&'static str; N]) -> impl Fn() -> [String; N] + use<N> {
+    put(directory, &names.map(|name| (name, "")));
+    let directory = directory.to_owned();
+    move || names.map(|name| content(&directory, name))
 }
 
 #[tokio::test]
@@ -72,7 +72,7 @@ async fn limits_reach_the_v1_files_and_can_be_lifted() {
         ],
     );
     put(&mount(&root), &[("cpuset/cpuset.cpus", "0-3\n")]);
-    let cgroups = open(&root, Driver::Cgroupfs);
+    let cgroups = open(&root, CgroupDriver::Cgroupfs);
     cgroups.ensure_pod(&uid(), QosClass::Guaranteed, &limits()).await.unwrap();
     assert_eq!(read(), ["256", "12500", "100000", "67108864", "0-3"]);
     assert!(mount(&root).join("freezer/kubepods/poda-1").exists());
@@ -90,7 +90,7 @@ async fn a_v2_memory_limit_is_not_lowered_under_the_pods_feet() {
     let pod = mount(&root).join("kubepods/burstable/poda-1");
     let read = files(&pod, ["cpu.weight", "cpu.max", "memory.max", "pids.max", "hugetlb.2MB.max"]);
     put(&pod, &[("memory.current", "50000000"), ("memory.stat", "inactive_file 10000000\n")]);
-    let cgroups = open(&root, Driver::Cgroupfs);
+    let cgroups = open(&root, CgroupDriver::Cgroupfs);
     cgroups.ensure_pod(&uid(), QosClass::Burstable, &limits()).await.unwrap();
     assert_eq!(content(&mount(&root), "cgroup.subtree_control"), "+memory");
 
@@ -104,7 +104,7 @@ async fn a_v2_memory_limit_is_not_lowered_under_the_pods_feet() {
 async fn a_reserved_cgroup_must_exist_and_keeps_its_other_limits() {
     let root = v2();
     let read = files(&mount(&root).join("system"), ["cpu.weight", "memory.max", "pids.max"]);
-    let cgroups = open(&root, Driver::Cgroupfs);
+    let cgroups = open(&root, CgroupDriver::Cgroupfs);
     let reserved = CgroupLimits { memory_bytes: Some(7), ..CgroupLimits::default() };
     cgroups.limit_reserved("/system", &reserved).await.unwrap();
     assert_eq!(read(), ["", "7", ""]);
@@ -114,9 +114,9 @@ async fn a_reserved_cgroup_must_exist_and_keeps_its_other_limits() {
 #[tokio::test]
 async fn a_pod_is_found_and_removed_in_any_class_and_hierarchy() {
     let root = v1();
-    let folders = ["pids/kubepods/besteffort/poda-1/x/y/", "unified/kubepods/poda-1/", "memory/kubepods/podb/"];
-    put(&mount(&root), &folders.map(|name| (name, "")));
-    let cgroups = open(&root, Driver::Cgroupfs);
+    let directories = ["pids/kubepods/besteffort/poda-1/x/y/", "unified/kubepods/poda-1/", "memory/kubepods/podb/"];
+    put(&mount(&root), &directories.map(|name| (name, "")));
+    let cgroups = open(&root, CgroupDriver::Cgroupfs);
     let other = PodUid::new("b").unwrap();
     assert_eq!(cgroups.pod_uids().await.unwrap(), [uid(), other.clone()].into());
     cgroups.remove_pod(&uid()).await.unwrap();
@@ -139,13 +139,13 @@ fn a_straggler_is_kept_from_forking_killed_and_thawed() {
 async fn without_qos_cgroups_the_runtime_chooses() {
     let root = v2();
     put(&mount(&root), &[("system.slice/docker-c1.scope/", "")]);
-    let settings = Settings { host_root: root.path().to_owned(), cgroup_root: "/".into(), per_qos: false };
-    let cgroups = Cgroups::new(&settings, Driver::Systemd).unwrap();
+    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: "/".into(), per_qos: false };
+    let cgroups = Cgroups::new(&settings, CgroupDriver::Systemd).unwrap();
     cgroups.ensure_node(&limits()).await.unwrap();
     cgroups.ensure_pod(&uid(), QosClass::Burstable, &limits()).await.unwrap();
     cgroups.remove_pod(&uid()).await.unwrap();
     assert_eq!(cgroups.pod_parent(&uid(), QosClass::Burstable), "");
-    assert_eq!(kernel::folders(&mount(&root)).unwrap(), ["system.slice"]);
+    assert_eq!(kernel::directories(&mount(&root)).unwrap(), ["system.slice"]);
     assert_eq!(cgroups.container(None, &ContainerId::new("c1")).unwrap().path(), "/system.slice/docker-c1.scope");
 }
 
@@ -192,7 +192,7 @@ async fn systemd_may_come_late_and_is_told_of_limits_and_removal() {
     let root = v2();
     let pod = mount(&root).join("kubepods.slice/kubepods-poda_1.slice");
     let read = files(&pod, ["cpu.weight", "cpu.max", "memory.max"]);
-    let cgroups = open(&root, Driver::Systemd);
+    let cgroups = open(&root, CgroupDriver::Systemd);
     assert_eq!(cgroups.pod_parent(&uid(), QosClass::Guaranteed), "/kubepods.slice/kubepods-poda_1.slice");
     assert_eq!(cgroups.pod_uids().await.unwrap_err().kind, FailureKind::Unavailable);
 
@@ -211,7 +211,7 @@ async fn systemd_may_come_late_and_is_told_of_limits_and_removal() {
         std::iter::from_fn(|| calls.try_recv().ok()).collect::<Vec<_>>(),
         ["StopUnit kubepods-poda_1.slice", "ResetFailedUnit failed.scope", "ResetFailedUnit kubepods-poda_1.slice"]
     );
-    assert!(kernel::folders(&root.path().join("run/systemd/system.control")).unwrap().is_empty());
+    assert!(kernel::directories(&root.path().join("run/systemd/system.control")).unwrap().is_empty());
 }
 
 #[test]
@@ -244,7 +244,7 @@ fn both_versions_give_the_same_figures() {
         ],
     );
     for root in [&old, &new] {
-        let cgroups = open(root, Driver::Cgroupfs);
+        let cgroups = open(root, CgroupDriver::Cgroupfs);
         let cgroup = cgroups.container(Some(&cgroups.at("/pod")), &ContainerId::new("c1")).unwrap();
         let throttling = Throttling { periods: 9, throttled_periods: 4, throttled_nanos: 7000 };
         assert_eq!(cgroup.cpu_nanos(), Some(30_000_000));
@@ -261,7 +261,7 @@ fn both_versions_give_the_same_figures() {
 #[test]
 fn the_v2_root_is_measured_without_files_of_its_own() {
     let root = v2();
-    let cgroups = open(&root, Driver::Cgroupfs);
+    let cgroups = open(&root, CgroupDriver::Cgroupfs);
     assert_eq!(cgroups.available_memory(MemoryScope::Node).unwrap().available, 24 << 10);
     put(root.path(), &[("sys/fs/cgroup/memory.stat", "anon 60\nfile 50\ninactive_file 30\n")]);
     put(root.path(), &[("proc/stat", "cpu  1 2 3 900 900 4 5 900\n")]);
@@ -275,7 +275,7 @@ async fn the_alarm_rings_once_when_memory_falls_short() {
     let root = v2();
     let kubepods = mount(&root).join("kubepods");
     put(&kubepods, &[("memory.stat", ""), ("memory.max", "1000"), ("memory.current", "800")]);
-    let mut alarm = open(&root, Driver::Cgroupfs).memory_alarm(MemoryScope::Pods, 100);
+    let mut alarm = open(&root, CgroupDriver::Cgroupfs).memory_alarm(MemoryScope::Pods, 100);
     let quiet = std::time::Duration::from_millis(300);
     assert!(tokio::time::timeout(quiet, alarm.fallen()).await.is_err());
     put(&kubepods, &[("memory.current", "950")]);
@@ -291,7 +291,7 @@ proptest! {
         let root = v2();
         let names = ["memory.stat", "cpu.stat", "cpu.max", "io.stat", "io.pressure"];
         put(&mount(&root), &names.map(|name| (name, text.as_str())));
-        let cgroup = open(&root, Driver::Cgroupfs).at("/");
+        let cgroup = open(&root, CgroupDriver::Cgroupfs).at("/");
         let _ = (cgroup.cpu_nanos(), cgroup.cpu(), cgroup.cpu_settings(), cgroup.io(), cgroup.pressure(Resource::Io));
         prop_assert!(cgroup.memory().is_none_or(|memory| memory.working_set_bytes <= memory.usage_bytes));
     }

@@ -1,4 +1,4 @@
-//! The mounted hierarchies, and the folders that a cgroup has in them.
+//! The mounted hierarchies, and the directories that a cgroup has in them.
 
 use std::{
     collections::BTreeSet,
@@ -14,7 +14,7 @@ const CONTROLLERS: [&str; 6] = ["cpu", "cpuset", "memory", "pids", "io", "hugetl
 pub(super) struct Tree {
     host_root: PathBuf,
     mount: PathBuf,
-    /// On v1, the folders under `mount`: `memory`, `cpu,cpuacct`, `systemd`, `unified`… On v2, one empty name.
+    /// On v1, the directories under `mount`: `memory`, `cpu,cpuacct`, `systemd`, `unified`… On v2, one empty name.
     hierarchies: Vec<String>,
 }
 
@@ -23,11 +23,11 @@ impl Tree {
         let mount = host_root.join("sys/fs/cgroup");
         let mut hierarchies = vec![String::new()];
         if !mount.join("cgroup.controllers").exists() {
-            hierarchies = kernel::folders(&mount).map_err(|error| failed("list", &mount, error))?;
+            hierarchies = kernel::directories(&mount).map_err(|error| failed("list", &mount, error))?;
             hierarchies.retain(|name| mount.join(name).join("cgroup.procs").exists());
         }
         let tree = Self { host_root: host_root.to_owned(), mount, hierarchies };
-        match ["cpu", "memory"].into_iter().find(|needed| tree.folder(needed, "/").is_none()) {
+        match ["cpu", "memory"].into_iter().find(|needed| tree.directory(needed, "/").is_none()) {
             Some(missing) => Err(failed("use", &tree.mount, io::Error::other(format!("no {missing} controller")))),
             None => Ok(tree),
         }
@@ -41,31 +41,31 @@ impl Tree {
         self.hierarchies.first().is_some_and(String::is_empty)
     }
 
-    /// The cgroup's folder in the hierarchy that has this controller.
-    pub(super) fn folder(&self, controller: &str, path: &str) -> Option<PathBuf> {
+    /// The cgroup's directory in the hierarchy that has this controller.
+    pub(super) fn directory(&self, controller: &str, path: &str) -> Option<PathBuf> {
         let has = |name: &&String| name.is_empty() || name.split(',').any(|each| each == controller);
         self.hierarchies.iter().find(has).map(|hierarchy| self.inside(hierarchy, path))
     }
 
     /// One of the cgroup's files. Its name starts with its controller's.
     pub(super) fn file(&self, path: &str, name: &str) -> Option<PathBuf> {
-        let mut file = self.folder(name.split('.').next()?, path)?;
+        let mut file = self.directory(name.split('.').next()?, path)?;
         file.push(name);
         Some(file)
     }
 
-    /// The cgroup's folder in every hierarchy, whether it exists or not.
-    pub(super) fn folders(&self, path: &str) -> impl Iterator<Item = PathBuf> {
+    /// The cgroup's directory in every hierarchy, whether it exists or not.
+    pub(super) fn directories(&self, path: &str) -> impl Iterator<Item = PathBuf> {
         self.hierarchies.iter().map(move |hierarchy| self.inside(hierarchy, path))
     }
 
     /// The names of the children that these cgroups have in any hierarchy.
     pub(super) fn children(&self, paths: &[String]) -> io::Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
-        for folder in paths.iter().flat_map(|path| self.folders(path)) {
-            match kernel::folders(&folder) {
+        for directory in paths.iter().flat_map(|path| self.directories(path)) {
+            match kernel::directories(&directory) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                found => names.extend(found.map_err(|error| failed("list", &folder, error))?),
+                found => names.extend(found.map_err(|error| failed("list", &directory, error))?),
             }
         }
         Ok(names)
@@ -78,8 +78,8 @@ impl Tree {
             let made = if self.is_v2() || has("cpuset") {
                 self.create_by_steps(hierarchy, path)
             } else {
-                let folder = self.inside(hierarchy, path);
-                std::fs::create_dir_all(&folder).map_err(|error| failed("create", &folder, error))
+                let directory = self.inside(hierarchy, path);
+                std::fs::create_dir_all(&directory).map_err(|error| failed("create", &directory, error))
             };
             match made {
                 // In a container, a hierarchy that pods can do without may be out of reach.
@@ -93,24 +93,26 @@ impl Tree {
     fn create_by_steps(&self, hierarchy: &str, path: &str) -> io::Result<()> {
         let mut parent = self.inside(hierarchy, "/");
         for step in path.split('/').filter(|step| !step.is_empty()) {
-            let folder = parent.join(step);
+            let directory = parent.join(step);
             if self.is_v2() {
                 hand_down_controllers(&parent);
             }
-            match std::fs::create_dir(&folder) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(failed("create", &folder, error)),
+            match std::fs::create_dir(&directory) {
+                Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+                    return Err(failed("create", &directory, error));
+                }
                 _ if self.is_v2() => {}
-                _ => inherit_cpuset(&parent, &folder)?,
+                _ => inherit_cpuset(&parent, &directory)?,
             }
-            parent = folder;
+            parent = directory;
         }
         Ok(())
     }
 
     fn inside(&self, hierarchy: &str, path: &str) -> PathBuf {
-        let mut folder = PathBuf::with_capacity(256);
-        folder.extend([self.mount.as_path(), Path::new(hierarchy), Path::new(path.trim_start_matches('/'))]);
-        folder
+        let mut directory = PathBuf::with_capacity(256);
+        directory.extend([self.mount.as_path(), Path::new(hierarchy), Path::new(path.trim_start_matches('/'))]);
+        directory
     }
 }
 
@@ -127,12 +129,12 @@ fn hand_down_controllers(parent: &Path) {
 }
 
 /// On v1 a new cpuset has no CPU, and takes no process.
-fn inherit_cpuset(parent: &Path, folder: &Path) -> io::Result<()> {
+fn inherit_cpuset(parent: &Path, directory: &Path) -> io::Result<()> {
     for name in ["cpuset.cpus", "cpuset.mems"] {
-        if kernel::read(folder.join(name)).is_some_and(|own| own.trim().is_empty())
+        if kernel::read(directory.join(name)).is_some_and(|own| own.trim().is_empty())
             && let Some(inherited) = kernel::read(parent.join(name))
         {
-            kernel::write(&folder.join(name), inherited.trim())?;
+            kernel::write(&directory.join(name), inherited.trim())?;
         }
     }
     Ok(())

@@ -107,12 +107,12 @@ impl Cgroup {
     }
 
     pub fn exists(&self) -> bool {
-        self.tree.folder("memory", &self.path).is_some_and(|folder| folder.exists())
+        self.tree.directory("memory", &self.path).is_some_and(|directory| directory.exists())
     }
 
     /// When the kernel first showed the cgroup's files.
     pub fn created(&self) -> Option<SystemTime> {
-        self.tree.folder("memory", &self.path)?.join("cgroup.procs").metadata().ok()?.modified().ok()
+        self.tree.directory("memory", &self.path)?.join("cgroup.procs").metadata().ok()?.modified().ok()
     }
 
     /// All the CPU time that it has used.
@@ -220,8 +220,8 @@ impl Cgroup {
 
     /// The processes in it and under it.
     pub fn processes(&self) -> Vec<u32> {
-        let folders = self.tree.folder("memory", &self.path).into_iter().flat_map(kill::subtree);
-        folders.flat_map(|folder| kill::members(&folder)).collect()
+        let directories = self.tree.directory("memory", &self.path).into_iter().flat_map(kill::subtree);
+        directories.flat_map(|directory| kill::members(&directory)).collect()
     }
 
     /// By major and minor device number.

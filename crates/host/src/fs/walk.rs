@@ -17,47 +17,47 @@ use rustix::{
 
 use super::failed;
 
-/// Folders below this depth are closed on the way down and found again through `..`, so descriptors never run out.
+/// Directories below this depth are closed on the way down and found again through `..`, so descriptors never run out.
 const KEPT_OPEN: usize = 32;
 
 pub(super) trait Visitor {
-    fn entered(&mut self, _folder: &Stat) {}
+    fn entered(&mut self, _directory: &Stat) {}
 
-    /// Anything but a folder.
+    /// Anything but a directory.
     fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()>;
 
-    /// A folder that something is mounted on. It is not entered.
+    /// A directory that something is mounted on. It is not entered.
     fn mount(&mut self) -> io::Result<()> {
         Ok(())
     }
 
-    /// After all that is in a folder, for each but the top one.
+    /// After all that is in a directory, for each but the top one.
     fn left(&mut self, _parent: BorrowedFd<'_>, _name: &CStr) -> io::Result<()> {
         Ok(())
     }
 }
 
-pub(super) struct Folder {
+pub(super) struct Directory {
     fd: OwnedFd,
     stat: Stat,
     mount: u64,
 }
 
-/// A folder above the current one.
+/// A directory above the current one.
 struct Ancestor {
-    open: Option<Folder>,
+    open: Option<Directory>,
     identity: (u64, u64, u64),
     /// The child that the walk went into, and those that it has yet to.
     child: CString,
     pending: Vec<CString>,
 }
 
-impl Folder {
+impl Directory {
     pub(super) fn new(fd: OwnedFd) -> io::Result<Self> {
         Ok(Self { stat: rustix::fs::fstat(&fd)?, mount: mount_id(fd.as_fd())?, fd })
     }
 
-    /// `None` if it is absent, or no folder.
+    /// `None` if it is absent, or no directory.
     pub(super) fn open(parent: BorrowedFd<'_>, name: impl rustix::path::Arg) -> io::Result<Option<Self>> {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         match rustix::fs::openat(parent, name, flags, Mode::empty()) {
@@ -79,24 +79,24 @@ impl Folder {
         (self.mount, self.stat.st_dev, self.stat.st_ino)
     }
 
-    /// Shows the visitor this folder and its files, and returns the names of what may be folders.
+    /// Shows the visitor this directory and its files, and returns the names of what may be directories.
     fn scan(&self, visitor: &mut dyn Visitor) -> Result<Vec<CString>, Fault> {
         visitor.entered(&self.stat);
-        let mut folders = Vec::new();
+        let mut directories = Vec::new();
         for entry in Dir::new(self.fd.try_clone()?).map_err(io::Error::from)? {
             let entry = entry.map_err(io::Error::from)?;
             let name = entry.file_name();
             match entry.file_type() {
                 _ if name == c"." || name == c".." => {}
-                FileType::Directory | FileType::Unknown => folders.push(name.to_owned()),
+                FileType::Directory | FileType::Unknown => directories.push(name.to_owned()),
                 _ => visitor.file(self.fd(), name).map_err(Fault::at(name))?,
             }
         }
-        Ok(folders)
+        Ok(directories)
     }
 }
 
-/// An error in the current folder, or at one of its entries.
+/// An error in the current directory, or at one of its entries.
 struct Fault(Option<CString>, io::Error);
 
 impl Fault {
@@ -112,7 +112,7 @@ impl From<io::Error> for Fault {
 }
 
 /// `path` and `verb` are for the error.
-pub(super) fn walk(top: Folder, path: &Path, verb: &str, visitor: &mut dyn Visitor) -> io::Result<()> {
+pub(super) fn walk(top: Directory, path: &Path, verb: &str, visitor: &mut dyn Visitor) -> io::Result<()> {
     let mut ancestors = Vec::new();
     descend(top, &mut ancestors, visitor).map_err(|Fault(entry, error)| {
         let names = ancestors.iter().map(|ancestor| &ancestor.child).chain(&entry);
@@ -122,11 +122,11 @@ pub(super) fn walk(top: Folder, path: &Path, verb: &str, visitor: &mut dyn Visit
     })
 }
 
-fn descend(mut here: Folder, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn Visitor) -> Result<(), Fault> {
+fn descend(mut here: Directory, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn Visitor) -> Result<(), Fault> {
     let mut pending = here.scan(visitor)?;
     loop {
         if let Some(name) = pending.pop() {
-            match Folder::open(here.fd(), &name).map_err(Fault::at(&name))? {
+            match Directory::open(here.fd(), &name).map_err(Fault::at(&name))? {
                 None => visitor.file(here.fd(), &name).map_err(Fault::at(&name))?,
                 Some(child) if !child.shares_mount_with(&here) => visitor.mount().map_err(Fault::at(&name))?,
                 Some(child) => {
@@ -140,7 +140,7 @@ fn descend(mut here: Folder, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn Vi
         } else if let Some(parent) = ancestors.pop() {
             here = match parent.open {
                 Some(open) => open,
-                None => Folder::open(here.fd(), c"..")?
+                None => Directory::open(here.fd(), c"..")?
                     .filter(|found| found.identity() == parent.identity)
                     .ok_or_else(|| Fault::at(&parent.child)(io::Error::other("it was moved meanwhile")))?,
             };

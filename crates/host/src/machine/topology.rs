@@ -22,20 +22,21 @@ pub fn topology(root: &Path) -> io::Result<Topology> {
     let mut cpus: BTreeMap<u32, Cpu> =
         numbers.iter().map(|number| (*number, cpu(&system.join(format!("cpu/cpu{number}")), *number))).collect();
 
-    let names = kernel::folders(&system.join("node")).unwrap_or_default();
+    let names = kernel::directories(&system.join("node")).unwrap_or_default();
     let mut ids: Vec<u32> = names.iter().filter_map(|name| name.strip_prefix("node")?.parse().ok()).collect();
     ids.sort_unstable();
     let mut numa_nodes = BTreeMap::new();
     for id in &ids {
-        let folder = system.join(format!("node/node{id}"));
-        for number in list(&folder.join("cpulist")) {
+        let directory = system.join(format!("node/node{id}"));
+        for number in list(&directory.join("cpulist")) {
             cpus.entry(number).and_modify(|cpu| cpu.numa_node = *id);
         }
-        let [meminfo, distances] = ["meminfo", "distance"].map(|it| kernel::read(folder.join(it)).unwrap_or_default());
+        let [meminfo, distances] =
+            ["meminfo", "distance"].map(|it| kernel::read(directory.join(it)).unwrap_or_default());
         let distances = distances.split_whitespace().filter_map(|distance| distance.parse().ok());
         let node = NumaNode {
             memory_bytes: kibibytes(&meminfo, &format!("Node {id} MemTotal:")).unwrap_or_default(),
-            hugepages: hugepages(&folder),
+            hugepages: hugepages(&directory),
             distances: ids.iter().copied().zip(distances).collect(),
         };
         numa_nodes.insert(*id, node);
@@ -48,25 +49,25 @@ pub fn topology(root: &Path) -> io::Result<Topology> {
     Ok(Topology { cpus, numa_nodes })
 }
 
-/// The number of pages by page size, from the `hugepages` folder in `parent`.
+/// The number of pages by page size, from the `hugepages` directory in `parent`.
 pub(super) fn hugepages(parent: &Path) -> BTreeMap<u64, u64> {
-    let folder = parent.join("hugepages");
+    let directory = parent.join("hugepages");
     let pool = |name: &String| {
         let size: u64 = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
-        Some((size.checked_mul(1024)?, kernel::number(folder.join(name).join("nr_hugepages"))?))
+        Some((size.checked_mul(1024)?, kernel::number(directory.join(name).join("nr_hugepages"))?))
     };
-    kernel::folders(&folder).unwrap_or_default().iter().filter_map(pool).collect()
+    kernel::directories(&directory).unwrap_or_default().iter().filter_map(pool).collect()
 }
 
-fn cpu(folder: &Path, number: u32) -> Cpu {
+fn cpu(directory: &Path, number: u32) -> Cpu {
     let small = |path| kernel::number(path).and_then(|value| u32::try_from(value).ok());
     // Some virtual machines say -1.
-    let socket = small(folder.join("topology/physical_package_id")).unwrap_or_default();
-    let mut caches = (0..8).map(|index| folder.join(format!("cache/index{index}")));
+    let socket = small(directory.join("topology/physical_package_id")).unwrap_or_default();
+    let mut caches = (0..8).map(|index| directory.join(format!("cache/index{index}")));
     let l3_cache = caches
         .find(|cache| small(cache.join("level")) == Some(3))
         .and_then(|cache| small(cache.join("id")).or_else(|| list(&cache.join("shared_cpu_list")).into_iter().min()));
-    let core = list(&folder.join("topology/thread_siblings_list")).into_iter().min().unwrap_or(number);
+    let core = list(&directory.join("topology/thread_siblings_list")).into_iter().min().unwrap_or(number);
     Cpu { numa_node: 0, socket, core, l3_cache: l3_cache.unwrap_or(socket) }
 }
 

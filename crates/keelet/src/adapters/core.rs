@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_api_client::{Cluster, certificate_expiry};
+use keelet_api_client::{ApiClient, certificate_expiry};
 use keelet_model::{
     Failure, PodName,
     access::Certificate,
@@ -16,19 +16,19 @@ use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report, ServingCertificate};
 use keelet_stats::Metrics;
 
-use crate::{driver::Handle, gauges::Gauges, logging, settings::Settings};
+use crate::{cgroup_manager::CgroupManager, logging, settings::AgentSettings, sync_loop::CoreHandle};
 
 pub(crate) struct Reports {
-    pub(crate) core: Handle,
-    pub(crate) settings: Arc<Settings>,
-    pub(crate) gauges: Arc<Gauges>,
+    pub(crate) core: CoreHandle,
+    pub(crate) settings: Arc<AgentSettings>,
+    pub(crate) cgroup_manager: Arc<CgroupManager>,
     pub(crate) metrics: Metrics,
-    pub(crate) cluster: Option<Cluster>,
+    pub(crate) api_client: Option<ApiClient>,
     pub(crate) certificate: ServingCertificate,
 }
 
 #[async_trait]
-impl PodDirectory for Handle {
+impl PodDirectory for CoreHandle {
     async fn pods(&self) -> Vec<PodView> {
         self.ask(|core, _| core.views().collect()).await.unwrap_or_default()
     }
@@ -40,7 +40,7 @@ impl PodDirectory for Handle {
 }
 
 #[async_trait]
-impl Assignments for Handle {
+impl Assignments for CoreHandle {
     async fn pods(&self) -> Result<Vec<AssignedPod>, Failure> {
         self.ask(|core, _| {
             let mut shares = core.placer().snapshot().pods;
@@ -62,7 +62,7 @@ impl Assignments for Handle {
 #[async_trait]
 impl Agent for Reports {
     async fn report(&self, report: Report) -> Result<Bytes, Failure> {
-        let stats = self.gauges.stats();
+        let stats = self.cgroup_manager.stats();
         Ok(match report {
             Report::Config => self.settings.config.configz.clone().into(),
             Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),
@@ -90,10 +90,10 @@ impl Reports {
     fn note_expiries(&self) {
         let config = &self.settings.config;
         let rotated = self
-            .cluster
+            .api_client
             .as_ref()
-            .filter(|_| config.cluster.as_ref().is_some_and(|cluster| cluster.rotate_certificates));
-        if let Some(expiry) = rotated.and_then(Cluster::client_certificate_expiry) {
+            .filter(|_| config.cluster.as_ref().is_some_and(|api_client| api_client.rotate_certificates));
+        if let Some(expiry) = rotated.and_then(ApiClient::client_certificate_expiry) {
             self.metrics.certificate_expires(Certificate::Client, expiry);
         }
         if let Some(expiry) =

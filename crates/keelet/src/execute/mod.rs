@@ -6,7 +6,7 @@ mod pod;
 use std::sync::{Arc, Once};
 
 use futures::future::BoxFuture;
-use keelet_api_client::{Cluster, ClusterObjects};
+use keelet_api_client::{ApiClient, ObjectManager};
 use keelet_core::{Milestone, Outcome, Work};
 use keelet_logs::Rotator;
 use keelet_model::{Failure, node::NodeObject};
@@ -17,23 +17,23 @@ use keelet_stats::{Metrics, PodStart};
 use keelet_volumes::Volumes;
 use tokio::sync::watch;
 
-use crate::{capacity::Capacity, checkpoints::CheckpointStore, driver::Handle, gauges::Gauges};
+use crate::{capacity::Capacity, cgroup_manager::CgroupManager, checkpoints::CheckpointStore, sync_loop::CoreHandle};
 
 /// Each kind of operation has a future of its own size, so a probe does not pay for the state of a pull.
 type Pending<'a> = BoxFuture<'a, Result<Outcome, Failure>>;
 
 pub(crate) struct Executor {
-    pub(crate) core: Handle,
+    pub(crate) core: CoreHandle,
     pub(crate) runtime: Runtime,
     pub(crate) volumes: Volumes,
     pub(crate) plugins: Plugins,
     pub(crate) prober: Prober,
-    pub(crate) gauges: Arc<Gauges>,
+    pub(crate) cgroup_manager: Arc<CgroupManager>,
     pub(crate) store: CheckpointStore,
     pub(crate) rotator: Option<Rotator>,
     /// Both are `None` on a standalone node.
-    pub(crate) cluster: Option<Cluster>,
-    pub(crate) objects: Option<Arc<ClusterObjects>>,
+    pub(crate) api_client: Option<ApiClient>,
+    pub(crate) objects: Option<Arc<ObjectManager>>,
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
     pub(crate) capacity: Capacity,
     pub(crate) metrics: Metrics,

@@ -19,13 +19,13 @@ impl Executor {
             NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
             NodeAction::FindOrphans => yielding(self.find_orphans(), Outcome::Orphans),
             NodeAction::MeasureNode => {
-                yielding(async { Ok(Box::new(self.gauges.stats().node_usage().await)) }, Outcome::NodeUsage)
+                yielding(async { Ok(Box::new(self.cgroup_manager.stats().node_usage().await)) }, Outcome::NodeUsage)
             }
             NodeAction::MeasurePods { pods, disk } => Box::pin(async move {
                 let uids = pods.clone();
                 let views =
                     self.core.ask(move |core, _| uids.iter().filter_map(|uid| core.view(uid)).collect()).await?;
-                Ok(Outcome::PodUsage(self.gauges.stats().pod_usage(views, *disk).await))
+                Ok(Outcome::PodUsage(self.cgroup_manager.stats().pod_usage(views, *disk).await))
             }),
             NodeAction::ListImages => Box::pin(async {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
@@ -45,13 +45,13 @@ impl Executor {
     }
 
     async fn ensure_cgroups(&self, classes: &[(QosClass, CgroupLimits)]) -> Result<(), Failure> {
-        let cgroups = self.gauges.cgroups();
+        let cgroups = self.cgroup_manager.cgroups();
         if !self.alarms_raised.is_completed() {
             cgroups.ensure_node(&self.capacity.pods_limits).await?;
             for (cgroup, limits) in &self.capacity.reserved_limits {
                 cgroups.limit_reserved(cgroup, limits).await?;
             }
-            self.alarms_raised.call_once(|| self.gauges.raise_memory_alarms());
+            self.alarms_raised.call_once(|| self.cgroup_manager.raise_memory_alarms());
         }
         for (class, limits) in classes {
             cgroups.set_qos(*class, limits).await?;
@@ -63,9 +63,9 @@ impl Executor {
         if let Err(failure) = self.runtime.sweep_log_links().await {
             tracing::warn!(error = failure.message, "cannot remove the links to old container logs");
         }
-        let mut uids = self.gauges.cgroups().pod_uids().await?;
+        let mut uids = self.cgroup_manager.cgroups().pod_uids().await?;
         uids.extend(self.volumes.pod_uids().await?);
-        uids.extend(self.runtime.log_folder_uids().await?);
+        uids.extend(self.runtime.log_dir_uids().await?);
         uids.extend(self.plugins.dra.pod_uids());
         Ok(uids)
     }

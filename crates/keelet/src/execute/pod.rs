@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelet_api_client::{Cluster, Written};
+use keelet_api_client::{ApiClient, Written};
 use keelet_core::{ContainerTarget, Outcome, PodAction};
 use keelet_host::blocking;
 use keelet_model::{
@@ -19,13 +19,13 @@ impl Executor {
     pub(super) fn for_pod<'a>(&'a self, pod: &'a Pod, action: &'a PodAction) -> Pending<'a> {
         let Self { runtime, volumes, plugins, .. } = self;
         let uid = pod.uid();
-        let parent = || self.gauges.cgroups().pod_parent(uid, QosClass::of(pod));
+        let parent = || self.cgroup_manager.cgroups().pod_parent(uid, QosClass::of(pod));
         match action {
             PodAction::Inspect { known } => yielding(self.inspect(pod, known), Outcome::Observed),
             PodAction::EnsureCgroup(limits) => {
-                done(async move { self.gauges.cgroups().ensure_pod(uid, QosClass::of(pod), limits).await })
+                done(async move { self.cgroup_manager.cgroups().ensure_pod(uid, QosClass::of(pod), limits).await })
             }
-            PodAction::RemoveCgroup => done(async move { self.gauges.cgroups().remove_pod(uid).await }),
+            PodAction::RemoveCgroup => done(async move { self.cgroup_manager.cgroups().remove_pod(uid).await }),
             PodAction::SetUpVolume { name } => yielding(self.set_up_volume(pod, name), Outcome::Volume),
             PodAction::TearDownVolumes => {
                 self.objects.iter().for_each(|objects| objects.release(uid));
@@ -66,7 +66,7 @@ impl Executor {
             }
             PodAction::MoveContainer { id, placement } => done(runtime.set_cpus(id, placement)),
             PodAction::Hook { target, handler } => {
-                done(async move { self.prober.hook(handler, aim(pod, target)?).await })
+                done(async move { self.prober.hook(handler, probe_target(pod, target)?).await })
             }
             PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
             PodAction::StopContainer { id, grace } => announced(runtime.stop_container(id, *grace)),
@@ -77,25 +77,26 @@ impl Executor {
             }
             PodAction::RemoveFiles => done(async move {
                 runtime.release_named_pod(pod).await?;
-                volumes.remove_pod_folder(uid).await
+                volumes.remove_pod_dir(uid).await
             }),
-            PodAction::WriteStatus { object, old, new } => {
-                yielding(async move { self.cluster()?.patch_status(object, old, new).await }, |written| match written {
+            PodAction::WriteStatus { object, old, new } => yielding(
+                async move { self.api_client()?.patch_status(object, old, new).await },
+                |written| match written {
                     Some(Written { status, resource_version }) => {
                         Outcome::Written { status: Box::new(status), resource_version }
                     }
                     None => Outcome::Gone,
-                })
-            }
-            PodAction::DeleteObject(object) => done(async move { self.cluster()?.delete_pod(object).await }),
+                },
+            ),
+            PodAction::DeleteObject(object) => done(async move { self.api_client()?.delete_pod(object).await }),
             PodAction::CreateMirror { node_uid } => {
-                done(async move { self.cluster()?.create_mirror(pod, node_uid).await })
+                done(async move { self.api_client()?.create_mirror(pod, node_uid).await })
             }
         }
     }
 
-    fn cluster(&self) -> Result<&Cluster, Failure> {
-        self.cluster.as_ref().ok_or_else(|| Failure::failed("the node is standalone"))
+    fn api_client(&self) -> Result<&ApiClient, Failure> {
+        self.api_client.as_ref().ok_or_else(|| Failure::failed("the node is standalone"))
     }
 
     /// The logs of running containers are rotated, whoever started them.
@@ -119,7 +120,7 @@ impl Executor {
     }
 
     async fn probe(&self, pod: &Pod, target: &ContainerTarget, kind: ProbeKind) -> Result<ProbeResult, Failure> {
-        let target = aim(pod, target)?;
+        let target = probe_target(pod, target)?;
         let probe = kind.of(target.container).ok_or_else(|| Failure::failed("the container has no such probe"))?;
         self.prober.probe(probe, target).await
     }
@@ -175,10 +176,10 @@ fn announced<'a, T: Send + 'a>(call: impl Future<Output = Result<T, Failure>> + 
     })
 }
 
-fn aim<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_probes::Target<'a>, Failure> {
+fn probe_target<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_probes::ProbeTarget<'a>, Failure> {
     let (_, container) =
         pod.container(&target.container).ok_or_else(|| Failure::failed("the spec has no such container"))?;
-    Ok(keelet_probes::Target { container, id: &target.id, pod_ip: target.pod_ip })
+    Ok(keelet_probes::ProbeTarget { container, id: &target.id, pod_ip: target.pod_ip })
 }
 
 /// The kubelet's name for the volume's plugin. What a claim leads to is not known here.

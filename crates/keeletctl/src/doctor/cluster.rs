@@ -1,6 +1,6 @@
 //! The node's credentials, and what the API server has for it.
 
-use keelet_api_client::{Cluster, CredentialKind, Description, Settings, describe_credentials, escape};
+use keelet_api_client::{ApiClient, ApiClientSettings, CredentialKind, Description, describe_credentials, escape};
 use keelet_config::Config;
 use keelet_model::{Failure, Pod, Source, Timestamp, api, items};
 use serde::Deserialize;
@@ -12,7 +12,7 @@ use crate::units::{between, count};
 const EXPIRY_NOTICE: i64 = 30 * 86_400;
 
 pub(super) struct Api {
-    cluster: Cluster,
+    cluster: ApiClient,
     credentials: Description,
 }
 
@@ -41,13 +41,13 @@ pub(super) fn connect(
     report: &mut Report,
 ) -> Option<Api> {
     let own = config.cluster.as_ref()?;
-    let settings = Settings {
+    let settings = ApiClientSettings {
         node_name: node.into(),
         kubeconfig: own.kubeconfig.clone(),
         bootstrap_kubeconfig: own.bootstrap_kubeconfig.clone(),
         cert_dir: config.cert_dir.clone(),
         rotate_certificates: own.rotate_certificates,
-        ..Settings::default()
+        ..ApiClientSettings::default()
     };
     let credentials = report.require(Check::Credentials, describe_credentials(&settings))?;
     let (level, verdict) = judge(&credentials, own.rotate_certificates, now);
@@ -59,19 +59,19 @@ pub(super) fn connect(
         _ => None,
     };
     // Without rotation and bootstrapping, a connection neither writes a file nor requests a certificate.
-    let passive = Settings { bootstrap_kubeconfig: None, rotate_certificates: false, ..settings };
+    let passive = ApiClientSettings { bootstrap_kubeconfig: None, rotate_certificates: false, ..settings };
     let cluster = obstacle.map_or_else(|| connect_passively(passive, &credentials), Err);
     let skipped = |why: String| report.warn(Check::Api, format_args!("{} was not asked: {why}", credentials.server));
     Some(Api { cluster: cluster.map_err(skipped).ok()?, credentials })
 }
 
 /// A passive connection has only the kubeconfig's own credentials, which may not be those that keelet would use.
-fn connect_passively(settings: Settings, of_agent: &Description) -> Result<Cluster, String> {
+fn connect_passively(settings: ApiClientSettings, of_agent: &Description) -> Result<ApiClient, String> {
     let own = describe_credentials(&settings).map_err(|error| error.to_string())?;
     if matches!(own.kind, CredentialKind::ExecPlugin(_)) && own.kind != of_agent.kind {
         return Err("that would run a credential plugin which keelet does not need".into());
     }
-    Cluster::connect(settings).map_err(|error| error.to_string())
+    ApiClient::connect(settings).map_err(|error| error.to_string())
 }
 
 pub(super) fn judge(credentials: &Description, rotates: bool, now: Timestamp) -> (Level, String) {
@@ -134,7 +134,7 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
     }
 }
 
-async fn check_claims(cluster: &Cluster, pod: &Pod, report: &mut Report) {
+async fn check_claims(cluster: &ApiClient, pod: &Pod, report: &mut Report) {
     for volume in items(&pod.spec().volumes) {
         let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
             (Some(source), _) => source.claim_name.clone(),
@@ -152,7 +152,11 @@ async fn check_claims(cluster: &Cluster, pod: &Pod, report: &mut Report) {
     }
 }
 
-async fn unsupported_backing(cluster: &Cluster, namespace: &str, claim: &str) -> Result<Option<&'static str>, Failure> {
+async fn unsupported_backing(
+    cluster: &ApiClient,
+    namespace: &str,
+    claim: &str,
+) -> Result<Option<&'static str>, Failure> {
     let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{}", escape(namespace), escape(claim));
     let bound = cluster.get::<Object<ClaimSpec>>(&path).await?.and_then(|claim| claim.spec.volume_name);
     let Some(name) = bound else { return Ok(None) };

@@ -35,14 +35,14 @@ pub(super) fn find(proc: &Path) -> Result<Process, Failure> {
 
 /// Anyone can name a process `kubelet`, and a pod can run a nested one. Neither may choose what root reads.
 fn agent(proc: &Path, pid: u32) -> Option<Process> {
-    let folder = proc.join(pid.to_string());
-    let command = fs::read(folder.join("cmdline")).ok()?;
+    let directory = proc.join(pid.to_string());
+    let command = fs::read(directory.join("cmdline")).ok()?;
     let mut words = command.strip_suffix(&[0]).unwrap_or(&command).split(|byte| *byte == 0).map(OsStr::from_bytes);
     let program = Path::new(words.next()?).file_name()?;
     let name = ["kubelet", "keelet"].into_iter().find(|name| program == *name)?;
-    let status = fs::read_to_string(folder.join("status")).ok()?;
+    let status = fs::read_to_string(directory.join("status")).ok()?;
     let is_root = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().all(|id| id == "0");
     let namespace = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
-    let is_ours = is_root && namespace(&folder) == namespace(&proc.join("self"));
-    is_ours.then(|| Process { pid, name, flags: words.map(Into::into).collect(), cwd: folder.join("cwd") })
+    let is_ours = is_root && namespace(&directory) == namespace(&proc.join("self"));
+    is_ours.then(|| Process { pid, name, flags: words.map(Into::into).collect(), cwd: directory.join("cwd") })
 }

@@ -23,7 +23,7 @@ pub(super) struct Traces {
     pub(super) cgroups: Option<BTreeSet<PodUid>>,
     /// The names of the scopes and cgroups inside those of pods.
     pub(super) scopes: BTreeSet<String>,
-    pub(super) folders: BTreeMap<PodUid, PathBuf>,
+    pub(super) directories: BTreeMap<PodUid, PathBuf>,
     pub(super) mounts: BTreeMap<PodUid, Vec<PathBuf>>,
 }
 
@@ -44,7 +44,7 @@ impl Traces {
             traces.scopes.extend(transient_scopes(root));
         }
         match patiently(volumes.pod_uids()).await {
-            Ok(uids) => traces.folders.extend(uids.into_iter().map(|uid| (uid.clone(), volumes.pod_folder(&uid)))),
+            Ok(uids) => traces.directories.extend(uids.into_iter().map(|uid| (uid.clone(), volumes.pod_dir(&uid)))),
             Err(failure) => report.warn(Check::Leaks, failure.context("pod folders were not checked")),
         }
         match (MountTable::read(), config.root_dir.join("pods").canonicalize()) {
@@ -56,8 +56,8 @@ impl Traces {
     }
 }
 
-fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
+fn names(directory: &Path) -> impl Iterator<Item = String> + use<> {
+    fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().into_string().ok())
 }
 
 fn children(root: &Path, cgroups: &Cgroups, uid: &PodUid) -> Vec<String> {
@@ -69,18 +69,18 @@ fn children(root: &Path, cgroups: &Cgroups, uid: &PodUid) -> Vec<String> {
 
 /// systemd keeps a file for each scope that it knows, even one whose cgroup is gone.
 pub(super) fn transient_scopes(root: &Path) -> Vec<String> {
-    let folder = root.join("run/systemd/transient");
+    let directory = root.join("run/systemd/transient");
     let is_in_a_pod = |unit: String| unit.lines().any(|line| line.starts_with("Slice=") && line.contains("kubepods"));
-    names(&folder)
-        .filter(|name| name.ends_with(".scope") && fs::read_to_string(folder.join(name)).is_ok_and(is_in_a_pod))
+    names(&directory)
+        .filter(|name| name.ends_with(".scope") && fs::read_to_string(directory.join(name)).is_ok_and(is_in_a_pod))
         .collect()
 }
 
 pub(super) fn mounts_by_pod(table: &MountTable, pods: &Path) -> BTreeMap<PodUid, Vec<PathBuf>> {
     let mut mounts = BTreeMap::<_, Vec<_>>::new();
     for mount in table.beneath(pods) {
-        let folder = mount.point.strip_prefix(pods).ok().and_then(|rest| rest.iter().next()?.to_str());
-        if let Some(uid) = folder.and_then(|name| PodUid::new(name).ok()) {
+        let directory = mount.point.strip_prefix(pods).ok().and_then(|rest| rest.iter().next()?.to_str());
+        if let Some(uid) = directory.and_then(|name| PodUid::new(name).ok()) {
             mounts.entry(uid).or_default().push(mount.point.clone());
         }
     }
@@ -98,7 +98,7 @@ pub(super) fn misplaced_cgroups(traces: &Traces, found: &Found, report: &mut Rep
 }
 
 pub(super) fn check(traces: &Traces, wanted: &Wanted, found: &Found, report: &mut Report) {
-    let traced = traces.cgroups.iter().flatten().chain(traces.folders.keys()).chain(traces.mounts.keys());
+    let traced = traces.cgroups.iter().flatten().chain(traces.directories.keys()).chain(traces.mounts.keys());
     for uid in BTreeSet::from_iter(traced.chain(found.keys())) {
         let seen = found.get(uid);
         let owner = seen.and_then(|seen| seen.owner.as_ref());
@@ -141,7 +141,7 @@ fn remains(uid: &PodUid, traces: &Traces, found: &Found) -> Vec<String> {
         remains.push("its cgroup or slice".into());
     }
     remains.extend(traces.mounts.get(uid).into_iter().flatten().map(|point| format!("the mount {}", point.display())));
-    remains.extend(traces.folders.get(uid).map(|folder| format!("the folder {}", folder.display())));
+    remains.extend(traces.directories.get(uid).map(|directory| format!("the folder {}", directory.display())));
     remains
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use keelet_api_client::Offline;
 use keelet_config::Config;
 use keelet_host::{
-    cgroup::{self, Cgroups, Driver},
+    cgroup::{self, CgroupDriver, Cgroups},
     machine::{self, Machine},
     process,
 };
@@ -16,7 +16,7 @@ use keelet_model::{
 use keelet_runtime::{CredentialProviderPaths, Runtime};
 use keelet_volumes::Volumes;
 
-use super::{Check, PATIENCE, Report, patiently};
+use super::{CHECK_TIMEOUT, Check, Report, patiently};
 
 /// All that the runtime holds, by pod.
 pub(super) type Found = BTreeMap<PodUid, Observation>;
@@ -42,14 +42,14 @@ pub(super) async fn runtime(config: &Config, volumes: &Volumes, report: &mut Rep
     let own = &config.runtime;
     let [endpoint, images] = [&own.socket, &own.image_socket].map(|socket| format!("unix://{}", socket.display()));
     let providers = own.credential_providers.clone();
-    let settings = keelet_runtime::Settings {
+    let settings = keelet_runtime::RuntimeSettings {
         endpoint: endpoint.clone(),
         image_endpoint: Some(images.clone()),
-        request_timeout: PATIENCE,
+        request_timeout: CHECK_TIMEOUT,
         root_dir: config.root_dir.clone(),
         pod_logs_dir: config.pod_logs_dir.clone(),
         credential_providers: providers.map(|it| CredentialProviderPaths { config: it.config, bin_dir: it.bin_dir }),
-        ..keelet_runtime::Settings::default()
+        ..keelet_runtime::RuntimeSettings::default()
     };
     let runtime = Runtime::new(settings, Arc::new(Offline), Arc::new(volumes.clone()), Arc::new(drop));
     let runtime = report.require(Check::Runtime, runtime)?;
@@ -80,8 +80,9 @@ pub(super) fn cgroups(
     let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
     let (own, of_runtime) = (&config.cgroups, info.and_then(|info| info.systemd_cgroups));
     let systemd = of_runtime.unwrap_or(own.systemd);
-    let settings = cgroup::Settings { host_root: root.into(), cgroup_root: own.root.clone(), per_qos: own.per_qos };
-    let driver = if systemd { Driver::Systemd } else { Driver::Cgroupfs };
+    let settings =
+        cgroup::CgroupSettings { host_root: root.into(), cgroup_root: own.root.clone(), per_qos: own.per_qos };
+    let driver = if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs };
     let cgroups = report.require(Check::Cgroups, Cgroups::new(&settings, driver))?;
     if config.process.fail_cgroup_v1 && !cgroups.is_v2() {
         report.block(Check::Cgroups, "failCgroupV1 is set, and the machine has cgroup v1");

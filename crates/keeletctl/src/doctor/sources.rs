@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_config::Config;
 use keelet_model::{Failure, Pod, PodUid, Source};
-use keelet_static_pods::{Settings, load_folder, watch_url};
+use keelet_static_pods::{StaticPodSettings, load_dir, watch_url};
 use tokio::sync::mpsc;
 
 use super::{Check, Report, patiently};
@@ -40,20 +40,20 @@ pub(super) async fn static_pods(config: &Config, node: &str, wanted: &mut Wanted
     for (name, value) in &own.url_headers.0 {
         url_headers.entry(name.clone()).or_default().push(value.clone());
     }
-    let settings = Settings {
+    let settings = StaticPodSettings {
         node_name: node.into(),
         path: own.path.clone().unwrap_or_default(),
         // No copy of a manifest lies in a file, so each is judged as it is now.
-        state_folder: "/dev/null".into(),
+        state_dir: "/dev/null".into(),
         url: own.url.clone().unwrap_or_default(),
         url_headers,
         http_check_frequency: own.http_check_frequency,
         allow_api_references: config.features.static_pod_api_references,
-        ..Settings::default()
+        ..StaticPodSettings::default()
     };
     wanted.heard.extend([Source::File, Source::Http]);
     if let Some(path) = &own.path {
-        let loaded = load_folder(&settings);
+        let loaded = load_dir(&settings);
         report.pass(Check::Manifests, format_args!("{} in {}", count(loaded.pods.len(), "static pod"), path.display()));
         // The kubelet may reject the same file. If it runs the pod, the check for restarts blocks the swap.
         loaded.problems.iter().for_each(|problem| report.warn(Check::Manifests, problem));
@@ -73,7 +73,7 @@ pub(super) async fn static_pods(config: &Config, node: &str, wanted: &mut Wanted
     }
 }
 
-async fn first_from_url(settings: Settings) -> Result<Vec<Pod>, Failure> {
+async fn first_from_url(settings: StaticPodSettings) -> Result<Vec<Pod>, Failure> {
     let (sender, mut updates) = mpsc::channel(1);
     let first = tokio::select! {
         update = updates.recv() => update,

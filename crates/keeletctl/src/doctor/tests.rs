@@ -63,8 +63,8 @@ fn write(root: &Path, path: &str, content: &str) {
     fs::write(path, content).unwrap();
 }
 
-fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+fn files(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
     let with_children = |path: PathBuf| {
         let mut all = if path.is_dir() { files(&path) } else { BTreeMap::new() };
         all.insert(path.clone(), fs::read(path).unwrap_or_default());
@@ -114,7 +114,7 @@ fn each_kind_of_trouble_with_pods_is_named() {
             .into_iter()
             .chain(["cpu.max".into()])
             .collect(),
-        folders: [(uid("orphan"), "/k/pods/orphan".into())].into(),
+        directories: [(uid("orphan"), "/k/pods/orphan".into())].into(),
         mounts: leaks::mounts_by_pod(&table, Path::new("/k/pods")),
     };
     assert_snapshot!("doctor", render(&view::report::page(&judged(&wanted, &traces, &found), Some(100)), false));
@@ -129,7 +129,7 @@ fn a_sound_node_passes_and_an_unread_source_accuses_no_pod() {
     let report = judged(&wanted, &traces, &found);
     assert!(shown(&report).contains("keep 1 running container and") && shown(&report).ends_with("0 warnings.\n"));
 
-    traces.folders.insert(uid("pending"), PathBuf::new());
+    traces.directories.insert(uid("pending"), PathBuf::new());
     let report = judged(&Wanted::default(), &traces, &found);
     assert!(
         report.findings.iter().all(|finding| finding.level == Level::Ok && finding.message.contains("leaving out"))
@@ -202,8 +202,8 @@ async fn serve_api(listener: TcpListener) {
 
 #[tokio::test]
 async fn an_examination_reads_every_source_and_writes_nothing() {
-    let (folder, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let root = folder.path();
+    let (directory, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let root = directory.path();
     let kubeconfig = json!({
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],

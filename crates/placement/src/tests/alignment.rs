@@ -57,7 +57,7 @@ fn the_pod_scope_keeps_containers_together() {
 fn the_closest_nodes_are_preferred_if_asked() {
     let cpus = |prefer_closest| {
         let alignment = Alignment { policy: Restricted, prefer_closest, ..Alignment::default() };
-        let settings = Settings { alignment, ..static_cpus("15", CpuOptions::default()) };
+        let settings = PlacementSettings { alignment, ..static_cpus("15", CpuOptions::default()) };
         place(&mut Placer::new(settings, machine(2, 4, 16, 1)).unwrap(), "a", "cpu=8").cpus
     };
     assert_eq!([cpus(false), cpus(true)], ["0-7", "0-3,8-11"]);

@@ -5,7 +5,7 @@ const CPU_STATE: &str = r#"{"policyName":"static","defaultCpuSet":"0-1,4-7","ent
 
 fn placer(reserved: &str) -> Placer {
     let memory = all_static(TopologyPolicy::None, Scope::Container).static_memory;
-    let settings = Settings { static_memory: memory, ..static_cpus(reserved, CpuOptions::default()) };
+    let settings = PlacementSettings { static_memory: memory, ..static_cpus(reserved, CpuOptions::default()) };
     Placer::new(settings, machine(2, 2, 8, 1)).unwrap()
 }
 

@@ -55,7 +55,7 @@ fn a_whole_numa_node_is_taken_within_a_socket() {
 fn a_reserved_quantity_takes_the_lowest_cores() {
     let with = |reserved| {
         let static_cpus = Some(StaticCpus { reserved, options: CpuOptions::default() });
-        Placer::new(Settings { static_cpus, ..Settings::default() }, machine(1, 1, 4, 2))
+        Placer::new(PlacementSettings { static_cpus, ..PlacementSettings::default() }, machine(1, 1, 4, 2))
     };
     assert_eq!(with(ReservedCpus::Count(3)).unwrap().snapshot().allocatable.cpus, [2, 3, 5, 6, 7].into());
     assert_eq!(with(ReservedCpus::Count(9)).unwrap_err().field, "cpuManagerPolicy");

@@ -40,7 +40,9 @@ fn an_init_containers_memory_is_counted_once() {
 fn a_reservation_must_exist_on_the_machine() {
     let error = |node, amount: &str| {
         let static_memory = Some([(node, [("memory".into(), amount.parse().unwrap())].into())].into());
-        Placer::new(Settings { static_memory, ..Settings::default() }, machine(1, 1, 2, 1)).unwrap_err().to_string()
+        Placer::new(PlacementSettings { static_memory, ..PlacementSettings::default() }, machine(1, 1, 2, 1))
+            .unwrap_err()
+            .to_string()
     };
     assert_eq!(error(1, "1Gi"), "reservedMemory: the machine has no NUMA node 1");
     assert_eq!(error(0, "8Gi"), "reservedMemory: NUMA node 0 has less than 8Gi of memory");

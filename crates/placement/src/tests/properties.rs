@@ -3,7 +3,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 
-fn any_node() -> impl Strategy<Value = (Settings, Topology)> {
+fn any_node() -> impl Strategy<Value = (PlacementSettings, Topology)> {
     use TopologyPolicy::{BestEffort, Restricted, SingleNumaNode};
     let layouts = prop::sample::select(vec![(1, 1, 8, 1), (2, 2, 8, 2), (2, 4, 12, 2), (2, 1, 8, 4), (1, 3, 9, 1)]);
     let policies = prop::sample::select(vec![TopologyPolicy::None, BestEffort, Restricted, SingleNumaNode]);
@@ -34,7 +34,7 @@ fn saved(placer: &Placer) -> (String, String, BTreeMap<Holder, Holding>) {
 }
 
 /// Each container has what it asked for, and shares it only with an init container of its own pod that has ended.
-fn check_shares(placer: &Placer, pods: &BTreeMap<PodUid, Pod>, settings: &Settings, topology: &Topology) {
+fn check_shares(placer: &Placer, pods: &BTreeMap<PodUid, Pod>, settings: &PlacementSettings, topology: &Topology) {
     let (snapshot, mut owners) = (placer.snapshot(), BTreeMap::new());
     let shared = cpu_list::parse(&placer.shared_cpus()).unwrap();
     for (uid, pod) in pods {

@@ -1,4 +1,4 @@
-//! What keelet itself puts on disk for a volume. Nothing here removes a tree: a folder that holds data stays.
+//! What keelet itself puts on disk for a volume. Nothing here removes a tree: a directory that holds data stays.
 
 use std::{fs, io, os::unix::fs::symlink, path::Path, process::Command};
 
@@ -9,18 +9,18 @@ use keelet_host::{
 };
 use keelet_model::Failure;
 
-use super::layout::{Layout, RECORD, Record, Slot, Staging};
-use crate::files::{self, make_folder, remove_empty_folder, remove_file};
+use super::layout::{Layout, PodVolume, RECORD, Staging, VolumeData};
+use crate::files::{self, make_dir, remove_empty_dir, remove_file};
 
 /// Each can be repeated.
 #[derive(Debug)]
 pub(crate) enum Change {
-    RecordStaging(Staging, Record),
-    RecordSlot(Slot, Record),
+    RecordStaging(Staging, VolumeData),
+    RecordSlot(PodVolume, VolumeData),
     /// Marks a published block device as used by its pod.
-    Map(Slot),
-    Unmap(Slot),
-    EraseSlot(Slot),
+    Map(PodVolume),
+    Unmap(PodVolume),
+    EraseSlot(PodVolume),
     EraseStaging(Staging),
 }
 
@@ -39,7 +39,7 @@ impl Disk for HostDisk {
             Change::RecordStaging(staging, record) => {
                 write(&layout.staging_record(&staging), &record)?;
                 // Unlike creating it, this does not wait for a mount that is there already.
-                if is_listed(&staging.path)? { Ok(()) } else { make_folder(&staging.path) }
+                if is_listed(&staging.path)? { Ok(()) } else { make_dir(&staging.path) }
             }
             Change::RecordSlot(slot, _) if slot.block => link(&layout, &slot),
             Change::RecordSlot(slot, record) => write(&layout.slot(&slot).join(RECORD), &record),
@@ -54,22 +54,22 @@ impl Disk for HostDisk {
 
 /// What is at the place where a driver publishes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Target {
+pub(super) enum TargetState {
     Missing,
-    /// An empty folder or file on which nothing is mounted, as after a reboot.
+    /// An empty directory or file on which nothing is mounted, as after a reboot.
     Vacant,
     Occupied,
 }
 
-pub(super) fn inspect(target: &Path) -> io::Result<Target> {
+pub(super) fn inspect(target: &Path) -> io::Result<TargetState> {
     if !is_listed(target)? {
-        return Ok(Target::Missing);
+        return Ok(TargetState::Missing);
     }
     let vacant = !mount::is_mount_point(target)? && {
         let facts = fs::symlink_metadata(target).map_err(cannot("inspect", target))?;
         if facts.is_dir() { files::names(target)?.is_empty() } else { facts.is_file() && facts.len() == 0 }
     };
-    Ok(if vacant { Target::Vacant } else { Target::Occupied })
+    Ok(if vacant { TargetState::Vacant } else { TargetState::Occupied })
 }
 
 /// Whether the filesystem at the path keeps SELinux labels.
@@ -85,32 +85,32 @@ fn is_listed(path: &Path) -> io::Result<bool> {
     Ok(siblings.iter().any(|name| path.ends_with(name)))
 }
 
-fn write(path: &Path, record: &Record) -> io::Result<()> {
-    path.parent().map_or(Ok(()), make_folder)?;
+fn write(path: &Path, record: &VolumeData) -> io::Result<()> {
+    path.parent().map_or(Ok(()), make_dir)?;
     keelet_host::fs::write_atomic(path, &serde_json::to_vec(record)?, 0o644)
 }
 
 /// The link comes before the device, and so serves as the record of the call.
-fn link(layout: &Layout, slot: &Slot) -> io::Result<()> {
-    make_folder(&layout.block_targets(&slot.name))?;
-    make_folder(&layout.slots(&slot.pod, true))?;
+fn link(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
+    make_dir(&layout.block_targets(&slot.name))?;
+    make_dir(&layout.slots(&slot.pod, true))?;
     let link = layout.slot(slot);
     if link.is_symlink() { Ok(()) } else { symlink(layout.target(slot), &link).map_err(cannot("create", &link)) }
 }
 
-fn map(layout: &Layout, slot: &Slot) -> io::Result<()> {
+fn map(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
     let users = layout.block_users(&slot.name);
     let point = users.join(slot.pod.as_str());
     if mount::is_mount_point(&point)? {
         return Ok(());
     }
-    make_folder(&users)?;
+    make_dir(&users)?;
     fs::File::options().append(true).create(true).open(&point).map_err(cannot("create", &point))?;
     mount::bind(&layout.target(slot), &point)
 }
 
 /// The kubelet holds a mapped device open through a loop device, which must go first.
-fn unmap(layout: &Layout, slot: &Slot) -> io::Result<()> {
+fn unmap(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
     let point = layout.block_users(&slot.name).join(slot.pod.as_str());
     if !is_listed(&point)? {
         return Ok(());
@@ -122,23 +122,23 @@ fn unmap(layout: &Layout, slot: &Slot) -> io::Result<()> {
     remove_file(&point)
 }
 
-fn erase_slot(layout: &Layout, slot: &Slot) -> io::Result<()> {
+fn erase_slot(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
     let (place, target) = (layout.slot(slot), layout.target(slot));
     if slot.block {
         remove_file(&target)?;
         return remove_file(&place);
     }
     // Some drivers publish a link, and leave it.
-    if target.is_symlink() { remove_file(&target) } else { remove_empty_folder(&target) }?;
+    if target.is_symlink() { remove_file(&target) } else { remove_empty_dir(&target) }?;
     remove_file(&place.join(RECORD))?;
-    // What else a driver kept here goes with the pod's folder.
-    drop(remove_empty_folder(&place));
+    // What else a driver kept here goes with the pod's directory.
+    drop(remove_empty_dir(&place));
     Ok(())
 }
 
 fn erase_staging(layout: &Layout, staging: &Staging) -> io::Result<()> {
     let record = layout.staging_record(staging);
-    match remove_empty_folder(&staging.path) {
+    match remove_empty_dir(&staging.path) {
         // Nothing is mounted, so the volume can be detached.
         Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
             tracing::warn!("{error}; its content is kept")
@@ -148,8 +148,8 @@ fn erase_staging(layout: &Layout, staging: &Staging) -> io::Result<()> {
     remove_file(&record)?;
     let name = &staging.name;
     let of_block = [layout.block_targets(name), layout.block_users(name), layout.devices().join(name)];
-    for folder in record.parent().into_iter().chain(of_block.iter().filter(|_| staging.block).map(AsRef::as_ref)) {
-        drop(remove_empty_folder(folder));
+    for directory in record.parent().into_iter().chain(of_block.iter().filter(|_| staging.block).map(AsRef::as_ref)) {
+        drop(remove_empty_dir(directory));
     }
     Ok(())
 }

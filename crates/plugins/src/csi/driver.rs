@@ -19,12 +19,12 @@ use super::{
 use crate::{
     grpc::{self, Peer},
     proto::csi as wire,
-    registration::{Applicant, Registrar, Session, check_driver_name},
+    registration::{DiscoveredPlugin, Registrar, Session, check_driver_name},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-pub(super) struct Driver {
+pub(super) struct DriverClient {
     pub(super) peer: Arc<dyn Peer>,
     pub(super) node_id: String,
     /// Zero for no limit.
@@ -66,7 +66,7 @@ impl Capabilities {
     }
 }
 
-impl Driver {
+impl DriverClient {
     pub(super) async fn call(&self, method: &str, request: &impl Message) -> Result<(), Status> {
         ask(&*self.peer, method, request).await
     }
@@ -106,8 +106,8 @@ pub(super) fn failed(method: &str) -> impl FnOnce(Status) -> Failure {
 
 #[async_trait]
 impl Registrar for Volumes {
-    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure> {
-        let Applicant { name, endpoint, versions, born } = applicant;
+    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name, endpoint, versions, born } = applicant;
         check_driver_name(&name)?;
         if !versions.iter().any(|version| version.trim().trim_start_matches('v').starts_with("1.")) {
             let message = format_args!("none of the CSI versions {versions:?} of driver {name} is supported: 1.x is");
@@ -123,8 +123,13 @@ impl Registrar for Volumes {
             check_topology(&topology, &node.labels)?;
         }
         let most_volumes = info.max_volumes_per_node.max(0).try_into().unwrap_or(i32::MAX);
-        let driver =
-            Driver { peer: Arc::new(endpoint), node_id: info.node_id, most_volumes, topology, warning: Once::new() };
+        let driver = DriverClient {
+            peer: Arc::new(endpoint),
+            node_id: info.node_id,
+            most_volumes,
+            topology,
+            warning: Once::new(),
+        };
         let membership = self.drivers.join(&name, born, Arc::new(driver));
         Ok(Box::pin(async move {
             let _membership = membership;

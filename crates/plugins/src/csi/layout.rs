@@ -18,7 +18,7 @@ pub(crate) struct VolumeId {
 
 /// One pod's place for one volume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Slot {
+pub(crate) struct PodVolume {
     pub(super) pod: PodUid,
     /// The PersistentVolume's name, or an inline volume's.
     pub(super) name: String,
@@ -38,7 +38,7 @@ pub(crate) struct Staging {
 /// The content of `vol_data.json`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Record {
+pub(crate) struct VolumeData {
     #[serde(rename = "attachmentID", default, skip_serializing_if = "String::is_empty")]
     attachment_id: String,
     driver_name: String,
@@ -51,7 +51,7 @@ pub(crate) struct Record {
     volume_lifecycle_mode: String,
 }
 
-/// The root folder.
+/// The root directory.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout(pub(super) Arc<Path>);
 
@@ -71,7 +71,7 @@ impl VolumeId {
     }
 }
 
-impl Record {
+impl VolumeData {
     pub(super) fn new(volume: &VolumeId, name: &str, node: &str, lifecycle_mode: &str) -> Self {
         Self {
             attachment_id: volume.attachment(node),
@@ -105,13 +105,13 @@ impl Layout {
         self.pods().join(pod.as_str()).join(if block { "volumeDevices" } else { "volumes" }).join("kubernetes.io~csi")
     }
 
-    /// A folder with the record and the mount, or for a block volume a link to the device.
-    pub(super) fn slot(&self, slot: &Slot) -> PathBuf {
+    /// A directory with the record and the mount, or for a block volume a link to the device.
+    pub(super) fn slot(&self, slot: &PodVolume) -> PathBuf {
         self.slots(&slot.pod, slot.block).join(&slot.name)
     }
 
     /// Where the driver publishes.
-    pub(super) fn target(&self, slot: &Slot) -> PathBuf {
+    pub(super) fn target(&self, slot: &PodVolume) -> PathBuf {
         if slot.block { self.block_targets(&slot.name).join(slot.pod.as_str()) } else { self.slot(slot).join("mount") }
     }
 

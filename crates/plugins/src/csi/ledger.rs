@@ -9,16 +9,16 @@ use keelet_model::{PodUid, node::NodeObject};
 use tokio::time::Instant;
 
 use super::{
-    layout::{Slot, Staging, VolumeId},
+    layout::{PodVolume, Staging, VolumeId},
     survey::Survey,
 };
 
 #[derive(Default)]
 pub(super) struct Ledger {
     phase: Phase,
-    pub(super) publications: BTreeMap<Slot, Publication>,
+    pub(super) publications: BTreeMap<PodVolume, Publication>,
     /// Slots that hold something, but whose record cannot be read.
-    pub(super) unidentified: BTreeSet<Slot>,
+    pub(super) unidentified: BTreeSet<PodVolume>,
     pub(super) stagings: BTreeMap<PathBuf, Staged>,
     /// The volumes that pods wait for or have, and that must be attached.
     wanted: BTreeSet<(PodUid, VolumeId)>,
@@ -103,7 +103,7 @@ impl Ledger {
     }
 
     /// Adds the entry if there is none.
-    pub(super) fn publication(&mut self, slot: &Slot, volume: &VolumeId) -> &mut Publication {
+    pub(super) fn publication(&mut self, slot: &PodVolume, volume: &VolumeId) -> &mut Publication {
         self.unidentified.remove(slot);
         self.publications.entry(slot.clone()).or_insert_with(|| Publication {
             volume: volume.clone(),
@@ -118,11 +118,11 @@ impl Ledger {
         self.stagings.entry(staging.path.clone()).or_insert_with(|| Staged { staging: staging.clone(), done: false })
     }
 
-    pub(super) fn in_place(&self, slot: &Slot) -> Option<InPlace> {
+    pub(super) fn in_place(&self, slot: &PodVolume) -> Option<InPlace> {
         self.publications.get(slot)?.done
     }
 
-    pub(super) fn named(&self, pod: &PodUid, name: &str) -> Option<(Slot, VolumeId)> {
+    pub(super) fn named(&self, pod: &PodUid, name: &str) -> Option<(PodVolume, VolumeId)> {
         let (slot, found) =
             self.publications.iter().find(|(slot, each)| slot.pod == *pod && each.names.contains(name))?;
         Some((slot.clone(), found.volume.clone()))

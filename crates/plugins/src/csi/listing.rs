@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     Volumes,
-    driver::{Driver, check_topology},
+    driver::{DriverClient, check_topology},
 };
 use crate::{cluster, tasks::Backoff};
 
@@ -87,7 +87,7 @@ async fn list(
     volumes: &Volumes,
     node_uid: &str,
     labels: &BTreeMap<String, String>,
-    registered: &BTreeMap<String, Arc<Driver>>,
+    registered: &BTreeMap<String, Arc<DriverClient>>,
     is_awaited: &(dyn Fn(&str) -> bool + Sync),
 ) -> Result<bool, Failure> {
     let (api, name) = (&*volumes.api, &volumes.node_name);
@@ -130,7 +130,7 @@ async fn list(
     Ok(some_are_awaited)
 }
 
-fn entry(name: &str, driver: &Driver) -> Entry {
+fn entry(name: &str, driver: &DriverClient) -> Entry {
     Entry {
         name: name.to_owned(),
         node_id: driver.node_id.clone(),

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{
     Volumes,
     driver::{Capabilities, Capability},
-    layout::{Slot, VolumeId},
+    layout::{PodVolume, VolumeId},
 };
 use crate::{
     cluster,
@@ -26,7 +26,7 @@ pub(super) type Strings = BTreeMap<String, String>;
 /// What persistent and inline volumes have in common.
 #[derive(Clone)]
 pub(super) struct Spec {
-    pub(super) slot: Slot,
+    pub(super) slot: PodVolume,
     pub(super) volume: VolumeId,
     pub(super) inline: bool,
     pub(super) read_only: bool,
@@ -63,7 +63,7 @@ struct TokenRequest {
 
 impl Spec {
     pub(super) fn new(pod: &Pod, name: &str, source: CsiSource<'_>) -> Result<Self, Failure> {
-        let slot = |name: &str, block| Slot { pod: pod.uid().clone(), name: name.to_owned(), block };
+        let slot = |name: &str, block| PodVolume { pod: pod.uid().clone(), name: name.to_owned(), block };
         let fs_group = pod.spec().security_context.as_ref().and_then(|context| context.fs_group);
         let spec = match source {
             CsiSource::Persistent { volume, read_only, .. } => {

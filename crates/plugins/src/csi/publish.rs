@@ -13,20 +13,20 @@ use serde::Deserialize;
 use super::{
     Volumes,
     disk::{self, Change},
-    driver::{Capability, Driver, failed},
-    layout::{Record, Staging, VolumeId, text},
+    driver::{Capability, DriverClient, failed},
+    layout::{Staging, VolumeData, VolumeId, text},
     ledger::InPlace,
     plan::{Spec, Strings},
 };
 use crate::{cluster, proto::csi as wire, tasks::to_the_end};
 
 /// Reporting a volume in use takes a moment, which is not worth a failure and its event.
-const PATIENCE: Duration = Duration::from_secs(3);
+const IN_USE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// All that one publication needs, so that it can go on without its caller.
 struct Job {
     spec: Spec,
-    driver: Arc<Driver>,
+    driver: Arc<DriverClient>,
     staging: Option<Staging>,
     stages: bool,
     request: wire::NodePublishVolumeRequest,
@@ -154,7 +154,7 @@ impl Volumes {
                 }
             })
         };
-        drop(tokio::time::timeout(PATIENCE, ready()).await);
+        drop(tokio::time::timeout(IN_USE_TIMEOUT, ready()).await);
         let id = volume.attachment(&self.node_name);
         if let Some(cause) = awaited(self.node.borrow().as_ref(), &name) {
             self.reminders.set(pod, &name, ready());
@@ -177,7 +177,7 @@ impl Volumes {
         let earlier = self.check_slot(spec)?;
         if earlier.is_none() {
             self.update(|ledger| ledger.publication(slot, volume).driverless_since = None);
-            let record = |mode| Record::new(volume, &slot.name, &self.node_name, mode);
+            let record = |mode| VolumeData::new(volume, &slot.name, &self.node_name, mode);
             let unstaged = job.staging.as_ref().filter(|staging| !self.update(|ledger| ledger.staged(staging).done));
             if let Some(staging) = unstaged {
                 self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record(""))).await?;

@@ -11,7 +11,7 @@ use super::{disk::Change, *};
 use crate::{
     grpc::{Peer, decode},
     proto::csi::{self as wire, volume_capability::AccessType},
-    roster::Membership,
+    registry::Registration,
     testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
 };
 
@@ -19,7 +19,7 @@ const DRIVER: &str = "/apis/storage.k8s.io/v1/csidrivers/d.example";
 const CLAIM: &str = "/api/v1/namespaces/ns/persistentvolumeclaims/claim";
 const UNIQUE: &str = "kubernetes.io/csi/d.example^disk";
 
-/// A file in the target stands for a mount: either keeps the folder from being removed.
+/// A file in the target stands for a mount: either keeps the directory from being removed.
 #[derive(Default)]
 struct Storage {
     more_capabilities: Vec<i32>,
@@ -113,7 +113,7 @@ impl World {
         Csi::recover(&self.bench.settings(), &self.bench.wiring, Arc::new(FusedDisk(fuse.clone()))).await
     }
 
-    async fn start(&self, fuse: &Arc<Fuse>) -> (Csi, Membership<Driver>) {
+    async fn start(&self, fuse: &Arc<Fuse>) -> (Csi, Registration<DriverClient>) {
         let csi = self.recover(fuse).await;
         let driver = register(&csi, Line(self.remote.clone(), fuse.clone()));
         (csi, driver)
@@ -142,8 +142,8 @@ impl World {
     }
 }
 
-fn register(csi: &Csi, peer: impl Peer + 'static) -> Membership<Driver> {
-    let driver = Driver {
+fn register(csi: &Csi, peer: impl Peer + 'static) -> Registration<DriverClient> {
+    let driver = DriverClient {
         peer: Arc::new(peer),
         node_id: "id".into(),
         most_volumes: 0,
@@ -356,7 +356,7 @@ fn a_block_device_is_mapped_and_unmapped_where_the_kubelet_does_it() {
         Fuse::default().live(async {
             let bench = Bench::new();
             let layout = Layout(bench.root().into());
-            let slot = layout::Slot { pod: named("a").uid().clone(), name: "pv".into(), block: true };
+            let slot = layout::PodVolume { pod: named("a").uid().clone(), name: "pv".into(), block: true };
             HostDisk.apply(&layout, Change::RecordSlot(slot.clone(), Default::default())).await.unwrap();
             fs::write(bench.root().join("pods/a/volumeDevices/kubernetes.io~csi/pv"), "device").unwrap();
             let mapped = bench.root().join("plugins/kubernetes.io/csi/volumeDevices/pv/dev/a");

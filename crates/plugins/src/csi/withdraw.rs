@@ -8,9 +8,9 @@ use tokio::time::Instant;
 
 use super::{
     Volumes,
-    disk::{self, Change, Target},
-    driver::{Capability, Driver, failed},
-    layout::{Slot, VolumeId, text},
+    disk::{self, Change, TargetState},
+    driver::{Capability, DriverClient, failed},
+    layout::{PodVolume, VolumeId, text},
     survey,
 };
 use crate::{
@@ -19,9 +19,9 @@ use crate::{
 };
 
 /// How long an absent driver is awaited when there is no trace of its work: long enough for a running one to register.
-const PATIENCE_IF_MISSING: Duration = Duration::from_secs(5);
+const DRIVER_TIMEOUT_IF_MISSING: Duration = Duration::from_secs(5);
 /// The same when its mount has gone, as in a reboot: long enough for its pod to start.
-const PATIENCE_IF_VACANT: Duration = Duration::from_secs(300);
+const DRIVER_TIMEOUT_IF_UNMOUNTED: Duration = Duration::from_secs(300);
 
 impl Volumes {
     pub(super) async fn withdraw(self: &Arc<Self>, pod: &PodUid) -> Result<(), Failure> {
@@ -46,7 +46,7 @@ impl Volumes {
         .await
     }
 
-    async fn vacate(self: &Arc<Self>, slot: Slot, volume: Option<VolumeId>) -> Result<(), Failure> {
+    async fn vacate(self: &Arc<Self>, slot: PodVolume, volume: Option<VolumeId>) -> Result<(), Failure> {
         let Some(volume) = volume else { return self.erase_unidentified(slot).await };
         let _turn = self.volume_locks.alone(&volume).await;
         self.update(|ledger| ledger.publication(&slot, &volume).done = None);
@@ -63,7 +63,7 @@ impl Volumes {
     }
 
     /// With no record there is no driver to call, so this works only once nothing is mounted.
-    async fn erase_unidentified(self: &Arc<Self>, slot: Slot) -> Result<(), Failure> {
+    async fn erase_unidentified(self: &Arc<Self>, slot: PodVolume) -> Result<(), Failure> {
         let erased = self.disk.apply(&self.layout, Change::EraseSlot(slot.clone())).await;
         erased
             .map_err(|failure| failure.context(format_args!("volume {:?} has no usable vol_data.json", slot.name)))?;
@@ -75,7 +75,7 @@ impl Volumes {
         Ok(())
     }
 
-    async fn unpublish(&self, slot: &Slot, volume: &VolumeId) -> Result<(), Failure> {
+    async fn unpublish(&self, slot: &PodVolume, volume: &VolumeId) -> Result<(), Failure> {
         if slot.block {
             self.disk.apply(&self.layout, Change::Unmap(slot.clone())).await?;
         }
@@ -90,7 +90,11 @@ impl Volumes {
     }
 
     /// `None` once it is time to forget a slot that holds nothing, for a driver that may have been uninstalled.
-    async fn driver_unless_gone(&self, slot: &Slot, volume: &VolumeId) -> Result<Option<Arc<Driver>>, Failure> {
+    async fn driver_unless_gone(
+        &self,
+        slot: &PodVolume,
+        volume: &VolumeId,
+    ) -> Result<Option<Arc<DriverClient>>, Failure> {
         let absent = match self.driver(volume) {
             Ok(driver) => return Ok(Some(driver)),
             Err(absent) => absent,
@@ -99,11 +103,14 @@ impl Volumes {
             self.update(|ledger| *ledger.publication(slot, volume).driverless_since.get_or_insert_with(Instant::now));
         let target = self.layout.target(slot);
         match keelet_host::blocking_io(move || disk::inspect(&target)).await? {
-            Target::Missing => {
-                drop(tokio::time::timeout_at(since + PATIENCE_IF_MISSING, self.drivers.arrival(&volume.driver)).await);
+            TargetState::Missing => {
+                drop(
+                    tokio::time::timeout_at(since + DRIVER_TIMEOUT_IF_MISSING, self.drivers.arrival(&volume.driver))
+                        .await,
+                );
             }
-            Target::Vacant if since.elapsed() >= PATIENCE_IF_VACANT => {}
-            Target::Vacant | Target::Occupied => return Err(absent),
+            TargetState::Vacant if since.elapsed() >= DRIVER_TIMEOUT_IF_UNMOUNTED => {}
+            TargetState::Vacant | TargetState::Occupied => return Err(absent),
         }
         let driver = self.drivers.get(&volume.driver);
         if driver.is_none() {

@@ -13,19 +13,19 @@ use super::{
 use crate::{
     grpc::{self, Peer},
     proto::dra as wire,
-    registration::{Applicant, Registrar, Session, check_driver_name},
+    registration::{DiscoveredPlugin, Registrar, Session, check_driver_name},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(45);
 /// The best first.
 const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 
-pub(super) struct Driver {
+pub(super) struct DraDriver {
     pub(super) peer: Arc<dyn Peer>,
     pub(super) service: &'static str,
 }
 
-impl Driver {
+impl DraDriver {
     pub(super) async fn prepare(&self, name: &ClaimName, uid: &str) -> Result<DriverState, Failure> {
         const METHOD: &str = "NodePrepareResources";
         let mut answer: wire::NodePrepareResourcesResponse = self.call(METHOD, name, uid).await?;
@@ -64,8 +64,8 @@ fn check(method: &str, name: &ClaimName, error: Option<&str>) -> Result<(), Fail
 
 #[async_trait]
 impl Registrar for Preparer {
-    async fn admit(self: Arc<Self>, applicant: Applicant) -> Result<Session, Failure> {
-        let Applicant { name, endpoint, versions, born } = applicant;
+    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name, endpoint, versions, born } = applicant;
         check_driver_name(&name)?;
         let service = SERVICES.into_iter().find(|service| versions.iter().any(|each| each == service)).ok_or_else(|| {
             Failure::failed(format_args!(
@@ -73,7 +73,8 @@ impl Registrar for Preparer {
             ))
         })?;
         let mut connection = endpoint.connect().await.map_err(grpc::failure)?;
-        let membership = self.drivers.join(&name, born, Arc::new(Driver { peer: Arc::new(endpoint.clone()), service }));
+        let membership =
+            self.drivers.join(&name, born, Arc::new(DraDriver { peer: Arc::new(endpoint.clone()), service }));
         // A driver that crashes leaves its socket. An idle connection is how that is noticed.
         Ok(Box::pin(async move {
             let _membership = membership;

@@ -9,11 +9,11 @@ use std::{
 use keelet_api_client::escape;
 use tokio::time::{Instant, sleep_until};
 
-use super::driver::Driver;
+use super::driver::DraDriver;
 use crate::{
     Api,
-    files::{Checkpoint, Store},
-    roster::Roster,
+    files::{Checkpoint, CheckpointStore},
+    registry::PluginRegistry,
     tasks::Backoff,
 };
 
@@ -23,7 +23,7 @@ pub(super) const DELAY: Duration = Duration::from_secs(30);
 /// `known` lists the drivers that may have slices, so a node that never had one need not ask the API server.
 pub(super) async fn wipe_stale(
     api: Arc<dyn Api>,
-    drivers: Roster<Driver>,
+    drivers: PluginRegistry<DraDriver>,
     node: String,
     known: Checkpoint,
     delay: Duration,

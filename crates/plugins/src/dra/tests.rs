@@ -13,7 +13,7 @@ use super::*;
 use crate::{
     grpc,
     proto::dra as rpc,
-    roster::Membership,
+    registry::Registration,
     tasks,
     testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
 };
@@ -43,7 +43,7 @@ impl Model for Gpus {
 struct FusedStore(Arc<Mutex<Vec<u8>>>, Arc<Fuse>);
 
 #[async_trait]
-impl Store for FusedStore {
+impl CheckpointStore for FusedStore {
     async fn save(&self, content: Vec<u8>) -> Result<(), Failure> {
         let write = async {
             *self.0.lock() = content;
@@ -73,10 +73,10 @@ impl World {
         Self { bench, remote: Arc::default(), saved: Arc::default() }
     }
 
-    fn start(&self, fuse: &Arc<Fuse>) -> (Dra, Membership<Driver>) {
+    fn start(&self, fuse: &Arc<Fuse>) -> (Dra, Registration<DraDriver>) {
         let claims = decode(&self.saved.lock()).unwrap_or_default();
         let dra = Dra::new(claims, Arc::new(FusedStore(self.saved.clone(), fuse.clone())), &self.bench.wiring);
-        let driver = Driver { peer: Arc::new(Line(self.remote.clone(), fuse.clone())), service: "v1.DRAPlugin" };
+        let driver = DraDriver { peer: Arc::new(Line(self.remote.clone(), fuse.clone())), service: "v1.DRAPlugin" };
         let membership = dra.0.drivers.join("gpu.example", SystemTime::now(), Arc::new(driver));
         (dra, membership)
     }

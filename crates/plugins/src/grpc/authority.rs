@@ -148,8 +148,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_socket_path_is_accepted_as_authority_and_again_by_its_index() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("s");
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("s");
         let _server = grpc::listen(&path, Arc::new(Fake(|_: &str, _| Ok(grpc::reply(&()))))).unwrap();
         for name in [&b"\x41"[..], b"\x40\x0a:authority", b"\x40\x88\xb8\x3b\x53\x39\xec\x32\x7d\x7f"] {
             let frame =

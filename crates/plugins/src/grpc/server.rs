@@ -33,7 +33,7 @@ pub(crate) fn reply(message: &impl Message) -> Replies {
 
 /// Replaces whatever is at `path` with a socket for its owner alone, and serves it until the handle is dropped.
 pub(crate) fn listen(path: &Path, service: Arc<dyn Service>) -> io::Result<AbortOnDropHandle<()>> {
-    path.parent().map_or(Ok(()), files::make_folder)?;
+    path.parent().map_or(Ok(()), files::make_dir)?;
     files::remove_file(path)?;
     let listener = UnixListener::bind(path).map_err(cannot("listen on", path))?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o700)).map_err(cannot("protect", path))?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelet_model::{Failure, Pod, api, hash::container_hash, items, launch::ContainerLaunch};
 
 use super::{Environment, Facts, container_resources, mounts, security, text, with_pod_labels};
-use crate::{Settings, cri, keys};
+use crate::{RuntimeSettings, cri, keys};
 
 /// What took I/O to get ready.
 #[derive(Default)]
@@ -18,7 +18,7 @@ pub(crate) struct Prepared {
 }
 
 pub(crate) fn container(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     pod: &Pod,
     container: &api::Container,
     launch: &ContainerLaunch,
@@ -67,7 +67,7 @@ pub(crate) fn container(
     })
 }
 
-/// Relative to the pod's log folder.
+/// Relative to the pod's log directory.
 pub(crate) fn log_name(container: &str, attempt: u32) -> String {
     format!("{container}/{attempt}.log")
 }

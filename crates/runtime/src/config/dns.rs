@@ -5,14 +5,14 @@ use std::net::IpAddr;
 use keelet_model::{Pod, items};
 
 use super::{Warning, text};
-use crate::{Settings, cri::DnsConfig};
+use crate::{RuntimeSettings, cri::DnsConfig};
 
 const MOST_SERVERS: usize = 3;
 const MOST_SEARCHES: usize = 32;
 const LONGEST_DOMAIN: usize = 253;
 const LONGEST_SEARCH_LINE: usize = 2048;
 
-pub(super) fn config(settings: &Settings, pod: &Pod, resolv_conf: &str) -> (DnsConfig, Vec<Warning>) {
+pub(super) fn config(settings: &RuntimeSettings, pod: &Pod, resolv_conf: &str) -> (DnsConfig, Vec<Warning>) {
     let mut warnings = Vec::new();
     let policy = text(&pod.spec().dns_policy);
     let wants_cluster = policy == "ClusterFirstWithHostNet" || (policy != "Default" && !pod.host_network());
@@ -45,7 +45,7 @@ pub(super) fn config(settings: &Settings, pod: &Pod, resolv_conf: &str) -> (DnsC
     (dns, warnings)
 }
 
-fn in_cluster(settings: &Settings, pod: &Pod, node_searches: Vec<String>) -> DnsConfig {
+fn in_cluster(settings: &RuntimeSettings, pod: &Pod, node_searches: Vec<String>) -> DnsConfig {
     let mut searches = match settings.cluster_domain.as_str() {
         "" => Vec::new(),
         domain => vec![format!("{}.svc.{domain}", pod.namespace()), format!("svc.{domain}"), domain.to_owned()],
@@ -124,7 +124,7 @@ mod tests {
 
     const NODE: &str = "# note\nnameserver 192.0.2.1\nsearch old\nsearch node.lab. .\noptions ndots:1 rotate ndots:2\n";
 
-    fn lines(settings: &Settings, spec: Value) -> (String, Vec<&'static str>) {
+    fn lines(settings: &RuntimeSettings, spec: Value) -> (String, Vec<&'static str>) {
         let (dns, warnings) = config(settings, &pod(spec), NODE);
         let lines = [dns.servers, dns.searches, dns.options].map(|list| list.join(" ")).join("|");
         (lines, warnings.into_iter().map(|(reason, _)| reason).collect())
@@ -133,7 +133,7 @@ mod tests {
     #[test]
     fn each_policy_has_its_own_base() {
         let cluster_dns = vec!["fd00::a".parse().unwrap()];
-        let settings = Settings { cluster_dns, cluster_domain: "c.local".into(), ..Settings::default() };
+        let settings = RuntimeSettings { cluster_dns, cluster_domain: "c.local".into(), ..RuntimeSettings::default() };
         let node = "192.0.2.1|node.lab|rotate ndots:2";
         let cluster = "fd00::a|ns.svc.c.local svc.c.local c.local node.lab|ndots:5";
         for (spec, expected) in [
@@ -145,8 +145,8 @@ mod tests {
         ] {
             assert_eq!(lines(&settings, spec), (expected.into(), vec![]));
         }
-        assert_eq!(lines(&Settings::default(), json!({})), (node.into(), vec!["MissingClusterDNS"]));
-        let bare = Settings { resolv_conf: None, node_ips: vec!["fd00::1".parse().unwrap()], ..settings };
+        assert_eq!(lines(&RuntimeSettings::default(), json!({})), (node.into(), vec!["MissingClusterDNS"]));
+        let bare = RuntimeSettings { resolv_conf: None, node_ips: vec!["fd00::1".parse().unwrap()], ..settings };
         assert_eq!(lines(&bare, json!({"dnsPolicy": "Default"})).0, "::1|.|");
     }
 
@@ -155,7 +155,7 @@ mod tests {
         let own =
             json!({"nameservers": ["192.0.2.1", "::2", "::3", "::4"], "options": [{"name": "ndots", "value": "3"}]});
         assert_eq!(
-            lines(&Settings::default(), json!({"dnsPolicy": "Default", "dnsConfig": own})),
+            lines(&RuntimeSettings::default(), json!({"dnsPolicy": "Default", "dnsConfig": own})),
             ("192.0.2.1 ::2 ::3|node.lab|rotate ndots:3".into(), vec!["DNSConfigForming"])
         );
     }
@@ -164,7 +164,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn any_file_fits_the_limits(file in "((nameserver|search|options|#)( [a-z.:é]{0,260}){0,40}\n){0,6}") {
-            let (dns, _) = config(&Settings::default(), &pod(json!({})), &file);
+            let (dns, _) = config(&RuntimeSettings::default(), &pod(json!({})), &file);
             prop_assert!(dns.servers.len() <= 3 && dns.searches.len() <= 32 && dns.searches.join(" ").len() <= 2048);
         }
     }

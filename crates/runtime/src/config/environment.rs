@@ -206,11 +206,11 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::testing::{Cluster, launch, pod, seeded};
+    use crate::testing::{FakeObjects, launch, pod, seeded};
 
     async fn gathered(container: Value) -> Result<Environment, Failure> {
         let pod = pod(json!({"containers": [container]}));
-        Environment::gather(&Cluster, &pod, &pod.spec().containers[0], &launch(), &Resources::new()).await
+        Environment::gather(&FakeObjects, &pod, &pod.spec().containers[0], &launch(), &Resources::new()).await
     }
 
     #[tokio::test]

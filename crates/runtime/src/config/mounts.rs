@@ -7,7 +7,7 @@ use keelet_model::{
 
 use super::{Environment, Facts, path_text, text};
 use crate::{
-    Settings,
+    RuntimeSettings,
     cri::{self, MountPropagation},
 };
 
@@ -37,7 +37,7 @@ pub(super) fn granted(launch: &ContainerLaunch) -> impl Iterator<Item = cri::Mou
 }
 
 pub(super) fn volume(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     pod: &Pod,
     launch: &ContainerLaunch,
     facts: &Facts,

@@ -5,7 +5,7 @@ use std::{fmt::Write, net::IpAddr};
 use keelet_model::{Failure, Pod, items, text::truncate};
 
 use super::text;
-use crate::Settings;
+use crate::RuntimeSettings;
 
 const LONGEST_LABEL: usize = 63;
 const LONGEST_KERNEL_NAME: usize = 64;
@@ -13,7 +13,7 @@ const STANDARD_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost
     fe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
 
 /// The short name, and the fully qualified one if the pod has a subdomain.
-fn host_names<'a>(settings: &Settings, pod: &'a Pod) -> (&'a str, Option<String>) {
+fn host_names<'a>(settings: &RuntimeSettings, pod: &'a Pod) -> (&'a str, Option<String>) {
     let spec = pod.spec();
     let name = match (text(&spec.hostname_override), text(&spec.hostname)) {
         ("", "") => pod.name(),
@@ -25,7 +25,7 @@ fn host_names<'a>(settings: &Settings, pod: &'a Pod) -> (&'a str, Option<String>
     (name, subdomain.map(|subdomain| format!("{name}.{subdomain}.{}.svc.{}", pod.namespace(), settings.cluster_domain)))
 }
 
-pub(super) fn kernel_hostname(settings: &Settings, pod: &Pod) -> Result<String, Failure> {
+pub(super) fn kernel_hostname(settings: &RuntimeSettings, pod: &Pod) -> Result<String, Failure> {
     let (short, full) = host_names(settings, pod);
     match full.filter(|_| pod.spec().set_hostname_as_fqdn == Some(true)) {
         Some(full) if full.len() > LONGEST_KERNEL_NAME => Err(Failure::failed(format_args!(
@@ -38,7 +38,7 @@ pub(super) fn kernel_hostname(settings: &Settings, pod: &Pod) -> Result<String, 
 }
 
 /// The lines of the pod's hosts file. On the node's network, they follow those of the node's file.
-pub(crate) fn hosts(settings: &Settings, pod: &Pod, ips: &[IpAddr]) -> String {
+pub(crate) fn hosts(settings: &RuntimeSettings, pod: &Pod, ips: &[IpAddr]) -> String {
     let mut lines = String::new();
     if !pod.host_network() {
         lines.push_str(STANDARD_HOSTS);

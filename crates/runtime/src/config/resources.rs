@@ -8,13 +8,13 @@ use keelet_model::{
     resources::{self, CPU, CpuQuota, MEMORY, QosClass, Resources},
 };
 
-use crate::{Settings, Swap, cri};
+use crate::{RuntimeSettings, Swap, cri};
 
 const GUARANTEED_SCORE: i64 = -997;
 const BEST_EFFORT_SCORE: i64 = 1000;
 
 pub(crate) fn container_resources(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     pod: &Pod,
     container: &api::Container,
     placement: &Placement,
@@ -42,7 +42,7 @@ pub(crate) fn container_resources(
 }
 
 /// For runtimes that size a virtual machine by it. It leaves out the overhead.
-pub(super) fn sandbox_resources(settings: &Settings, pod: &Pod) -> cri::LinuxContainerResources {
+pub(super) fn sandbox_resources(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
     let overhead = resources::from_api(pod.spec().overhead.as_ref());
     let net = |mut total: Resources| {
         for (name, amount) in &mut total {
@@ -53,12 +53,12 @@ pub(super) fn sandbox_resources(settings: &Settings, pod: &Pod) -> cri::LinuxCon
     sized(settings, &net(resources::pod_requests(pod)), &net(resources::pod_limits(pod)))
 }
 
-pub(super) fn overhead(settings: &Settings, pod: &Pod) -> cri::LinuxContainerResources {
+pub(super) fn overhead(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
     let overhead = resources::from_api(pod.spec().overhead.as_ref());
     if overhead.is_empty() { Default::default() } else { sized(settings, &overhead, &overhead) }
 }
 
-fn sized(settings: &Settings, requests: &Resources, limits: &Resources) -> cri::LinuxContainerResources {
+fn sized(settings: &RuntimeSettings, requests: &Resources, limits: &Resources) -> cri::LinuxContainerResources {
     let signed = |value: u64| i64::try_from(value).unwrap_or(i64::MAX);
     let limit = |name: &str| limits.get(name).copied().unwrap_or_default();
     let mut made = cri::LinuxContainerResources {
@@ -77,7 +77,7 @@ fn sized(settings: &Settings, requests: &Resources, limits: &Resources) -> cri::
     made
 }
 
-fn hugepage_limits(settings: &Settings, limits: &Resources) -> Vec<cri::HugepageLimit> {
+fn hugepage_limits(settings: &RuntimeSettings, limits: &Resources) -> Vec<cri::HugepageLimit> {
     let mut by_size: BTreeMap<_, _> = settings.hugepage_sizes.iter().map(|size| (*size, 0)).collect();
     by_size.extend(limits.iter().filter_map(|(name, limit)| Some((resources::hugepage_size(name)?, limit.bytes()))));
     let spelled = |size: u64| match size.trailing_zeros() {
@@ -93,7 +93,7 @@ fn memory_request(container: &api::Container) -> Quantity {
 }
 
 /// Only a burstable container may swap: the same share of the swap as it requests of the memory.
-fn swap_share(settings: &Settings, pod: &Pod, container: &api::Container) -> u128 {
+fn swap_share(settings: &RuntimeSettings, pod: &Pod, container: &api::Container) -> u128 {
     let Swap::Limited { machine_bytes } = settings.swap else { return 0 };
     let request = memory_request(container);
     let fixed = request == resources::limit(container.resources.as_ref(), MEMORY);
@@ -106,7 +106,7 @@ fn swap_share(settings: &Settings, pod: &Pod, container: &api::Container) -> u12
 }
 
 /// The more of the machine a burstable container requests, the later the kernel kills it.
-fn oom_score(settings: &Settings, pod: &Pod, container: &api::Container) -> i64 {
+fn oom_score(settings: &RuntimeSettings, pod: &Pod, container: &api::Container) -> i64 {
     match QosClass::of(pod) {
         _ if pod.is_node_critical() => return GUARANTEED_SCORE,
         QosClass::Guaranteed => return GUARANTEED_SCORE,

@@ -3,10 +3,10 @@
 use keelet_model::{Failure, Pod, Role, api, items};
 
 use super::{Facts, Warning, dns, names, path_text, resources, security, text, with_pod_labels};
-use crate::{Settings, cri};
+use crate::{RuntimeSettings, cri};
 
 pub(crate) fn sandbox(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     pod: &Pod,
     facts: &Facts,
     attempt: u32,

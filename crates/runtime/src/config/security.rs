@@ -6,7 +6,7 @@ use keelet_model::{Failure, Pod, api, items, launch::ContainerLaunch, observatio
 
 use super::{Facts, path_text, text};
 use crate::{
-    Settings,
+    RuntimeSettings,
     cri::{self, NamespaceMode, SecurityProfile, security_profile::ProfileType},
 };
 
@@ -50,7 +50,7 @@ pub(super) fn for_sandbox(pod: &Pod, facts: &Facts) -> cri::LinuxSandboxSecurity
 }
 
 pub(super) fn for_container(
-    settings: &Settings,
+    settings: &RuntimeSettings,
     pod: &Pod,
     container: &api::Container,
     launch: &ContainerLaunch,
@@ -148,7 +148,7 @@ fn may_be_root(user: Option<i64>, image: &Image) -> Option<String> {
     }
 }
 
-fn seccomp(settings: &Settings, wanted: Option<api::SeccompProfile>) -> Result<SecurityProfile, Failure> {
+fn seccomp(settings: &RuntimeSettings, wanted: Option<api::SeccompProfile>) -> Result<SecurityProfile, Failure> {
     let Some(wanted) = wanted else {
         return Ok(profile(
             if settings.seccomp_default { ProfileType::RuntimeDefault } else { ProfileType::Unconfined },
@@ -162,7 +162,7 @@ fn seccomp(settings: &Settings, wanted: Option<api::SeccompProfile>) -> Result<S
     Ok(made)
 }
 
-fn apparmor(settings: &Settings, wanted: &api::AppArmorProfile) -> Result<SecurityProfile, Failure> {
+fn apparmor(settings: &RuntimeSettings, wanted: &api::AppArmorProfile) -> Result<SecurityProfile, Failure> {
     let made = named_profile("appArmorProfile", &wanted.type_, text(&wanted.localhost_profile))?;
     if made.profile_type() != ProfileType::Unconfined && !settings.apparmor_enabled {
         return Err(Failure::failed("Cannot enforce AppArmor: AppArmor is not enabled on the host"));

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    Settings, Swap,
+    RuntimeSettings, Swap,
     cri::{self, NamespaceMode},
     testing::{launch, pod},
 };
@@ -15,15 +15,18 @@ const GIB: u64 = 1 << 30;
 
 /// What goes into a container's config besides the pod.
 struct Node {
-    settings: Settings,
+    settings: RuntimeSettings,
     facts: Facts,
     launch: ContainerLaunch,
 }
 
 impl Node {
     fn new() -> Self {
-        let settings =
-            Settings { machine_memory_bytes: 4 * GIB, cluster_domain: "c.local".into(), ..Settings::default() };
+        let settings = RuntimeSettings {
+            machine_memory_bytes: 4 * GIB,
+            cluster_domain: "c.local".into(),
+            ..RuntimeSettings::default()
+        };
         Self { settings, facts: Facts::default(), launch: launch() }
     }
 

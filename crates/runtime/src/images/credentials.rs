@@ -85,7 +85,7 @@ pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
 fn node_logins(root_dir: &Path) -> Option<Logins> {
     let home = env::var_os("HOME").map_or_else(|| PathBuf::from("/"), PathBuf::from);
     let modern = [root_dir, "".as_ref(), &home.join(".docker"), "/.docker".as_ref()].map(|it| it.join("config.json"));
-    let legacy = [root_dir, "".as_ref(), &home, "/".as_ref()].map(|folder| folder.join(".dockercfg"));
+    let legacy = [root_dir, "".as_ref(), &home, "/".as_ref()].map(|directory| directory.join(".dockercfg"));
     let read = |path: &PathBuf, parse: fn(&[u8]) -> Result<Logins, String>| {
         let logins = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return None,

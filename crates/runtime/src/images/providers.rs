@@ -17,7 +17,7 @@ use tokio::{io::AsyncWriteExt, process::Command, sync::Mutex, time::Instant};
 use super::credentials::{Logins, decode, matches};
 use crate::{CredentialProviderPaths, config::text, files};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const PROVIDER_TIMEOUT: Duration = Duration::from_secs(60);
 const VERSIONS: [&str; 3] = ["v1", "v1beta1", "v1alpha1"];
 
 pub(crate) struct Providers(Vec<Provider>);
@@ -94,14 +94,14 @@ enum Reach {
 
 /// On whose behalf a provider is asked. The default is the node.
 #[derive(Clone, Default, PartialEq)]
-struct Asker {
+struct Requester {
     account_uid: String,
     annotations: BTreeMap<String, String>,
     token: Option<Token>,
 }
 
 struct Cached {
-    asker: Asker,
+    requester: Requester,
     repository: String,
     reach: Reach,
     expires: Instant,
@@ -169,40 +169,40 @@ impl Provider {
     }
 
     async fn logins(&self, objects: &dyn Objects, pod: &Pod, repository: &str) -> Result<Logins, Failure> {
-        let Some(mut asker) = self.asker(objects, pod).await? else { return Ok(Logins::new()) };
+        let Some(mut requester) = self.requester(objects, pod).await? else { return Ok(Logins::new()) };
         let mut request =
             json!({"apiVersion": self.config.api_version, "kind": "CredentialProviderRequest", "image": repository});
-        if let (Some(token), Some(fields)) = (&asker.token, request.as_object_mut()) {
+        if let (Some(token), Some(fields)) = (&requester.token, request.as_object_mut()) {
             fields.insert("serviceAccountToken".into(), json!(*token.value));
-            fields.insert("serviceAccountAnnotations".into(), json!(asker.annotations));
+            fields.insert("serviceAccountAnnotations".into(), json!(requester.annotations));
         }
         if self.config.token_attributes.as_ref().is_some_and(|it| it.cache_type == CacheType::ServiceAccount) {
-            asker.token = None;
+            requester.token = None;
         }
 
         let mut cache = self.cache.lock().await;
         cache.retain(|cached| cached.expires > Instant::now());
-        let usable = cache.iter().filter(|cached| cached.asker == asker && cached.covers(repository));
+        let usable = cache.iter().filter(|cached| cached.requester == requester && cached.covers(repository));
         if let Some(cached) = usable.min_by_key(|cached| cached.reach) {
             return Ok(cached.logins.clone());
         }
-        let response = tokio::time::timeout(PATIENCE, self.run(format!("{request}\n"))).await;
+        let response = tokio::time::timeout(PROVIDER_TIMEOUT, self.run(format!("{request}\n"))).await;
         let response = response.map_err(|_| Failure::failed("it did not answer within a minute"))??;
         let lifetime = response.cache_duration.map_or(Some(self.default_lifetime), |text| duration(&text));
         let logins = response.auth.unwrap_or_default();
         if let Some(expires) = lifetime.filter(|it| !it.is_zero()).and_then(|it| Instant::now().checked_add(it)) {
             let (repository, reach) = (repository.to_owned(), response.cache_key_type);
-            cache.push(Cached { asker, repository, reach, expires, logins: logins.clone() });
+            cache.push(Cached { requester, repository, reach, expires, logins: logins.clone() });
         }
         Ok(logins)
     }
 
     /// `None` where the provider serves only service accounts, and the pod has none.
-    async fn asker(&self, objects: &dyn Objects, pod: &Pod) -> Result<Option<Asker>, Failure> {
-        let Some(attributes) = &self.config.token_attributes else { return Ok(Some(Asker::default())) };
+    async fn requester(&self, objects: &dyn Objects, pod: &Pod) -> Result<Option<Requester>, Failure> {
+        let Some(attributes) = &self.config.token_attributes else { return Ok(Some(Requester::default())) };
         let name = text(&pod.spec().service_account_name);
         if name.is_empty() {
-            return Ok((!attributes.require_service_account).then(Asker::default));
+            return Ok((!attributes.require_service_account).then(Requester::default));
         }
         let account = objects.service_account(pod).await?;
         let account = account.ok_or_else(|| Failure::failed(format_args!("serviceaccount {name:?} not found")))?;
@@ -215,7 +215,7 @@ impl Provider {
             return Err(Failure::failed(format_args!("serviceaccount {name:?} lacks the annotation {key:?}")));
         }
         let token = objects.token(pod, std::slice::from_ref(&attributes.service_account_token_audience), None).await?;
-        Ok(Some(Asker { account_uid: text(&account.metadata.uid).to_owned(), annotations, token: Some(token) }))
+        Ok(Some(Requester { account_uid: text(&account.metadata.uid).to_owned(), annotations, token: Some(token) }))
     }
 
     async fn run(&self, request: String) -> Result<Response, Failure> {
@@ -287,41 +287,41 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::testing::{Cluster, pod};
+    use crate::testing::{FakeObjects, pod};
 
     const VERSION: &str = "credentialprovider.kubelet.k8s.io/v1";
 
-    fn load(folder: &Path, name: &str, more: &str) -> Result<Providers, Failure> {
+    fn load(directory: &Path, name: &str, more: &str) -> Result<Providers, Failure> {
         let answer = json!({"apiVersion": VERSION, "kind": "CredentialProviderResponse", "cacheKeyType": "Registry",
                             "auth": {"*.lab": {"username": "u", "password": "p"}}});
-        let script = format!("cat >>{}/calls; echo '{answer}'", folder.display());
+        let script = format!("cat >>{}/calls; echo '{answer}'", directory.display());
         let yaml = format!(
             "kind: CredentialProviderConfig\nproviders:\n- name: {name}\n  apiVersion: {VERSION}\n  \
              matchImages: ['*.lab']\n  defaultCacheDuration: 1h0m0s\n  args: {}\n  {more}",
             json!(["-c", script])
         );
-        fs::write(folder.join("providers.yaml"), yaml).unwrap();
-        Providers::load(Some(&CredentialProviderPaths { config: folder.into(), bin_dir: "/bin".into() }))
+        fs::write(directory.join("providers.yaml"), yaml).unwrap();
+        Providers::load(Some(&CredentialProviderPaths { config: directory.into(), bin_dir: "/bin".into() }))
     }
 
     #[tokio::test]
     async fn answers_are_cached_by_registry_and_carry_the_pods_token() {
-        let folder = tempfile::tempdir().unwrap();
+        let directory = tempfile::tempdir().unwrap();
         let attributes =
             "tokenAttributes: {serviceAccountTokenAudience: a, cacheType: Token, requireServiceAccount: true}";
-        let providers = load(folder.path(), "sh", attributes).unwrap();
+        let providers = load(directory.path(), "sh", attributes).unwrap();
         let pod = pod(json!({"serviceAccountName": "default"}));
         for (repository, answers) in [("a.lab/x", 1), ("a.lab/y", 1), ("b.lab/x", 1), ("other.test/x", 0)] {
-            assert_eq!(providers.logins(&Cluster, &pod, repository).await.len(), answers);
+            assert_eq!(providers.logins(&FakeObjects, &pod, repository).await.len(), answers);
         }
-        let calls = fs::read_to_string(folder.path().join("calls")).unwrap();
+        let calls = fs::read_to_string(directory.path().join("calls")).unwrap();
         assert_eq!((calls.lines().count(), calls.matches("token-for-a").count()), (2, 2));
     }
 
     #[test]
     fn a_bad_config_names_its_file_and_field() {
-        let folder = tempfile::tempdir().unwrap();
-        let error = |name, more| load(folder.path(), name, more).err().unwrap().message;
+        let directory = tempfile::tempdir().unwrap();
+        let error = |name, more| load(directory.path(), name, more).err().unwrap().message;
         assert!(
             error("absent", "").ends_with("providers.yaml: providers[0].name: /bin/absent is not an executable file")
         );

@@ -13,7 +13,7 @@ use tokio::sync::Semaphore;
 
 use super::{Reference, by_id, spec};
 use crate::{
-    Runtime, Settings, config, cri,
+    Runtime, RuntimeSettings, config, cri,
     rpc::{self, CallError},
 };
 
@@ -21,14 +21,14 @@ type Pull = BoxFuture<'static, Result<Image, Failure>>;
 
 pub(crate) struct Pulls {
     /// Only those who wait hold a pull, so it is cancelled when the last of them leaves.
-    running: Mutex<Vec<(Weak<Wish>, WeakShared<Pull>)>>,
-    turns: Semaphore,
+    running: Mutex<Vec<(Weak<PullKey>, WeakShared<Pull>)>>,
+    concurrency_limit: Semaphore,
     rate: Limiter,
 }
 
 /// Pods share a pull only if they agree in all of this, so that none gains from another's credentials.
 #[derive(PartialEq)]
-struct Wish {
+struct PullKey {
     image: String,
     handler: String,
     credentials: Vec<cri::AuthConfig>,
@@ -46,29 +46,30 @@ impl Runtime {
                 auth: None,
                 sandbox_config: Some(config::sandbox(&self.0.settings, pod, &facts, 0, cgroup_parent)?.0),
             };
-            self.join_pull(Wish { image: reference.tagged.clone(), handler: facts.handler, credentials }, request).await
+            self.join_pull(PullKey { image: reference.tagged.clone(), handler: facts.handler, credentials }, request)
+                .await
         };
         pulled.await.map_err(|failure| Failure { reason: failure.reason.or(Some("ErrImagePull")), ..failure })
     }
 
-    fn join_pull(&self, wish: Wish, request: cri::PullImageRequest) -> Shared<Pull> {
+    fn join_pull(&self, pull_key: PullKey, request: cri::PullImageRequest) -> Shared<Pull> {
         let mut running = self.0.pulls.running.lock();
-        running.retain(|(wish, _)| wish.strong_count() > 0);
-        let same = running.iter().find(|(other, _)| other.upgrade().is_some_and(|other| *other == wish));
+        running.retain(|(pull_key, _)| pull_key.strong_count() > 0);
+        let same = running.iter().find(|(other, _)| other.upgrade().is_some_and(|other| *other == pull_key));
         if let Some(pull) = same.and_then(|(_, pull)| pull.upgrade()) {
             return pull;
         }
-        let (runtime, wish) = (self.clone(), Arc::new(wish));
-        let key = Arc::downgrade(&wish);
-        let pull = async move { runtime.pull(&wish, request).await }.boxed().shared();
+        let (runtime, pull_key) = (self.clone(), Arc::new(pull_key));
+        let key = Arc::downgrade(&pull_key);
+        let pull = async move { runtime.pull(&pull_key, request).await }.boxed().shared();
         running.extend(pull.downgrade().map(|pull| (key, pull)));
         pull
     }
 
-    async fn pull(&self, wish: &Wish, mut request: cri::PullImageRequest) -> Result<Image, Failure> {
-        let _turn = self.0.pulls.turns.acquire().await;
+    async fn pull(&self, pull_key: &PullKey, mut request: cri::PullImageRequest) -> Result<Image, Failure> {
+        let _turn = self.0.pulls.concurrency_limit.acquire().await;
         self.0.pulls.rate.admit().await;
-        let mut credentials = wish.credentials.iter().cloned();
+        let mut credentials = pull_key.credentials.iter().cloned();
         let mut refusals = Vec::new();
         request.auth = credentials.next();
         let id = loop {
@@ -85,15 +86,17 @@ impl Runtime {
             }
         };
         let image = self.image_status(by_id(&id)).await?;
-        image.ok_or_else(|| Failure::failed(format_args!("image {:?} was gone right after its pull", wish.image)))
+        image.ok_or_else(|| Failure::failed(format_args!("image {:?} was gone right after its pull", pull_key.image)))
     }
 }
 
 impl Pulls {
-    pub(crate) fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &RuntimeSettings) -> Self {
         Self {
             running: Mutex::default(),
-            turns: Semaphore::new(settings.max_parallel_pulls.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS)),
+            concurrency_limit: Semaphore::new(
+                settings.max_parallel_pulls.unwrap_or(usize::MAX).clamp(1, Semaphore::MAX_PERMITS),
+            ),
             rate: Limiter::new(settings.registry_pull_qps, settings.registry_burst),
         }
     }

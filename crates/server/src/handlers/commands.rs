@@ -67,7 +67,7 @@ pub(super) async fn run(api: &Api, call: Call) -> Result<Reply, Refusal> {
 }
 
 pub(super) async fn checkpoint(api: &Api, call: &Call) -> Result<Reply, Refusal> {
-    let folder = api.settings.checkpoint_dir.clone().ok_or_else(Refusal::no_such_page)?;
+    let directory = api.settings.checkpoint_dir.clone().ok_or_else(Refusal::no_such_page)?;
     let (view, name) = (pod(api, call).await?, call.container_name());
     if view.pod.container(name).is_none() {
         return Err(Refusal::not_found(format!("container {name} does not exist")));
@@ -78,10 +78,10 @@ pub(super) async fn checkpoint(api: &Api, call: &Call) -> Result<Reply, Refusal>
     let failed =
         |cause: String| Refusal::internal(format!("checkpointing of {} failed ({cause})", call.arguments.join("/")));
     let id = running_container(&view, call).map_err(|refusal| failed(refusal.message))?;
-    // No argument holds a slash, so the archive stays in its folder.
+    // No argument holds a slash, so the archive stays in its directory.
     let (namespace, pod) = (call.argument(0), call.argument(1));
-    let archive = folder.join(format!("checkpoint-{pod}_{namespace}-{name}-{:.0}.tar", Timestamp::now()));
-    let made = keelet_logs::blocking(move || DirBuilder::new().recursive(true).mode(0o700).create(folder)).await;
+    let archive = directory.join(format!("checkpoint-{pod}_{namespace}-{name}-{:.0}.tar", Timestamp::now()));
+    let made = keelet_logs::blocking(move || DirBuilder::new().recursive(true).mode(0o700).create(directory)).await;
     made.map_err(|error| failed(format!("{}: {error}", archive.display())))?;
     api.backends.containers.checkpoint(&id, &archive, timeout).await.map_err(|failure| failed(failure.message))?;
     Ok(reply::whole(JSON, serde_json::json!({ "items": [archive.to_string_lossy()] }).to_string()))

@@ -17,10 +17,10 @@ const SYNC_LOOP: &str = "syncloop";
 const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(crate) struct HealthRecord(Mutex<BTreeMap<&'static str, Tally>>);
+pub(crate) struct HealthRecord(Mutex<BTreeMap<&'static str, CheckCounts>>);
 
 #[derive(Default)]
-struct Tally {
+struct CheckCounts {
     healthy: bool,
     successes: u64,
     errors: u64,
@@ -60,9 +60,9 @@ async fn check(api: &Api, name: &'static str) -> Result<(), Failure> {
         result = answer.unwrap_or_else(|_| Err(Failure::unknown("the sync loop does not answer")));
     }
     let mut record = api.health.0.lock();
-    let tally = record.entry(name).or_default();
-    tally.healthy = result.is_ok();
-    *(if tally.healthy { &mut tally.successes } else { &mut tally.errors }) += 1;
+    let counts = record.entry(name).or_default();
+    counts.healthy = result.is_ok();
+    *(if counts.healthy { &mut counts.successes } else { &mut counts.errors }) += 1;
     result
 }
 
@@ -76,10 +76,13 @@ impl HealthRecord {
             "# HELP kubernetes_healthchecks_total Results of the check.\n\
              # TYPE kubernetes_healthchecks_total counter\n",
         );
-        for (name, tally) in self.0.lock().iter() {
-            let _ =
-                writeln!(last, r#"kubernetes_healthcheck{{name="{name}",type="healthz"}} {}"#, u8::from(tally.healthy));
-            for (status, count) in [("error", tally.errors), ("success", tally.successes)] {
+        for (name, counts) in self.0.lock().iter() {
+            let _ = writeln!(
+                last,
+                r#"kubernetes_healthcheck{{name="{name}",type="healthz"}} {}"#,
+                u8::from(counts.healthy)
+            );
+            for (status, count) in [("error", counts.errors), ("success", counts.successes)] {
                 let labels = format!(r#"name="{name}",status="{status}",type="healthz""#);
                 let _ = writeln!(totals, "kubernetes_healthchecks_total{{{labels}}} {count}");
             }

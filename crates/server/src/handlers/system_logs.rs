@@ -1,4 +1,4 @@
-//! `/logs/`: the files of the node's log folder, and nothing outside it.
+//! `/logs/`: the files of the node's log directory, and nothing outside it.
 
 use std::{
     fmt::Write,
@@ -27,8 +27,8 @@ const CHUNK: usize = 64 << 10;
 
 enum Entry {
     File(File, u64),
-    /// A folder's names end with a slash.
-    Folder(Vec<String>),
+    /// A directory's names end with a slash.
+    Directory(Vec<String>),
 }
 
 pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
@@ -43,8 +43,8 @@ pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
         _ => Refusal::internal(error),
     })? {
         Entry::File(file, length) => send_file(call, file, length),
-        Entry::Folder(names) if call.request.uri().path().ends_with('/') => Ok(listing(&names)),
-        Entry::Folder(_) => {
+        Entry::Directory(names) if call.request.uri().path().ends_with('/') => Ok(listing(&names)),
+        Entry::Directory(_) => {
             let name = utf8_percent_encode(call.arguments.last().map_or("logs", String::as_str), ESCAPED_IN_LINKS);
             with_status(reply::whole(TEXT, ""), StatusCode::MOVED_PERMANENTLY, header::LOCATION, &format!("{name}/"))
         }
@@ -70,7 +70,7 @@ fn open_beneath(root: &Path, relative: &str) -> io::Result<Entry> {
         names.push(format!("{}{slash}", entry.file_name().display()));
     }
     names.sort();
-    Ok(Entry::Folder(names))
+    Ok(Entry::Directory(names))
 }
 
 fn listing(names: &[String]) -> Reply {

@@ -126,7 +126,7 @@ async fn tls_versions_and_suites_are_as_configured() {
 
 #[tokio::test]
 async fn start_errors_name_the_setting() {
-    let error = |adjust: fn(&mut Settings)| Node::try_start(adjust).err().unwrap().to_string();
+    let error = |adjust: fn(&mut ServerSettings)| Node::try_start(adjust).err().unwrap().to_string();
     assert_eq!(
         error(|s| s.tls_cipher_suites = vec!["ROT13".into()]),
         r#"tlsCipherSuites: unknown cipher suite "ROT13""#

@@ -11,7 +11,7 @@ const FOLLOW: &str = "GET https://node/containerLogs/ns/app/main?follow=true";
 /// All that the server says before it hangs up.
 async fn last_words(mut transport: impl Transport) -> String {
     let mut words = Vec::new();
-    let _ = timeout(PATIENCE, transport.read_to_end(&mut words)).await.unwrap();
+    let _ = timeout(TEST_TIMEOUT, transport.read_to_end(&mut words)).await.unwrap();
     String::from_utf8_lossy(&words).into_owned()
 }
 
@@ -44,7 +44,7 @@ async fn oversized_requests_are_refused() {
 
 #[tokio::test]
 async fn spare_connections_make_room_and_busy_ones_stay() {
-    let node = Node::start(|s| s.limits = Limits { spare_connections: 3, handshake: 10 * PATIENCE, ..s.limits });
+    let node = Node::start(|s| s.limits = Limits { spare_connections: 3, handshake: 10 * TEST_TIMEOUT, ..s.limits });
     let follower = node.send(request("admin", FOLLOW, &[])).await;
     let mut silent = Vec::new();
     for _ in 0..10 {

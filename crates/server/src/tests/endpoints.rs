@@ -71,7 +71,7 @@ async fn followed_log_arrives_live_and_ends_with_the_container() {
 }
 
 #[tokio::test]
-async fn system_logs_stay_inside_their_folder() {
+async fn system_logs_stay_inside_their_dir() {
     let node = Node::start(|_| {});
     let path = |name| node.world.path(name);
     fs::create_dir(path("log/<a>")).unwrap();
@@ -127,7 +127,7 @@ async fn session(node: &Node, url: &str, line: &str, protocol: &str) -> impl Tra
     let runtime = TcpListener::bind("127.0.0.1:0").await.unwrap();
     *node.world.streaming_url.lock() = url.replace("ADDRESS", &runtime.local_addr().unwrap().to_string());
     let key = tokio::sync::watch::channel(Some(Authority::new().issue("runtime", 4000))).1;
-    let tls = url.starts_with("https").then(|| tls::Tls::new(&Settings::default(), key).unwrap());
+    let tls = url.starts_with("https").then(|| tls::Tls::new(&ServerSettings::default(), key).unwrap());
     tokio::spawn(async move {
         let tcp = runtime.accept().await.unwrap().0;
         let transport: Box<dyn Transport> = match tls {
@@ -171,5 +171,5 @@ async fn sessions_are_relayed_whole_and_without_the_callers_token() {
 async fn idle_session_is_closed() {
     let node = Node::start(|settings| settings.stream_idle_timeout = Duration::from_millis(50));
     let mut session = session(&node, "http://ADDRESS/t", "POST /portForward/ns/app", "SPDY/3.1").await;
-    assert!(timeout(PATIENCE, session.read_to_end(&mut Vec::new())).await.is_ok());
+    assert!(timeout(TEST_TIMEOUT, session.read_to_end(&mut Vec::new())).await.is_ok());
 }

@@ -19,7 +19,7 @@ use tempfile::TempDir;
 use super::*;
 
 pub(super) struct World {
-    folder: TempDir,
+    directory: TempDir,
     pub calls: Mutex<Vec<String>>,
     pub streaming_url: Mutex<String>,
     pub api_server_down: AtomicBool,
@@ -31,7 +31,7 @@ pub(super) struct World {
 impl World {
     pub(super) fn new() -> Arc<Self> {
         let world = Self {
-            folder: TempDir::new().unwrap(),
+            directory: TempDir::new().unwrap(),
             calls: Mutex::default(),
             streaming_url: Mutex::default(),
             api_server_down: false.into(),
@@ -47,7 +47,7 @@ impl World {
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.directory.path().join(name)
     }
 
     pub(super) fn backends(self: &Arc<Self>) -> Backends {

@@ -54,11 +54,11 @@ fn play(setup: &Setup, crash_at: Option<u32>, script: &impl Fn(&mut Sim)) -> u32
 
 impl Sim {
     #[track_caller]
-    fn until(&mut self, patience: Duration, holds: impl Fn(&Self) -> bool) {
-        let deadline = self.now + patience;
+    fn until(&mut self, timeout: Duration, holds: impl Fn(&Self) -> bool) {
+        let deadline = self.now + timeout;
         while self.agent.is_none() || !holds(self) {
             assert_eq!(self.violation(), None);
-            assert!(self.now < deadline, "it did not come about within {patience:?}");
+            assert!(self.now < deadline, "it did not come about within {timeout:?}");
             self.pass(millis(100));
         }
     }

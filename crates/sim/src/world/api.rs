@@ -83,9 +83,9 @@ impl Api {
         let meta = &edited.metadata;
         let is_gone = meta.deletion_grace_period_seconds == Some(0) && items(&meta.finalizers).is_empty();
         object.pod = Pod::new(edited).expect("a valid pod");
-        let news =
+        let update =
             if is_gone { PodUpdate::Deleted(self.objects.remove(index)) } else { PodUpdate::Changed(object.clone()) };
-        self.unsent.push(news);
+        self.unsent.push(update);
     }
 
     /// A grace period can only shrink, and a finished pod gets none.

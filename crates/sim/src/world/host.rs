@@ -19,8 +19,8 @@ const DISK: u64 = 10_000 * MIB;
 #[derive(Default)]
 pub(crate) struct Host {
     pub(crate) manifests: Vec<Pod>,
-    /// The pods that have a folder or logs.
-    pub(crate) folders: BTreeSet<PodUid>,
+    /// The pods that have a directory or logs.
+    pub(crate) directories: BTreeSet<PodUid>,
     pub(crate) pod_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     /// What is sure to be on the disk after a power cut.
     synced_memos: BTreeMap<PodUid, PodCheckpoint>,
@@ -38,7 +38,7 @@ pub(crate) struct Host {
 
 impl Host {
     pub(crate) fn write_checkpoint(&mut self, uid: &PodUid, checkpoint: &PodCheckpoint) {
-        self.folders.insert(uid.clone());
+        self.directories.insert(uid.clone());
         self.pod_checkpoints.insert(uid.clone(), checkpoint.clone());
         if checkpoint.must_outlast_reboot() {
             self.synced_memos.insert(uid.clone(), checkpoint.clone());
@@ -46,7 +46,7 @@ impl Host {
     }
 
     pub(crate) fn remove_files(&mut self, uid: &PodUid) {
-        self.folders.remove(uid);
+        self.directories.remove(uid);
         self.pod_checkpoints.remove(uid);
         self.synced_memos.remove(uid);
     }
@@ -72,8 +72,8 @@ impl Host {
         Recovery { pod_checkpoints: self.pod_checkpoints.clone(), allocated, actuated, placer }
     }
 
-    pub(crate) fn leftovers(&self) -> BTreeSet<PodUid> {
-        [&self.folders, &self.cgroups, &self.claims].into_iter().flatten().cloned().collect()
+    pub(crate) fn orphans(&self) -> BTreeSet<PodUid> {
+        [&self.directories, &self.cgroups, &self.claims].into_iter().flatten().cloned().collect()
     }
 
     pub(crate) fn node_usage(&self, runtime: &Runtime) -> NodeUsage {

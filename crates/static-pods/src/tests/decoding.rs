@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::decode::Decoder;
 
-fn decode_as(settings: &Settings, source: Source, origin: &str, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
+fn decode_as(settings: &StaticPodSettings, source: Source, origin: &str, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
     let (pods, problems) = Decoder { settings, source, origin, earlier: &[] }.decode(bytes);
     (pods.into_iter().flatten().map(|each| each.pod).collect(), problems.iter().map(Problem::to_string).collect())
 }
@@ -37,7 +37,7 @@ fn uids_are_the_kubelets() {
 fn url_serves_a_list_whose_uids_are_the_kubelets() {
     let pod = |name| json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a:1"}]}});
     let list = json!({"apiVersion": "v1", "kind": "PodList", "items": [pod("a"), pod("b")]}).to_string();
-    let settings = Settings { url: "http://127.0.0.1:8123/pods".into(), ..settings() };
+    let settings = StaticPodSettings { url: "http://127.0.0.1:8123/pods".into(), ..settings() };
     let (pods, _) = decode_as(&settings, Source::Http, "url", list.as_bytes());
     let uids: Vec<_> = pods.iter().map(|pod| pod.uid().as_str()).collect();
     assert_eq!(uids, ["5c726478db92c7edac0669bfac8311cc", "e589153b97609cd615da801aee375337"]);
@@ -116,7 +116,7 @@ fn errors_name_the_line_the_field_and_the_cause() {
 
 #[test]
 fn feature_gate_lets_references_through() {
-    let lenient = Settings { allow_api_references: true, ..settings() };
+    let lenient = StaticPodSettings { allow_api_references: true, ..settings() };
     let text = format!("{PLAIN}  imagePullSecrets: [{{name: s}}]");
     assert_eq!((decode(&text).0.len(), decode_as(&lenient, Source::File, "f", text.as_bytes()).0.len()), (0, 1));
 }

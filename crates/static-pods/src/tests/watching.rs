@@ -13,16 +13,16 @@ use tokio::{
 use super::*;
 
 /// The periodic scan is too slow to pass any of these tests.
-fn scratch() -> (TempDir, Settings) {
+fn scratch() -> (TempDir, StaticPodSettings) {
     let scratch = TempDir::new().unwrap();
-    let (path, state_folder) = (scratch.path().join("etc/manifests"), scratch.path().join("state"));
+    let (path, state_dir) = (scratch.path().join("etc/manifests"), scratch.path().join("state"));
     fs::create_dir_all(&path).unwrap();
-    (scratch, Settings { path, state_folder, file_check_frequency: Duration::from_secs(3600), ..settings() })
+    (scratch, StaticPodSettings { path, state_dir, file_check_frequency: Duration::from_secs(3600), ..settings() })
 }
 
-fn watch(settings: &Settings) -> mpsc::Receiver<Update> {
+fn watch(settings: &StaticPodSettings) -> mpsc::Receiver<Update> {
     let (channel, updates) = mpsc::channel(8);
-    tokio::spawn(watch_folder(settings.clone(), channel));
+    tokio::spawn(watch_dir(settings.clone(), channel));
     updates
 }
 
@@ -34,12 +34,12 @@ fn names(pods: &[Pod]) -> Vec<&str> {
     pods.iter().map(|pod| pod.name().trim_end_matches("-node1")).collect()
 }
 
-fn write(settings: &Settings, file: &str, name: &str) {
+fn write(settings: &StaticPodSettings, file: &str, name: &str) {
     fs::write(settings.path.join(file), PLAIN.replace("web", name)).unwrap();
 }
 
 #[tokio::test]
-async fn folder_may_come_late_be_replaced_and_go() {
+async fn dir_may_come_late_be_replaced_and_go() {
     let (scratch, settings) = scratch();
     fs::remove_dir_all(scratch.path().join("etc")).unwrap();
     let mut updates = watch(&settings);
@@ -52,7 +52,7 @@ async fn folder_may_come_late_be_replaced_and_go() {
     }
     fs::remove_dir_all(&settings.path).unwrap();
     assert_eq!(next(&mut updates).await, []);
-    assert_eq!(fs::read_dir(&settings.state_folder).unwrap().count(), 0);
+    assert_eq!(fs::read_dir(&settings.state_dir).unwrap().count(), 0);
 }
 
 #[tokio::test]
@@ -61,7 +61,8 @@ async fn single_file_and_link_target_are_followed() {
     let target = scratch.path().join("target.yaml");
     fs::write(&target, PLAIN).unwrap();
     symlink(&target, settings.path.join("link.yaml")).unwrap();
-    let single = Settings { path: target.clone(), state_folder: scratch.path().join("other"), ..settings.clone() };
+    let single =
+        StaticPodSettings { path: target.clone(), state_dir: scratch.path().join("other"), ..settings.clone() };
     let mut watchers = [watch(&settings), watch(&single)];
     for name in ["web", "replaced", "again"] {
         fs::write(scratch.path().join("new"), PLAIN.replace("web", name)).unwrap();
@@ -99,7 +100,7 @@ async fn broken_file_keeps_its_pod_across_a_restart() {
     let (_scratch, settings) = scratch();
     write(&settings, "web.yaml", "web");
     let before = next(&mut watch(&settings)).await;
-    let copy = fs::read_dir(&settings.state_folder).unwrap().next().unwrap().unwrap();
+    let copy = fs::read_dir(&settings.state_dir).unwrap().next().unwrap().unwrap();
     assert_eq!(copy.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     for broken in ["", "kind: [", &PLAIN[..PLAIN.len() - 13]] {
         fs::write(settings.path.join("web.yaml"), broken).unwrap();
@@ -110,12 +111,12 @@ async fn broken_file_keeps_its_pod_across_a_restart() {
 }
 
 #[tokio::test]
-async fn unreadable_folder_is_not_an_empty_one() {
+async fn unreadable_dir_is_not_an_empty_one() {
     let (scratch, mut settings) = scratch();
     write(&settings, "web.yaml", "web");
     let real = std::mem::replace(&mut settings.path, scratch.path().join("loop"));
     symlink(&settings.path, &settings.path).unwrap();
-    assert_eq!(load_folder(&settings).problems.len(), 1);
+    assert_eq!(load_dir(&settings).problems.len(), 1);
     let mut updates = watch(&settings);
     assert!(tokio::time::timeout(Duration::from_millis(100), updates.recv()).await.is_err());
     symlink(real, scratch.path().join("mended")).unwrap();
@@ -132,7 +133,7 @@ fn one_shot_skips_what_is_no_manifest_and_writes_nothing() {
     }
     rustix::fs::mkfifoat(rustix::fs::CWD, settings.path.join("fifo"), rustix::fs::Mode::RWXU).unwrap();
     fs::File::create(settings.path.join("huge")).unwrap().set_len(1 << 30).unwrap();
-    let Loaded { pods, problems } = load_folder(&settings);
+    let Loaded { pods, problems } = load_dir(&settings);
     let prefix = format!("{}/", settings.path.display());
     assert_eq!(
         problems.iter().map(|problem| problem.to_string().replace(&prefix, "")).collect::<Vec<_>>(),
@@ -142,7 +143,7 @@ fn one_shot_skips_what_is_no_manifest_and_writes_nothing() {
             "web.yaml.bak: is ignored: web.yaml comes first, with the name or UID of default/web-node1"
         ]
     );
-    assert!(pods.len() == 1 && pods[0].0.ends_with("web.yaml") && !settings.state_folder.exists());
+    assert!(pods.len() == 1 && pods[0].0.ends_with("web.yaml") && !settings.state_dir.exists());
 }
 
 #[tokio::test]
@@ -151,7 +152,7 @@ async fn url_keeps_its_pods_through_errors() {
     let url = format!("http://me:pw@{}/pods", listener.local_addr().unwrap());
     let (channel, mut updates) = mpsc::channel(8);
     tokio::spawn(watch_url(
-        Settings { url, url_headers: [("X-Token".into(), vec!["abc".into()])].into(), ..settings() },
+        StaticPodSettings { url, url_headers: [("X-Token".into(), vec!["abc".into()])].into(), ..settings() },
         channel,
     ));
     for (code, body) in [(503, ""), (200, PLAIN), (500, ""), (200, "not a pod"), (200, PLAIN), (200, "")] {

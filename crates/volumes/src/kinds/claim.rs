@@ -9,7 +9,7 @@ use keelet_model::{
 };
 
 use super::{Request, csi, host_path, legacy_driver, local, nfs, unsupported};
-use crate::record;
+use crate::checkpoint;
 
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
 
@@ -20,7 +20,7 @@ pub(super) async fn set_up(
 ) -> Result<Volume, Failure> {
     let pod = request.pod;
     let name = source.map_or_else(|| format!("{}-{}", pod.name(), request.name), |source| source.claim_name.clone());
-    let recalled = record::recall(request).await?;
+    let recalled = checkpoint::recall(request).await?;
     let (claim, volume) = match (resolve(request, &name, source.is_none(), recalled.is_some()).await, &recalled) {
         (Ok(bound), _) => bound,
         (Err(failure), Some(volume)) if failure.kind != FailureKind::Failed => return Ok(volume.clone()),
@@ -30,7 +30,7 @@ pub(super) async fn set_up(
     };
     let read_only = source.is_some_and(|source| source.read_only == Some(true));
     let published = publish(request, &claim, &volume, read_only, recalled.as_ref()).await?;
-    record::finish(request, published, recalled).await
+    checkpoint::finish(request, published, recalled).await
 }
 
 /// A claim that is being deleted takes no new users, and serves those it has until they end.

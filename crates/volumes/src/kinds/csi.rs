@@ -7,11 +7,11 @@ use keelet_model::{
 };
 
 use super::Request;
-use crate::record;
+use crate::checkpoint;
 
 pub(super) async fn set_up_inline(request: Request<'_>, source: &api::CSIVolumeSource) -> Result<Volume, Failure> {
-    let recalled = record::recall(request).await?;
-    record::finish(request, publish(request, CsiSource::Inline(source)).await?, recalled).await
+    let recalled = checkpoint::recall(request).await?;
+    checkpoint::finish(request, publish(request, CsiSource::Inline(source)).await?, recalled).await
 }
 
 pub(super) async fn publish(request: Request<'_>, source: CsiSource<'_>) -> Result<Published, Failure> {

@@ -1,4 +1,4 @@
-//! `emptyDir`: a folder that lasts as long as the pod, on disk, in memory or in huge pages.
+//! `emptyDir`: a directory that lasts as long as the pod, on disk, in memory or in huge pages.
 
 use std::{collections::BTreeSet, fs::File, path::PathBuf};
 
@@ -22,7 +22,7 @@ pub(super) enum Medium {
     HugePages { page_bytes: u64 },
 }
 
-/// The folder itself, which the kinds that hold generated files have too.
+/// The directory itself, which the kinds that hold generated files have too.
 pub(super) struct Scratch {
     pub(super) path: PathBuf,
     pub(super) ownership: Option<Ownership>,
@@ -35,9 +35,9 @@ impl Scratch {
         let is_generated = plugin != layout::EMPTY_DIR;
         let mark = format!("{}{}/ready", if is_generated { "wrapped_" } else { "" }, request.name);
         Self {
-            path: request.folder(plugin, request.name),
+            path: request.directory(plugin, request.name),
             ownership: Ownership::of(request.pod, is_generated),
-            ready: request.pod_folder().join(layout::READY_MARKS).join(mark),
+            ready: request.pod_dir().join(layout::READY_MARKS).join(mark),
             medium,
         }
     }
@@ -52,7 +52,7 @@ impl Scratch {
         } else {
             // The mark outlives a reboot, and the mount does not.
             files::remove_file(&self.ready)?;
-            files::make_folders(&self.path)?;
+            files::make_dirs(&self.path)?;
             match self.medium {
                 Medium::Disk => Ok(()),
                 Medium::Memory { bytes } => mount::tmpfs(&self.path, bytes),

@@ -76,7 +76,7 @@ pub(super) async fn set_up(
         match content {
             Ok(content) => {
                 scratch.ensure()?;
-                nested.iter().try_for_each(|point| files::make_folders_with(&scratch.path.join(point), 0o755))?;
+                nested.iter().try_for_each(|point| files::make_dirs_with(&scratch.path.join(point), 0o755))?;
                 atomic::write(&scratch.path, &content, scratch.ownership)?;
             }
             Err(failure) if failure.kind != FailureKind::Failed && atomic::settle(&scratch.path)? => {

@@ -20,7 +20,7 @@ pub(super) async fn set_up(
     let path = without_backsteps("HostPath", &source.path)?;
     if let Some(kind) = source.type_.clone().filter(|kind| !kind.is_empty()) {
         // The path may lie on a dead server, where the lock keeps repeated calls from each taking a thread.
-        let lock = request.shared.locks.lock(&request.folder("kubernetes.io~host-path", request.name)).await;
+        let lock = request.shared.locks.lock(&request.directory("kubernetes.io~host-path", request.name)).await;
         let path = path.clone();
         lock.run(move || check(&path, &kind)).await?;
     }
@@ -49,7 +49,7 @@ fn check(path: &Path, kind: &str) -> Result<(), Failure> {
     match fs::metadata(path) {
         Ok(found) => fits(&found.file_type()).then_some(()).ok_or_else(mismatch),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(mismatch().context(error)),
-        Err(_) if kind == "DirectoryOrCreate" => files::make_folders_with(path, 0o755),
+        Err(_) if kind == "DirectoryOrCreate" => files::make_dirs_with(path, 0o755),
         Err(_) if kind == "FileOrCreate" => {
             OpenOptions::new().append(true).create(true).mode(0o644).open(path).map(drop).or_cannot("create", path)
         }
@@ -66,12 +66,12 @@ mod tests {
     #[test]
     fn each_type_accepts_its_own_kind_only() {
         let dir = tempfile::tempdir().unwrap();
-        let [folder, file, socket, absent] = ["a/b", "file", "socket", "x/y"].map(|name| dir.path().join(name));
-        check(&folder, "DirectoryOrCreate").unwrap();
+        let [directory, file, socket, absent] = ["a/b", "file", "socket", "x/y"].map(|name| dir.path().join(name));
+        check(&directory, "DirectoryOrCreate").unwrap();
         check(&file, "FileOrCreate").unwrap();
         check(&absent, "FileOrCreate").unwrap_err();
         UnixListener::bind(&socket).unwrap();
-        let paths = [&*folder, &file, &socket, "/dev/null".as_ref(), &absent];
+        let paths = [&*directory, &file, &socket, "/dev/null".as_ref(), &absent];
         for (own, kind) in ["Directory", "File", "Socket", "CharDevice"].into_iter().enumerate() {
             assert_eq!(
                 paths.map(|path| check(path, kind).is_ok()),

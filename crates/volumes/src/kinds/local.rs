@@ -1,4 +1,4 @@
-//! `local` persistent volumes: a folder, the filesystem on a device, or the raw device.
+//! `local` persistent volumes: a directory, the filesystem on a device, or the raw device.
 
 use std::{
     fs::{self, File},
@@ -13,12 +13,12 @@ use keelet_model::{Failure, PodUid, api, launch::Volume, storage::Published};
 use super::{Request, host_path::without_backsteps};
 use crate::{
     Shared,
+    checkpoint::is_block_device,
     command::{self, Tools},
     files::{self, OrCannot},
     layout::{self, Layout},
     locks::Lock,
     ownership::SET_GROUP_ID,
-    record::is_block_device,
     tear_down,
 };
 
@@ -37,15 +37,15 @@ pub(super) async fn set_up(
     let Shared { layout, tools, locks, .. } = request.shared;
     let origin = without_backsteps("local path", &source.path)?;
     let filesystem = source.fs_type.clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "ext4".to_owned());
-    let (path, global) = (request.folder(layout::LOCAL, name), layout.local_mount(name));
+    let (path, global) = (request.directory(layout::LOCAL, name), layout.local_mount(name));
     let (layout, tools) = (layout.clone(), tools.clone());
     let lock = locks.lock(&path).await;
     let across_pods = locks.lock(&global).await;
     lock.run(move || {
         let _held = across_pods;
         if !files::is_mounted(&path)? {
-            // The pod's folder comes first: it is what leads a tear-down to the device's mount.
-            files::make_folders(&path)?;
+            // The pod's directory comes first: it is what leads a tear-down to the device's mount.
+            files::make_dirs(&path)?;
             if is_block_device(&origin) {
                 mount_device(&tools, &origin, &filesystem, &options, &global, read_only)?;
                 bind(&tools, &global, &[], &path)?;
@@ -87,7 +87,7 @@ fn mount_device(
         return Ok(());
     }
     prepare_filesystem(tools, device, filesystem, read_only)?;
-    files::make_folders(target)?;
+    files::make_dirs(target)?;
     command::run(&mut tools.mount(Some(filesystem), options, &device.to_string_lossy(), target))
 }
 
@@ -154,7 +154,7 @@ pub(super) async fn link_device(
     read_only: bool,
 ) -> Result<Volume, Failure> {
     let device = without_backsteps("local path", &source.path)?;
-    let link = request.pod_folder().join(layout::DEVICES).join(layout::LOCAL).join(name);
+    let link = request.pod_dir().join(layout::DEVICES).join(layout::LOCAL).join(name);
     let lock = request.shared.locks.lock(&link).await;
     lock.run(move || {
         if !is_block_device(&device) {

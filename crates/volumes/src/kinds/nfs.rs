@@ -8,7 +8,7 @@ use super::Request;
 use crate::{Shared, command, files, layout, locks::Lock, tear_down};
 
 /// How long the server gets to take the last writes before they are given up.
-const PATIENCE: Duration = Duration::from_secs(60);
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn set_up(
     request: Request<'_>,
@@ -21,11 +21,10 @@ pub(super) async fn set_up(
     if server.starts_with('-') {
         return Err(Failure::failed(format_args!("nfs.server: {server:?} is not a host")));
     }
-    let path = request.folder(layout::NFS, name);
+    let path = request.directory(layout::NFS, name);
     let lock = request.shared.locks.lock(&path).await;
     let point = path.clone();
-    let is_due =
-        move || if files::is_mounted(&point)? { Ok(false) } else { files::make_folders(&point).map(|()| true) };
+    let is_due = move || if files::is_mounted(&point)? { Ok(false) } else { files::make_dirs(&point).map(|()| true) };
     if lock.run(is_due).await? {
         let is_v6 = server.parse::<Ipv6Addr>().is_ok();
         let remote = if is_v6 { format!("[{server}]:{export}") } else { format!("{server}:{export}") };
@@ -41,7 +40,7 @@ pub(crate) async fn release(shared: &Shared, lock: &Lock, point: PathBuf) -> Res
         command.args(flags).arg(&point);
         command::run_killable(command)
     };
-    let unmounted = match tokio::time::timeout(PATIENCE, unmount(&[])).await {
+    let unmounted = match tokio::time::timeout(UNMOUNT_TIMEOUT, unmount(&[])).await {
         Ok(outcome) => outcome,
         Err(_) => unmount(&["-f"]).await,
     };

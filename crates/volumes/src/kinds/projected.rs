@@ -1,4 +1,4 @@
-//! `projected`: several sources in one folder, service-account tokens among them.
+//! `projected`: several sources in one directory, service-account tokens among them.
 
 use keelet_model::{Failure, FailureKind, Pod, api, items, resources};
 

@@ -75,7 +75,7 @@ async fn nothing_is_deleted_through_a_mount() {
         let point = node.path("root/pods/uid").join(place);
         fs::create_dir_all(&point).unwrap();
         mount::bind(&precious, &point).unwrap();
-        assert!(node.volumes.remove_pod_folder(pod.uid()).await.unwrap_err().message.ends_with("is still mounted"));
+        assert!(node.volumes.remove_pod_dir(pod.uid()).await.unwrap_err().message.ends_with("is still mounted"));
         node.remove(&pod).await;
         assert_eq!(read(precious.join("canary")), "alive");
     }
@@ -89,7 +89,7 @@ async fn files_in_a_persistent_volumes_place_are_kept() {
         files::make_parent(&file).unwrap();
         fs::write(&file, "").unwrap();
         node.volumes.tear_down(pod.uid()).await.unwrap();
-        node.volumes.remove_pod_folder(pod.uid()).await.unwrap_err();
+        node.volumes.remove_pod_dir(pod.uid()).await.unwrap_err();
         fs::remove_file(&file).unwrap();
         node.remove(&pod).await;
     }

@@ -15,7 +15,7 @@ fn container_limit(container: &api::Container) -> Option<Quantity> {
     Some(resources::limit(container.resources.as_ref(), EPHEMERAL_STORAGE)).filter(|limit| !limit.is_zero())
 }
 
-/// Only such pods have their folders walked.
+/// Only such pods have their directories walked.
 pub(super) fn has_limits(pod: &Pod) -> bool {
     pod.volumes().iter().any(|volume| size_limit(volume).is_some())
         || pod.containers().any(|(_, container)| container_limit(container).is_some())

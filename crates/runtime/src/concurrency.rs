@@ -8,9 +8,9 @@ use tokio::{sync::Semaphore, time::timeout};
 const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 /// First come, first served.
-pub(crate) struct Turns(Semaphore);
+pub(crate) struct ConcurrencyLimit(Semaphore);
 
-impl Turns {
+impl ConcurrencyLimit {
     pub(crate) fn new(at_once: usize) -> Self {
         Self(Semaphore::new(at_once))
     }

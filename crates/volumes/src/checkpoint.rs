@@ -16,7 +16,7 @@ use crate::{files, kinds::Request, layout, ownership::Ownership};
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase")]
-enum Record {
+enum VolumeCheckpoint {
     PathV1 { path: PathBuf, read_only: bool, relabel: bool },
     BlockV1 { device: PathBuf, read_only: bool },
 }
@@ -27,10 +27,12 @@ pub(crate) async fn recall(request: Request<'_>) -> Result<Option<Volume>, Failu
     let lock = request.shared.locks.lock(&file).await;
     lock.run(move || match fs::read(&file).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
         // Outside the root it is a host path, which needs no mount.
-        Some(Record::PathV1 { path, read_only, relabel }) if !path.starts_with(&root) || files::is_mounted(&path)? => {
+        Some(VolumeCheckpoint::PathV1 { path, read_only, relabel })
+            if !path.starts_with(&root) || files::is_mounted(&path)? =>
+        {
             Ok(Some(Volume::Path { path, read_only, relabel }))
         }
-        Some(Record::BlockV1 { device, read_only }) if is_block_device(&device) => {
+        Some(VolumeCheckpoint::BlockV1 { device, read_only }) if is_block_device(&device) => {
             Ok(Some(Volume::Block { device, read_only }))
         }
         _ => files::remove_file(&file).map(|()| None),
@@ -45,10 +47,10 @@ pub(crate) async fn finish(
     recalled: Option<Volume>,
 ) -> Result<Volume, Failure> {
     let Published { volume, needs_ownership } = published;
-    let record = match volume.clone() {
+    let checkpoint = match volume.clone() {
         _ if recalled.as_ref() == Some(&volume) => return Ok(volume),
-        Volume::Path { path, read_only, relabel } => Record::PathV1 { path, read_only, relabel },
-        Volume::Block { device, read_only } => Record::BlockV1 { device, read_only },
+        Volume::Path { path, read_only, relabel } => VolumeCheckpoint::PathV1 { path, read_only, relabel },
+        Volume::Block { device, read_only } => VolumeCheckpoint::BlockV1 { device, read_only },
         Volume::Image { .. } => return Ok(volume),
     };
     let ownership =
@@ -56,10 +58,10 @@ pub(crate) async fn finish(
     let file = file_of(request);
     let lock = request.shared.locks.lock(&file).await;
     lock.run(move || {
-        if let (Some(ownership), Record::PathV1 { path, read_only: false, .. }) = (ownership, &record) {
+        if let (Some(ownership), VolumeCheckpoint::PathV1 { path, read_only: false, .. }) = (ownership, &checkpoint) {
             ownership.apply(path)?;
         }
-        if let Err(error) = write(&file, &record) {
+        if let Err(error) = write(&file, &checkpoint) {
             tracing::warn!(%error, "a volume will need the API server to be recognised after a restart");
         }
         Ok(volume)
@@ -71,12 +73,12 @@ pub(crate) fn is_block_device(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|found| found.file_type().is_block_device())
 }
 
-fn write(file: &Path, record: &Record) -> Result<(), Failure> {
+fn write(file: &Path, checkpoint: &VolumeCheckpoint) -> Result<(), Failure> {
     files::make_parent(file)?;
-    let json = serde_json::to_vec(record).map_err(Failure::failed)?;
+    let json = serde_json::to_vec(checkpoint).map_err(Failure::failed)?;
     keelet_host::fs::write_atomic_unsynced(file, &json, 0o600).map_err(Failure::failed)
 }
 
 fn file_of(request: Request<'_>) -> PathBuf {
-    request.pod_folder().join(layout::RECORDS).join(request.name)
+    request.pod_dir().join(layout::RECORDS).join(request.name)
 }

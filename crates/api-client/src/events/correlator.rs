@@ -27,7 +27,7 @@ pub(super) struct Series {
 }
 
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct Correlator {
     hasher: RandomState,
     similar: Recent<Similar>,
     series: Recent<Series>,
@@ -59,7 +59,7 @@ impl<T: Default> Recent<T> {
     }
 }
 
-impl Tally {
+impl Correlator {
     /// The series to write, or `None` if the event is only counted. A combined event's message says so.
     pub(super) fn count(&mut self, event: &mut Event, at: Timestamp) -> Option<Series> {
         let second = at.as_second();
@@ -107,32 +107,32 @@ mod tests {
 
     use super::*;
 
-    fn count(tally: &mut Tally, reason: &str, message: &str, second: i64) -> Option<(u32, String)> {
+    fn count(correlator: &mut Correlator, reason: &str, message: &str, second: i64) -> Option<(u32, String)> {
         let mut event = Event::about_node(Severity::Warning, reason, message);
-        let series = tally.count(&mut event, Timestamp::from_second(second).unwrap())?;
+        let series = correlator.count(&mut event, Timestamp::from_second(second).unwrap())?;
         Some((series.count, event.message))
     }
 
     #[test]
     fn flood_is_held_back_but_still_counted() {
-        let mut tally = Tally::default();
-        assert_eq!((0..40).filter_map(|_| count(&mut tally, "R", "m", 1)).count(), 25);
-        assert_eq!(count(&mut tally, "R", "m", 301), Some((41, "m".into())));
+        let mut correlator = Correlator::default();
+        assert_eq!((0..40).filter_map(|_| count(&mut correlator, "R", "m", 1)).count(), 25);
+        assert_eq!(count(&mut correlator, "R", "m", 301), Some((41, "m".into())));
     }
 
     #[test]
     fn tenth_different_message_is_combined_until_a_lull() {
-        let mut tally = Tally::default();
-        let written: Vec<_> = (0..11).filter_map(|n| count(&mut tally, "R", &n.to_string(), 1)).collect();
+        let mut correlator = Correlator::default();
+        let written: Vec<_> = (0..11).filter_map(|n| count(&mut correlator, "R", &n.to_string(), 1)).collect();
         assert_eq!(written[8], (1, "8".into()));
         assert_eq!(written[10], (2, "(combined from similar events): 10".into()));
-        assert_eq!(count(&mut tally, "R", "later", 700), Some((1, "later".into())));
+        assert_eq!(count(&mut correlator, "R", "later", 700), Some((1, "later".into())));
     }
 
     #[test]
     fn memory_is_bounded() {
-        let mut tally = Tally::default();
-        (0..5000).for_each(|n| drop(count(&mut tally, &n.to_string(), "m", n)));
-        assert!(tally.series.young.len() + tally.series.old.len() <= 2 * GENERATION);
+        let mut correlator = Correlator::default();
+        (0..5000).for_each(|n| drop(count(&mut correlator, &n.to_string(), "m", n)));
+        assert!(correlator.series.young.len() + correlator.series.old.len() <= 2 * GENERATION);
     }
 }

@@ -15,7 +15,7 @@ use md5::{Digest, Md5};
 use tokio::sync::mpsc;
 
 use crate::{
-    Problem, Publisher, SHORTEST_PERIOD, Settings, Update,
+    Problem, Publisher, SHORTEST_PERIOD, StaticPodSettings, Update,
     changes::Changes,
     decode::{Decoder, StaticPod, clash},
     last_good::LastGood,
@@ -36,29 +36,31 @@ pub struct Loaded {
 }
 
 /// Reads `settings.path` once, and writes nothing. It blocks.
-pub fn load_folder(settings: &Settings) -> Loaded {
-    Folder::new(settings.clone(), false)
+pub fn load_dir(settings: &StaticPodSettings) -> Loaded {
+    Directory::new(settings.clone(), false)
         .scan()
         .unwrap_or_else(|problem| Loaded { pods: Vec::new(), problems: vec![problem] })
 }
 
 /// Follows `settings.path`, which need not exist yet.
-pub async fn watch_folder(settings: Settings, channel: mpsc::Sender<Update>) {
+pub async fn watch_dir(settings: StaticPodSettings, channel: mpsc::Sender<Update>) {
     let period = settings.file_check_frequency.max(SHORTEST_PERIOD);
     let mut publisher = Publisher::new(Source::File, channel);
-    let mut folder = Folder::new(settings, true);
-    folder.changes = Changes::new(&folder.root)
+    let mut directory = Directory::new(settings, true);
+    directory.changes = Changes::new(&directory.root)
         .inspect_err(|error| tracing::warn!("static pods: no inotify, so changes wait for the next scan: {error}"))
         .ok();
     loop {
-        let Ok((outcome, scanned)) = tokio::task::spawn_blocking(move || (folder.scan(), folder)).await else {
+        let Ok((outcome, scanned)) = tokio::task::spawn_blocking(move || (directory.scan(), directory)).await else {
             return tracing::error!("static pods: the scan ended abnormally, and manifests are no longer followed");
         };
-        folder = scanned;
+        directory = scanned;
         let pause = match outcome {
             Ok(Loaded { pods, problems }) => {
                 publisher.publish(Some(pods.into_iter().map(|(_, pod)| pod).collect()), problems).await;
-                folder.next_deadline().map_or(period, |due| period.min(due.saturating_duration_since(Instant::now())))
+                directory
+                    .next_deadline()
+                    .map_or(period, |due| period.min(due.saturating_duration_since(Instant::now())))
             }
             Err(problem) => {
                 publisher.publish(None, vec![problem]).await;
@@ -66,7 +68,7 @@ pub async fn watch_folder(settings: Settings, channel: mpsc::Sender<Update>) {
             }
         };
         let changed = async {
-            match &mut folder.changes {
+            match &mut directory.changes {
                 Some(changes) => changes.wait().await,
                 None => std::future::pending().await,
             }
@@ -79,8 +81,8 @@ pub async fn watch_folder(settings: Settings, channel: mpsc::Sender<Update>) {
     }
 }
 
-struct Folder {
-    settings: Settings,
+struct Directory {
+    settings: StaticPodSettings,
     /// Without needless separators, since each file's path is part of its pod's UID.
     root: PathBuf,
     keeps_copies: bool,
@@ -98,8 +100,8 @@ struct Manifest {
     expires: Option<Instant>,
 }
 
-impl Folder {
-    fn new(settings: Settings, keeps_copies: bool) -> Self {
+impl Directory {
+    fn new(settings: StaticPodSettings, keeps_copies: bool) -> Self {
         Self {
             root: settings.path.components().collect(),
             settings,
@@ -125,13 +127,13 @@ impl Folder {
             let mut manifest = known.unwrap_or_default();
             let loaded = complete && self.refresh(&mut manifest, &path, content);
             if is_new && !loaded {
-                let copy = LastGood(&self.settings.state_folder).load(&path);
+                let copy = LastGood(&self.settings.state_dir).load(&path);
                 manifest.last_good = copy.and_then(|bytes| self.decode(&path, &bytes, &[]).0);
             }
             self.files.insert(path, manifest);
         }
         if self.keeps_copies {
-            LastGood(&self.settings.state_folder).keep_only(self.files.keys());
+            LastGood(&self.settings.state_dir).keep_only(self.files.keys());
         }
         Ok(self.choose())
     }
@@ -156,7 +158,7 @@ impl Folder {
         }
         manifest.last_good = pod;
         if self.keeps_copies
-            && let Err(error) = LastGood(&self.settings.state_folder).save(path, &bytes)
+            && let Err(error) = LastGood(&self.settings.state_dir).save(path, &bytes)
         {
             manifest
                 .problems

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use keelet_core::Input;
 use keelet_host::{
-    cgroup::{Cgroups, Driver, MemoryScope},
+    cgroup::{CgroupDriver, Cgroups, MemoryScope},
     machine::Machine,
 };
 use keelet_model::{
@@ -15,26 +15,26 @@ use keelet_model::{
 use keelet_stats::{Metrics, Sources, Stats, Storage};
 use parking_lot::Mutex;
 
-use crate::{driver::Handle, settings::Settings};
+use crate::{settings::AgentSettings, sync_loop::CoreHandle};
 
-pub(crate) struct Gauges {
-    current: Mutex<(Driver, Cgroups, Stats)>,
-    settings: Arc<Settings>,
-    core: Handle,
+pub(crate) struct CgroupManager {
+    current: Mutex<(CgroupDriver, Cgroups, Stats)>,
+    settings: Arc<AgentSettings>,
+    core: CoreHandle,
     storage: Arc<dyn Storage>,
     metrics: Metrics,
 }
 
-pub(crate) fn driver(systemd: bool) -> Driver {
-    if systemd { Driver::Systemd } else { Driver::Cgroupfs }
+pub(crate) fn driver(systemd: bool) -> CgroupDriver {
+    if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs }
 }
 
-impl Gauges {
+impl CgroupManager {
     /// `cgroups` has the configured driver.
     pub(crate) fn new(
-        settings: Arc<Settings>,
+        settings: Arc<AgentSettings>,
         cgroups: Cgroups,
-        core: Handle,
+        core: CoreHandle,
         storage: Arc<dyn Storage>,
         metrics: Metrics,
     ) -> Self {
@@ -53,17 +53,17 @@ impl Gauges {
 
     /// Takes the runtime's driver, before the core hears that the runtime is up. If that fails, the runtime counts as
     /// down: pods in another driver's cgroups would escape their limits.
-    pub(crate) fn follow(&self, news: RuntimeUpdate) -> RuntimeUpdate {
-        let RuntimeUpdate::Health(RuntimeHealth::Up(info)) = &news else { return news };
+    pub(crate) fn follow(&self, update: RuntimeUpdate) -> RuntimeUpdate {
+        let RuntimeUpdate::Health(RuntimeHealth::Up(info)) = &update else { return update };
         match info.systemd_cgroups.map_or(Ok(()), |systemd| self.adopt(driver(systemd))) {
-            Ok(()) => news,
+            Ok(()) => update,
             Err(failure) => {
                 RuntimeUpdate::Health(RuntimeHealth::Down(format!("cannot use its cgroup driver: {failure}")))
             }
         }
     }
 
-    fn adopt(&self, driver: Driver) -> Result<(), Failure> {
+    fn adopt(&self, driver: CgroupDriver) -> Result<(), Failure> {
         let mut current = self.current.lock();
         if current.0 != driver {
             tracing::info!(?driver, "using the runtime's cgroup driver in place of cgroupDriver");
@@ -96,9 +96,9 @@ impl Gauges {
 }
 
 fn stats(
-    settings: &Settings,
+    settings: &AgentSettings,
     cgroups: &Cgroups,
-    core: &Handle,
+    core: &CoreHandle,
     storage: &Arc<dyn Storage>,
     metrics: &Metrics,
 ) -> Stats {

@@ -16,7 +16,7 @@ pub enum Output {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Record<'a> {
+pub(crate) struct LogLine<'a> {
     pub time: Timestamp,
     pub output: Output,
     /// Without the newline that ends a line.
@@ -25,7 +25,7 @@ pub(crate) struct Record<'a> {
     pub partial: bool,
 }
 
-impl<'a> Record<'a> {
+impl<'a> LogLine<'a> {
     /// Reads a line, given without its newline. `None` if it is damaged.
     pub(crate) fn parse(line: &'a [u8]) -> Option<Self> {
         if line.starts_with(b"{") { Self::parse_docker(line) } else { Self::parse_cri(line) }

@@ -28,12 +28,12 @@ pub(crate) enum Message {
 
 /// The way to the core, for every other task.
 #[derive(Clone)]
-pub(crate) struct Handle(mpsc::UnboundedSender<Message>);
+pub(crate) struct CoreHandle(mpsc::UnboundedSender<Message>);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Clock(Instant);
 
-pub(crate) struct Driver {
+pub(crate) struct SyncLoop {
     pub(crate) core: Core,
     pub(crate) clock: Clock,
     pub(crate) inbox: mpsc::UnboundedReceiver<Message>,
@@ -43,7 +43,7 @@ pub(crate) struct Driver {
     pub(crate) inhibitor: Option<Inhibitor>,
 }
 
-impl Handle {
+impl CoreHandle {
     pub(crate) fn new() -> (Self, mpsc::UnboundedReceiver<Message>) {
         let (sender, inbox) = mpsc::unbounded_channel();
         (Self(sender), inbox)
@@ -94,7 +94,7 @@ impl Clock {
     }
 }
 
-impl Driver {
+impl SyncLoop {
     /// Runs for as long as anything can send it input.
     pub(crate) async fn run(mut self) -> &'static str {
         let mut running = BTreeMap::<OpId, AbortHandle>::new();

@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 use tokio::sync::watch;
 
 /// During an upgrade a name has two instances. The newer one gets the calls, and the other takes over if it leaves.
-pub(crate) struct Roster<T>(watch::Sender<Vec<Instance<T>>>);
+pub(crate) struct PluginRegistry<T>(watch::Sender<Vec<Instance<T>>>);
 
 pub(crate) struct Instance<T> {
     name: String,
@@ -15,22 +15,22 @@ pub(crate) struct Instance<T> {
 }
 
 /// Keeps an instance on the roster until it is dropped.
-pub(crate) struct Membership<T> {
-    roster: Roster<T>,
+pub(crate) struct Registration<T> {
+    registry: PluginRegistry<T>,
     plugin: Arc<T>,
 }
 
-impl<T: Send + Sync + 'static> Roster<T> {
+impl<T: Send + Sync + 'static> PluginRegistry<T> {
     pub(crate) fn new() -> Self {
         Self(watch::Sender::default())
     }
 
-    pub(crate) fn join(&self, name: &str, born: SystemTime, plugin: Arc<T>) -> Membership<T> {
+    pub(crate) fn join(&self, name: &str, born: SystemTime, plugin: Arc<T>) -> Registration<T> {
         self.0.send_modify(|all| {
             let place = all.partition_point(|other| other.born <= born);
             all.insert(place, Instance { name: name.to_owned(), born, plugin: plugin.clone() });
         });
-        Membership { roster: self.clone(), plugin }
+        Registration { registry: self.clone(), plugin }
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Arc<T>> {
@@ -52,24 +52,24 @@ impl<T: Send + Sync + 'static> Roster<T> {
 
     /// Ends once an instance other than `known` gets the calls for this name.
     pub(crate) fn successor(&self, name: &str, known: Option<Arc<T>>) -> BoxFuture<'static, ()> {
-        let (roster, name) = (self.clone(), name.to_owned());
+        let (registry, name) = (self.clone(), name.to_owned());
         Box::pin(async move {
-            let mut changes = roster.changes();
+            let mut changes = registry.changes();
             let is_new = |current: Arc<T>| !known.as_ref().is_some_and(|known| Arc::ptr_eq(known, &current));
-            while !roster.get(&name).is_some_and(is_new) && changes.changed().await.is_ok() {}
+            while !registry.get(&name).is_some_and(is_new) && changes.changed().await.is_ok() {}
         })
     }
 }
 
-impl<T> Clone for Roster<T> {
+impl<T> Clone for PluginRegistry<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<T> Drop for Membership<T> {
+impl<T> Drop for Registration<T> {
     fn drop(&mut self) {
-        self.roster.0.send_modify(|all| all.retain(|each| !Arc::ptr_eq(&each.plugin, &self.plugin)));
+        self.registry.0.send_modify(|all| all.retain(|each| !Arc::ptr_eq(&each.plugin, &self.plugin)));
     }
 }
 
@@ -81,13 +81,13 @@ mod tests {
 
     #[test]
     fn the_newer_instance_gets_the_calls_whichever_registers_first() {
-        let roster = Roster::new();
-        let new = roster.join("d", SystemTime::UNIX_EPOCH + Duration::from_secs(1), Arc::new("new"));
-        let old = roster.join("d", SystemTime::UNIX_EPOCH, Arc::new("old"));
-        assert_eq!((*roster.get("d").unwrap(), *roster.all()["d"]), ("new", "new"));
+        let registry = PluginRegistry::new();
+        let new = registry.join("d", SystemTime::UNIX_EPOCH + Duration::from_secs(1), Arc::new("new"));
+        let old = registry.join("d", SystemTime::UNIX_EPOCH, Arc::new("old"));
+        assert_eq!((*registry.get("d").unwrap(), *registry.all()["d"]), ("new", "new"));
         drop(new);
-        assert_eq!(*roster.get("d").unwrap(), "old");
+        assert_eq!(*registry.get("d").unwrap(), "old");
         drop(old);
-        assert!(roster.get("d").is_none());
+        assert!(registry.get("d").is_none());
     }
 }

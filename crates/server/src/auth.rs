@@ -14,8 +14,8 @@ use rustls::pki_types::CertificateDer;
 use tokio::{sync::Semaphore, time::timeout};
 
 use crate::{
-    Authorization, Reviews, Settings, StartError, User,
-    cache::{Key, Verdicts},
+    Authorization, Reviews, ServerSettings, StartError, User,
+    cache::{DecisionCache, Key},
     client_ca::{ClientCa, Trust},
     reply::Refusal,
 };
@@ -34,7 +34,7 @@ pub(crate) struct Peer {
     pub turn: tokio::sync::Mutex<()>,
 }
 
-pub(crate) struct Gate {
+pub(crate) struct Auth {
     node_name: String,
     anonymous: bool,
     client_ca: Option<ClientCa>,
@@ -42,8 +42,8 @@ pub(crate) struct Gate {
     access: Option<Webhook<()>>,
 }
 
-impl Gate {
-    pub(crate) fn new(settings: &Settings, reviews: Option<&Arc<dyn Reviews>>) -> Result<Self, StartError> {
+impl Auth {
+    pub(crate) fn new(settings: &ServerSettings, reviews: Option<&Arc<dyn Reviews>>) -> Result<Self, StartError> {
         let tokens = settings.token_cache_ttl.map(|ttl| Webhook::new("authentication.webhook", reviews, ttl, ttl));
         let access = match settings.authorization {
             Authorization::AlwaysAllow => None,
@@ -142,7 +142,7 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 struct Webhook<T> {
     setting: &'static str,
     reviews: Arc<dyn Reviews>,
-    verdicts: Verdicts<T>,
+    verdicts: DecisionCache<T>,
     slots: Semaphore,
     failures_in_a_row: AtomicU64,
 }
@@ -158,7 +158,7 @@ impl<T: Clone> Webhook<T> {
         Ok(Self {
             setting,
             reviews: reviews.cloned().ok_or_else(needs_server)?,
-            verdicts: Verdicts::new(granted_ttl, refused_ttl),
+            verdicts: DecisionCache::new(granted_ttl, refused_ttl),
             slots: Semaphore::new(CONCURRENT_REVIEWS),
             failures_in_a_row: AtomicU64::new(0),
         })

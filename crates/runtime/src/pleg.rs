@@ -27,9 +27,9 @@ const POLL: Duration = Duration::from_secs(1);
 const BACKSTOP: Duration = Duration::from_secs(15);
 
 /// What the monitor's loops share.
-struct Monitor<'a> {
+struct Pleg<'a> {
     runtime: &'a Runtime,
-    news: UnboundedSender<RuntimeUpdate>,
+    update: UnboundedSender<RuntimeUpdate>,
     /// Counts the times that the runtime came up, and is `None` while it is down.
     session: watch::Sender<Option<u64>>,
     /// A call failed in a way that calls for a health check now.
@@ -40,13 +40,13 @@ struct Monitor<'a> {
 
 impl Runtime {
     /// Reports until the receiver is dropped.
-    pub async fn monitor(&self, news: UnboundedSender<RuntimeUpdate>) {
+    pub async fn run_pleg(&self, update: UnboundedSender<RuntimeUpdate>) {
         let session = watch::Sender::new(None);
-        let monitor = Monitor { runtime: self, news, session, suspicion: Notify::new(), unexplained: Notify::new() };
+        let monitor = Pleg { runtime: self, update, session, suspicion: Notify::new(), unexplained: Notify::new() };
         tokio::select! {
             () = monitor.watch_health() => {}
             () = monitor.watch_pods() => {}
-            () = monitor.news.closed() => {}
+            () = monitor.update.closed() => {}
         }
     }
 
@@ -61,10 +61,10 @@ impl Runtime {
     }
 }
 
-impl Monitor<'_> {
-    fn tell(&self, news: RuntimeUpdate) {
+impl Pleg<'_> {
+    fn tell(&self, update: RuntimeUpdate) {
         // The monitor ends by itself once nobody listens.
-        let _ = self.news.send(news);
+        let _ = self.update.send(update);
     }
 
     async fn watch_health(&self) {
