@@ -7,9 +7,9 @@ import pytest
 
 from kubelab.node import Node
 from kubelab.pods import STUBBORN, Pods, container
+from kubelab.storage import install_csi
 from kubelab.tools import until
 from kubelab.workloads import mount
-from scenarios.test_plugins import install_csi, plug  # noqa: F401
 
 LIFETIME = 600  # the shortest that the API server grants
 
@@ -20,7 +20,7 @@ def review(cluster, token, audience):
                            {"spec": {"token": token, "audiences": [audience]}})["status"]["user"]["extra"]
 
 
-def test_csi_driver_gets_a_token_for_each_audience_it_asks_for(cluster, node, pods, plug):  # noqa: F811
+def test_csi_driver_gets_a_token_for_each_audience_it_asks_for(cluster, node, pods, plug):
     driver = install_csi(plug, node, volumeLifecycleModes=["Ephemeral"], podInfoOnMount=True,
                          tokenRequests=[{"audience": "vault"}, {"audience": "cloud", "expirationSeconds": LIFETIME}])
     pods.create("app", container(volumeMounts=[mount("data")]),
