@@ -30,7 +30,7 @@ pub mod topology;
 pub mod usage;
 pub mod view;
 
-pub use failure::{Failure, FailureKind};
+pub use failure::{Failure, FailureKind, Peer, WaitingReason};
 pub use id::{ContainerId, InvalidUid, PodName, PodUid, SandboxId};
 pub use jiff::Timestamp;
 /// The `core/v1` API types.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use keelet_model::{
-    ContainerId, Failure, FailureKind, Pod, api, items,
+    ContainerId, Failure, FailureKind, Pod, WaitingReason, api, items,
     launch::{ContainerLaunch, Placement, SubPath, Volume},
     observation::Stage,
 };
@@ -28,10 +28,10 @@ impl Runtime {
         cgroup_parent: &str,
     ) -> Result<ContainerId, Failure> {
         let request = self.creation(pod, launch, cgroup_parent).await;
-        let request = request.map_err(|failure| failure.with_reason("CreateContainerConfigError"))?;
+        let request = request.map_err(|failure| failure.with_reason(WaitingReason::CreateContainerConfigError))?;
         match self.0.runtime.call::<cri::Text>(rpc::CREATE_CONTAINER, &request).await {
             Ok(id) => Ok(ContainerId::new(&id.value)),
-            Err(error) => Err(Failure::from(error).with_reason("CreateContainerError")),
+            Err(error) => Err(Failure::from(error).with_reason(WaitingReason::CreateContainerError)),
         }
     }
 
@@ -44,7 +44,7 @@ impl Runtime {
             tracing::warn!(?pod, error = failure.message, "cannot link a container's log");
         }
         let started = self.0.runtime.call(rpc::START_CONTAINER, &cri::Text::of(id)).await;
-        started.map_err(|error| Failure::from(error).with_reason("RunContainerError"))
+        started.map_err(|error| Failure::from(error).with_reason(WaitingReason::RunContainerError))
     }
 
     /// Returns once the container has ended. The runtime kills it after `grace`.

@@ -8,7 +8,7 @@ mod reference;
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_model::{
-    ContainerId, Failure, Pod,
+    ContainerId, Failure, Pod, WaitingReason,
     observation::Image,
     usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
 };
@@ -25,7 +25,9 @@ impl Runtime {
     pub async fn find_image(&self, pod: &Pod, image: &str) -> Result<Option<Image>, Failure> {
         let spec = spec(pod, &Reference::parse(image)?, image);
         self.image_status(spec).await.map_err(|failure| {
-            failure.context(format_args!("Failed to inspect image {image:?}")).with_reason("ImageInspectError")
+            failure
+                .context(format_args!("Failed to inspect image {image:?}"))
+                .with_reason(WaitingReason::ImageInspectError)
         })
     }
 

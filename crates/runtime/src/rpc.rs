@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
-use keelet_model::Failure;
+use keelet_model::{Failure, Peer};
 use keelet_net::{
     Batched,
     grpc::{self, Verbatim},
@@ -203,10 +203,11 @@ pub(crate) fn found<T>(outcome: Result<T, CallError>) -> Result<Option<T>, Failu
 
 impl From<CallError> for Failure {
     fn from(error: CallError) -> Self {
-        match error {
+        let failure = match error {
             CallError::Refused(status) => grpc::failure(status),
             CallError::Unanswered(failure) => failure,
-        }
+        };
+        failure.with_peer(Peer::Runtime)
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 use async_trait::async_trait;
 use keelet_host::mount;
 use keelet_model::{
-    Failure,
+    Failure, WaitingReason,
     launch::{SubPath, SubPaths},
 };
 use rustix::{
@@ -45,7 +45,7 @@ impl SubPaths for Volumes {
                 .context(format_args!(
                     "failed to prepare subPath for volumeMount {volume:?} of container {container:?}"
                 ))
-                .with_reason("CreateContainerConfigError")
+                .with_reason(WaitingReason::CreateContainerConfigError)
         })
     }
 }

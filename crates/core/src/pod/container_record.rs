@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    ContainerId, RestartPolicy, Role, SandboxId, api,
+    ContainerId, RestartPolicy, Role, SandboxId, WaitingReason, api,
     launch::Placement,
     observation::{ContainerInstance, Exit, InstanceState, StopSpec},
 };
@@ -36,13 +36,19 @@ pub(crate) struct ContainerRecord {
     /// The instance whose `postStart` hook has yet to succeed.
     pub(crate) post_start: Option<ContainerId>,
     /// Why the next instance has not started.
-    pub(crate) waiting: Option<api::ContainerStateWaiting>,
+    pub(crate) waiting: Option<Waiting>,
     pub(crate) probes: Probes,
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,
     pub(crate) placement: Option<Placement>,
     /// `actuated` is not just the last that was heard: no call since can have changed it.
     pub(crate) resources_confirmed: bool,
+}
+
+/// What the status says of a container that is not running yet.
+pub(crate) struct Waiting {
+    pub(crate) reason: WaitingReason,
+    pub(crate) message: String,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -202,11 +208,11 @@ impl ContainerRecord {
         *self.restart_at.get_or_insert(moment)
     }
 
-    pub(crate) fn wait_with(&mut self, reason: &str, message: impl Into<String>) {
-        self.waiting = Some(api::ContainerStateWaiting { reason: Some(reason.into()), message: Some(message.into()) });
+    pub(crate) fn wait_with(&mut self, reason: WaitingReason, message: impl Into<String>) {
+        self.waiting = Some(Waiting { reason, message: message.into() });
     }
 
-    pub(crate) fn waits_with(&self, reason: &str) -> bool {
-        self.waiting.as_ref().is_some_and(|waiting| waiting.reason.as_deref() == Some(reason))
+    pub(crate) fn waits_with(&self, reason: WaitingReason) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| waiting.reason == reason)
     }
 }

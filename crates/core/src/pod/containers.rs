@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Role, api,
+    Role, WaitingReason, api,
     event::Severity,
     hash::container_hash,
     launch::ContainerLaunch,
@@ -177,11 +177,11 @@ impl PodSync<'_> {
         if self.outbox.due_or_wake_at(until) {
             return false;
         }
-        if !container_record.waits_with("CrashLoopBackOff") {
+        if !container_record.waits_with(WaitingReason::CrashLoopBackOff) {
             let described = format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid());
             let delay = duration(container_record.back_off(longest));
             container_record.wait_with(
-                "CrashLoopBackOff",
+                WaitingReason::CrashLoopBackOff,
                 format!("back-off {delay} restarting failed container={name} pod={described}"),
             );
             let message = format!("Back-off restarting failed container {name} in pod {described}");

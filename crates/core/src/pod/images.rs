@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Failure,
+    Failure, WaitingReason,
     event::Severity,
     observation::Image,
     text::{duration, quote},
@@ -71,7 +71,11 @@ impl PodSync<'_> {
             Some(Presence::Absent { checked, pull_failed }) => (*checked, *pull_failed),
             None => {
                 if let Some(failure) = self.record.tasks.failure(&find).cloned() {
-                    self.hold_container(container, failure.reason.unwrap_or("ImageInspectError"), failure.message);
+                    self.hold_container(
+                        container,
+                        failure.reason.unwrap_or(WaitingReason::ImageInspectError),
+                        failure.message,
+                    );
                 }
                 self.want(find, || PodAction::FindImage(reference));
                 return None;
@@ -80,7 +84,7 @@ impl PodSync<'_> {
         let quoted = quote(&reference);
         if policy == Some("Never") {
             let message = format!("Container image {quoted} is not present with pull policy of Never");
-            if self.hold_container(container, "ErrImageNeverPull", message.clone()) {
+            if self.hold_container(container, WaitingReason::ErrImageNeverPull, message.clone()) {
                 self.container_event(container, Severity::Warning, "ErrImageNeverPull", message);
             }
             self.wait(Wait::Image(reference.clone()));
@@ -100,12 +104,12 @@ impl PodSync<'_> {
     }
 
     fn report_pull_failure(&mut self, container: &str, quoted: &str, failed: Moment, failure: &Failure) {
-        let reason = failure.reason.unwrap_or("ErrImagePull");
+        let reason = failure.reason.unwrap_or(WaitingReason::ErrImagePull);
         if !self.outbox.due_or_wake_at(failed + ERROR_SHOWN) {
             self.hold_container(container, reason, failure.message.clone());
         } else if self.hold_container(
             container,
-            "ImagePullBackOff",
+            WaitingReason::ImagePullBackOff,
             format!("Back-off pulling image {quoted}: {reason}: {failure}"),
         ) {
             self.container_event(container, Severity::Normal, "BackOff", format!("Back-off pulling image {quoted}"));
@@ -113,7 +117,7 @@ impl PodSync<'_> {
     }
 
     /// Gives the container a waiting reason. A new one also gets an event, and this says whether it was new.
-    pub(super) fn hold_container(&mut self, container: &str, reason: &str, message: String) -> bool {
+    pub(super) fn hold_container(&mut self, container: &str, reason: WaitingReason, message: String) -> bool {
         let Some(container_record) =
             self.record.container_record_mut(container).filter(|container_record| !container_record.waits_with(reason))
         else {

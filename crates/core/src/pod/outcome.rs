@@ -1,6 +1,8 @@
 //! How a record takes in the end of an operation.
 
-use keelet_model::{Failure, FailureKind, Pod, event::Severity, observation::InstanceState, text::quote};
+use keelet_model::{
+    Failure, FailureKind, Pod, WaitingReason, event::Severity, observation::InstanceState, text::quote,
+};
 
 use super::{
     PodSync,
@@ -115,7 +117,7 @@ impl PodSync<'_> {
             (_, PodAction::Probe { target, kind }) => self.probed(&target, kind, Err(failure)),
             (Step::SetUpVolume(name), _) => {
                 let message = format!("MountVolume.SetUp failed for volume {} : {failure}", quote(&name));
-                self.event(Severity::Warning, failure.reason.unwrap_or("FailedMount"), message);
+                self.event(Severity::Warning, "FailedMount", message);
                 self.record.provisions.stale_volumes.insert(name);
             }
             // The plugin's preference is advice.
@@ -153,14 +155,14 @@ impl PodSync<'_> {
             }
             (Step::AllocateDevices(_), _) => self.devices_refused(failure),
             (Step::Create(name, _), _) => {
-                let reason = failure.reason.unwrap_or("CreateContainerError");
-                if reason != "CreateContainerConfigError" {
+                let reason = failure.reason.unwrap_or(WaitingReason::CreateContainerError);
+                if reason != WaitingReason::CreateContainerConfigError {
                     // The image may have been removed since it was resolved.
                     self.record.forget_image(&name);
                 }
                 self.launch_failed(&name, reason, failure);
             }
-            (Step::Start(name, _), _) => self.launch_failed(&name, "RunContainerError", failure),
+            (Step::Start(name, _), _) => self.launch_failed(&name, WaitingReason::RunContainerError, failure),
             (Step::PostStart(name, id), _) => {
                 self.container_event(&name, Severity::Warning, "FailedPostStartHook", "PostStartHook failed");
                 self.record.history.incident(self.outbox.now.wall, &name, format!("postStart hook failed: {failure}"));
@@ -172,7 +174,7 @@ impl PodSync<'_> {
                 if let Some(instance) = instance {
                     self.kill(&instance, self.record.pod.termination_grace(), false, "FailedPostStartHook".into());
                     self.record.container_record_mut(&name).into_iter().for_each(|container_record| {
-                        container_record.wait_with("PostStartHookError", &failure.message)
+                        container_record.wait_with(WaitingReason::PostStartHookError, &failure.message)
                     });
                 }
             }
@@ -186,7 +188,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn launch_failed(&mut self, container: &str, reason: &str, failure: &Failure) {
+    fn launch_failed(&mut self, container: &str, reason: WaitingReason, failure: &Failure) {
         self.record
             .container_record_mut(container)
             .into_iter()

@@ -6,7 +6,7 @@ use keelet_api_client::{ApiClient, Written};
 use keelet_core::{ContainerTarget, Outcome, PodAction};
 use keelet_host::blocking;
 use keelet_model::{
-    Failure, Pod, api,
+    Failure, Pod, WaitingReason, api,
     launch::Volume,
     observation::{InstanceState, Observation},
     probe::{ProbeKind, ProbeResult},
@@ -54,7 +54,7 @@ impl Executor {
                         .devices
                         .pre_start(resource, ids)
                         .await
-                        .map_err(|failure| failure.with_reason("CreateContainerConfigError"))?;
+                        .map_err(|failure| failure.with_reason(WaitingReason::CreateContainerConfigError))?;
                 }
                 runtime.create_container(pod, launch, &parent()).await
             }),
@@ -128,8 +128,8 @@ impl Executor {
     pub(super) fn measure(&self, pod: &Pod, action: &PodAction, result: &Result<Outcome, Failure>, took: Duration) {
         let (metrics, failure) = (&self.metrics, result.as_ref().err());
         let started = |name: &str, reason| {
-            let reason = failure.map(|failure| failure.reason.unwrap_or(reason));
-            pod.container(name).into_iter().for_each(|(role, _)| metrics.container_started(role, reason));
+            let reason = failure.map(|failure| failure.reason.unwrap_or(reason).to_string());
+            pod.container(name).into_iter().for_each(|(role, _)| metrics.container_started(role, reason.as_deref()));
         };
         match (action, result) {
             (PodAction::Probe { target, kind }, result) => {
@@ -143,8 +143,10 @@ impl Executor {
                     failure.is_some(),
                 );
             }
-            (PodAction::CreateContainer { launch, .. }, Err(_)) => started(&launch.name, "CreateContainerError"),
-            (PodAction::StartContainer { name, .. }, _) => started(name, "RunContainerError"),
+            (PodAction::CreateContainer { launch, .. }, Err(_)) => {
+                started(&launch.name, WaitingReason::CreateContainerError)
+            }
+            (PodAction::StartContainer { name, .. }, _) => started(name, WaitingReason::RunContainerError),
             (PodAction::PullImage(_), Ok(Outcome::Image(Some(image)))) => metrics.image_pulled(image.size_bytes, took),
             (PodAction::EnsureCgroup(_), _) => metrics.cgroup_operation("create", took),
             (PodAction::RemoveCgroup, _) => metrics.cgroup_operation("destroy", took),

@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::future::{BoxFuture, FutureExt, Shared, WeakShared};
-use keelet_model::{Failure, FailureKind, Pod, observation::Image};
+use keelet_model::{Failure, FailureKind, Pod, WaitingReason, observation::Image};
 use keelet_net::Limiter;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -49,7 +49,9 @@ impl Runtime {
             self.join_pull(PullKey { image: reference.tagged.clone(), handler: facts.handler, credentials }, request)
                 .await
         };
-        pulled.await.map_err(|failure| Failure { reason: failure.reason.or(Some("ErrImagePull")), ..failure })
+        pulled
+            .await
+            .map_err(|failure| Failure { reason: failure.reason.or(Some(WaitingReason::ErrImagePull)), ..failure })
     }
 
     fn join_pull(&self, pull_key: PullKey, request: cri::PullImageRequest) -> Shared<Pull> {
@@ -110,8 +112,8 @@ impl Pulls {
 /// CRI has the runtime put two well-known causes at the start of its message.
 fn pull_failure(error: CallError) -> Failure {
     let CallError::Refused(status) = &error else { return error.into() };
-    let known = ["RegistryUnavailable", "SignatureValidationFailed"];
-    let reason = known.into_iter().find(|reason| status.message().starts_with(reason));
+    let known = [WaitingReason::RegistryUnavailable, WaitingReason::SignatureValidationFailed];
+    let reason = known.into_iter().find(|reason| status.message().starts_with(&reason.to_string()));
     // A registry that times out or is unreachable gives codes that would otherwise blame the runtime.
     let about_the_registry = reason.is_some() || status.message().contains("failed to pull");
     let failure = Failure::from(error);
@@ -127,6 +129,6 @@ mod tests {
     #[test]
     fn a_registry_that_is_away_is_not_the_runtime_being_away() {
         let failure = pull_failure(CallError::Refused(Status::unavailable("RegistryUnavailable: no route")));
-        assert_eq!((failure.kind, failure.reason), (FailureKind::Failed, Some("RegistryUnavailable")));
+        assert_eq!((failure.kind, failure.reason), (FailureKind::Failed, Some(WaitingReason::RegistryUnavailable)));
     }
 }

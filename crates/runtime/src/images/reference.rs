@@ -1,6 +1,6 @@
 //! Image names, by the grammar of the OCI distribution project.
 
-use keelet_model::Failure;
+use keelet_model::{Failure, WaitingReason};
 
 const LONGEST_PATH: usize = 255;
 const LONGEST_TAG: usize = 128;
@@ -19,7 +19,7 @@ impl Reference {
             Failure::failed(format_args!(
                 "Failed to apply default image tag {image:?}: couldn't parse image name {image:?}: {cause}"
             ))
-            .with_reason("InvalidImageName")
+            .with_reason(WaitingReason::InvalidImageName)
         })
     }
 }
@@ -117,7 +117,7 @@ mod tests {
             assert_eq!(parse(image), Ok(Reference { tagged: tagged.into(), repository: repository.into() }));
         }
         for image in ["", "r.lab/Not Valid", "a:", "a//b", "a..b", "a@sha256:12", "a:-x", " a", &"a".repeat(64)] {
-            assert_eq!(Reference::parse(image).unwrap_err().reason, Some("InvalidImageName"), "{image}");
+            assert_eq!(Reference::parse(image).unwrap_err().reason, Some(WaitingReason::InvalidImageName), "{image}");
         }
     }
 

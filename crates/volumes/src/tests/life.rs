@@ -61,7 +61,7 @@ async fn a_sub_path_keeps_its_file_until_it_is_bound_again() {
     assert_eq!(read(&bound), "old");
     assert_eq!(read(node.volumes.bind(request).await.unwrap()), "new");
     let refusal = node.volumes.bind(SubPath { sub_path: "../v", ..request }).await.unwrap_err();
-    assert_eq!(refusal.reason, Some("CreateContainerConfigError"));
+    assert_eq!(refusal.reason, Some(keelet_model::WaitingReason::CreateContainerConfigError));
     node.remove(&pod).await;
 }
 

@@ -9,7 +9,7 @@ use super::list;
 use crate::{
     pod::{
         NodeView, PodRecord,
-        container_record::{ContainerRecord, exit_of, runs_once, unknown_exit},
+        container_record::{ContainerRecord, Waiting, exit_of, runs_once, unknown_exit},
         lifecycle::Lifecycle,
         recover::container_statuses,
     },
@@ -78,8 +78,12 @@ fn states<'a>(
     container_record: &'a ContainerRecord,
     runtime: &str,
 ) -> (api::ContainerState, Option<&'a ContainerInstance>) {
-    let waiting = |waiting| api::ContainerState { waiting: Some(waiting), ..Default::default() };
-    let because = |reason: &str| waiting(api::ContainerStateWaiting { reason: Some(reason.into()), message: None });
+    let waiting = |reason: String, message: Option<String>| api::ContainerState {
+        waiting: Some(api::ContainerStateWaiting { reason: Some(reason), message }),
+        ..Default::default()
+    };
+    let held_up = |why: &Waiting| waiting(why.reason.to_string(), Some(why.message.clone()));
+    let because = |reason: &str| waiting(reason.into(), None);
     let has_init = !items(&record.pod.spec().init_containers).is_empty();
     let creating =
         || because(if has_init && role != Role::Ephemeral { "PodInitializing" } else { "ContainerCreating" });
@@ -92,14 +96,14 @@ fn states<'a>(
             let message = "Its record is gone, but a later container has started, so it succeeded".into();
             terminated(runtime, None, &Exit { code: 0, reason: "Completed".into(), message, finished_at: None })
         } else {
-            container_record.waiting.clone().map_or_else(creating, waiting)
+            container_record.waiting.as_ref().map_or_else(creating, held_up)
         };
         return (state, None);
     };
     let restarts =
         record.lifecycle == Lifecycle::Active && !container_record.is_done(role, record.pod.restart_policy());
     match (&instance.state, &container_record.waiting) {
-        (InstanceState::Exited(_), Some(reason)) if restarts => (waiting(reason.clone()), Some(instance)),
+        (InstanceState::Exited(_), Some(why)) if restarts => (held_up(why), Some(instance)),
         // The API server would take this exit for the last, and refuse to hear of the instance that follows.
         (InstanceState::Exited(exit), None) if restarts && is_last_exit(record, role, exit.code) => {
             (creating(), Some(instance))
