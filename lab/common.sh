@@ -17,7 +17,7 @@ exec_as_root() {
   [ "$EUID" != 0 ] || exec "$@"
   command -v sudo >/dev/null || die "this needs root, and there is no sudo"
   local name settings=("PATH=$PATH:/usr/sbin:/sbin")
-  for name in "${!KUBELAB_@}" "${!PYTHON@}"; do settings+=("$name=${!name}"); done
+  for name in "${!KUBELAB_@}" "${!PYTHON@}" "${!INSTA_@}" "${!UPDATE_@}"; do settings+=("$name=${!name}"); done
   exec sudo --preserve-env=http_proxy,https_proxy,no_proxy env "${settings[@]}" "$@"
 }
 

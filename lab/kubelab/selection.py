@@ -1,5 +1,7 @@
 """A pytest plugin that picks the scenarios to run, skips those this host cannot, and groups those that share a node."""
 
+import re
+
 import pytest
 
 from . import cgroups
@@ -7,15 +9,16 @@ from .vm import VM
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--all", action="store_true", help="run every scenario, not only those in e2e/quick.txt")
+    parser.addoption("--all", action="store_true", help="run every scenario, not only the default ones")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     chosen = config.option.all or config.option.keyword or config.option.markexpr or config.option.file_or_dir
     if not chosen:
-        quick = _listed(config, "quick.txt")
+        quick = _listed(config, "quick.txt") | _guaranteed(config)
         if unknown := quick.difference(*map(_names, items)):
-            raise pytest.UsageError(f"e2e/quick.txt names no scenario with: {', '.join(sorted(unknown))}")
+            raise pytest.UsageError(f"e2e/quick.txt or docs/guarantees.md names a scenario that does not exist: "
+                                    f"{', '.join(sorted(unknown))}")
         config.hook.pytest_deselected(items=[item for item in items if not quick & _names(item)])
         items[:] = [item for item in items if quick & _names(item)]
 
@@ -33,6 +36,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def _listed(config: pytest.Config, name: str) -> set[str]:
     lines = (config.rootpath / "e2e" / name).read_text().splitlines()
     return {line for line in lines if line and not line.startswith("#")}
+
+
+def _guaranteed(config: pytest.Config) -> set[str]:
+    """The scenarios that the docs give as proof of a promise. They always run."""
+    return set(re.findall(r"`(test_[\w.]+)`", (config.rootpath / "docs/guarantees.md").read_text()))
 
 
 def _names(item: pytest.Item) -> set[str]:
