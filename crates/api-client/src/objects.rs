@@ -1,6 +1,7 @@
 //! The objects that pods refer to.
 
 mod cache;
+mod direct;
 mod offline;
 mod services;
 mod tokens;
@@ -10,9 +11,10 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use keelet_model::{
     Failure, Pod, PodUid, api,
-    objects::{Objects, Secret, ServiceLink, Token},
+    objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
 };
 use serde::Deserialize;
+use serde_json::Value;
 use tokio::sync::mpsc;
 
 pub use self::offline::Offline;
@@ -119,5 +121,9 @@ impl Objects for ObjectManager {
 
     async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
         Ok(self.api_client.get(&service_account_path(pod)).await?.map(Arc::new))
+    }
+
+    async fn request(&self, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure> {
+        direct::request(&self.api_client, key, verb).await
     }
 }

@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
+use serde_json::Value;
 
 use crate::{Failure, Pod, Timestamp, api};
 
@@ -34,6 +35,46 @@ pub trait Objects: Send + Sync {
 
     /// No subscription.
     async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure>;
+
+    /// Goes straight to the API server, with no cache and no subscription, and returns the object as it then is.
+    ///
+    /// `Ok(None)` is the answer to a `Get` of an absent object, and to every `Delete`. Patching an absent object, or
+    /// creating one that exists, is a failure.
+    async fn request(&self, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure>;
+}
+
+/// An object that plugins read or write with [`Objects::request`]. A single field is the object's name.
+#[derive(Clone, Copy, Debug)]
+pub enum ObjectKey<'a> {
+    /// A Node.
+    Node(&'a str),
+    /// A CSINode.
+    CsiNode(&'a str),
+    /// A CSIDriver.
+    CsiDriver(&'a str),
+    /// A VolumeAttachment.
+    VolumeAttachment(&'a str),
+    /// A Secret that a PersistentVolume names, which need not be in a pod's namespace.
+    Secret { namespace: &'a str, name: &'a str },
+    /// The status of a PersistentVolumeClaim. Requests for it answer with the whole claim.
+    VolumeClaimStatus { namespace: &'a str, name: &'a str },
+    /// A ResourceClaim.
+    ResourceClaim { namespace: &'a str, name: &'a str },
+    /// All ResourceSlices of one DRA driver on one node.
+    ResourceSlices { node: &'a str, driver: &'a str },
+}
+
+/// What [`Objects::request`] is to do.
+#[derive(Clone, Copy)]
+pub enum Verb<'a> {
+    /// Reads the object.
+    Get,
+    /// Creates it with this content.
+    Create(&'a Value),
+    /// Applies a JSON merge patch.
+    Patch(&'a Value),
+    /// Deletes it, if it exists.
+    Delete,
 }
 
 /// A Secret that `Debug` does not show.

@@ -14,7 +14,7 @@ use keelet_model::{
     device::DeviceUpdate,
     event::Event,
     node::NodeObject,
-    objects::{Objects, Secret, ServiceLink, Token},
+    objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
     share::Share,
 };
 use parking_lot::Mutex;
@@ -128,6 +128,10 @@ impl Objects for FakeApi {
     }
 
     async fn service_account(&self, _: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
+        Ok(None)
+    }
+
+    async fn request(&self, _: ObjectKey<'_>, _: Verb<'_>) -> Result<Option<Value>, Failure> {
         Ok(None)
     }
 }

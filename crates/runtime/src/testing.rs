@@ -12,7 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use keelet_model::{
     Failure, Pod, SandboxId, Timestamp, api,
     launch::{ContainerLaunch, Grants, SubPath, SubPaths},
-    objects::{Objects, Secret, ServiceLink, ServicePort, Token},
+    objects::{ObjectKey, Objects, Secret, ServiceLink, ServicePort, Token, Verb},
     observation::Image,
 };
 use proptest::test_runner::{Config, RngSeed};
@@ -100,6 +100,10 @@ impl Objects for FakeObjects {
 
     async fn service_account(&self, _: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
         Ok(Some(Arc::default()))
+    }
+
+    async fn request(&self, _: ObjectKey<'_>, _: Verb<'_>) -> Result<Option<Value>, Failure> {
+        Ok(None)
     }
 }
 

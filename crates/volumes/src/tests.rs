@@ -19,7 +19,7 @@ use keelet_host::mount::{self, MountTable};
 use keelet_model::{
     Failure, Pod, PodUid, Timestamp, api,
     launch::Volume,
-    objects::{Objects, Secret, ServiceLink, Token},
+    objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
     storage::{CsiSource, CsiVolumes, Published},
 };
 use parking_lot::Mutex;
@@ -117,6 +117,10 @@ impl Objects for World {
     async fn service_account(&self, _: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
         Ok(None)
     }
+
+    async fn request(&self, _: ObjectKey<'_>, _: Verb<'_>) -> Result<Option<Value>, Failure> {
+        Ok(None)
+    }
 }
 
 #[async_trait]
@@ -127,7 +131,10 @@ impl CsiVolumes for World {
             files::make_dirs(&path)?;
             mount::tmpfs(&path, None).unwrap();
         }
-        Ok(Published { volume: Volume::Path { path, read_only: false, relabel: false }, needs_ownership: true })
+        Ok(Published {
+            volume: Volume::Path { path, read_only: false, relabel: false, group: None },
+            needs_ownership: true,
+        })
     }
 
     async fn withdraw(&self, pod: &PodUid) -> Result<(), Failure> {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use keelet_model::{
     Failure, Pod, api,
-    objects::{Objects, Secret, ServiceLink, Token},
+    objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
 };
+use serde_json::Value;
 
 /// It has no services, and fails for anything else.
 #[derive(Clone, Copy, Debug)]
@@ -48,5 +49,9 @@ impl Objects for Offline {
 
     async fn service_account(&self, pod: &Pod) -> Result<Option<Arc<api::ServiceAccount>>, Failure> {
         refuse("the service account of pod", pod.name())
+    }
+
+    async fn request(&self, key: ObjectKey<'_>, _: Verb<'_>) -> Result<Option<Value>, Failure> {
+        Err(Failure::failed(format!("cannot reach {key:?}: the node is standalone, with no API server")))
     }
 }
