@@ -41,11 +41,24 @@ pub enum Volume {
         read_only: bool,
         /// The runtime may give the content the pod's SELinux label.
         relabel: bool,
+        /// See [`Volume::group`].
+        group: Option<i64>,
     },
     /// For `volumeDevices`.
-    Block { device: PathBuf, read_only: bool },
+    Block { device: PathBuf, read_only: bool, group: Option<i64> },
     /// An image that the runtime mounts, by its id.
     Image { id: String },
+}
+
+impl Volume {
+    /// The supplemental group that a PersistentVolume gives to every pod that uses it, by its annotation
+    /// `pv.beta.kubernetes.io/gid`.
+    pub fn group(&self) -> Option<i64> {
+        match self {
+            Self::Path { group, .. } | Self::Block { group, .. } => *group,
+            Self::Image { .. } => None,
+        }
+    }
 }
 
 /// What placement, device plugins and DRA drivers give to one container.

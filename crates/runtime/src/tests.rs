@@ -118,7 +118,9 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
         "env": [{"name": "PART", "value": "a"}], "lifecycle": {"preStop": {"sleep": {"seconds": 1}}},
         "volumeMounts": [{"name": "v", "mountPath": "/v", "subPathExpr": "$(PART)/b"}]}]}));
     let mut launch = launch();
-    launch.volumes.insert("v".into(), Volume::Path { path: "/volume".into(), read_only: false, relabel: false });
+    launch
+        .volumes
+        .insert("v".into(), Volume::Path { path: "/volume".into(), read_only: false, relabel: false, group: None });
     let (id, request) = join!(runtime.create_container(&pod, &launch, "/kubepods"), async {
         let call = fake.next("CreateContainer").await;
         let request: cri::CreateContainerRequest = call.request();

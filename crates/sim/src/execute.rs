@@ -90,7 +90,7 @@ impl Sim {
             PodAction::SetUpVolume { name } => {
                 host.directories.insert(uid.clone());
                 host.mounts.insert(uid.clone());
-                let volume = Volume::Path { path: name.into(), read_only: false, relabel: false };
+                let volume = Volume::Path { path: name.into(), read_only: false, relabel: false, group: None };
                 return Ok(Turn::Ended(Outcome::Volume(volume)));
             }
             PodAction::TearDownVolumes => drop(host.mounts.remove(uid)),

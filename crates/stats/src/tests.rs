@@ -100,7 +100,7 @@ fn view(root: &Path, uid: &str) -> PodView {
         user: None,
     };
     let sandbox = Sandbox { id, attempt: 0, ready: true, created_at: started, host_network: false, ips: Vec::new() };
-    let volume = |path| Volume::Path { path: root.join(path), read_only: false, relabel: false };
+    let volume = |path| Volume::Path { path: root.join(path), read_only: false, relabel: false, group: None };
     let paths = [("scratch", "scratch"), ("ram", "ram"), ("data", "kubernetes.io~csi/pv/mount")];
     PodView {
         pod: Pod::new(serde_json::from_slice(&serde_json::to_vec(&object).unwrap()).unwrap()).unwrap(),

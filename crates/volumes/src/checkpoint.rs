@@ -17,8 +17,8 @@ use crate::{files, kinds::Request, layout, ownership::Ownership};
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase")]
 enum VolumeCheckpoint {
-    PathV1 { path: PathBuf, read_only: bool, relabel: bool },
-    BlockV1 { device: PathBuf, read_only: bool },
+    PathV1 { path: PathBuf, read_only: bool, relabel: bool, group: Option<i64> },
+    BlockV1 { device: PathBuf, read_only: bool, group: Option<i64> },
 }
 
 /// The volume, if it was set up and is still in place.
@@ -27,13 +27,13 @@ pub(crate) async fn recall(request: Request<'_>) -> Result<Option<Volume>, Failu
     let lock = request.shared.locks.lock(&file).await;
     lock.run(move || match fs::read(&file).ok().and_then(|json| serde_json::from_slice(&json).ok()) {
         // Outside the root it is a host path, which needs no mount.
-        Some(VolumeCheckpoint::PathV1 { path, read_only, relabel })
+        Some(VolumeCheckpoint::PathV1 { path, read_only, relabel, group })
             if !path.starts_with(&root) || files::is_mounted(&path)? =>
         {
-            Ok(Some(Volume::Path { path, read_only, relabel }))
+            Ok(Some(Volume::Path { path, read_only, relabel, group }))
         }
-        Some(VolumeCheckpoint::BlockV1 { device, read_only }) if is_block_device(&device) => {
-            Ok(Some(Volume::Block { device, read_only }))
+        Some(VolumeCheckpoint::BlockV1 { device, read_only, group }) if is_block_device(&device) => {
+            Ok(Some(Volume::Block { device, read_only, group }))
         }
         _ => files::remove_file(&file).map(|()| None),
     })
@@ -47,10 +47,13 @@ pub(crate) async fn finish(
     recalled: Option<Volume>,
 ) -> Result<Volume, Failure> {
     let Published { volume, needs_ownership } = published;
+    let needs_ownership = needs_ownership && recalled.is_none();
     let checkpoint = match volume.clone() {
         _ if recalled.as_ref() == Some(&volume) => return Ok(volume),
-        Volume::Path { path, read_only, relabel } => VolumeCheckpoint::PathV1 { path, read_only, relabel },
-        Volume::Block { device, read_only } => VolumeCheckpoint::BlockV1 { device, read_only },
+        Volume::Path { path, read_only, relabel, group } => {
+            VolumeCheckpoint::PathV1 { path, read_only, relabel, group }
+        }
+        Volume::Block { device, read_only, group } => VolumeCheckpoint::BlockV1 { device, read_only, group },
         Volume::Image { .. } => return Ok(volume),
     };
     let ownership =

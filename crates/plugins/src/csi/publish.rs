@@ -61,9 +61,9 @@ impl Volumes {
         }
         let (path, read_only) = (self.layout.target(&spec.slot), spec.read_only);
         let volume = if spec.slot.block {
-            Volume::Block { device: path, read_only }
+            Volume::Block { device: path, read_only, group: None }
         } else {
-            Volume::Path { path, read_only, relabel: in_place.keeps_labels && !read_only }
+            Volume::Path { path, read_only, relabel: in_place.keeps_labels && !read_only, group: None }
         };
         Ok(Published { volume, needs_ownership: in_place.needs_ownership })
     }

@@ -273,7 +273,7 @@ async fn an_inline_volume_waits_for_its_driver_and_is_republished_with_fresh_sec
         assert_eq!(world.bench.woken.recv().await.as_ref(), Some(pod.uid()));
         let published = csi.publish(&pod, "v", CsiSource::Inline(&source)).await.unwrap();
         let path = world.bench.root().join("pods/a/volumes/kubernetes.io~csi/v/mount");
-        assert_eq!(published.volume, Volume::Path { path, read_only: false, relabel: false });
+        assert_eq!(published.volume, Volume::Path { path, read_only: false, relabel: false, group: None });
         assert_eq!(world.last_published().secrets["key"], plain);
     }
     assert_eq!(world.last_published().volume_context["csi.storage.k8s.io/ephemeral"], "true");

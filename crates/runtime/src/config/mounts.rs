@@ -58,7 +58,7 @@ pub(super) fn volume(
         ..Default::default()
     };
     match launch.volumes.get(name) {
-        Some(Volume::Path { path, read_only, relabel }) => {
+        Some(Volume::Path { path, read_only, relabel, .. }) => {
             made.host_path = sub_path.unwrap_or_else(|| path_text(path));
             made.readonly = *read_only || mount.read_only == Some(true);
             made.selinux_relabel = *relabel && settings.selinux_enabled;
@@ -90,7 +90,7 @@ pub(super) fn devices(container: &api::Container, launch: &ContainerLaunch) -> R
         })
     });
     let volumes = items(&container.volume_devices).iter().map(|wanted| match launch.volumes.get(&wanted.name) {
-        Some(Volume::Block { device, read_only }) => Ok(cri::Device {
+        Some(Volume::Block { device, read_only, .. }) => Ok(cri::Device {
             container_path: wanted.device_path.clone(),
             host_path: path_text(device),
             permissions: if *read_only { "r" } else { "mrw" }.to_owned(),

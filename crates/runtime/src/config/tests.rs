@@ -138,7 +138,9 @@ fn mounts_carry_images_labels_and_id_mappings() {
     let mut node = Node::new();
     let range = IdRange { host_id: 65_536, container_id: 0, length: 65_536 };
     (node.facts.id_range, node.settings.selinux_enabled) = (Some(range), true);
-    node.launch.volumes.insert("data".into(), Volume::Path { path: "/d".into(), read_only: false, relabel: true });
+    node.launch
+        .volumes
+        .insert("data".into(), Volume::Path { path: "/d".into(), read_only: false, relabel: true, group: None });
     node.launch.volumes.insert("model".into(), Volume::Image { id: "sha256:2".into() });
     let main = json!({"volumeMounts": [
         {"name": "data", "mountPath": "/data", "readOnly": true, "recursiveReadOnly": "Enabled"},

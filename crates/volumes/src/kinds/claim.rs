@@ -11,6 +11,7 @@ use keelet_model::{
 use super::{Request, csi, host_path, legacy_driver, local, nfs, unsupported};
 use crate::checkpoint;
 
+const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
 
 /// Without a `source` it is a generic ephemeral volume, whose claim is named after the pod.
@@ -29,7 +30,10 @@ pub(super) async fn set_up(
         }
     };
     let read_only = source.is_some_and(|source| source.read_only == Some(true));
-    let published = publish(request, &claim, &volume, read_only, recalled.as_ref()).await?;
+    let mut published = publish(request, &claim, &volume, read_only, recalled.as_ref()).await?;
+    if let Volume::Path { group, .. } | Volume::Block { group, .. } = &mut published.volume {
+        *group = volume.metadata.annotations.as_ref().and_then(|all| all.get(GROUP_ANNOTATION)?.parse().ok());
+    }
     checkpoint::finish(request, published, recalled).await
 }
 

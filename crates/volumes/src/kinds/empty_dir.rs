@@ -92,7 +92,7 @@ pub(super) async fn set_up(request: Request<'_>, source: &api::EmptyDirVolumeSou
     lock.run(move || {
         scratch.ensure()?;
         scratch.resize();
-        Ok(Volume::Path { path: scratch.path, read_only: false, relabel: true })
+        Ok(Volume::Path { path: scratch.path, read_only: false, relabel: true, group: None })
     })
     .await
 }

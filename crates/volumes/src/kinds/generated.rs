@@ -84,7 +84,7 @@ pub(super) async fn set_up(
             }
             Err(failure) => return Err(failure),
         }
-        Ok(Volume::Path { path: scratch.path, read_only: true, relabel: true })
+        Ok(Volume::Path { path: scratch.path, read_only: true, relabel: true, group: None })
     })
     .await
 }

@@ -24,7 +24,7 @@ pub(super) async fn set_up(
         let path = path.clone();
         lock.run(move || check(&path, &kind)).await?;
     }
-    Ok(Volume::Path { path, read_only, relabel: false })
+    Ok(Volume::Path { path, read_only, relabel: false, group: None })
 }
 
 pub(super) fn without_backsteps(field: &str, path: &str) -> Result<PathBuf, Failure> {

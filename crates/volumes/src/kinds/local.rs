@@ -62,7 +62,7 @@ pub(super) async fn set_up(
         // A volume that another pod uses stays with the group that it was given.
         let is_owned = fs::metadata(&path).is_ok_and(|root| root.mode() & SET_GROUP_ID != 0);
         let needs_ownership = !(read_only || (is_owned && serves_a_pod_elsewhere(&layout, &path)?));
-        Ok(Published { volume: Volume::Path { path, read_only, relabel: true }, needs_ownership })
+        Ok(Published { volume: Volume::Path { path, read_only, relabel: true, group: None }, needs_ownership })
     })
     .await
 }
@@ -162,7 +162,7 @@ pub(super) async fn link_device(
         }
         files::make_parent(&link)?;
         files::unless(ErrorKind::AlreadyExists, symlink(&device, &link)).or_cannot("link", &link)?;
-        Ok(Volume::Block { device: link, read_only })
+        Ok(Volume::Block { device: link, read_only, group: None })
     })
     .await
 }

@@ -31,7 +31,7 @@ pub(super) async fn set_up(
         options.extend(read_only.then(|| "ro".to_owned()));
         command::run_killable(request.shared.tools.mount(Some("nfs"), &options, &remote, &path)).await?;
     }
-    Ok(Volume::Path { path, read_only, relabel: false })
+    Ok(Volume::Path { path, read_only, relabel: false, group: None })
 }
 
 pub(crate) async fn release(shared: &Shared, lock: &Lock, point: PathBuf) -> Result<(), Failure> {

@@ -171,7 +171,10 @@ async fn a_device_is_linked_raw_or_mounted_until_its_last_pod_goes() {
     let (first, second) = (claiming("a", json!({})), claiming("b", json!({})));
     provide(&node, json!({}), json!({"volumeMode": "Block", "local": {"path": device}}));
     let link = node.path("root/pods/a/volumeDevices/kubernetes.io~local-volume/pv");
-    assert_eq!(node.try_set_up(&first).await, Ok(Volume::Block { device: link.clone(), read_only: false }));
+    assert_eq!(
+        node.try_set_up(&first).await,
+        Ok(Volume::Block { device: link.clone(), read_only: false, group: None })
+    );
     assert_eq!(fs::read_link(link).unwrap(), device);
     node.remove(&first).await;
 
@@ -185,4 +188,15 @@ async fn a_device_is_linked_raw_or_mounted_until_its_last_pod_goes() {
     assert_eq!(read(global.join("data")), "shared");
     node.remove(&second).await;
     assert!(!global.exists() && device.exists());
+}
+
+#[tokio::test]
+async fn a_volumes_group_is_known_without_the_api_server() {
+    let (node, pod) = (Node::new(), claiming("uid", json!({})));
+    provide(&node, json!({}), json!({"hostPath": {"path": "/data"}}));
+    let annotations = json!({"pv.beta.kubernetes.io/gid": "77"});
+    node.world.objects.lock().get_mut("pv/pv").unwrap()["metadata"]["annotations"] = annotations;
+    assert_eq!(node.try_set_up(&pod).await.unwrap().group(), Some(77));
+    *node.world.away.lock() = true;
+    assert_eq!(node.try_set_up(&pod).await.unwrap().group(), Some(77));
 }
