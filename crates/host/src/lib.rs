@@ -3,6 +3,7 @@
 //! [`logind::start`] spawns the one task here, which reports shutdowns on a channel. Each D-Bus connection has a reader
 //! of its own. [`process::keep_iptables_chains`] and [`cgroup::MemoryAlarm`] are futures for the caller to drive.
 
+mod bulkhead;
 mod bus;
 pub mod cgroup;
 pub mod fs;
@@ -16,7 +17,10 @@ mod testing;
 
 use keelet_model::Failure;
 
-/// Runs work that may block on the pool of threads that is kept for it.
+pub use self::bulkhead::{Bulkhead, Unfinished};
+
+/// Runs work that may block on the pool of threads that is kept for it. Work that may never return belongs in a
+/// [`Bulkhead`].
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
