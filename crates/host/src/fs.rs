@@ -18,11 +18,11 @@ pub use keelet_model::usage::DiskUsage;
 use keelet_model::usage::{Filesystem, Supply};
 use keelet_model::{Failure, text::printable};
 use rustix::{
-    fs::{AtFlags, FileType, Mode, OFlags, Stat},
+    fs::{AtFlags, Mode, OFlags, Stat, StatxFlags, makedev},
     io::Errno,
 };
 
-use self::walk::{Directory, Visitor};
+use self::walk::{Child, Directory, Visitor};
 
 /// Replaces the file in one step, so that a reader or a crash finds the old content or the new. It is on the disk when
 /// this returns. The directory must exist. `mode` is applied exactly, whatever the umask.
@@ -75,22 +75,23 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
         Err(Errno::NOENT) => return Ok(()),
         opened => opened.map_err(io::Error::from).and_then(Directory::new).map_err(fail)?,
     };
-    let flags = match Directory::open(parent.fd(), name).map_err(fail)? {
-        Some(top) if !top.shares_mount_with(&parent) => return Err(fail(mounted())),
-        Some(top) => walk::walk(top, path, "remove", &mut Remover).map(|()| AtFlags::REMOVEDIR)?,
-        None => AtFlags::empty(),
+    let flags = match parent.child(name).map_err(fail)? {
+        Child::MountPoint => return Err(fail(mounted())),
+        Child::Directory(top) => walk::walk(top, path, "remove", &mut Remover).map(|()| AtFlags::REMOVEDIR)?,
+        Child::Other => AtFlags::empty(),
     };
     unless_gone(rustix::fs::unlinkat(parent.fd(), name, flags)).map_err(fail)
 }
 
 /// Adds up a tree as `du -x` does: blocks in use, a file with several links once, and nothing that is mounted inside.
+/// Unlike `du -x` it counts btrfs subvolumes, which any user can make.
 pub fn disk_usage(path: &Path) -> io::Result<DiskUsage> {
     let fail = |error: io::Error| failed("measure", path, error);
     let stat = rustix::fs::lstat(path).map_err(|error| fail(error.into()))?;
     let mut counter = Counter { device: stat.st_dev, usage: DiskUsage::default(), linked: HashSet::new() };
     match Directory::open(rustix::fs::CWD, path).map_err(fail)? {
         Some(top) => walk::walk(top, path, "measure", &mut counter)?,
-        None => counter.add(&stat),
+        None => counter.add(stat.st_blocks),
     }
     Ok(counter.usage)
 }
@@ -173,19 +174,16 @@ impl Visitor for Remover {
 }
 
 struct Counter {
+    /// That of the directory which is being read. Each btrfs subvolume has its own.
     device: u64,
     usage: DiskUsage,
-    /// The inodes with several links that have been counted.
-    linked: HashSet<u64>,
+    /// The device and inode of each file with several links that has been counted.
+    linked: HashSet<(u64, u64)>,
 }
 
 impl Counter {
-    fn add(&mut self, stat: &Stat) {
-        let has_other_names = stat.st_nlink > 1 && !FileType::from_raw_mode(stat.st_mode).is_dir();
-        if stat.st_dev != self.device || (has_other_names && !self.linked.insert(stat.st_ino)) {
-            return;
-        }
-        let bytes = u64::try_from(stat.st_blocks).unwrap_or_default().saturating_mul(512);
+    fn add(&mut self, blocks: impl TryInto<u64>) {
+        let bytes = blocks.try_into().unwrap_or_default().saturating_mul(512);
         self.usage.bytes = self.usage.bytes.saturating_add(bytes);
         self.usage.inodes += 1;
     }
@@ -193,11 +191,22 @@ impl Counter {
 
 impl Visitor for Counter {
     fn entered(&mut self, directory: &Stat) {
-        self.add(directory);
+        self.device = directory.st_dev;
+        self.add(directory.st_blocks);
     }
 
     fn file(&mut self, parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
-        unless_gone(rustix::fs::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW).map(|stat| self.add(&stat)))
+        // A file can be a mount point too. With these flags its server, which may hang, is not asked.
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+        let file = match rustix::fs::statx(parent, name, flags, StatxFlags::BASIC_STATS) {
+            Ok(file) => file,
+            Err(error) => return unless_gone(Err(error)),
+        };
+        let is_mounted = makedev(file.stx_dev_major, file.stx_dev_minor) != self.device;
+        if !is_mounted && (file.stx_nlink <= 1 || self.linked.insert((self.device, file.stx_ino))) {
+            self.add(file.stx_blocks);
+        }
+        Ok(())
     }
 }
 

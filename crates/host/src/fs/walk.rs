@@ -1,4 +1,6 @@
 //! A depth-first walk by descriptor, which a process that rearranges the tree meanwhile cannot lead out of it.
+//!
+//! It asks nothing of a filesystem that is mounted inside the tree, so one that hangs or is dead does not stop it.
 
 use std::{
     ffi::{CStr, CString, OsStr},
@@ -43,6 +45,14 @@ pub(super) struct Directory {
     mount: u64,
 }
 
+/// What a name in a directory turns out to be.
+pub(super) enum Child {
+    Directory(Directory),
+    MountPoint,
+    /// Not a directory, or gone.
+    Other,
+}
+
 /// A directory above the current one.
 struct Ancestor {
     open: Option<Directory>,
@@ -71,8 +81,19 @@ impl Directory {
         self.fd.as_fd()
     }
 
-    pub(super) fn shares_mount_with(&self, other: &Self) -> bool {
-        self.mount == other.mount
+    /// Opens `name` only once it is known to be on the same mount as this directory.
+    pub(super) fn child(&self, name: impl rustix::path::Arg) -> io::Result<Child> {
+        // `O_PATH` names a place without opening it, so the filesystem there hears nothing.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let place = match rustix::fs::openat(&self.fd, name, flags, Mode::empty()) {
+            Ok(place) => place,
+            Err(Errno::NOENT) => return Ok(Child::Other),
+            Err(error) => return Err(error.into()),
+        };
+        if mount_id(place.as_fd())? != self.mount {
+            return Ok(Child::MountPoint);
+        }
+        Ok(Self::open(place.as_fd(), c".")?.map_or(Child::Other, Child::Directory))
     }
 
     fn identity(&self) -> (u64, u64, u64) {
@@ -126,10 +147,10 @@ fn descend(mut here: Directory, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn
     let mut pending = here.scan(visitor)?;
     loop {
         if let Some(name) = pending.pop() {
-            match Directory::open(here.fd(), &name).map_err(Fault::at(&name))? {
-                None => visitor.file(here.fd(), &name).map_err(Fault::at(&name))?,
-                Some(child) if !child.shares_mount_with(&here) => visitor.mount().map_err(Fault::at(&name))?,
-                Some(child) => {
+            match here.child(&name).map_err(Fault::at(&name))? {
+                Child::Other => visitor.file(here.fd(), &name).map_err(Fault::at(&name))?,
+                Child::MountPoint => visitor.mount().map_err(Fault::at(&name))?,
+                Child::Directory(child) => {
                     let parent = std::mem::replace(&mut here, child);
                     let identity = parent.identity();
                     let open = (ancestors.len() < KEPT_OPEN).then_some(parent);
@@ -154,9 +175,9 @@ fn descend(mut here: Directory, ancestors: &mut Vec<Ancestor>, visitor: &mut dyn
 
 /// Unlike the device number, this tells a bind mount from the filesystem that it is on.
 fn mount_id(fd: BorrowedFd<'_>) -> io::Result<u64> {
-    match rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID) {
+    match rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID) {
         Ok(found) if found.stx_mask & StatxFlags::MNT_ID.bits() != 0 => Ok(found.stx_mnt_id),
-        // Before Linux 5.8.
+        // Before Linux 5.8, and for a FUSE mount that belongs to another user.
         _ => std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd.as_raw_fd()))?
             .lines()
             .find_map(|line| line.strip_prefix("mnt_id:")?.trim().parse().ok())
