@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod authorities;
 mod batched;
 pub mod grpc;
 mod limiter;

@@ -7,12 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keelet_net::authorities::Authorities;
+use keelet_retry::LogOnce;
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 use rustls::{
-    DistinguishedName, RootCertStore,
-    pki_types::{CertificateDer, UnixTime, pem::PemObject},
-    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    DistinguishedName,
+    pki_types::{CertificateDer, UnixTime},
 };
 use x509_parser::x509::AttributeTypeAndValue;
 
@@ -32,11 +33,11 @@ pub(crate) struct ClientCa {
 struct State {
     trust: Trust,
     read_at: Instant,
-    broken: bool,
+    log: LogOnce,
 }
 
 #[derive(Clone)]
-pub(crate) struct Trust(Arc<dyn ClientCertVerifier>);
+pub(crate) struct Trust(Arc<Authorities>);
 
 impl ClientCa {
     /// Blocks.
@@ -44,7 +45,10 @@ impl ClientCa {
         let trust = Trust::read(&path).map_err(|problem| {
             StartError::setting("authentication.x509.clientCAFile", format!("{}: {problem}", path.display()))
         })?;
-        Ok(Self { path, state: Arc::new(Mutex::new(State { trust, read_at: Instant::now(), broken: false })) })
+        Ok(Self {
+            path,
+            state: Arc::new(Mutex::new(State { trust, read_at: Instant::now(), log: LogOnce::default() })),
+        })
     }
 
     /// A file that has become unreadable leaves the last good authorities in force.
@@ -60,11 +64,16 @@ impl ClientCa {
         let reload = tokio::task::spawn_blocking(move || {
             let read = Trust::read(&path);
             let mut state = state.lock();
-            let was_broken = std::mem::replace(&mut state.broken, read.is_err());
             match read {
-                Ok(trust) => state.trust = trust,
-                Err(_) if was_broken => {}
-                Err(error) => tracing::warn!(path = %path.display(), %error, "keeping the previous client CA"),
+                Ok(trust) => {
+                    state.trust = trust;
+                    state.log.succeeded();
+                }
+                Err(error) => {
+                    if state.log.failed(&error) {
+                        tracing::warn!(path = %path.display(), %error, "keeping the previous client CA");
+                    }
+                }
             }
         });
         let _ = reload.await;
@@ -74,25 +83,17 @@ impl ClientCa {
 
 impl Trust {
     fn read(path: &std::path::Path) -> Result<Self, Problem> {
-        let mut roots = RootCertStore::empty();
-        for certificate in CertificateDer::pem_file_iter(path)? {
-            roots.add(certificate?)?;
-        }
-        if roots.is_empty() {
-            return Err("it holds no certificate".into());
-        }
-        let provider = Arc::new(keelet_net::tls::provider());
-        Ok(Self(WebPkiClientVerifier::builder_with_provider(roots.into(), provider).build()?))
+        Ok(Self(Arc::new(Authorities::from_pem(&std::fs::read(path)?)?)))
     }
 
-    pub(crate) fn subjects(&self) -> &[DistinguishedName] {
-        self.0.root_hint_subjects()
+    pub(crate) fn subjects(&self) -> Vec<DistinguishedName> {
+        self.0.subjects()
     }
 
     /// Whom a chain names, if it is valid now. `None` if it names nobody.
     pub(crate) fn identify(&self, chain: &[CertificateDer<'_>]) -> Result<Option<User>, Problem> {
         let Some((leaf, intermediates)) = chain.split_first() else { return Ok(None) };
-        self.0.verify_client_cert(leaf, intermediates, UnixTime::now())?;
+        self.0.verify_client(leaf, intermediates, UnixTime::now())?;
         let (_, certificate) = x509_parser::parse_x509_certificate(leaf)?;
         let subject = certificate.subject();
         let text = |attribute: &AttributeTypeAndValue| attribute.as_str().map(str::to_owned);

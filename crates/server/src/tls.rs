@@ -84,7 +84,7 @@ impl Tls {
         let builder = ServerConfig::builder_with_provider(self.provider.clone());
         let builder = builder.with_protocol_versions(self.versions).map_err(io::Error::other)?;
         let builder = match trust {
-            Some(trust) => builder.with_client_cert_verifier(tls::any_client(trust.subjects())),
+            Some(trust) => builder.with_client_cert_verifier(tls::any_client(&trust.subjects())),
             None => builder.with_no_client_auth(),
         };
         let mut config = builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));

@@ -80,6 +80,26 @@ async fn bad_credentials_are_not_anonymous() {
 }
 
 #[tokio::test]
+async fn only_a_valid_ca_vouches_for_callers() {
+    type Change = fn(&mut CertificateParams);
+    let cases: [(&str, Change, u16); 7] = [
+        ("valid", |_| {}, 200),
+        ("expired", |ca| ca.not_after = rcgen::date_time_ymd(2001, 1, 1), 401),
+        ("not valid yet", |ca| ca.not_before = rcgen::date_time_ymd(3000, 1, 1), 401),
+        ("CA:FALSE", |ca| ca.is_ca = IsCa::ExplicitNoCa, 401),
+        ("no basic constraints", |ca| ca.is_ca = IsCa::NoCa, 401),
+        ("may not sign certificates", |ca| ca.key_usages = vec![rcgen::KeyUsagePurpose::DigitalSignature], 401),
+        ("for servers only", |ca| ca.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth], 401),
+    ];
+    let authorities = cases.map(|(_, change, _)| Authority::with(change));
+    let bundle: String = authorities.iter().map(|authority| authority.0.pem()).collect();
+    let node = Node::start(|settings| std::fs::write(settings.client_ca_file.as_ref().unwrap(), bundle).unwrap());
+    for ((case, _, expected), authority) in cases.into_iter().zip(authorities) {
+        assert_eq!(status_with(&node, Some(authority.issue("admin", 4000)), "").await, expected, "{case}");
+    }
+}
+
+#[tokio::test]
 async fn certificate_without_its_key_gets_no_answer() {
     let node = Node::start(|_| {});
     let chain = node.authority.issue("admin", 4000).cert.clone();
