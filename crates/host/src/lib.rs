@@ -8,10 +8,12 @@ mod bus;
 pub mod cgroup;
 pub mod fs;
 mod kernel;
+pub mod layout;
 pub mod logind;
 pub mod machine;
 pub mod mount;
 pub mod process;
+pub mod standing;
 #[cfg(test)]
 mod testing;
 

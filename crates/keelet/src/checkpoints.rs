@@ -1,29 +1,26 @@
-//! The files under the root directory that let one agent take over from another: the kubelet's checkpoints, and checkpoints.
+//! The files under the root directory that let one agent take over from another: the kubelet's
+//! checkpoints, and keelet's own for each pod.
 //!
 //! A file that cannot be read is set aside with a warning. None of them is needed to start.
 
-use std::{
-    collections::BTreeMap,
-    fs, io,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, fs, io, path::Path};
 
 use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
-use keelet_host::fs::{set_aside, write_atomic, write_atomic_unsynced};
+use keelet_host::{
+    fs::{set_aside, write_atomic, write_atomic_unsynced},
+    layout::RootDir,
+};
 use keelet_model::{PodUid, api, device::DeviceLedger, hash::fnv1a};
 use keelet_placement::{CPU_STATE_FILE, MEMORY_STATE_FILE, Placer};
 use serde::{Deserialize, Serialize};
 
-const ALLOCATED: &str = "allocated_pods_state";
-const ACTUATED: &str = "actuated_pods_state";
-const POD_CHECKPOINT: &str = "keelet.json";
 const POD_CHECKPOINT_VERSION: u32 = 1;
 const PRIVATE: u32 = 0o600;
 
 /// Every method blocks.
 #[derive(Clone)]
 pub(crate) struct CheckpointStore {
-    root: PathBuf,
+    root: RootDir,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,58 +51,53 @@ struct Entry {
 
 impl CheckpointStore {
     pub(crate) fn new(root: &Path) -> Self {
-        Self { root: root.to_owned() }
+        Self { root: RootDir::new(root) }
     }
 
     pub(crate) fn recover(&self, pods: &[PodUid], mut placer: Placer, devices: DeviceLedger) -> Recovery {
-        let text = |name| read(&self.root.join(name), |bytes| Ok(String::from_utf8_lossy(bytes).into_owned()));
+        let text = |name| read(&self.root.path().join(name), |bytes| Ok(String::from_utf8_lossy(bytes).into_owned()));
         for warning in placer.restore(text(CPU_STATE_FILE).as_deref(), text(MEMORY_STATE_FILE).as_deref(), devices) {
-            set_aside(&self.root.join(warning.file), &warning.cause);
+            set_aside(&self.root.path().join(warning.file), &warning.cause);
         }
-        let sizes = |name| read(&self.root.join(name), decode_resources).unwrap_or_default();
-        let pod_checkpoints = pods.iter().filter_map(|uid| {
-            Some((uid.clone(), read(&self.pod_dir(uid).join(POD_CHECKPOINT), decode_pod_checkpoint)?))
-        });
+        let resources = |path: &Path| read(path, decode_resources).unwrap_or_default();
+        let pod_checkpoints = pods
+            .iter()
+            .filter_map(|uid| Some((uid.clone(), read(&self.root.pod_checkpoint(uid), decode_pod_checkpoint)?)));
         Recovery {
             pod_checkpoints: pod_checkpoints.collect(),
-            allocated: sizes(ALLOCATED),
-            actuated: sizes(ACTUATED),
+            allocated: resources(&self.root.allocated_resources()),
+            actuated: resources(&self.root.actuated_resources()),
             placer,
         }
     }
 
     /// An old checkpoint could claim that a container was never started, so one that cannot be replaced is removed.
     pub(crate) fn write_checkpoint(&self, uid: &PodUid, checkpoint: PodCheckpoint) -> io::Result<()> {
-        let directory = self.pod_dir(uid);
-        let path = directory.join(POD_CHECKPOINT);
+        let directory = self.root.pod(uid);
+        let path = self.root.pod_checkpoint(uid);
         let write = if checkpoint.must_outlast_reboot() { write_atomic } else { write_atomic_unsynced };
         let bytes = serde_json::to_vec(&PodCheckpointFile { version: POD_CHECKPOINT_VERSION, checkpoint })?;
         let made =
             std::os::unix::fs::DirBuilderExt::mode(fs::DirBuilder::new().recursive(true), 0o750).create(&directory);
         let Err(error) = made.and_then(|()| write(&path, &bytes, PRIVATE)) else { return Ok(()) };
-        tracing::warn!(%error, "cannot write a pod's memo, and carrying on without");
+        tracing::warn!(%error, "cannot write a pod's checkpoint, and carrying on without");
         fs::remove_file(&path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
     }
 
     pub(crate) fn checkpoint_resources(&self, allocated: ResourcesByPod, actuated: ResourcesByPod) -> io::Result<()> {
-        self.save(ALLOCATED, &encode_resources(allocated)?)?;
-        self.save(ACTUATED, &encode_resources(actuated)?)
+        save(&self.root.allocated_resources(), &encode_resources(allocated)?)?;
+        save(&self.root.actuated_resources(), &encode_resources(actuated)?)
     }
 
     pub(crate) fn checkpoint_placement(&self, cpus: &str, memory: &str) -> io::Result<()> {
-        self.save(CPU_STATE_FILE, cpus.as_bytes())?;
-        self.save(MEMORY_STATE_FILE, memory.as_bytes())
+        save(&self.root.path().join(CPU_STATE_FILE), cpus.as_bytes())?;
+        save(&self.root.path().join(MEMORY_STATE_FILE), memory.as_bytes())
     }
+}
 
-    /// The kubelet refuses to start on a torn checkpoint, so these are synced.
-    fn save(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let path = self.root.join(name);
-        if fs::read(&path).is_ok_and(|old| old == bytes) { Ok(()) } else { write_atomic(&path, bytes, PRIVATE) }
-    }
-
-    fn pod_dir(&self, uid: &PodUid) -> PathBuf {
-        self.root.join("pods").join(uid.as_str())
-    }
+/// The kubelet refuses to start on a torn checkpoint, so these are synced.
+fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|old| old == bytes) { Ok(()) } else { write_atomic(path, bytes, PRIVATE) }
 }
 
 fn read<T>(path: &Path, decode: impl FnOnce(&[u8]) -> io::Result<T>) -> Option<T> {
@@ -163,9 +155,9 @@ mod tests {
         let recovered = recover(&store, &uid);
         assert_eq!((&recovered.allocated, &recovered.actuated, recovered.pod_checkpoints.len()), (&sizes, &sizes, 1));
 
-        let path = directory.path().join(ALLOCATED);
+        let path = directory.path().join("allocated_pods_state");
         fs::write(&path, fs::read_to_string(&path).unwrap().replace("250m", "999m")).unwrap();
-        fs::write(store.pod_dir(&uid).join(POD_CHECKPOINT), r#"{"version":2,"memo":{}}"#).unwrap();
+        fs::write(directory.path().join("pods/u1/keelet.json"), r#"{"version":2,"memo":{}}"#).unwrap();
         let recovered = recover(&store, &uid);
         assert_eq!((recovered.allocated.len(), &recovered.actuated, recovered.pod_checkpoints.len()), (0, &sizes, 0));
         assert!(!path.exists() && path.with_extension("damaged").exists());

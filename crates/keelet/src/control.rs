@@ -35,7 +35,7 @@ impl Control {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    drop(tokio::spawn(tokio::time::timeout(REQUEST_TIMEOUT, self.clone().converse(stream))))
+                    tokio::spawn(tokio::time::timeout(REQUEST_TIMEOUT, self.clone().converse(stream)));
                 }
                 // The process is out of descriptors, which will pass.
                 Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,

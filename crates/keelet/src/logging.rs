@@ -1,9 +1,12 @@
 //! Log lines in the kubelet's two formats, so that whatever parsed its log parses ours.
 
+mod queue;
+
 use std::{
     fmt::{self, Write as _},
-    io::Write as _,
+    io,
     sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
 };
 
 use keelet_model::{
@@ -17,16 +20,36 @@ use tracing::{
     span,
 };
 
+use self::queue::Queue;
+
 /// The `-v` from which debug lines are written. kubeadm and most distributions run at 2.
 const DEBUG: u32 = 3;
+/// How long an agent that is exiting waits for its last lines to be read.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 static VERBOSITY: AtomicU32 = AtomicU32::new(0);
 
-pub(crate) fn start(json: bool, verbosity: u32) {
+/// Writes out the lines that are still queued when it is dropped.
+pub(crate) struct FlushGuard(Queue);
+
+impl Drop for FlushGuard {
+    fn drop(&mut self) {
+        self.0.flush(FLUSH_TIMEOUT);
+    }
+}
+
+/// Sends the log to stderr. Keep the guard until the process ends.
+pub(crate) fn start(json: bool, verbosity: u32) -> io::Result<FlushGuard> {
     set_verbosity(verbosity);
-    // It fails only if it is called twice.
-    let _ = tracing::subscriber::set_global_default(Log { json });
+    let render = if json { Line::json } else { Line::text };
+    let queue = Queue::start(io::stderr(), move |lines| {
+        let message = "log lines were dropped, because stderr did not take them".into();
+        let line = Line { message, fields: vec![("lines", lines.to_string())] };
+        render(line, Level::WARN, Timestamp::now(), concat!("logging.rs:", line!()))
+    })?;
+    tracing::subscriber::set_global_default(Log { render, queue: queue.clone() }).map_err(io::Error::other)?;
     std::panic::set_hook(Box::new(|panic| tracing::error!("a bug: {panic}")));
+    Ok(FlushGuard(queue))
 }
 
 pub(crate) fn set_verbosity(verbosity: u32) {
@@ -36,7 +59,8 @@ pub(crate) fn set_verbosity(verbosity: u32) {
 
 /// keelet logs events and no spans, so there is no state to keep.
 struct Log {
-    json: bool,
+    render: fn(Line, Level, Timestamp, &str) -> String,
+    queue: Queue,
 }
 
 #[derive(Default)]
@@ -62,9 +86,7 @@ impl Subscriber for Log {
         event.record(&mut line);
         let file = metadata.file().unwrap_or_default().rsplit('/').next().unwrap_or_default();
         let caller = format!("{file}:{}", metadata.line().unwrap_or_default());
-        let render = if self.json { Line::json } else { Line::text };
-        // There is nowhere to report that the log cannot be written.
-        let _ = std::io::stderr().write_all(render(line, *metadata.level(), Timestamp::now(), &caller).as_bytes());
+        self.queue.push((self.render)(line, *metadata.level(), Timestamp::now(), &caller));
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

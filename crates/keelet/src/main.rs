@@ -1,9 +1,12 @@
 //! The agent: flags, wiring, and the loop that drives the core.
 //!
-//! Everything runs on one thread, with a pool for blocking calls. Sources (the API server, manifests, the runtime,
-//! plugins, logind, the kernel) send inputs down one channel to [`driver`], which owns the core. Each operation that
-//! the core asks for runs as a task of its own in [`execute`], and its end is an input like any other. The node API
-//! and `keeletctl` read the core through the same channel. There is no shutdown path: starting is recovering.
+//! Everything runs on one thread, with others for blocking calls and for the log. Sources (the API server, manifests,
+//! the runtime, plugins, logind, the kernel) send inputs down one channel to [`sync_loop`], which owns the core. Each
+//! operation that the core asks for runs as a task of its own in [`execute`], and its end is an input like any other.
+//! The node API and `keeletctl` read the core through the same channel.
+//!
+//! This crate owns that channel, the control socket and the core's checkpoint files, and may decide nothing. There is
+//! no shutdown path, since starting is recovering: on a signal, or when a standing task dies, the process just ends.
 
 #![forbid(unsafe_code)]
 
@@ -20,9 +23,10 @@ mod settings;
 mod start;
 mod sync_loop;
 
-use std::{io::Write, process::ExitCode, time::Duration};
+use std::{fmt::Display, io::Write, process::ExitCode, time::Duration};
 
 use keelet_config::{Invocation, Loaded};
+use keelet_host::standing;
 use keelet_model::Failure;
 
 /// Blocking calls are brief, so the threads of a burst are not kept for the next.
@@ -34,43 +38,80 @@ fn main() -> ExitCode {
         Ok(Invocation::Help(text) | Invocation::Version(text)) => {
             std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
-        Ok(Invocation::Run(loaded)) => match run(*loaded) {
-            Ok(why) => {
-                tracing::info!("exiting: {why}. Pods keep running");
-                ExitCode::SUCCESS
+        Ok(Invocation::Run(loaded)) => {
+            let process = &loaded.config.process;
+            let _flush = match logging::start(process.json_logs, process.verbosity) {
+                Ok(guard) => guard,
+                Err(error) => return refuse_to_start(format_args!("cannot start the log: {error}")),
+            };
+            match run(*loaded) {
+                Ok(why) => {
+                    tracing::info!("exiting: {why}. Pods keep running");
+                    ExitCode::SUCCESS
+                }
+                Err(failure) => {
+                    tracing::error!("exiting: {failure}");
+                    ExitCode::FAILURE
+                }
             }
-            Err(failure) => {
-                tracing::error!("exiting: {failure}");
-                ExitCode::FAILURE
-            }
-        },
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "keelet: {error}");
-            ExitCode::FAILURE
         }
+        Err(error) => refuse_to_start(error),
     }
+}
+
+/// For an error from before there is a log.
+fn refuse_to_start(error: impl Display) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "keelet: {error}");
+    ExitCode::FAILURE
 }
 
 /// Runs the agent, and says why it ended.
 fn run(Loaded { config, warnings }: Loaded) -> Result<&'static str, Failure> {
-    logging::start(config.process.json_logs, config.process.verbosity);
     tracing::info!(
         version = keelet_model::VERSION,
         kubernetes = keelet_model::KUBERNETES_VERSION,
         "keelet is starting"
     );
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     let lock = preflight::lock(&config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(IDLE_THREAD).build();
     let runtime = runtime.map_err(|error| Failure::failed(error).context("cannot start the async runtime"))?;
     let end = runtime.block_on(async {
         let told_to_stop = preflight::told_to_stop(lock, config.process.exit_on_lock_contention)?;
-        tokio::select! {
-            why = told_to_stop => Ok(why),
-            failure = Box::pin(async { Ok::<_, Failure>(start::start(config).await?.run().await) }) => failure,
-        }
+        let agent = Box::pin(async { Ok(start::start(config).await?.run().await) });
+        until_stopped(agent, told_to_stop).await
     });
     // A call into a dead mount may never return, and must not keep the process from ending.
     runtime.shutdown_background();
     end
+}
+
+/// Runs `agent` until it ends, it is told to stop, or one of its standing tasks dies.
+async fn until_stopped(
+    agent: impl Future<Output = Result<&'static str, Failure>>,
+    told_to_stop: impl Future<Output = &'static str>,
+) -> Result<&'static str, Failure> {
+    tokio::select! {
+        why = told_to_stop => Ok(why),
+        end = agent => end,
+        death = standing::first_death() => Err(Failure::failed(format_args!("a bug: {death}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::pending;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_death_of_a_standing_task_ends_the_agent() {
+        let agent = async {
+            standing::spawn("the pod watch", async {});
+            pending().await
+        };
+        assert_eq!(until_stopped(agent, pending()).await.unwrap_err().message, "a bug: the pod watch has ended");
+    }
 }

@@ -12,7 +12,7 @@ use std::{
 use keelet_api_client::{ApiClient, ObjectManager, Offline, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
-use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process};
+use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process, standing};
 use keelet_logs::Rotator;
 use keelet_model::{
     Failure,
@@ -114,19 +114,19 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let (reports, report) = watch::channel(NodeReport::default());
     let Executor { core, api_client, cgroup_manager, object, plugins, capacity, .. } = &*executor;
     let feeds = Feeds { states: state.clone(), object: object.clone(), volumes_in_use: plugins.csi.volumes_in_use() };
-    tokio::spawn(reporter.run(feeds, reports));
-    tokio::spawn(
-        Control {
-            core: core.clone(),
-            settings: settings.clone(),
-            cgroup_manager: cgroup_manager.clone(),
-            states: state,
-        }
-        .serve(),
-    );
+    standing::spawn("the node status reporter", reporter.run(feeds, reports));
+    let control = Control {
+        core: core.clone(),
+        settings: settings.clone(),
+        cgroup_manager: cgroup_manager.clone(),
+        states: state,
+    };
+    standing::spawn_finite("the control socket", control.serve());
     if let Some(api_client) = api_client.clone() {
         let events = events.clone();
-        tokio::spawn(async move { api_client.run_node(registration, report, object_sender, events).await });
+        standing::spawn("the heartbeat", async move {
+            api_client.run_node(registration, report, object_sender, events).await
+        });
     }
     listen_to_sources(&settings, &executor);
     let inhibitor = delay_shutdown(config, core);
@@ -146,7 +146,7 @@ fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
 
 /// Events also go to the log, which on a standalone node is the only place for them.
 fn event_sink(config: &Config, api_client: Option<&ApiClient>) -> EventSink {
-    let rate = config.cluster.as_ref().and_then(|api_client| api_client.event_rate);
+    let rate = config.cluster.as_ref().and_then(|cluster| cluster.event_rate);
     let (per_second, burst) = rate.map_or((0, 0), |rate| (rate.per_second, rate.burst));
     let sink = api_client.map(|api_client| api_client.events(per_second, burst));
     Arc::new(move |event: Event| {
@@ -199,31 +199,39 @@ fn serve(
         observer: Some(Arc::new(move |labels, took| metrics.http_request(labels, took))),
     };
     let server = Server::new(settings.server(), certificate, backends).map_err(Failure::failed)?;
-    listeners.into_iter().for_each(|listener| drop(tokio::spawn(server.serve(listener))));
+    for listener in listeners {
+        standing::spawn("a listener of the node API", server.serve(listener));
+    }
     Ok(())
 }
 
 fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
     let (core, config) = (executor.core.clone(), &settings.config);
-    let (runtime, cgroup_manager, (update, heard)) =
-        (executor.runtime.clone(), executor.cgroup_manager.clone(), mpsc::unbounded_channel());
-    core.relay(heard, move |update| Input::Runtime(cgroup_manager.follow(update)));
-    tokio::spawn(async move { runtime.run_pleg(update).await });
+    let (runtime, cgroup_manager) = (executor.runtime.clone(), executor.cgroup_manager.clone());
+    let (runtime_updates, runtime_updated) = mpsc::unbounded_channel();
+    core.relay(runtime_updated, move |update| Input::Runtime(cgroup_manager.follow(update)));
+    standing::spawn("the PLEG", async move { runtime.run_pleg(runtime_updates).await });
     if let Some(api_client) = executor.api_client.clone() {
         let update = core.channel(Input::Pods);
-        tokio::spawn(async move { api_client.watch_pods(update).await });
+        standing::spawn("the pod watch", async move { api_client.watch_pods(update).await });
     }
     if config.process.iptables_chains {
-        tokio::spawn(process::keep_iptables_chains());
+        standing::spawn_finite("the keeper of the iptables chains", process::keep_iptables_chains());
     }
     let (updates, mut updated) = mpsc::channel(1);
     if config.static_pods.path.is_some() {
-        tokio::spawn(keelet_static_pods::watch_dir(settings.manifests(), updates.clone()));
+        standing::spawn(
+            "the watch on staticPodPath",
+            keelet_static_pods::watch_dir(settings.manifests(), updates.clone()),
+        );
     }
     if config.static_pods.url.is_some() {
-        tokio::spawn(keelet_static_pods::watch_url(settings.manifests(), updates));
+        standing::spawn_finite(
+            "the watch on staticPodURL",
+            keelet_static_pods::watch_url(settings.manifests(), updates),
+        );
     }
-    tokio::spawn(async move {
+    standing::spawn_finite("the relay of static pods", async move {
         while let Some((source, pods)) = updated.recv().await {
             core.tell(Input::Manifests(source, pods));
         }
@@ -232,9 +240,10 @@ fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
 
 fn delay_shutdown(config: &Config, core: &CoreHandle) -> Option<logind::Inhibitor> {
     let delay: Duration = config.shutdown.iter().map(|stage| stage.grace).sum();
-    (!delay.is_zero()).then(|| {
-        let (inhibitor, announcements) = logind::start(Path::new(ROOT), delay);
-        core.relay(announcements, Input::Shutdown);
-        inhibitor
-    })
+    if delay.is_zero() {
+        return None;
+    }
+    let (inhibitor, announcements) = logind::start(Path::new(ROOT), delay);
+    core.relay(announcements, Input::Shutdown);
+    Some(inhibitor)
 }

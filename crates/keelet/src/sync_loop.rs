@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use futures::FutureExt;
 use keelet_core::{Core, Effect, Input, Moment, NodeState, Now, Op, OpId};
-use keelet_host::{logind::Inhibitor, process};
+use keelet_host::{logind::Inhibitor, process, standing};
 use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -50,7 +50,7 @@ impl CoreHandle {
     }
 
     pub(crate) fn tell(&self, input: Input) {
-        // The driver ends only with the process.
+        // The sync loop ends only with the process.
         let _ = self.0.send(Message::Input(input));
     }
 
@@ -67,7 +67,7 @@ impl CoreHandle {
         wrap: impl Fn(T) -> Input + Send + 'static,
     ) {
         let handle = self.clone();
-        tokio::spawn(async move {
+        standing::spawn_finite("a relay to the core", async move {
             while let Some(message) = receiver.recv().await {
                 handle.tell(wrap(message));
             }
@@ -131,9 +131,13 @@ impl SyncLoop {
                 }
                 Some(Message::Input(input)) => {
                     match &input {
-                        Input::Done(op, _) => drop(running.remove(&op.id)),
+                        Input::Done(op, _) => {
+                            running.remove(&op.id);
+                        }
                         Input::Tick => {}
-                        _ => drop(trim_at.get_or_insert(now + TRIM_AFTER)),
+                        _ => {
+                            trim_at.get_or_insert(now + TRIM_AFTER);
+                        }
                     }
                     self.core.handle(self.clock.now(), input);
                 }
@@ -144,23 +148,54 @@ impl SyncLoop {
     fn carry_out(&self, effect: Effect, running: &mut BTreeMap<OpId, AbortHandle>) {
         match effect {
             Effect::Start(op) => {
-                drop(running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op)).abort_handle()))
+                running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op)).abort_handle());
             }
-            Effect::Cancel(id) => running.remove(&id).iter().for_each(AbortHandle::abort),
+            Effect::Cancel(id) => {
+                if let Some(task) = running.remove(&id) {
+                    task.abort();
+                }
+            }
             Effect::Event(event) => (self.events)(event),
-            Effect::Report(state) => drop(self.states.send_replace(*state)),
+            Effect::Report(state) => {
+                self.states.send_replace(*state);
+            }
             Effect::Milestone(milestone) => self.executor.count(milestone),
-            Effect::AllowShutdown => self.inhibitor.iter().for_each(Inhibitor::release),
+            Effect::AllowShutdown => {
+                if let Some(inhibitor) = &self.inhibitor {
+                    inhibitor.release();
+                }
+            }
         }
     }
 }
 
 /// Whatever becomes of the operation, the core hears of it.
 async fn perform(executor: Arc<Executor>, op: Box<Op>) {
-    let result = match timeout(op.timeout, AssertUnwindSafe(executor.execute(&op.work)).catch_unwind()).await {
+    let result = contain(op.timeout, executor.execute(&op.work)).await;
+    executor.core.tell(Input::Done(op, result));
+}
+
+/// Work that panics or overruns may have done any part of its job, so its outcome is unknown.
+async fn contain<T>(limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    match timeout(limit, AssertUnwindSafe(work).catch_unwind()).await {
         Ok(Ok(result)) => result,
         Ok(Err(_panic)) => Err(Failure::unknown("a bug: the operation panicked")),
-        Err(_elapsed) => Err(Failure::unknown(format!("no answer within {}", duration(op.timeout)))),
-    };
-    executor.core.tell(Input::Done(op, result));
+        Err(_elapsed) => Err(Failure::unknown(format!("no answer within {}", duration(limit)))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_operation_that_panics_or_overruns_ends_as_unknown() {
+        let buggy = async {
+            tokio::task::yield_now().await;
+            panic!("on purpose")
+        };
+        assert_eq!(contain::<()>(Duration::MAX, buggy).await, Err(Failure::unknown("a bug: the operation panicked")));
+        let overrun = contain::<()>(Duration::from_millis(1), std::future::pending()).await;
+        assert_eq!(overrun, Err(Failure::unknown("no answer within 1ms")));
+    }
 }
