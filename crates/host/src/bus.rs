@@ -53,7 +53,10 @@ async fn relay(mut systemd: UnixStream, mut client: UnixStream) -> io::Result<()
         let (mut buffer, mut recent) = ([0; 2048], [0; 8]);
         loop {
             let count = replies.read(&mut buffer).await?;
-            let Some(bytes) = buffer.get_mut(..count).filter(|_| count > 0) else { return Ok(()) };
+            if count == 0 {
+                return Ok(());
+            }
+            let bytes = &mut buffer[..count];
             mend_sender(bytes, &mut recent);
             to_client.write_all(bytes).await?;
         }

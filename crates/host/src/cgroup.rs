@@ -29,12 +29,14 @@ const CLASSES: [QosClass; 3] = [QosClass::Guaranteed, QosClass::Burstable, QosCl
 /// Where runtimes put containers when they are given no parent.
 const RUNTIME_PARENTS: [&str; 5] = ["/k8s.io", "/system.slice", "/crio", "/docker", "/machine.slice"];
 
+/// `cgroupDriver`: whether cgroups are made directly, or as systemd's slices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CgroupDriver {
     Cgroupfs,
     Systemd,
 }
 
+/// Where the cgroups are.
 #[derive(Clone, Debug)]
 pub struct CgroupSettings {
     /// The directory that holds `sys`, `proc` and `run`: `/`, outside tests.
@@ -70,6 +72,7 @@ impl Cgroups {
         })))
     }
 
+    /// Whether the host has the unified hierarchy.
     pub fn is_v2(&self) -> bool {
         self.0.tree.is_v2()
     }
@@ -93,7 +96,10 @@ impl Cgroups {
 
     /// Guaranteed pods sit directly in `kubepods`, so there is nothing to set for that class.
     pub async fn set_qos(&self, class: QosClass, limits: &CgroupLimits) -> Result<(), Failure> {
-        self.ensure(self.class_name(class).filter(|_| class != QosClass::Guaranteed), limits).await
+        if class == QosClass::Guaranteed {
+            return Ok(());
+        }
+        self.ensure(self.class_name(class), limits).await
     }
 
     /// Limits `kubeReservedCgroup` or `systemReservedCgroup`, which must exist. What `limits` leaves out, zero shares
@@ -134,7 +140,9 @@ impl Cgroups {
     pub async fn remove_pod(&self, uid: &PodUid) -> Result<(), Failure> {
         let paths: Arc<[String]> =
             CLASSES.iter().filter_map(|class| Some(self.pod_name(uid, *class)?.path(self.0.driver))).collect();
-        if let Some(systemd) = self.0.systemd.as_ref().filter(|_| !paths.is_empty()) {
+        if let Some(systemd) = &self.0.systemd
+            && !paths.is_empty()
+        {
             // systemd would ask a straggler to leave, and wait 90 s for it.
             let doomed = paths.clone();
             self.blocking(move |tree| doomed.iter().try_for_each(|path| kill::empty(tree, path))).await?;
@@ -162,7 +170,9 @@ impl Cgroups {
         let classes: Vec<_> = CLASSES.iter().filter_map(|class| self.class_name(*class)).collect();
         let parents: Vec<_> = classes.iter().map(|class| class.path(driver)).collect();
         let mut names = self.blocking(move |tree| tree.children(&parents)).await?;
-        if let Some(systemd) = self.0.systemd.as_ref().filter(|_| !classes.is_empty()) {
+        if let Some(systemd) = &self.0.systemd
+            && !classes.is_empty()
+        {
             let patterns: Vec<_> = classes.iter().map(Name::pod_slice_pattern).collect();
             names.extend(systemd.units(&patterns.iter().map(String::as_str).collect::<Vec<_>>()).await?);
         }
@@ -190,10 +200,12 @@ impl Cgroups {
         self.class(QosClass::Guaranteed)
     }
 
+    /// The cgroup of a QoS class, whether or not it exists. `None` without `cgroupsPerQOS`.
     pub fn class(&self, class: QosClass) -> Option<Cgroup> {
         self.class_name(class).map(|name| self.at(&name.path(self.0.driver)))
     }
 
+    /// The cgroup of a pod, whether or not it exists. `None` without `cgroupsPerQOS`.
     pub fn pod(&self, uid: &PodUid, class: QosClass) -> Option<Cgroup> {
         self.pod_name(uid, class).map(|name| self.at(&name.path(self.0.driver)))
     }

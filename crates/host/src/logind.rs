@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures::StreamExt;
+use keelet_retry::{Backoff, LogOnce};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use zbus::{Connection, MessageStream, Variant};
@@ -72,18 +73,21 @@ struct Task {
 
 impl Task {
     async fn run(&self) {
-        let mut pause = FIRST_RETRY;
+        let mut backoff = Backoff::new(FIRST_RETRY, Duration::from_secs(10));
+        let mut log = LogOnce::default();
         loop {
             match self.session().await {
-                Ok(()) => pause = FIRST_RETRY,
+                Ok(()) => {
+                    backoff.reset();
+                    log.succeeded();
+                }
                 Err(error) => {
-                    if pause == FIRST_RETRY {
+                    if log.failed(&error) {
                         tracing::warn!(%error, "graceful node shutdown waits for systemd-logind");
                     }
-                    pause = (pause * 2).min(Duration::from_secs(10));
                 }
             }
-            tokio::time::sleep(pause).await;
+            backoff.wait().await;
         }
     }
 
@@ -140,8 +144,9 @@ impl Task {
         };
         tokio::task::spawn_blocking(write).await.map_err(std::io::Error::other)??;
         SYSTEMD.call(connection, "KillUnit", &("systemd-logind.service", "all", libc::SIGHUP)).await?;
-        for attempt in 0..5 {
-            tokio::time::sleep(FIRST_RETRY * (1 << attempt)).await;
+        let mut backoff = Backoff::new(FIRST_RETRY, Duration::from_secs(2));
+        for _ in 0..6 {
+            backoff.wait().await;
             if longest_delay(connection).await? >= self.delay {
                 return Ok(());
             }
@@ -168,8 +173,8 @@ mod tests {
     use super::*;
     use crate::testing::{content, put, root};
 
-    /// A bus of the test's own. `None` where there is no dbus-daemon.
-    async fn start_bus(root: &Path) -> Option<Child> {
+    /// A bus of the test's own.
+    async fn start_bus(root: &Path) -> Child {
         let config = format!(
             "<busconfig><listen>unix:path={}</listen><policy context='default'><allow own='*'/>\
              <allow send_destination='*'/><allow receive_sender='*'/></policy></busconfig>",
@@ -178,9 +183,14 @@ mod tests {
         put(root, &[("bus.conf", &config), ("run/dbus/", "")]);
         let mut command = Command::new("dbus-daemon");
         command.args(["--nofork", "--print-address", "--config-file"]).arg(root.join("bus.conf"));
-        let mut daemon = command.stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn().ok()?;
-        BufReader::new(daemon.stdout.as_mut()?).read_line(&mut String::new()).await.unwrap();
-        Some(daemon)
+        let mut daemon = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .expect("this test needs dbus-daemon");
+        BufReader::new(daemon.stdout.as_mut().unwrap()).read_line(&mut String::new()).await.unwrap();
+        daemon
     }
 
     /// Stands in for logind and systemd. It gives the far end of each lock, and `None` when it is told to reload.
@@ -228,7 +238,7 @@ mod tests {
         let root = root(&[]);
         let (inhibitor, mut update) = start(root.path(), Duration::from_secs(90));
         for _ in 0..2 {
-            let Some(mut daemon) = start_bus(root.path()).await else { return };
+            let mut daemon = start_bus(root.path()).await;
             let (logind, mut locks) = start_logind(root.path()).await;
             let mut lock = locks.recv().await.unwrap().unwrap();
             while let Some(newer) = locks.recv().await.unwrap() {

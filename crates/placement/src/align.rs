@@ -41,8 +41,11 @@ impl Nodes {
 
     /// Narrowest first.
     fn subsets(self) -> Vec<Self> {
-        let (mut sets, mut next) = (vec![Self(0)], 0);
-        while let Some(Self(base)) = sets.get(next).copied().filter(|_| sets.len() < MOST_SETS) {
+        let mut sets = vec![Self(0)];
+        let mut next = 0;
+        while sets.len() < MOST_SETS
+            && let Some(Self(base)) = sets.get(next).copied()
+        {
             sets.extend(self.numbers().map(|number| 1 << number).filter(|bit| *bit > base).map(|bit| Self(base | bit)));
             next += 1;
         }
@@ -106,12 +109,15 @@ impl Aligner {
             return Err(Error { field, cause });
         }
         let mut distances = BTreeMap::new();
-        for (from, node) in nodes.iter().filter(|_| settings.prefer_closest && nodes.len() > 1) {
-            if node.distances.is_empty() {
-                let cause = format!("prefer-closest-numa-nodes: the kernel gives no distances for NUMA node {from}");
-                return Err(Error { field, cause });
+        if settings.prefer_closest && nodes.len() > 1 {
+            for (from, node) in nodes {
+                if node.distances.is_empty() {
+                    let cause =
+                        format!("prefer-closest-numa-nodes: the kernel gives no distances for NUMA node {from}");
+                    return Err(Error { field, cause });
+                }
+                distances.extend(node.distances.iter().map(|(to, distance)| ((*from, *to), *distance)));
             }
-            distances.extend(node.distances.iter().map(|(to, distance)| ((*from, *to), *distance)));
         }
         Ok(Self { settings, machine: Nodes::of(nodes.keys()), distances })
     }

@@ -12,7 +12,7 @@ use keelet_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Held, MemoryBlock, cpu_list,
+    CheckpointError, Held, MemoryBlock, cpu_list,
     cpus::Cpus,
     memory::{Machine, Memory, NodeState, Table},
 };
@@ -53,15 +53,17 @@ pub(crate) fn of_cpus(cpus: Option<&Cpus>) -> String {
 pub(crate) fn of_memory(memory: Option<&Memory>) -> String {
     let mut state = MemoryState { policy_name: memory_policy(memory.is_some()).into(), ..MemoryState::default() };
     if let Some(memory) = memory {
-        (state.machine_state, state.entries) = (memory.machine(), memory.held.clone());
+        state.machine_state = memory.machine();
+        state.entries = memory.held.clone();
     }
     state.checksum = state.sum();
     serde_json::to_string(&state).unwrap_or_default()
 }
 
-pub(crate) fn restore_cpus(text: &str, cpus: Option<&mut Cpus>) -> Result<(), String> {
+pub(crate) fn restore_cpus(text: &str, cpus: Option<&mut Cpus>) -> Result<(), CheckpointError> {
     let state: CpuState = serde_json::from_slice(text.as_bytes()).map_err(damaged)?;
-    verify([state.checksum, state.sum()], [&state.policy_name, cpu_policy(cpus.is_some())])?;
+    verify_checksum(state.checksum, state.sum())?;
+    verify_policy(&state.policy_name, cpu_policy(cpus.is_some()))?;
     let Some(cpus) = cpus else { return Ok(()) };
     restore_each(state.entries, |pod, lists| {
         let sets = lists.into_iter().map(|(name, list)| Some((name, cpu_list::parse(&list)?)));
@@ -69,9 +71,10 @@ pub(crate) fn restore_cpus(text: &str, cpus: Option<&mut Cpus>) -> Result<(), St
     })
 }
 
-pub(crate) fn restore_memory(text: &str, memory: Option<&mut Memory>) -> Result<(), String> {
+pub(crate) fn restore_memory(text: &str, memory: Option<&mut Memory>) -> Result<(), CheckpointError> {
     let state: MemoryState = serde_json::from_slice(text.as_bytes()).map_err(damaged)?;
-    verify([state.checksum, state.sum()], [&state.policy_name, memory_policy(memory.is_some())])?;
+    verify_checksum(state.checksum, state.sum())?;
+    verify_policy(&state.policy_name, memory_policy(memory.is_some()))?;
     memory.map_or(Ok(()), |memory| restore_each(state.entries, |pod, blocks| memory.restore(pod, blocks)))
 }
 
@@ -83,26 +86,27 @@ fn memory_policy(is_static: bool) -> &'static str {
     if is_static { "Static" } else { "None" }
 }
 
-fn damaged(cause: impl Display) -> String {
-    format!("is damaged: {}", printable(&cause.to_string()))
+fn damaged(cause: impl Display) -> CheckpointError {
+    CheckpointError::Damaged(printable(&cause.to_string()).into_owned())
 }
 
-/// Each pair is what the file says, and what it should. Old kubelets wrote no checksum.
-fn verify([stored, sum]: [u32; 2], [written_for, policy]: [&str; 2]) -> Result<(), String> {
-    if stored != sum && stored != 0 {
-        Err(damaged("its checksum is wrong"))
-    } else if written_for != policy {
-        Err(format!("was written for the policy {written_for:?}, which is now {policy:?}"))
-    } else {
-        Ok(())
-    }
+/// Old kubelets wrote no checksum, which reads as zero.
+fn verify_checksum(stored: u32, computed: u32) -> Result<(), CheckpointError> {
+    if stored == computed || stored == 0 { Ok(()) } else { Err(damaged("its checksum is wrong")) }
 }
 
-fn restore_each<T>(held: Held<T>, mut restore: impl FnMut(PodUid, BTreeMap<String, T>) -> bool) -> Result<(), String> {
+fn verify_policy(stored: &str, configured: &'static str) -> Result<(), CheckpointError> {
+    if stored == configured { Ok(()) } else { Err(CheckpointError::OtherPolicy { stored: stored.into(), configured }) }
+}
+
+fn restore_each<T>(
+    held: Held<T>,
+    mut restore: impl FnMut(PodUid, BTreeMap<String, T>) -> bool,
+) -> Result<(), CheckpointError> {
     let misfits = held.into_iter().filter_map(|(pod, share)| (!restore(pod.clone(), share)).then(|| pod.to_string()));
     match misfits.collect::<Vec<_>>().join(", ") {
         pods if pods.is_empty() => Ok(()),
-        pods => Err(format!("what these pods held no longer fits the machine and its reservations: {pods}")),
+        pods => Err(CheckpointError::NoLongerFits { pods }),
     }
 }
 

@@ -81,7 +81,9 @@ impl Devices {
                 changed
             }
             DeviceUpdate::Lost { resource } => self.offers.get_mut(&resource).is_some_and(|offer| {
-                offer.devices.values_mut().for_each(|device| device.healthy = false);
+                for device in offer.devices.values_mut() {
+                    device.healthy = false;
+                }
                 std::mem::take(&mut offer.live)
             }),
         }
@@ -145,7 +147,8 @@ impl Devices {
                 .healthy()
                 .next()
                 .ok_or_else(|| fail("no healthy devices present; cannot allocate unhealthy devices"))?;
-            let (kept, nodes) = (self.kept(claim, resource), nodes.filter(|_| offer.has_topology()));
+            let kept = self.kept(claim, resource);
+            let nodes = if offer.has_topology() { nodes } else { None };
             let rank = |id: &&String| (!kept.contains(id), !offer.is_on(id, nodes), offer.nodes(id).is_empty());
             let ranked: BTreeSet<_> = (&self.free(resource) | &kept).into_iter().map(|id| (rank(&id), id)).collect();
             if ranked.len() < count {

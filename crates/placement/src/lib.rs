@@ -1,5 +1,5 @@
 //! Decides which CPUs, memory and devices each container gets: the work of the kubelet's CPU, memory, device and
-//! topology managers. It is pure and deterministic, and has no tasks or channels.
+//! topology managers. It is pure and deterministic, and owns no task, channel or file: it may not do I/O or read a clock.
 //!
 //! Only who holds what is stored. What is free, and the checkpoints, are worked out from that, so they cannot disagree.
 
@@ -29,13 +29,14 @@ use keelet_model::{
     share::{ListedDevice, MemoryBlock},
     topology::Topology,
 };
-pub use report::{Error, Rejection, Snapshot, Warning};
+pub use report::{CheckpointError, Error, Rejection, Snapshot, Warning};
 pub use settings::{Alignment, CpuOptions, PlacementSettings, ReservedCpus, Scope, StaticCpus, TopologyPolicy};
 
 use crate::{align::Aligner, claim::Claim, cpus::Cpus, devices::Devices, memory::Memory};
 
-/// The checkpoints' names under the root directory.
+/// The name of the CPU manager's checkpoint, under the root directory.
 pub const CPU_STATE_FILE: &str = "cpu_manager_state";
+/// The name of the memory manager's checkpoint, under the root directory.
 pub const MEMORY_STATE_FILE: &str = "memory_manager_state";
 
 /// By pod, then by container.
@@ -53,6 +54,7 @@ pub struct Placer {
 }
 
 impl Placer {
+    /// Fails if the settings do not suit the machine.
     pub fn new(settings: PlacementSettings, topology: Topology) -> Result<Self, Error> {
         Ok(Self {
             aligner: Aligner::new(settings.alignment, &topology)?,
@@ -77,15 +79,17 @@ impl Placer {
         causes.into_iter().filter_map(|(file, cause)| Some(Warning { file, cause: cause? })).collect()
     }
 
+    /// The content of [`CPU_STATE_FILE`].
     pub fn cpu_checkpoint(&self) -> String {
         checkpoint::of_cpus(self.cpus.as_ref())
     }
 
+    /// The content of [`MEMORY_STATE_FILE`].
     pub fn memory_checkpoint(&self) -> String {
         checkpoint::of_memory(self.memory.as_ref())
     }
 
-    /// It includes the holdings that have no grants yet.
+    /// What the device manager's checkpoint holds, including devices that their plugin has yet to allocate.
     pub fn device_ledger(&self) -> DeviceLedger {
         self.devices.ledger()
     }
@@ -95,6 +99,7 @@ impl Placer {
         self.revision
     }
 
+    /// Takes in what a device plugin now offers, or that it has gone.
     pub fn on_device_update(&mut self, update: DeviceUpdate) {
         self.revision += u64::from(self.devices.on_device_update(update));
     }
@@ -109,6 +114,7 @@ impl Placer {
         self.devices.capacity()
     }
 
+    /// Whether a device plugin offers this resource, or did.
     pub fn is_device_resource(&self, name: &str) -> bool {
         self.devices.knows(name)
     }
@@ -160,6 +166,7 @@ impl Placer {
         self.revision += u64::from(self.devices.prefer(holder, preferred));
     }
 
+    /// The ids of the devices that a container holds of one resource.
     pub fn devices(&self, holder: &Holder) -> Vec<String> {
         self.devices.held.get(holder).map(|holding| holding.devices.keys().cloned().collect()).unwrap_or_default()
     }
@@ -201,6 +208,7 @@ impl Placer {
         self.has_exclusive(pod) || self.has_pinned_memory(pod) || self.devices.of_pod(pod).next().is_some()
     }
 
+    /// Frees all that the pod holds.
     pub fn release(&mut self, pod: &PodUid) {
         let cpus = self.cpus.as_mut().and_then(|cpus| cpus.held.remove(pod)).is_some();
         let memory = self.memory.as_mut().and_then(|memory| memory.held.remove(pod)).is_some();
@@ -219,10 +227,12 @@ impl Placer {
         self.cpus.as_ref().is_some_and(|cpus| cpus.held.contains_key(pod))
     }
 
+    /// Whether a container's memory is tied to NUMA nodes.
     pub fn has_pinned_memory(&self, pod: &PodUid) -> bool {
         self.memory.as_ref().is_some_and(|memory| memory.held.contains_key(pod))
     }
 
+    /// Who holds what, for the pod-resources API.
     pub fn snapshot(&self) -> Snapshot {
         let mut snapshot = Snapshot::default();
         if let Some(cpus) = &self.cpus {

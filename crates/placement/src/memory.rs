@@ -94,7 +94,9 @@ impl Memory {
 
     pub(crate) fn machine(&self) -> Machine {
         let mut machine = self.idle.clone();
-        self.held.values().flat_map(BTreeMap::values).flatten().for_each(|block| charge(&mut machine, block));
+        for block in self.held.values().flat_map(BTreeMap::values).flatten() {
+            charge(&mut machine, block);
+        }
         machine
     }
 
@@ -200,7 +202,8 @@ impl Memory {
             let mut left = bytes;
             for old in earlier.filter(|old| old.resource == resource && old.numa_nodes == block.numa_nodes) {
                 let moved = left.min(old.bytes);
-                (old.bytes, left) = (old.bytes - moved, left - moved);
+                old.bytes -= moved;
+                left -= moved;
             }
             blocks.push(block);
         }
@@ -236,7 +239,9 @@ fn charge(machine: &mut Machine, block: &MemoryBlock) {
         node.cells.clone_from(&block.numa_nodes);
         if let Some(table) = node.memory_map.get_mut(&block.resource) {
             let part = left.min(table.free);
-            (table.free, table.reserved, left) = (table.free - part, table.reserved + part, left - part);
+            table.free -= part;
+            table.reserved += part;
+            left -= part;
         }
     }
 }

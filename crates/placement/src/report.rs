@@ -21,7 +21,19 @@ pub struct Error {
 pub struct Warning {
     /// Its name under the root directory.
     pub file: &'static str,
-    pub cause: String,
+    pub cause: CheckpointError,
+}
+
+/// What is wrong with a checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CheckpointError {
+    #[error("is damaged: {0}")]
+    Damaged(String),
+    #[error("was written for the policy {stored:?}, which is now {configured:?}")]
+    OtherPolicy { stored: String, configured: &'static str },
+    /// `pods` lists their UIDs. The rest of the checkpoint was used.
+    #[error("what these pods held no longer fits the machine and its reservations: {pods}")]
+    NoLongerFits { pods: String },
 }
 
 /// Why a pod is not admitted, in the kubelet's words.

@@ -60,7 +60,9 @@ impl Node {
     fn with_start_time(&self, registry: Registry) -> String {
         let mut text = Text::default();
         registry.write(&mut text);
-        process::usage(&self.settings.host_root).inspect(|usage| self.write_start_time(&mut text, usage));
+        if let Some(usage) = process::usage(&self.settings.host_root) {
+            self.write_start_time(&mut text, &usage);
+        }
         text.finish()
     }
 
@@ -98,7 +100,9 @@ impl Node {
             ("process_open_fds", "Open file descriptors.", Some(usage.open_files)),
             ("process_max_fds", "The limit on open file descriptors.", usage.max_open_files),
         ] {
-            value.inspect(|value| text.sample(&gauge(name, help), NO_LABELS, value));
+            if let Some(value) = value {
+                text.sample(&gauge(name, help), NO_LABELS, value);
+            }
         }
     }
 
@@ -144,11 +148,15 @@ impl Node {
             for instance in &observation.instances {
                 add(&CONTAINERS, &[("container_state", state_label(instance.state.stage()))], 1);
             }
-            for (_, container) in pod.containers().filter(|_| active) {
-                let uid = ("uid", pod.uid().as_str());
-                let labels =
-                    [("container", &*container.name), ("namespace", pod.namespace()), ("pod", pod.name()), uid];
-                self.logs(pod, &container.name).inspect(|logs| add(&LOG_BYTES, &labels, logs.bytes));
+            if active {
+                for (_, container) in pod.containers() {
+                    let uid = ("uid", pod.uid().as_str());
+                    let labels =
+                        [("container", &*container.name), ("namespace", pod.namespace()), ("pod", pod.name()), uid];
+                    if let Some(logs) = self.logs(pod, &container.name) {
+                        add(&LOG_BYTES, &labels, logs.bytes);
+                    }
+                }
             }
             let set_up = mounted(view).map(|volume| (volume.plugin, true));
             let pending = pod.volumes().iter().filter(|spec| active && !view.volumes.contains_key(&spec.name));

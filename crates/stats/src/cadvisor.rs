@@ -47,6 +47,7 @@ struct Network {
 }
 
 impl Stats {
+    /// `/metrics/cadvisor`
     pub async fn cadvisor_metrics(&self) -> Result<String, Failure> {
         let runtime = self.runtime_filesystems(LOCATION_AGE).await;
         let pods = self.pods().await;
@@ -167,7 +168,9 @@ impl Node {
         }
         let labelled = || all().filter_map(|(row, numbers, io)| Some((row, devices.get(&numbers)?, io)));
         for (family, get) in series::DEVICES {
-            labelled().for_each(|(row, [device, ..], io)| row.write(text, family, device, Some(get(io))));
+            for (row, [device, ..], io) in labelled() {
+                row.write(text, family, device, Some(get(io)));
+            }
         }
         for (row, [_, read, write], io) in labelled() {
             row.write(text, &series::BLOCK_BYTES, read, Some(io.read_bytes));
@@ -209,12 +212,18 @@ fn labels(id: &str, pod: Option<&Pod>, instance: Option<&ContainerInstance>, nam
 
 fn write_cgroups(text: &mut Text, rows: &[Row]) {
     let total = Labels::new(&[("cpu", "total")]);
-    rows.iter().for_each(|row| row.write(text, &series::CPU_USAGE, &total, row.cpu_nanos.map(seconds)));
+    for row in rows {
+        row.write(text, &series::CPU_USAGE, &total, row.cpu_nanos.map(seconds));
+    }
     for (family, get) in series::TIMES {
-        rows.iter().for_each(|row| row.write(text, family, NO_LABELS, get(row)));
+        for row in rows {
+            row.write(text, family, NO_LABELS, get(row));
+        }
     }
     for (family, get) in series::COUNTS {
-        rows.iter().for_each(|row| row.write(text, family, NO_LABELS, get(row)));
+        for row in rows {
+            row.write(text, family, NO_LABELS, get(row));
+        }
     }
     let [minor, major] =
         ["pgfault", "pgmajfault"].map(|it| Labels::new(&[("failure_type", it), ("scope", "container")]));

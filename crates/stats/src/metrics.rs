@@ -97,11 +97,14 @@ impl Metrics {
         }
     }
 
+    /// All of a pod's containers have started for the first time.
     pub fn pod_started(&self, start: PodStart) {
         self.time(&POD_START, &[], start.since_seen);
         if let Some(total) = start.since_created {
             self.time(&POD_START_TOTAL, &[], total);
-            start.pulling.inspect(|pulling| self.time(&POD_START_SLI, &[], total.saturating_sub(*pulling)));
+            if let Some(pulling) = start.pulling {
+                self.time(&POD_START_SLI, &[], total.saturating_sub(pulling));
+            }
         }
     }
 
@@ -127,6 +130,7 @@ impl Metrics {
         self.time(&STORAGE_DURATION, &labels, took);
     }
 
+    /// A pull that succeeded.
     pub fn image_pulled(&self, size_bytes: u64, took: Duration) {
         let size = IMAGE_SIZES.iter().find(|(most, _)| size_bytes <= *most).map_or("GT100GB", |(_, label)| label);
         self.time(&PULL_DURATION, &[("image_size_in_bytes", size)], took);
@@ -191,6 +195,7 @@ impl Metrics {
         self.record(renewal_errors(certificate), &[], 0.0);
     }
 
+    /// An attempt to rotate a certificate failed.
     pub fn certificate_renewal_failed(&self, certificate: Certificate) {
         self.count(renewal_errors(certificate), &[]);
     }
@@ -238,7 +243,9 @@ impl Metrics {
     /// Durations carry no UID, so those of two pods with one name are added up.
     pub(crate) fn probes(&self) -> Registry {
         let mut all = Registry::default();
-        self.0.lock().probes.values().for_each(|series| all.merge(series));
+        for series in self.0.lock().probes.values() {
+            all.merge(series);
+        }
         all
     }
 

@@ -57,7 +57,11 @@ mod tests {
     #[test]
     fn a_rate_needs_a_window_of_sensible_length() {
         let rates = Rates::default();
-        let age = |by| rates.0.lock().values_mut().for_each(|reading| reading.at -= by);
+        let age = |by| {
+            for reading in rates.0.lock().values_mut() {
+                reading.at -= by;
+            }
+        };
         let ago = |seconds| Some(Timestamp::now() - Duration::from_secs(seconds));
         assert_eq!(rates.nano_cores("old", 1_000, ago(3600)), None);
         assert!((90..=100).contains(&rates.nano_cores("new", 10_000, ago(100)).unwrap()));

@@ -52,6 +52,7 @@ impl Row {
 }
 
 impl Stats {
+    /// `/metrics/resource`
     pub async fn resource_metrics(&self) -> Result<String, Failure> {
         let pods = self.pods().await;
         self.blocking(move |node| node.resource_metrics(&pods)).await

@@ -59,7 +59,9 @@ impl Node {
         serde_json::to_writer(&mut json, &self.node_entity(storage))?;
         json.extend(b",\"pods\":[");
         for (index, pod) in pods.iter().filter_map(|view| self.live_pod(view)).enumerate() {
-            json.extend((index > 0).then_some(b','));
+            if index > 0 {
+                json.push(b',');
+            }
             serde_json::to_writer(&mut json, &self.pod_entity(&pod, storage))?;
         }
         json.extend(b"]}");

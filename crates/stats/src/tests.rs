@@ -270,7 +270,9 @@ async fn two_pods_with_one_name_repeat_no_series() {
     let counted = format!(r#"prober_probe_total{{{labels},pod_uid="u1",probe_type="Liveness",result="successful"}} 1"#);
     let timed = format!(r#"prober_probe_duration_seconds_bucket{{{labels},probe_type="Liveness",le="0.01"}} 2"#);
     assert_has(&stats.probe_metrics().await.unwrap(), &[&counted, &timed]);
-    world.pods.iter().for_each(|view| metrics.forget_pod(view.pod.uid()));
+    for view in &world.pods {
+        metrics.forget_pod(view.pod.uid());
+    }
     assert_eq!(stats.probe_metrics().await.unwrap(), "");
 }
 
@@ -314,7 +316,9 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
     metrics.certificate_expires(Certificate::Client, Timestamp::now() + Duration::from_secs(3600));
     metrics.certificate_renewal_failed(Certificate::Client);
     let request = RequestLabels { method: "GET", path: "pods", server_type: "readwrite", long_running: false };
-    [None, None, Some(Duration::ZERO)].into_iter().for_each(|took| metrics.http_request(request, took));
+    for took in [None, None, Some(Duration::ZERO)] {
+        metrics.http_request(request, took);
+    }
     let text = stats.agent_metrics().await.unwrap();
     assert_has(
         &text,

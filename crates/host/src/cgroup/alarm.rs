@@ -18,10 +18,11 @@ use super::{Cgroup, Cgroups, Memory};
 use crate::kernel;
 
 /// The least time between two measurements, however often the kernel calls.
-const CALM: Duration = Duration::from_millis(250);
+const SHORTEST_PERIOD: Duration = Duration::from_millis(250);
 /// About as fast as a process can fill memory, in bytes a second.
 const FILL_RATE: u64 = 2 << 30;
 
+/// Whose memory is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryScope {
     /// `memory.available`
@@ -49,6 +50,7 @@ impl Cgroups {
         self.measure(scope).map(|(_, _, supply)| supply)
     }
 
+    /// An alarm for when less than `threshold_bytes` is available.
     pub fn memory_alarm(&self, scope: MemoryScope, threshold_bytes: u64) -> MemoryAlarm {
         MemoryAlarm {
             cgroups: self.clone(),
@@ -65,7 +67,10 @@ impl Cgroups {
         let machine = || kernel::kibibytes(&self.at("/").for_root("proc/meminfo")?, "MemTotal:");
         let cgroup = if scope == MemoryScope::Node { self.at("/") } else { self.all_pods()? };
         let memory = cgroup.memory()?;
-        let capacity = memory.limit_bytes.filter(|_| scope == MemoryScope::Pods).or_else(machine)?;
+        let capacity = match scope {
+            MemoryScope::Node => machine()?,
+            MemoryScope::Pods => memory.limit_bytes.or_else(machine)?,
+        };
         Some((cgroup, memory, Supply { available: capacity.saturating_sub(memory.working_set_bytes), capacity }))
     }
 }
@@ -80,7 +85,7 @@ impl MemoryAlarm {
                 self.next_measurement = now + Duration::from_secs(10);
                 continue;
             };
-            self.next_measurement = now + CALM;
+            self.next_measurement = now + SHORTEST_PERIOD;
             let short = supply.available < self.threshold_bytes;
             if !std::mem::replace(&mut self.was_short, short) && short {
                 return;

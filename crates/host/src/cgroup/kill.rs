@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keelet_retry::Backoff;
 use rustix::process::{Pid, Signal};
 
 use super::tree::Tree;
@@ -84,14 +85,18 @@ pub(super) fn kill_all(tree: &Tree, path: &str) -> BTreeSet<u32> {
         let _ = kernel::write(&limit, 0);
     }
     let freezer = tree.directory("freezer", path);
-    freezer.iter().for_each(|directory| set_frozen(tree, directory, true));
+    if let Some(directory) = &freezer {
+        set_frozen(tree, directory, true);
+    }
     for pid in list().into_iter().filter(|pid| *pid != std::process::id()) {
         if let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) {
             let _ = rustix::process::kill_process(pid, Signal::KILL);
         }
     }
     // On v1 a frozen process cannot die, and a paused container is frozen in its own right.
-    freezer.into_iter().flat_map(subtree).for_each(|directory| set_frozen(tree, &directory, false));
+    for directory in freezer.map(subtree).unwrap_or_default() {
+        set_frozen(tree, &directory, false);
+    }
     found
 }
 
@@ -113,13 +118,13 @@ fn remove_dir(directory: &Path) -> io::Result<()> {
 
 /// Repeats `attempt` while it finds the cgroup busy. The kernel announces an empty cgroup only on v2.
 fn persist(mut attempt: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-    let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let started = Instant::now();
+    let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(200));
     loop {
         match attempt() {
             Err(error) if error.kind() == ErrorKind::ResourceBusy && started.elapsed() < KILL_TIMEOUT => {}
             outcome => return outcome,
         }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(200));
+        std::thread::sleep(backoff.next_delay());
     }
 }

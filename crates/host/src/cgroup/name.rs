@@ -47,7 +47,8 @@ impl Name {
             CgroupDriver::Cgroupfs => PodUid::new(child.strip_prefix("pod")?).ok(),
             CgroupDriver::Systemd => {
                 let uid = child.strip_prefix(&self.stem(self.0.len()))?.strip_prefix("-pod")?.strip_suffix(SLICE)?;
-                PodUid::new(&unescape(uid)).ok().filter(|_| !uid.contains('-'))
+                // A dash would make it a slice within the pod's.
+                if uid.contains('-') { None } else { PodUid::new(&unescape(uid)).ok() }
             }
         }
     }

@@ -7,7 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use keelet_model::{Failure, FailureKind, resources::CgroupLimits};
+use keelet_model::{Failure, FailureKind, Peer, resources::CgroupLimits};
+use keelet_retry::Backoff;
 use serde::Serialize;
 use tokio::sync::Mutex;
 use zbus::{Connection, DynamicType, Message, ObjectPath, Variant};
@@ -107,13 +108,13 @@ impl Systemd {
     async fn finish(&self, queued: zbus::Result<Message>) -> zbus::Result<()> {
         let path = queued?.body().deserialize::<ObjectPath<'_>>()?.to_string();
         let job = Object { path: &path, interface: "org.freedesktop.systemd1.Job", ..SYSTEMD };
-        let (started, mut pause) = (Instant::now(), Duration::from_millis(1));
+        let started = Instant::now();
+        let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(500));
         while started.elapsed() < JOB_TIMEOUT {
             if let Err(error) = job.property(&self.connection().await?, "State").await {
                 return unless_gone(Err(error));
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(500));
+            backoff.wait().await;
         }
         Err(io::Error::new(io::ErrorKind::TimedOut, format!("the job {path} has not finished")).into())
     }
@@ -174,5 +175,5 @@ fn kind(error: &zbus::Error) -> FailureKind {
 }
 
 fn failure(verb: &str, unit: &str, error: &zbus::Error) -> Failure {
-    Failure::new(kind(error), format!("cannot have systemd {verb} {unit}: {error}"))
+    Failure::new(kind(error), format!("cannot have systemd {verb} {unit}: {error}")).with_peer(Peer::Systemd)
 }

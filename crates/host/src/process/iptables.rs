@@ -81,7 +81,8 @@ impl Iptables<'_> {
             match self.run(table, "-N", chain, &[]).await {
                 // A kernel may lack the table, and nothing else here needs it.
                 Err(_) if table == "nat" => {}
-                made => drop(made?),
+                Err(error) => return Err(error),
+                Ok(_) => {}
             }
         }
         Ok(())

@@ -97,7 +97,7 @@ pods.insert(pod.uid().clone(), pod);
             prop_assert_eq!(saved(&restarted), after);
         }
         prop_assert!(placer.pods().iter().eq(pods.keys()));
-        pods.keys().for_each(|uid| placer.release(uid));
+        for uid in pods.keys() { placer.release(uid); }
         prop_assert_eq!(saved(&placer), saved(&idle));
     }
 

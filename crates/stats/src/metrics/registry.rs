@@ -36,7 +36,9 @@ impl Registry {
         for ((_, labels), theirs) in &other.0 {
             let ours = self.series(theirs.family, labels.clone());
             ours.sum += theirs.sum;
-            ours.buckets.iter_mut().zip(&theirs.buckets).for_each(|(count, more)| *count += more);
+            for (count, more) in ours.buckets.iter_mut().zip(&theirs.buckets) {
+                *count += more;
+            }
         }
     }
 
