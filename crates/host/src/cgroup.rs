@@ -3,6 +3,7 @@
 mod alarm;
 mod kill;
 mod limits;
+mod manager;
 mod name;
 mod systemd;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use keelet_model::{
 
 pub use self::{
     alarm::{MemoryAlarm, MemoryScope},
+    manager::{CgroupManager, NodeLimits},
     usage::{Cgroup, Cpu, CpuSettings, DeviceIo, Memory, MemoryDetails, Pressure, Resource, Stall, Swap, Throttling},
 };
 use self::{limits::Absent, name::Name, systemd::Systemd, tree::Tree};
@@ -34,6 +36,13 @@ const RUNTIME_PARENTS: [&str; 5] = ["/k8s.io", "/system.slice", "/crio", "/docke
 pub enum CgroupDriver {
     Cgroupfs,
     Systemd,
+}
+
+impl CgroupDriver {
+    /// For the settings that say only whether the driver is systemd.
+    pub fn from_systemd(is_systemd: bool) -> Self {
+        if is_systemd { Self::Systemd } else { Self::Cgroupfs }
+    }
 }
 
 /// Where the cgroups are.

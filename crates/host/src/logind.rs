@@ -55,7 +55,7 @@ pub fn start(root: &Path, delay: Duration) -> (Inhibitor, mpsc::UnboundedReceive
     let (update, receiver) = mpsc::unbounded_channel();
     let inhibitor = Inhibitor::default();
     let task = Task { root: root.to_owned(), delay, inhibitor: inhibitor.clone(), update };
-    tokio::spawn(async move {
+    crate::standing::spawn_finite("the watch on logind", async move {
         tokio::select! {
             () = task.run() => {}
             () = task.update.closed() => {}

@@ -3,7 +3,7 @@
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
 
 use keelet_core::NodeState;
-use keelet_host::cgroup::Cgroup;
+use keelet_host::cgroup::{Cgroup, CgroupManager};
 use keelet_model::control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_model::{Failure, PodName, resources::QosClass};
 use tokio::{
@@ -12,7 +12,7 @@ use tokio::{
     sync::watch,
 };
 
-use crate::{cgroup_manager::CgroupManager, settings::AgentSettings, sync_loop::CoreHandle};
+use crate::{settings::AgentSettings, sync_loop::CoreHandle};
 
 const LONGEST_REQUEST: u64 = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -21,7 +21,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Control {
     pub(crate) core: CoreHandle,
     pub(crate) settings: Arc<AgentSettings>,
-    pub(crate) cgroup_manager: Arc<CgroupManager>,
+    pub(crate) cgroup_manager: CgroupManager,
     pub(crate) states: watch::Receiver<NodeState>,
 }
 

@@ -11,8 +11,6 @@
 #![forbid(unsafe_code)]
 
 mod adapters;
-mod capacity;
-mod cgroup_manager;
 mod checkpoints;
 mod control;
 mod execute;

@@ -3,16 +3,18 @@
 //! Only a mistake in the configuration ends the start. Nothing here waits for the runtime, the API server, D-Bus or a
 //! plugin: each connects when it can.
 
-use std::{
-    path::Path,
-    sync::{Arc, Once},
-    time::Duration,
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use keelet_api_client::{ApiClient, ObjectManager, Offline, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
-use keelet_host::{blocking, cgroup::Cgroups, logind, machine::Machine, process, standing};
+use keelet_host::{
+    blocking,
+    cgroup::{CgroupDriver, CgroupManager, Cgroups},
+    logind,
+    machine::Machine,
+    process, standing,
+};
 use keelet_logs::Rotator;
 use keelet_model::{
     Failure,
@@ -21,19 +23,18 @@ use keelet_model::{
     node::NodeReport,
     objects::Objects,
 };
+use keelet_node_status::{Capacity, NodeStatus};
 use keelet_placement::Placer;
 use keelet_plugins::{Api, Plugins, Wiring};
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
 use keelet_server::{Backends, Listener, Port, Server};
-use keelet_stats::Metrics;
+use keelet_stats::{Metrics, Sources, Stats};
 use keelet_volumes::Volumes;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
     adapters::{Disks, Reports, Streams},
-    capacity::Capacity,
-    cgroup_manager::{self, CgroupManager},
     checkpoints::CheckpointStore,
     control::Control,
     execute::Executor,
@@ -48,7 +49,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let settings = Arc::new(AgentSettings::new(config, Machine::read(Path::new(ROOT)).map_err(Failure::failed)?));
     let AgentSettings { config, machine, .. } = &*settings;
     let placer = Placer::new(config.placement.clone(), machine.topology.clone()).map_err(Failure::failed)?;
-    let cgroups = Cgroups::new(&settings.cgroups(), cgroup_manager::driver(config.cgroups.systemd))?;
+    let cgroups = Cgroups::new(&settings.cgroups(), CgroupDriver::from_systemd(config.cgroups.systemd))?;
     preflight::check_machine(config, &cgroups)?;
     // A second agent stops here, before it has touched anything of the first one's.
     let listeners = listen(config)?;
@@ -91,13 +92,21 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let store = CheckpointStore::new(&config.root_dir);
     let (reader, pods, ledger) = (store.clone(), volumes.pod_uids().await?, plugins.devices.read_ledger().await);
     let recovery = blocking(move || Ok(reader.recover(&pods, placer, ledger))).await?;
-    let reporter = Reporter::new(settings.clone(), &capacity, core.clone()).await;
+    let reporter = Reporter::new(NodeStatus::new(config, machine, &capacity), settings.addresses(), core.clone()).await;
+    let cgroup_manager = CgroupManager::new(settings.cgroups(), cgroups, capacity.cgroup_limits.clone());
+    let sources = Sources {
+        machine: machine.clone(),
+        cgroups: cgroup_manager.clone(),
+        pods: Arc::new(core.clone()),
+        storage: disks,
+        metrics: metrics.clone(),
+    };
     let executor = Arc::new(Executor {
-        cgroup_manager: Arc::new(CgroupManager::new(settings.clone(), cgroups, core.clone(), disks, metrics.clone())),
+        stats: Stats::new(settings.stats(), sources),
         rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone())),
         prober: Prober::new(streams.clone()),
         objects: cached,
-        alarms_raised: Once::new(),
+        cgroup_manager,
         core,
         runtime,
         volumes,
@@ -190,7 +199,7 @@ fn serve(
         agent: Arc::new(Reports {
             core: executor.core.clone(),
             settings: settings.clone(),
-            cgroup_manager: executor.cgroup_manager.clone(),
+            stats: executor.stats.clone(),
             metrics: metrics.clone(),
             api_client: executor.api_client.clone(),
             certificate: certificate.clone(),
@@ -209,11 +218,16 @@ fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
     let (core, config) = (executor.core.clone(), &settings.config);
     let (runtime, cgroup_manager) = (executor.runtime.clone(), executor.cgroup_manager.clone());
     let (runtime_updates, runtime_updated) = mpsc::unbounded_channel();
-    core.relay(runtime_updated, move |update| Input::Runtime(cgroup_manager.follow(update)));
+    core.relay(runtime_updated, move |update| Input::Runtime(cgroup_manager.follow_runtime(update)));
     standing::spawn("the PLEG", async move { runtime.run_pleg(runtime_updates).await });
     if let Some(api_client) = executor.api_client.clone() {
         let update = core.channel(Input::Pods);
         standing::spawn("the pod watch", async move { api_client.watch_pods(update).await });
+    }
+    for threshold in &config.eviction.thresholds {
+        let core = core.clone();
+        let alarm = executor.cgroup_manager.clone().watch_threshold(*threshold, move || core.tell(Input::MemoryAlarm));
+        standing::spawn_finite("a memory alarm", alarm);
     }
     if config.process.iptables_chains {
         standing::spawn_finite("the keeper of the iptables chains", process::keep_iptables_chains());

@@ -86,7 +86,7 @@ impl Node {
         text.sample(&gauge("kubernetes_build_info", "Always 1. The labels give the Kubernetes version."), &build, 1);
         text.sample(&gauge("keelet_build_info", "Always 1. The label gives keelet's own version."), &version, 1);
         text.sample(&gauge("kubelet_node_name", "Always 1. The label gives the node's name."), &name, 1);
-        let cgroups = if self.sources.cgroups.is_v2() { 2 } else { 1 };
+        let cgroups = if self.cgroups().is_v2() { 2 } else { 1 };
         text.sample(&gauge("kubelet_cgroup_version", "The host's cgroup version."), NO_LABELS, cgroups);
     }
 

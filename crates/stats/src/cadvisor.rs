@@ -66,7 +66,7 @@ impl Stats {
 
 impl Node {
     fn read_cgroups(&self, pods: Vec<PodView>) -> (Vec<Row>, Vec<Network>) {
-        let cgroups = &self.sources.cgroups;
+        let cgroups = self.cgroups();
         let classes = [QosClass::Burstable, QosClass::BestEffort].into_iter().filter_map(|class| cgroups.class(class));
         let mut seen = BTreeSet::new();
         let mut rows: Vec<_> = std::iter::once(cgroups.at("/"))

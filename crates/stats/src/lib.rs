@@ -22,7 +22,10 @@ mod volumes;
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_host::{cgroup::Cgroups, machine::Machine};
+use keelet_host::{
+    cgroup::{CgroupManager, Cgroups},
+    machine::Machine,
+};
 use keelet_model::{
     ContainerId, Failure, PodUid,
     usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
@@ -31,6 +34,7 @@ use keelet_model::{
 
 pub use self::metrics::{Metrics, PodStart};
 
+/// The part of the configuration that the statistics need.
 #[derive(Clone, Debug)]
 pub struct StatsSettings {
     pub node_name: String,
@@ -72,15 +76,16 @@ pub struct VolumeUsage {
     pub inodes_used: Option<u64>,
 }
 
+/// Where the figures come from.
 pub struct Sources {
     pub machine: Machine,
-    pub cgroups: Cgroups,
+    pub cgroups: CgroupManager,
     pub pods: Arc<dyn PodDirectory>,
     pub storage: Arc<dyn Storage>,
     pub metrics: Metrics,
 }
 
-/// A handle that is cheap to clone. It holds only caches, so it can be made anew if the cgroup driver changes.
+/// A handle that is cheap to clone. It holds only caches.
 #[derive(Clone)]
 pub struct Stats(Arc<Node>);
 
@@ -92,7 +97,14 @@ struct Node {
     runtime_disks: disks::Cache,
 }
 
+impl Node {
+    fn cgroups(&self) -> Cgroups {
+        self.sources.cgroups.cgroups()
+    }
+}
+
 impl Stats {
+    /// Reads nothing yet.
     pub fn new(settings: StatsSettings, sources: Sources) -> Self {
         Self(Arc::new(Node {
             settings,

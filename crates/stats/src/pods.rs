@@ -41,7 +41,7 @@ impl LivePod<'_> {
 impl Node {
     /// `None` for a pod that has neither a ready sandbox nor a running container.
     pub(crate) fn live_pod<'a>(&self, view: &'a PodView) -> Option<LivePod<'a>> {
-        let (cgroups, observation) = (&self.sources.cgroups, &view.observation);
+        let (cgroups, observation) = (self.cgroups(), &view.observation);
         let sandbox = observation.latest_sandbox()?;
         let cgroup = cgroups.pod(view.pod.uid(), QosClass::of(&view.pod));
         let instances = view.pod.containers().filter_map(|(_, container)| observation.latest_instance(&container.name));
@@ -54,7 +54,7 @@ impl Node {
 
     /// The pod's interfaces, and the cgroup of the process through which they were seen.
     pub(crate) fn network(&self, pod: &LivePod<'_>) -> Option<(Cgroup, Vec<machine::Interface>)> {
-        let sandbox = self.sources.cgroups.sandbox(pod.cgroup.as_ref(), &pod.sandbox.id);
+        let sandbox = self.cgroups().sandbox(pod.cgroup.as_ref(), &pod.sandbox.id);
         sandbox.iter().chain(pod.containers.iter().map(|(_, cgroup)| cgroup)).find_map(|cgroup| {
             let interfaces = machine::interfaces(&self.settings.host_root, *cgroup.processes().first()?)?;
             Some((cgroup.clone(), interfaces))
@@ -69,7 +69,7 @@ impl Node {
 
     /// The cgroups of the agent, the runtime and all pods, under the Summary API's names.
     pub(crate) fn system_cgroups(&self) -> impl Iterator<Item = (&'static str, Cgroup)> {
-        let cgroups = &self.sources.cgroups;
+        let cgroups = self.cgroups();
         let runtime = self.settings.runtime_cgroup.as_deref().filter(|path| !path.is_empty());
         let all = [
             ("kubelet", cgroups.own()),

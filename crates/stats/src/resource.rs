@@ -61,7 +61,7 @@ impl Stats {
 
 impl Node {
     fn resource_metrics(&self, views: &[PodView]) -> String {
-        let node = Row::read(Labels::default(), &self.sources.cgroups.at("/"));
+        let node = Row::read(Labels::default(), &self.cgroups().at("/"));
         let unreadable = node.values.iter().take(2).any(Option::is_none);
         let (mut pods, mut containers, mut text) = (Vec::new(), Vec::new(), Text::default());
 

@@ -79,7 +79,7 @@ impl Node {
             node_name: Some(self.settings.node_name.clone()),
             start_time: machine.booted_at.map(Time),
             system_containers: Some(system.collect()),
-            ..self.measure(&self.sources.cgroups.at("/"), "/", None, storage.is_some())
+            ..self.measure(&self.cgroups().at("/"), "/", None, storage.is_some())
         };
         let Some(Storage { runtime, disks, .. }) = storage else { return node };
         let share = |disk: &Option<Filesystem>, of: &Option<RuntimeFilesystem>| files(disk, Some(of.as_ref()?.used));

@@ -148,7 +148,11 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
     let cgroups = cgroup::CgroupSettings { host_root: host_root.clone(), cgroup_root: String::new(), per_qos: true };
     let sources = Sources {
         machine: Machine { memory_bytes: 4096, cpus: 2, ..Machine::default() },
-        cgroups: Cgroups::new(&cgroups, CgroupDriver::Cgroupfs).unwrap(),
+        cgroups: CgroupManager::new(
+            cgroups.clone(),
+            Cgroups::new(&cgroups, CgroupDriver::Cgroupfs).unwrap(),
+            Default::default(),
+        ),
         pods: world.clone(),
         storage: world.clone(),
         metrics: Metrics::default(),

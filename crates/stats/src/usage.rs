@@ -22,8 +22,8 @@ impl Stats {
         let usage = self.blocking(move |node| {
             let disks = node.disks(&runtime);
             NodeUsage {
-                memory: node.sources.cgroups.available_memory(MemoryScope::Node),
-                pods_memory: node.sources.cgroups.available_memory(MemoryScope::Pods),
+                memory: node.cgroups().available_memory(MemoryScope::Node),
+                pods_memory: node.cgroups().available_memory(MemoryScope::Pods),
                 node_fs: disks.node,
                 image_fs: disks.images,
                 container_fs: disks.containers,

@@ -296,3 +296,27 @@ proptest! {
         prop_assert!(cgroup.memory().is_none_or(|memory| memory.working_set_bytes <= memory.usage_bytes));
     }
 }
+
+#[tokio::test]
+async fn the_manager_sets_the_node_up_once_and_follows_the_runtimes_driver() {
+    use keelet_model::observation::{RuntimeHealth, RuntimeInfo, RuntimeUpdate};
+
+    let root = v1();
+    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: String::new(), per_qos: false };
+    let cgroups = Cgroups::new(&settings, CgroupDriver::Cgroupfs).unwrap();
+    let reserved = vec![("/system".to_owned(), CgroupLimits { memory_bytes: Some(MI), ..CgroupLimits::default() })];
+    let manager = CgroupManager::new(settings, cgroups, NodeLimits { reserved, ..NodeLimits::default() });
+    assert!(manager.ensure(&[]).await.unwrap_err().message.contains("does not exist"));
+
+    let system = mount(&root).join("memory/system");
+    put(&system, &[("memory.limit_in_bytes", "")]);
+    manager.ensure(&[]).await.unwrap();
+    assert_eq!(content(&system, "memory.limit_in_bytes"), MI.to_string());
+    std::fs::remove_dir_all(&system).unwrap();
+    manager.ensure(&[]).await.unwrap();
+
+    let info = RuntimeInfo { systemd_cgroups: Some(true), ..RuntimeInfo::default() };
+    manager.follow_runtime(RuntimeUpdate::Health(RuntimeHealth::Up(info)));
+    assert_eq!(manager.cgroups().0.driver, CgroupDriver::Systemd);
+    assert!(manager.ensure(&[]).await.is_err(), "the node is set up anew under another driver");
+}

@@ -14,14 +14,14 @@ use keelet_model::{
 };
 use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report, ServingCertificate};
-use keelet_stats::Metrics;
+use keelet_stats::{Metrics, Stats};
 
-use crate::{cgroup_manager::CgroupManager, logging, settings::AgentSettings, sync_loop::CoreHandle};
+use crate::{logging, settings::AgentSettings, sync_loop::CoreHandle};
 
 pub(crate) struct Reports {
     pub(crate) core: CoreHandle,
     pub(crate) settings: Arc<AgentSettings>,
-    pub(crate) cgroup_manager: Arc<CgroupManager>,
+    pub(crate) stats: Stats,
     pub(crate) metrics: Metrics,
     pub(crate) api_client: Option<ApiClient>,
     pub(crate) certificate: ServingCertificate,
@@ -62,7 +62,7 @@ impl Assignments for CoreHandle {
 #[async_trait]
 impl Agent for Reports {
     async fn report(&self, report: Report) -> Result<Bytes, Failure> {
-        let stats = self.cgroup_manager.stats();
+        let stats = &self.stats;
         Ok(match report {
             Report::Config => self.settings.config.configz.clone().into(),
             Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),

@@ -3,21 +3,23 @@
 mod node;
 mod pod;
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use keelet_api_client::{ApiClient, ObjectManager};
 use keelet_core::{Milestone, Outcome, Work};
+use keelet_host::cgroup::CgroupManager;
 use keelet_logs::Rotator;
 use keelet_model::{Failure, node::NodeObject};
+use keelet_node_status::Capacity;
 use keelet_plugins::Plugins;
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
-use keelet_stats::{Metrics, PodStart};
+use keelet_stats::{Metrics, PodStart, Stats};
 use keelet_volumes::Volumes;
 use tokio::sync::watch;
 
-use crate::{capacity::Capacity, cgroup_manager::CgroupManager, checkpoints::CheckpointStore, sync_loop::CoreHandle};
+use crate::{checkpoints::CheckpointStore, sync_loop::CoreHandle};
 
 /// Each kind of operation has a future of its own size, so a probe does not pay for the state of a pull.
 type Pending<'a> = BoxFuture<'a, Result<Outcome, Failure>>;
@@ -28,7 +30,8 @@ pub(crate) struct Executor {
     pub(crate) volumes: Volumes,
     pub(crate) plugins: Plugins,
     pub(crate) prober: Prober,
-    pub(crate) cgroup_manager: Arc<CgroupManager>,
+    pub(crate) cgroup_manager: CgroupManager,
+    pub(crate) stats: Stats,
     pub(crate) store: CheckpointStore,
     pub(crate) rotator: Option<Rotator>,
     /// Both are `None` on a standalone node.
@@ -37,7 +40,6 @@ pub(crate) struct Executor {
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
     pub(crate) capacity: Capacity,
     pub(crate) metrics: Metrics,
-    pub(crate) alarms_raised: Once,
 }
 
 impl Executor {

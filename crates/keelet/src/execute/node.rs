@@ -4,10 +4,7 @@ use std::collections::BTreeSet;
 
 use keelet_core::{NodeAction, Outcome};
 use keelet_host::blocking;
-use keelet_model::{
-    Failure, PodUid,
-    resources::{CgroupLimits, QosClass},
-};
+use keelet_model::{Failure, PodUid};
 
 use super::{Executor, Pending, done, yielding};
 
@@ -15,17 +12,17 @@ impl Executor {
     pub(super) fn for_node<'a>(&'a self, action: &'a NodeAction) -> Pending<'a> {
         let (runtime, store) = (&self.runtime, self.store.clone());
         match action {
-            NodeAction::EnsureCgroups(classes) => done(self.ensure_cgroups(classes)),
+            NodeAction::EnsureCgroups(classes) => done(self.cgroup_manager.ensure(classes)),
             NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
             NodeAction::FindOrphans => yielding(self.find_orphans(), Outcome::Orphans),
             NodeAction::MeasureNode => {
-                yielding(async { Ok(Box::new(self.cgroup_manager.stats().node_usage().await)) }, Outcome::NodeUsage)
+                yielding(async { Ok(Box::new(self.stats.node_usage().await)) }, Outcome::NodeUsage)
             }
             NodeAction::MeasurePods { pods, disk } => Box::pin(async move {
                 let uids = pods.clone();
                 let views =
                     self.core.ask(move |core, _| uids.iter().filter_map(|uid| core.view(uid)).collect()).await?;
-                Ok(Outcome::PodUsage(self.cgroup_manager.stats().pod_usage(views, *disk).await))
+                Ok(Outcome::PodUsage(self.stats.pod_usage(views, *disk).await))
             }),
             NodeAction::ListImages => Box::pin(async {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
@@ -42,21 +39,6 @@ impl Executor {
                 self.plugins.devices.write_ledger(devices).await.and(placement)
             }),
         }
-    }
-
-    async fn ensure_cgroups(&self, classes: &[(QosClass, CgroupLimits)]) -> Result<(), Failure> {
-        let cgroups = self.cgroup_manager.cgroups();
-        if !self.alarms_raised.is_completed() {
-            cgroups.ensure_node(&self.capacity.pods_limits).await?;
-            for (cgroup, limits) in &self.capacity.reserved_limits {
-                cgroups.limit_reserved(cgroup, limits).await?;
-            }
-            self.alarms_raised.call_once(|| self.cgroup_manager.raise_memory_alarms());
-        }
-        for (class, limits) in classes {
-            cgroups.set_qos(*class, limits).await?;
-        }
-        Ok(())
     }
 
     async fn find_orphans(&self) -> Result<BTreeSet<PodUid>, Failure> {

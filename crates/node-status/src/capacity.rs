@@ -1,24 +1,25 @@
 //! What the machine has, and how much of it is for pods.
 
 use keelet_config::{Config, Reservation, Signal};
-use keelet_host::machine::Machine;
+use keelet_host::{cgroup::NodeLimits, machine::Machine};
 use keelet_model::{
     Failure, Quantity,
     resources::{self, CPU, CgroupLimits, EPHEMERAL_STORAGE, HUGEPAGES_PREFIX, MEMORY, PID, PODS, Resources},
 };
 
-pub(crate) struct Capacity {
-    pub(crate) total: Resources,
-    pub(crate) allocatable: Resources,
-    /// For the cgroup of all pods.
-    pub(crate) pods_limits: CgroupLimits,
-    /// For the cgroups of the reservations that are enforced, by name.
-    pub(crate) reserved_limits: Vec<(String, CgroupLimits)>,
+/// The machine's resources, and the part of them that pods may have.
+pub struct Capacity {
+    /// The Node's `capacity`, without devices.
+    pub total: Resources,
+    /// The Node's `allocatable`, without devices.
+    pub allocatable: Resources,
+    /// What holds pods and the reservations to their shares.
+    pub cgroup_limits: NodeLimits,
 }
 
 impl Capacity {
-    /// `disk_bytes` is the size of the root directory's filesystem.
-    pub(crate) fn new(config: &Config, machine: &Machine, disk_bytes: u64) -> Result<Self, Failure> {
+    /// `disk_bytes` is the size of the root directory's filesystem. Fails if more is reserved than the machine has.
+    pub fn new(config: &Config, machine: &Machine, disk_bytes: u64) -> Result<Self, Failure> {
         let count = |number: u64| Quantity::from_units(number.try_into().unwrap_or(i64::MAX));
         let per_core = config.pods.max_per_core.map_or(u64::MAX, |each| u64::from(each) * machine.cpus);
         let mut total = Resources::from([
@@ -36,7 +37,9 @@ impl Capacity {
 
         let reservations = [&config.reserved.kube, &config.reserved.system];
         let mut reserved = Resources::new();
-        reservations.iter().for_each(|reservation| resources::add(&mut reserved, &reservation.amounts));
+        for reservation in reservations {
+            resources::add(&mut reserved, &reservation.amounts);
+        }
         let mut withheld = reserved.clone();
         resources::add(&mut withheld, &eviction_margins(config, &total));
         if let Some((name, amount)) =
@@ -56,16 +59,21 @@ impl Capacity {
         let for_pods = if config.reserved.enforce_on_pods { less(&bounded, &reserved) } else { bounded };
         Ok(Self {
             allocatable: less(&total, &withheld),
-            pods_limits: CgroupLimits { hugepages: hugepages.collect(), ..limits(&for_pods) },
-            reserved_limits: reservations.into_iter().filter_map(enforced).collect(),
+            cgroup_limits: NodeLimits {
+                pods: CgroupLimits { hugepages: hugepages.collect(), ..limits(&for_pods) },
+                reserved: reservations.into_iter().filter_map(enforced).collect(),
+            },
             total,
         })
     }
 }
 
 fn eviction_margins(config: &Config, total: &Resources) -> Resources {
+    if config.reserved.allocatable_ignores_eviction {
+        return Resources::new();
+    }
     let hard = config.eviction.thresholds.iter().filter(|threshold| threshold.grace.is_none());
-    let margins = hard.filter(|_| !config.reserved.allocatable_ignores_eviction).filter_map(|threshold| {
+    let margins = hard.filter_map(|threshold| {
         let resource = match threshold.signal {
             Signal::Memory => MEMORY,
             Signal::NodeFsBytes => EPHEMERAL_STORAGE,
