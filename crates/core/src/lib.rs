@@ -1,16 +1,17 @@
-//! Every decision that keelet makes: admission, lifecycle, back-off, probe verdicts, status, eviction and collection.
+//! Every decision that keelet makes: admission, life cycle, back-off, probe results, status, eviction and garbage
+//! collection.
 //!
-//! The core does no I/O and has no clock or randomness of its own. Its driver feeds it [`Input`]s with the time,
-//! carries out the [`Effect`]s that it yields, and calls again by [`Core::next_deadline`]. The simulator drives this
-//! same code.
+//! It owns one record for each pod, and no task, channel or file. It may not do I/O, read a clock or draw a random
+//! number, which lets the simulator drive this same code. [`Core`] says how to call it.
 //!
-//! There is one record for each pod, and only a pod whose record changed, or whose timer is due, is looked at. `pod`
-//! holds the decisions about one pod, and `node` those that weigh several.
+//! Only a pod whose record changed, or whose timer is due, is synced. `pod` holds the decisions about one pod, and
+//! `node` those that weigh several.
 
 #![forbid(unsafe_code)]
 
 mod effect;
 mod input;
+mod isolation;
 mod node;
 mod outbox;
 mod pod;
@@ -25,8 +26,6 @@ mod time;
 use std::{
     collections::{BTreeSet, VecDeque},
     net::IpAddr,
-    panic::{AssertUnwindSafe, catch_unwind},
-    time::Duration,
 };
 
 use keelet_model::control::Explanation;
@@ -43,13 +42,23 @@ pub use self::{
 use self::{
     node::{Node, health::Health},
     outbox::Outbox,
-    pod::{NodeView, PodRecord, PodSync, Wait},
+    pod::{NodeView, PodSync, Wait},
     records::PodRecords,
 };
 
-/// How long a pod is left alone after deciding about it has panicked.
-const PANIC_BACKOFF: Duration = Duration::from_secs(10);
-
+/// The state of the node and its pods, and the decisions that follow from it.
+///
+/// # Calling it
+///
+/// 1. Hand each [`Input`] to [`handle`](Self::handle), with a [`Now`] whose `moment` never goes back. No call blocks.
+/// 2. After [`new`](Self::new), `handle` and [`retry`](Self::retry), call [`poll_effect`](Self::poll_effect) until it
+///    returns `None`, and carry the effects out in that order.
+/// 3. Answer each [`Effect::Start`] with exactly one [`Input::Done`], by the operation's timeout at the latest. One
+///    that [`Effect::Cancel`] has named needs no answer. Operations may run side by side and end in any order.
+/// 4. Then ask for [`next_deadline`](Self::next_deadline), and send [`Input::Tick`] if nothing else has come by then.
+///    An early or needless tick is harmless.
+///
+/// There is nothing to call at exit: the next agent recovers from [`Recovery`], the runtime and the API server.
 pub struct Core {
     settings: CoreSettings,
     records: PodRecords,
@@ -63,11 +72,12 @@ pub struct Core {
     synced: BTreeSet<Source>,
     /// What an earlier agent left about pods that have no record yet.
     recovery: Recovery,
-    /// The last words on pods that have gone, oldest first.
+    /// The final explanations of pods whose records are gone, oldest first.
     departed: VecDeque<Explanation>,
 }
 
 impl Core {
+    /// Begins with a record for each pod that `recovery` names.
     pub fn new(settings: CoreSettings, mut recovery: Recovery, now: Now) -> Self {
         let mut core = Self {
             settings,
@@ -86,12 +96,15 @@ impl Core {
         let Recovery { pod_checkpoints, allocated, actuated, .. } = &core.recovery;
         let on_disk = pod_checkpoints.keys().chain(allocated.keys()).chain(actuated.keys());
         let traces: Vec<PodUid> = on_disk.cloned().chain(core.placer.pods()).collect();
-        traces.iter().for_each(|uid| core.discover(uid));
+        for uid in &traces {
+            core.discover(uid);
+        }
         core.node.touch();
         core.settle();
         core
     }
 
+    /// Takes in one input, and decides all that follows from it.
     pub fn handle(&mut self, now: Now, input: Input) {
         self.outbox.now = now;
         match input {
@@ -102,7 +115,7 @@ impl Core {
             Input::Node(object) => {
                 self.object = Some(*object);
                 self.records.touch_where(|record| {
-                    record.is_contingent() || record.api_object.is_none() || !record.lifecycle.is_under_way()
+                    record.is_contingent() || record.api_object.is_none() || !record.lifecycle().is_under_way()
                 });
                 self.node.touch();
             }
@@ -112,7 +125,9 @@ impl Core {
             }
             Input::Devices(update) => self.on_device_update(update),
             Input::DependencyChanged(uid) => {
-                self.records.touch(&uid).into_iter().for_each(PodRecord::on_dependency_changed)
+                if let Some(record) = self.records.touch(&uid) {
+                    record.on_dependency_changed();
+                }
             }
             Input::MemoryAlarm => self.on_memory_alarm(),
             Input::Shutdown(begins) => self.on_shutdown(begins),
@@ -121,6 +136,7 @@ impl Core {
         self.settle();
     }
 
+    /// The next thing to do, oldest first.
     pub fn poll_effect(&mut self) -> Option<Effect> {
         self.outbox.pop()
     }
@@ -141,7 +157,11 @@ impl Core {
                 if let PodAction::CreateContainer { launch, .. } = &action {
                     self.node.images.note_use(&launch.image.id);
                 }
-                self.with_pod_sync(pod.uid(), None, |sync| sync.finish(op.id, &pod, action, result));
+                self.isolate(pod.uid(), |core| {
+                    if let Some(sync) = core.pod_sync(pod.uid(), None) {
+                        sync.finish(op.id, &pod, action, result);
+                    }
+                });
                 self.records.mark(pod.uid());
             }
         }
@@ -165,8 +185,18 @@ impl Core {
 
     fn sync_pod(&mut self, uid: &PodUid) {
         let revision = self.placer.revision();
-        let hold = self.admit_or_hold(uid);
-        self.with_pod_sync(uid, hold, |sync| sync.run());
+        self.isolate(uid, |core| {
+            if core.stays_quarantined(uid) {
+                return;
+            }
+            let hold = core.admit_or_hold(uid);
+            if let Some(sync) = core.pod_sync(uid, hold) {
+                sync.run();
+            }
+        });
+        if let Some(until) = self.records.get(uid).and_then(|record| record.quarantined_until()) {
+            self.outbox.wake_at(until);
+        }
         let wake = self.outbox.take_wake();
         if self.records.conclude(uid, wake) {
             self.node.active_pods_changed();
@@ -174,13 +204,13 @@ impl Core {
         if self.placer.revision() != revision {
             self.placement_changed();
         }
-        self.retire_if_erased(uid);
+        self.isolate(uid, |core| core.retire_if_erased(uid));
     }
 
-    /// A panic is a bug, but one pod's bug is no reason for the others to lose their agent.
-    fn with_pod_sync(&mut self, uid: &PodUid, hold: Option<Wait>, decide: impl FnOnce(PodSync<'_>)) {
+    /// `None` if the pod has no record.
+    fn pod_sync(&mut self, uid: &PodUid, hold: Option<Wait>) -> Option<PodSync<'_>> {
         let mirror_taken = self.is_mirror_taken(uid);
-        let Some(record) = self.records.get_mut(uid) else { return };
+        let record = self.records.get_mut(uid)?;
         let node = NodeView {
             settings: &self.settings,
             health: &self.health,
@@ -191,10 +221,6 @@ impl Core {
             hold,
             mirror_taken,
         };
-        let sync = PodSync::new(record, node, &mut self.placer, &mut self.outbox);
-        if catch_unwind(AssertUnwindSafe(|| decide(sync))).is_err() {
-            tracing::error!(%uid, "a bug: deciding about this pod panicked");
-            self.outbox.due_or_wake_at(self.outbox.moment() + PANIC_BACKOFF);
-        }
+        Some(PodSync::new(record, node, &mut self.placer, &mut self.outbox))
     }
 }

@@ -42,16 +42,22 @@ impl Outbox {
         id
     }
 
-    /// Whether `moment` has come. If it has not, whoever is being decided for is woken when it does.
-    pub(crate) fn due_or_wake_at(&mut self, moment: Moment) -> bool {
-        let reached = moment <= self.now.moment;
-        if !reached {
-            self.wake_at = Some(self.wake_at.map_or(moment, |earlier| earlier.min(moment)));
-        }
-        reached
+    /// Has the pod that is being synced, or the node, synced again at `moment` at the latest.
+    pub(crate) fn wake_at(&mut self, moment: Moment) {
+        self.wake_at = Some(self.wake_at.map_or(moment, |earlier| earlier.min(moment)));
     }
 
-    /// The earliest moment that was asked about in vain since the last call.
+    /// Whether `moment` has come. If it has not, this calls [`Self::wake_at`], so that no wait can lack its timer.
+    #[must_use]
+    pub(crate) fn due_or_wake_at(&mut self, moment: Moment) -> bool {
+        let is_due = moment <= self.now.moment;
+        if !is_due {
+            self.wake_at(moment);
+        }
+        is_due
+    }
+
+    /// The earliest wake-up that was asked for since the last call.
     pub(crate) fn take_wake(&mut self) -> Option<Moment> {
         self.wake_at.take()
     }

@@ -1,7 +1,7 @@
 //! What others may read of the core, and the one command that an operator can give it.
 
 use keelet_model::control::{Explanation, PodSummary};
-use keelet_model::{PodName, PodUid, view::PodView};
+use keelet_model::{PodName, PodUid, api, view::PodView};
 
 use crate::{
     Core, Now,
@@ -16,17 +16,20 @@ impl Core {
 
     /// The pods that were admitted and have not finished.
     pub fn views_under_way(&self) -> impl Iterator<Item = PodView> {
-        self.records.iter().filter(|record| record.lifecycle.is_under_way()).map(view)
+        self.records.iter().filter(|record| record.lifecycle().is_under_way()).map(view)
     }
 
+    /// The pod with this UID.
     pub fn view(&self, uid: &PodUid) -> Option<PodView> {
         self.records.get(uid).map(view)
     }
 
+    /// The pod that the API server shows under this name.
     pub fn view_named(&self, name: &PodName) -> Option<PodView> {
         self.shown_as(name).map(view)
     }
 
+    /// One line of `keeletctl pods` for each record.
     pub fn summaries(&self, now: Now) -> Vec<PodSummary> {
         self.records.iter().map(|record| record.summary(now)).collect()
     }
@@ -42,11 +45,28 @@ impl Core {
     pub fn retry(&mut self, name: &PodName, now: Now) -> Option<Vec<String>> {
         self.outbox.now = now;
         let uids = self.records.uids_where(|record| record.pod.full_name() == name);
-        let ended = uids.iter().filter_map(|uid| Some(self.records.touch(uid)?.retry(now))).flatten().collect();
+        let mut ended = Vec::new();
+        for uid in &uids {
+            if let Some(record) = self.records.touch(uid) {
+                ended.extend(record.retry(now));
+            }
+        }
         self.settle();
         (!uids.is_empty()).then_some(ended)
     }
 
+    /// Rebuilds every cached status, and returns the first that differs from its rebuild, as it was and as it should be.
+    /// That is always a bug. The simulator calls this after each input.
+    pub fn audit(&mut self) -> Option<(PodUid, [api::PodStatus; 2])> {
+        for uid in self.records.uids_where(|record| record.quarantine.is_none()) {
+            if let Some(statuses) = self.pod_sync(&uid, None).and_then(|sync| sync.audit_status()) {
+                return Some((uid, statuses));
+            }
+        }
+        None
+    }
+
+    /// Who holds which CPUs, memory and devices.
     pub fn placer(&self) -> &keelet_placement::Placer {
         &self.placer
     }

@@ -1,4 +1,4 @@
-//! All the pods' records, with the ones that need a look and the times at which the others will.
+//! All the pods' records, the queue of those that are due for a sync, and the timers of the others.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,7 +20,7 @@ pub(crate) struct PodRecords {
     contingent: BTreeSet<PodUid>,
     serials: u64,
     totals: RequestTotals,
-    /// The pods that may have changed since they were last counted into the tally.
+    /// The pods that may have changed since they were last counted into `totals`.
     uncounted: BTreeSet<PodUid>,
 }
 
@@ -31,7 +31,7 @@ struct Entry {
     counted: Option<PodRequests>,
 }
 
-/// What other pods and the node can tell of a pod. They are not troubled while it stays the same.
+/// The parts of a record that other pods and the node depend on. They are synced again only when it changes.
 #[derive(PartialEq)]
 struct Standing {
     lifecycle: std::mem::Discriminant<Lifecycle>,
@@ -51,7 +51,7 @@ impl PodRecord {
 
     fn standing(&self) -> Standing {
         Standing {
-            lifecycle: std::mem::discriminant(&self.lifecycle),
+            lifecycle: std::mem::discriminant(self.lifecycle()),
             origin: self.origin,
             seen: self.freshness.seen,
             may_run: self.may_run(),
@@ -107,21 +107,23 @@ impl PodRecords {
         if let Some(moment) = entry.wake_at {
             self.timers.remove(&(moment, uid.clone()));
         }
-        entry.counted.iter().for_each(|share| self.totals.subtract(share));
+        if let Some(requests) = &entry.counted {
+            self.totals.subtract(requests);
+        }
         self.uncounted.remove(uid);
         self.contingent.remove(uid);
         self.mark_contingent();
         Some(entry.record)
     }
 
-    /// Has the pod looked at again.
+    /// Queues the pod for a sync.
     pub(crate) fn mark(&mut self, uid: &PodUid) {
         if let Some(entry) = self.entries.get(uid) {
             self.marked.insert((entry.record.serial, uid.clone()));
         }
     }
 
-    /// The same, for a change that may show in its status.
+    /// Queues the pod for a sync that also rebuilds its status, and returns its record to be changed.
     pub(crate) fn touch(&mut self, uid: &PodUid) -> Option<&mut PodRecord> {
         self.mark(uid);
         let record = self.get_mut(uid)?;
@@ -129,6 +131,7 @@ impl PodRecords {
         Some(record)
     }
 
+    /// Offers every record to `change`, and touches those for which it returns `true`.
     pub(crate) fn touch_where(&mut self, mut change: impl FnMut(&mut PodRecord) -> bool) {
         for (uid, entry) in &mut self.entries {
             if change(&mut entry.record) {
@@ -145,8 +148,12 @@ impl PodRecords {
             let Some(entry) = self.entries.get_mut(&uid) else { continue };
             let before = std::mem::replace(&mut entry.counted, PodRequests::of(&entry.record));
             if before != entry.counted {
-                before.iter().for_each(|share| self.totals.subtract(share));
-                entry.counted.iter().for_each(|share| self.totals.add(share));
+                if let Some(requests) = &before {
+                    self.totals.subtract(requests);
+                }
+                if let Some(requests) = &entry.counted {
+                    self.totals.add(requests);
+                }
             }
         }
         debug_assert_eq!(self.totals, self.iter().filter_map(PodRequests::of).collect());
@@ -161,7 +168,9 @@ impl PodRecords {
 
     pub(crate) fn mark_due(&mut self, now: Moment) {
         while self.next_wake().is_some_and(|moment| moment <= now) {
-            self.timers.pop_first().into_iter().for_each(|(_, uid)| self.mark(&uid));
+            if let Some((_, uid)) = self.timers.pop_first() {
+                self.mark(&uid);
+            }
         }
     }
 
@@ -173,13 +182,15 @@ impl PodRecords {
         self.timers.first().map(|(moment, _)| *moment)
     }
 
-    /// Ends a look at the pod, and says whether its standing has changed.
+    /// Ends a sync of the pod: sets its timer, and says whether its standing has changed.
     pub(crate) fn conclude(&mut self, uid: &PodUid, wake_at: Option<Moment>) -> bool {
         let Some(entry) = self.entries.get_mut(uid) else { return false };
         if let Some(moment) = std::mem::replace(&mut entry.wake_at, wake_at) {
             self.timers.remove(&(moment, uid.clone()));
         }
-        self.timers.extend(wake_at.map(|moment| (moment, uid.clone())));
+        if let Some(moment) = wake_at {
+            self.timers.insert((moment, uid.clone()));
+        }
         let (standing, contingent) = (entry.record.standing(), entry.record.is_contingent());
         let changed = entry.standing.as_ref() != Some(&standing);
         entry.standing = Some(standing);

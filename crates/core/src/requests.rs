@@ -32,22 +32,22 @@ impl PodRequests {
     }
 }
 
-/// The sums are wider than the amounts, so that taking a share away always undoes adding it.
+/// The sums are wider than the amounts, so that subtracting a pod always undoes adding it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct RequestTotals(BTreeMap<(QosClass, String), i128>);
 
 impl RequestTotals {
-    pub(crate) fn add(&mut self, share: &PodRequests) {
-        self.change(share, 1);
+    pub(crate) fn add(&mut self, pod: &PodRequests) {
+        self.change(pod, 1);
     }
 
-    pub(crate) fn subtract(&mut self, share: &PodRequests) {
-        self.change(share, -1);
+    pub(crate) fn subtract(&mut self, pod: &PodRequests) {
+        self.change(pod, -1);
     }
 
-    fn change(&mut self, share: &PodRequests, sign: i128) {
-        for (resource, amount) in share.amounts() {
-            *self.0.entry((share.class, resource.to_owned())).or_default() += sign * i128::from(amount);
+    fn change(&mut self, pod: &PodRequests, sign: i128) {
+        for (resource, amount) in pod.amounts() {
+            *self.0.entry((pod.class, resource.to_owned())).or_default() += sign * i128::from(amount);
         }
         self.0.retain(|_, sum| *sum != 0);
     }
@@ -59,9 +59,11 @@ impl RequestTotals {
 }
 
 impl FromIterator<PodRequests> for RequestTotals {
-    fn from_iter<I: IntoIterator<Item = PodRequests>>(shares: I) -> Self {
+    fn from_iter<I: IntoIterator<Item = PodRequests>>(pods: I) -> Self {
         let mut totals = Self::default();
-        shares.into_iter().for_each(|share| totals.add(&share));
+        for pod in pods {
+            totals.add(&pod);
+        }
         totals
     }
 }

@@ -91,7 +91,11 @@ impl<K: TaskKey> Tasks<K> {
 
     /// Begins a sync over the chosen tasks: each counts as unwanted until the sync asks for it.
     pub(crate) fn review(&mut self, which: impl Fn(&K) -> bool) {
-        self.0.iter_mut().filter(|(key, _)| which(key)).for_each(|(_, task)| task.wanted = false);
+        for (key, task) in &mut self.0 {
+            if which(key) {
+                task.wanted = false;
+            }
+        }
     }
 
     /// Starts the work unless it is running or backing off, and says whether it did.
@@ -115,8 +119,14 @@ impl<K: TaskKey> Tasks<K> {
 
     /// Keeps wanting those of the chosen tasks that are running, and says whether there are any.
     pub(crate) fn carry_on(&mut self, which: impl Fn(&K) -> bool) -> bool {
-        let running = self.0.iter_mut().filter(|(key, task)| task.running.is_some() && which(key));
-        running.map(|(_, task)| task.wanted = true).count() > 0
+        let mut any = false;
+        for (key, task) in &mut self.0 {
+            if task.running.is_some() && which(key) {
+                task.wanted = true;
+                any = true;
+            }
+        }
+        any
     }
 
     /// Whether the task is backing off from a failure. If so it stays wanted.
@@ -158,8 +168,9 @@ impl<K: TaskKey> Tasks<K> {
     }
 
     pub(crate) fn abort_all(&mut self, outbox: &mut Outbox) {
-        let running = self.0.drain(..).filter_map(|(_, task)| task.running);
-        running.for_each(|running| outbox.push(Effect::Cancel(running.op)));
+        for running in self.0.drain(..).filter_map(|(_, task)| task.running) {
+            outbox.push(Effect::Cancel(running.op));
+        }
     }
 
     /// Ends the back-off of the chosen tasks, because another try might now go differently.

@@ -105,6 +105,12 @@ impl Sim {
         } else if spins {
             return self.broke(Promise::NoSpin, "its deadline does not move on".into());
         }
+        if self.setup.audited
+            && let Some((uid, [cached, rebuilt])) = self.agent.as_mut().and_then(|agent| agent.core.audit())
+        {
+            let [cached, rebuilt] = [cached, rebuilt].map(|status| serde_json::json!(status));
+            return self.broke(Promise::StatusFollowsRecord, format!("{uid}: it has {cached} in place of {rebuilt}"));
+        }
         while let Some(effect) = self.agent.as_mut().and_then(|agent| agent.core.poll_effect()) {
             match effect {
                 Effect::Start(op) => self.issue(op),

@@ -13,6 +13,8 @@ use keelet_model::{Source, resources::CPU};
 use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds};
 
 const API_PODS: [&str; 3] = ["a", "b", "c"];
+/// One seed in so many has its statuses audited.
+const AUDIT_PERIOD: u64 = 16;
 const STATIC_POD: &str = "s";
 /// The calls that can fail for one pod until all trouble ends.
 const LASTING_FAILURES: [&str; 12] = [
@@ -58,7 +60,8 @@ pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Vec<(u64, Violation)> {
 
 fn play(seed: u64, traced: bool) -> Sim {
     let mut dice = Dice(Rng::with_seed(seed));
-    let mut setup = Setup { static_cpus: dice.one_in(4), ..Setup::default() };
+    let mut setup =
+        Setup { static_cpus: dice.one_in(4), audited: seed.is_multiple_of(AUDIT_PERIOD), ..Setup::default() };
     setup.flavour = dice.pick([Flavour::Containerd, Flavour::Containerd, Flavour::Docker]);
     // Short waits keep a run short, and let a call time out while its pod is still busy.
     (setup.settings.runtime_timeout, setup.settings.longest_crash_back_off) = (seconds(5), seconds(15));

@@ -49,6 +49,7 @@ pub enum Promise {
     ObjectOutlastsProcesses,
     NeededImagesStay,
     CallsAreBounded,
+    StatusFollowsRecord,
     NoPanic,
     NoSpin,
     Converges,

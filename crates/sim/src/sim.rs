@@ -36,6 +36,8 @@ pub struct Setup {
     pub flavour: Flavour,
     /// The CPU manager's policy is `static`.
     pub static_cpus: bool,
+    /// Every cached status is checked against a rebuild after each input, which makes a run several times slower.
+    pub audited: bool,
 }
 
 pub struct Sim {
@@ -104,7 +106,7 @@ impl Default for Setup {
             shutdown_groups: [(0, seconds(10)), (2_000_000_000, seconds(5))].into(),
             ..CoreSettings::default()
         };
-        Self { settings, flavour: Flavour::default(), static_cpus: false }
+        Self { settings, flavour: Flavour::default(), static_cpus: false, audited: false }
     }
 }
 

@@ -130,7 +130,7 @@ impl Core {
 
     /// Exclusive CPUs come out of the pool that every other container runs on.
     pub(crate) fn placement_changed(&mut self) {
-        self.records.touch_where(|record| record.lifecycle.is_under_way() || record.is_contingent());
+        self.records.touch_where(|record| record.lifecycle().is_under_way() || record.is_contingent());
         self.node.touch();
     }
 

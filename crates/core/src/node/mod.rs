@@ -62,7 +62,8 @@ impl Node {
     }
 
     pub(crate) fn take_due(&mut self, now: Moment) -> bool {
-        std::mem::take(&mut self.touched) | self.wake_at.take_if(|moment| *moment <= now).is_some()
+        let timer_fired = self.wake_at.take_if(|moment| *moment <= now).is_some();
+        std::mem::take(&mut self.touched) || timer_fired
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the runtime's monitor says, passed on to the pods that it concerns.
+//! Takes in what the pod lifecycle event generator (PLEG) says: the runtime's health, its events and its relists.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ impl Core {
                         record.tasks.reset_backoff(|_, failure| {
                             failure.is_some_and(|failure| failure.kind == FailureKind::Unavailable)
                         });
-                        // Whatever was seen before the outage justifies nothing after it.
+                        // Containers may have ended during the outage, so the pod is inspected before anything is done.
                         record.freshness.invalidate();
                     }
                     true
@@ -31,7 +31,9 @@ impl Core {
             }
             RuntimeUpdate::Hint(uid) => {
                 self.discover(&uid);
-                self.records.get_mut(&uid).into_iter().for_each(|record| record.freshness.hint(now));
+                if let Some(record) = self.records.get_mut(&uid) {
+                    record.freshness.hint(now);
+                }
                 self.records.mark(&uid);
             }
             RuntimeUpdate::Listed(listing) => self.on_relist(&listing),
@@ -40,7 +42,9 @@ impl Core {
 
     fn on_relist(&mut self, listing: &BTreeMap<PodUid, PodListing>) {
         let (now, first) = (self.outbox.moment(), !self.health.listed);
-        listing.keys().for_each(|uid| self.discover(uid));
+        for uid in listing.keys() {
+            self.discover(uid);
+        }
         self.health.listed = true;
         self.records.touch_where(|record| {
             let differs = record.compare_with(listing.get(record.uid()), now);

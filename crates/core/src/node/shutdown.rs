@@ -6,11 +6,10 @@ use crate::{
     Core, Effect, Moment,
     pod::{
         Origin, PodRecord,
-        lifecycle::{Cause, TerminationReason},
+        lifecycle::{Cause, Termination, TerminationReason},
     },
 };
 
-const REASON: &str = "Terminated";
 /// How long the machine is kept up, once the pods have stopped, for their statuses to reach the API server.
 const FINAL_STATUS_TIMEOUT: Duration = Duration::from_secs(3);
 const RECHECK_PERIOD: Duration = Duration::from_millis(100);
@@ -30,12 +29,11 @@ impl Core {
         } else if self.node.shutdown.take().is_some() {
             // Controllers replace other pods, but nobody else would bring a static pod back.
             self.records.touch_where(|record| {
-                let is_victim = record
-                    .lifecycle
-                    .termination()
-                    .is_some_and(|termination| [REASON, "NodeShutdown"].contains(&&*termination.reason));
+                let is_victim = record.lifecycle().ends_for(&TerminationReason::Terminated)
+                    || record.lifecycle().ends_for(&TerminationReason::NodeShutdown);
                 if is_victim && record.pod.is_static() && record.origin == Origin::Wanted {
-                    (record.origin, record.successor) = (Origin::Withdrawn, Some(record.pod.clone()));
+                    record.origin = Origin::Withdrawn;
+                    record.successor = Some(record.pod.clone());
                 }
                 is_victim
             });
@@ -52,13 +50,13 @@ impl Core {
             let deadline = shutdown.since + *period;
             let mut busy = false;
             self.records.touch_where(|record| {
-                let is_member = record.lifecycle.is_under_way() && group_of(record) == shutdown.group;
+                let is_member = record.lifecycle().is_under_way() && group_of(record) == shutdown.group;
                 busy |= is_member;
                 let is_due =
-                    is_member && record.lifecycle.ending().is_none_or(|ending| ending.deadline > deadline.max(now));
+                    is_member && record.lifecycle().ending().is_none_or(|ending| ending.deadline > deadline.max(now));
                 if is_due {
-                    let termination = TerminationReason::disruption(
-                        REASON,
+                    let termination = Termination::disruption(
+                        TerminationReason::Terminated,
                         "Pod was terminated in response to imminent node shutdown.",
                     );
                     record.end(
@@ -72,7 +70,8 @@ impl Core {
             if busy && !self.outbox.due_or_wake_at(deadline) {
                 return;
             }
-            (shutdown.group, shutdown.since) = (shutdown.group + 1, now);
+            shutdown.group += 1;
+            shutdown.since = now;
         }
         if self.records.iter().all(PodRecord::is_reported)
             || self.outbox.due_or_wake_at(shutdown.since + FINAL_STATUS_TIMEOUT)
@@ -80,7 +79,7 @@ impl Core {
             shutdown.allowed = true;
             self.outbox.push(Effect::AllowShutdown);
         } else {
-            self.outbox.due_or_wake_at(now + RECHECK_PERIOD);
+            self.outbox.wake_at(now + RECHECK_PERIOD);
         }
     }
 }

@@ -9,9 +9,10 @@ use keelet_model::{
 
 use crate::{
     Core, Effect, Milestone,
+    isolation::Offer,
     pod::{
         Origin, PodRecord,
-        lifecycle::{Cause, Lifecycle, Phase, TerminationReason},
+        lifecycle::{Cause, Lifecycle, Phase, Termination},
         orphan,
         recover::container_statuses,
         resize::{ContainerResources, with_resources},
@@ -28,16 +29,15 @@ const FIRST_REFRESH: Duration = Duration::from_secs(1);
 impl PodRecord {
     /// A pod that has left traces on the node was admitted by an earlier agent, and is not put through admission again.
     pub(crate) fn adopt_if_traced(&mut self) {
-        let reported = self
-            .api_object
-            .as_ref()
-            .filter(|_| !self.pod.is_static())
-            .is_some_and(|api_object| api_object.status.start_time.is_some());
+        let reported = !self.pod.is_static()
+            && self.api_object.as_ref().is_some_and(|api_object| api_object.status.start_time.is_some());
         let in_runtime =
             if self.freshness.seen { !self.observation.is_empty() } else { self.freshness.listed_live.is_some() };
-        if matches!(self.lifecycle, Lifecycle::Arrived { .. }) && (reported || in_runtime || self.checkpoint.is_some())
+        if matches!(self.lifecycle(), Lifecycle::Arrived { .. })
+            && (reported || in_runtime || self.checkpoint.is_some())
         {
-            (self.lifecycle, self.history.start_counted) = (Lifecycle::Active, true);
+            self.activate();
+            self.history.start_counted = true;
         }
     }
 }
@@ -45,26 +45,31 @@ impl PodRecord {
 impl Core {
     pub(crate) fn on_pod_update(&mut self, update: PodUpdate) {
         match update {
-            PodUpdate::Changed(object) => self.api_changed(object),
+            PodUpdate::Changed(object) => self.take_isolated(Offer::Api(object)),
             PodUpdate::Deleted(object) => self.api_deleted(object.pod.uid()),
             PodUpdate::Listed(objects) => {
                 let listed: BTreeSet<_> = objects.iter().map(|object| object.pod.uid()).collect();
                 let known = |record: &PodRecord| {
+                    if let Some(api_object) = &record.api_object {
+                        return Some(api_object.object.uid.clone());
+                    }
                     let is_own = record.origin == Origin::Wanted && !record.pod.is_static();
-                    record
-                        .api_object
-                        .as_ref()
-                        .map(|api_object| api_object.object.uid.clone())
-                        .or(is_own.then(|| record.uid().clone()))
+                    (is_own || record.has_offer_from(Source::Api)).then(|| record.uid().clone())
                 };
                 let gone: Vec<_> = self.records.iter().filter_map(known).filter(|uid| !listed.contains(uid)).collect();
-                gone.iter().for_each(|uid| self.api_deleted(uid));
+                for uid in &gone {
+                    self.api_deleted(uid);
+                }
                 self.records.touch_where(|record| {
-                    record.api_object.iter_mut().for_each(ApiObject::forget_version);
+                    if let Some(api_object) = &mut record.api_object {
+                        api_object.forget_version();
+                    }
                     record.tasks.reset_backoff(|step, _| step.calls_api());
                     true
                 });
-                objects.into_iter().for_each(|object| self.api_changed(object));
+                for object in objects {
+                    self.take_isolated(Offer::Api(object));
+                }
                 self.synced.insert(Source::Api);
             }
         }
@@ -74,55 +79,72 @@ impl Core {
         let now = self.outbox.moment();
         self.records.touch_where(|record| {
             record.successor.take_if(|successor| successor.source() == source);
+            record.drop_offer_from(source);
             // A manifest that names its own UID can change under it.
             let kept = pods.iter().any(|pod| pod.uid() == record.uid() && pod.spec() == record.pod.spec());
             if record.origin == Origin::Wanted && record.pod.source() == source && !kept {
                 record.origin = Origin::Withdrawn;
                 record.end(Cause::Deleted, record.pod.termination_grace(), now);
             }
-            record.pod.source() == source || record.lifecycle == Lifecycle::Unclaimed
+            record.pod.source() == source || record.lifecycle().is_unclaimed()
         });
         for pod in pods {
-            match self.records.get_mut(pod.uid()) {
-                Some(record) if record.origin == Origin::Wanted && record.pod.source() == source => record.update(pod),
-                Some(record) if record.origin == Origin::Wanted => {
-                    let (pod, other) = (pod.full_name(), record.pod.full_name());
-                    tracing::warn!(%pod, %other, "ignoring a static pod whose UID another pod has");
-                }
-                _ => self.claim(pod, None),
-            }
+            self.take_isolated(Offer::Static(pod));
         }
         self.synced.insert(source);
     }
 
-    fn api_changed(&mut self, object: ApiPod) {
-        if object.pod.mirror_of().is_some() {
-            return self.mirror_changed(&object);
+    /// Brings a pod's record in line with what its source says.
+    pub(crate) fn take_offer(&mut self, offer: &Offer) {
+        match offer {
+            Offer::Api(object) if object.pod.mirror_of().is_some() => self.mirror_changed(object),
+            Offer::Api(object) => self.api_changed(object),
+            Offer::Static(pod) => self.static_pod_changed(pod.clone()),
         }
+    }
+
+    fn static_pod_changed(&mut self, pod: Pod) {
+        match self.records.get_mut(pod.uid()) {
+            Some(record) if record.origin == Origin::Wanted && record.pod.source() == pod.source() => {
+                record.update(pod)
+            }
+            Some(record) if record.origin == Origin::Wanted => {
+                let (pod, other) = (pod.full_name(), record.pod.full_name());
+                tracing::warn!(%pod, %other, "ignoring a static pod whose UID another pod has");
+            }
+            _ => self.claim(pod, None),
+        }
+    }
+
+    fn api_changed(&mut self, object: &ApiPod) {
         let uid = object.pod.uid().clone();
         if self.records.get(&uid).is_none_or(|record| record.origin != Origin::Wanted) {
-            self.claim(object.pod.clone(), Some(&object));
+            self.claim(object.pod.clone(), Some(object));
         }
         let now = self.outbox.moment();
         let is_own = |record: &&mut PodRecord| record.origin == Origin::Wanted && !record.pod.is_static();
         let Some(record) = self.records.touch(&uid).filter(is_own) else { return };
-        record.api_object.get_or_insert_with(|| ApiObject::new(&object)).update(&object.pod, &object.status);
+        record.api_object.get_or_insert_with(|| ApiObject::new(object)).update(&object.pod, &object.status);
         let meta = object.pod.meta();
         let grace = meta.deletion_grace_period_seconds.map_or(object.pod.termination_grace(), seconds);
-        if let Some(phase) = Phase::final_of(&object.status).filter(|_| record.lifecycle.ending().is_none()) {
+        if let Some(phase) = Phase::final_of(&object.status)
+            && record.lifecycle().ending().is_none()
+        {
             record.end(Cause::Reported(phase), grace, now);
         }
         if meta.deletion_timestamp.is_some() {
             record.end(Cause::Deleted, grace, now);
         }
-        record.update(object.pod);
+        record.update(object.pod.clone());
     }
 
     /// `uid` is the object's, which for a mirror pod is not its record's.
     fn api_deleted(&mut self, uid: &PodUid) {
         let now = self.outbox.moment();
         if let Some(record) = self.records.touch(uid).filter(|record| !record.pod.is_static()) {
-            (record.api_object, record.successor) = (None, None);
+            record.api_object = None;
+            record.successor = None;
+            record.drop_offer_from(Source::Api);
             if record.origin == Origin::Wanted {
                 record.origin = Origin::Withdrawn;
                 record.end(Cause::Deleted, Duration::ZERO, now);
@@ -183,52 +205,60 @@ impl Core {
         }
     }
 
-    /// A source has a pod that it did not have before.
+    /// A source has a pod that it did not have before. What earlier agents left of it is recovered first, and the record
+    /// stays unclaimed until that is done, so that a panic on the way leaves running containers alone.
     fn claim(&mut self, pod: Pod, object: Option<&ApiPod>) {
         let (uid, now, serial) = (pod.uid().clone(), self.outbox.now, self.records.next_serial());
         if self.records.get(&uid).is_none() {
             let mut record = PodRecord::new(pod.clone(), serial, now);
             // The listing would have given it a record, so the runtime has nothing of it.
-            (record.freshness.seen, record.freshness.current) = (self.health.listed, self.health.listed);
+            record.freshness.seen = self.health.listed;
+            record.freshness.current = self.health.listed;
             self.records.insert(record);
         }
         let Some(record) = self.records.touch(&uid) else { return };
-        if record.lifecycle != Lifecycle::Unclaimed {
+        if !record.lifecycle().is_unclaimed() {
             record.successor = Some(pod);
             return;
         }
         let status = object.map(|object| &*object.status);
-        let allocated =
-            self.recovery.allocated.remove(&uid).or_else(|| status.map(reported_resources)).unwrap_or_default();
-        let mut actuated = self.recovery.actuated.remove(&uid).unwrap_or_default();
-        (record.origin, record.lifecycle, record.serial) =
-            (Origin::Wanted, Lifecycle::Arrived { refused_since: None }, serial);
-        record.set_pod(with_resources(&pod, &allocated).filter(|_| object.is_some()).unwrap_or(pod));
-        if let Some(object) = object {
-            record.api_object = Some(ApiObject::new(object));
+        let allocated = self.recovery.allocated.get(&uid).cloned().or_else(|| status.map(reported_resources));
+        let mut actuated = self.recovery.actuated.get(&uid).cloned().unwrap_or_default();
+        match object {
+            Some(object) => {
+                record.set_pod(with_resources(&pod, &allocated.unwrap_or_default()).unwrap_or(pod));
+                record.api_object = Some(ApiObject::new(object));
+            }
+            None => record.set_pod(pod),
         }
+        #[cfg(test)]
+        crate::isolation::tests::fail_point("adoption", &record.pod);
         if let Some(status) = record.api_object.as_ref().map(|api_object| api_object.status.clone()) {
             record.recover_readiness(&status);
         }
         record.recover_instances(status);
         for (name, size) in crate::pod::resize::resources_of(&record.pod) {
-            record.container_record_mut(&name).into_iter().for_each(|container_record| {
-                container_record.actuated = Some(actuated.remove(&name).unwrap_or(size.clone()))
-            });
+            if let Some(container_record) = record.container_record_mut(&name) {
+                container_record.actuated = Some(actuated.remove(&name).unwrap_or(size));
+            }
         }
         record.resizing.under_way = record.pod_as_actuated().is_some();
         if record.freshness.seen {
             record.update_container_records(true, now);
         }
+        self.recovery.allocated.remove(&uid);
+        self.recovery.actuated.remove(&uid);
+        record.origin = Origin::Wanted;
+        record.serial = serial;
+        record.arrive();
         record.adopt_if_traced();
-        if record.lifecycle == Lifecycle::Active {
+        if record.lifecycle().is_active() {
             record.provisions.refresh_from =
                 self.node.housekeeping.next_refresh(now.moment + FIRST_REFRESH, REFRESH_SPACING);
         }
         let checkpointed = record.checkpoint.as_ref().and_then(|checkpoint| checkpoint.termination.clone());
         let is_open = status.is_some_and(|status| Phase::final_of(status).is_none());
-        if let Some(termination) = checkpointed.or_else(|| TerminationReason::reported_in(status?)).filter(|_| is_open)
-        {
+        if is_open && let Some(termination) = checkpointed.or_else(|| Termination::reported_in(status?)) {
             let grace = record.pod.termination_grace().min(self.settings.eviction.most_grace(&termination));
             record.end(Cause::Killed(termination), grace, now.moment);
         }
@@ -276,11 +306,13 @@ impl Core {
         self.recovery.actuated.remove(uid);
         self.node.active_pods_changed();
         if record.origin != Origin::Nameless {
-            self.departed.drain(..(self.departed.len() + 1).saturating_sub(MOST_DEPARTED));
+            if self.departed.len() >= MOST_DEPARTED {
+                self.departed.pop_front();
+            }
             self.departed.push_back(record.explain(self.outbox.now));
         }
         let Some(successor) = record.successor else { return };
-        self.claim(successor, None);
+        self.isolate(uid, |core| core.claim(successor, None));
         if let (Some(next), Some(mut mirror)) = (self.records.get_mut(uid), record.api_object) {
             mirror.outlived = true;
             next.api_object = Some(mirror);

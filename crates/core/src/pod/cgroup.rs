@@ -10,14 +10,15 @@ use crate::CoreSettings;
 pub(super) fn limits(pod: &Pod, settings: &CoreSettings) -> CgroupLimits {
     let (requests, limits) = (resources::pod_requests(pod), resources::pod_limits(pod));
     let sized = QosClass::of(pod) != QosClass::BestEffort;
-    let limit = |name| limits.get(name).copied().filter(|_| sized && resources::is_limited(pod, name));
+    let limit = |name| if sized && resources::is_limited(pod, name) { limits.get(name).copied() } else { None };
+    let cpu_request = if sized { requests.get(CPU).copied() } else { None };
     let period = settings.cpu_quota_period.and_then(|period| u64::try_from(period.as_micros()).ok());
     let mut hugepages: std::collections::BTreeMap<_, _> =
         settings.hugepage_sizes.iter().map(|size| (*size, 0)).collect();
     hugepages
         .extend(requests.iter().filter_map(|(name, amount)| Some((resources::hugepage_size(name)?, amount.bytes()))));
     CgroupLimits {
-        cpu_shares: resources::cpu_shares(requests.get(CPU).copied().filter(|_| sized).unwrap_or_default()),
+        cpu_shares: resources::cpu_shares(cpu_request.unwrap_or_default()),
         cpu_quota: limit(CPU).zip(period).and_then(|(limit, period)| CpuQuota::new(limit, period)),
         memory_bytes: limit(MEMORY).map(|limit| limit.bytes()),
         pids: settings.pod_pids_limit,

@@ -11,20 +11,22 @@ use serde::{Deserialize, Serialize};
 use super::{
     PodRecord, PodSync,
     container_record::{ContainerRecord, Start, exit_of, recovered_instance, runs_once},
-    lifecycle::{Cause, Lifecycle, TerminationReason},
+    lifecycle::{Cause, Lifecycle, Termination},
     step::Step,
 };
 use crate::PodAction;
 
-/// An instance-once container is started only after the checkpoint on disk names that instance. So a checkpoint that does not name a created
-/// run proves that it was never started.
+/// What `pods/UID/keelet.json` holds.
+///
+/// A run-once container is started only after the checkpoint on disk names that instance. So if a created instance is
+/// not named, it was never started.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PodCheckpoint {
     /// The latest instance of each container, by name, if forgetting it would matter.
     #[serde(rename = "runs", default, skip_serializing_if = "BTreeMap::is_empty")]
     instances: BTreeMap<String, PastInstance>,
     #[serde(rename = "verdict", default, skip_serializing_if = "Option::is_none")]
-    pub(crate) termination: Option<TerminationReason>,
+    pub(crate) termination: Option<Termination>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,7 +49,8 @@ struct End {
 }
 
 impl PodCheckpoint {
-    /// Whether it is worth a sync. The instances matter only while their sandbox lives, but a termination reason outlasts a reboot.
+    /// Whether it must be flushed to disk. The instances matter only while their sandbox lives, but a termination must
+    /// be known after a reboot too.
     pub fn must_outlast_reboot(&self) -> bool {
         self.termination.is_some()
     }
@@ -95,7 +98,7 @@ impl PodRecord {
     /// `None` while the pod needs none.
     fn desired_checkpoint(&self) -> Option<PodCheckpoint> {
         let policy = self.pod.restart_policy();
-        let termination = match &self.lifecycle {
+        let termination = match self.lifecycle() {
             Lifecycle::Active => None,
             // A static pod is meant to come back with the node, whatever ended it.
             lifecycle => match lifecycle.cause()? {
@@ -129,17 +132,22 @@ impl PodSync<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::pod::lifecycle::TerminationReason;
 
-    /// What a released agent wrote must stay readable.
+    /// What a released agent wrote must stay readable, and is still written the same.
     #[test]
     fn the_first_format_is_read() {
         let text = r#"{"runs":{"main":{"id":"c1","sandbox":"s1","attempt":2,"end":{"code":3,"reason":"Error",
             "crashStreak":1,"startedAt":"2026-01-01T00:00:00Z","finishedAt":null}}},
             "verdict":{"reason":"Evicted","message":"m","disruption":true}}"#;
         let checkpoint: PodCheckpoint = serde_json::from_str(text).unwrap();
+        assert_eq!(
+            serde_json::to_value(&checkpoint).unwrap(),
+            serde_json::from_str::<serde_json::Value>(text).unwrap()
+        );
         let instance = checkpoint.instance_of("main").unwrap();
         assert_eq!((instance.attempt, instance.crash_streak, exit_of(&instance).unwrap().code), (2, 1, 3));
-        assert_eq!(checkpoint.termination, Some(TerminationReason::disruption("Evicted", "m")));
+        assert_eq!(checkpoint.termination, Some(Termination::disruption(TerminationReason::Evicted, "m")));
         assert_eq!(
             serde_json::from_str::<PodCheckpoint>(&serde_json::to_string(&checkpoint).unwrap()).unwrap(),
             checkpoint

@@ -1,6 +1,7 @@
 //! What is known of one container of the spec, across its instances.
 //!
-//! The runtime forgets instances when someone prunes it. A container record does not: an instance that has gone has still run.
+//! The runtime forgets instances when someone prunes it. A container record does not, so an instance that is gone
+//! still counts as having run.
 
 use std::time::Duration;
 
@@ -41,7 +42,7 @@ pub(crate) struct ContainerRecord {
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,
     pub(crate) placement: Option<Placement>,
-    /// `actuated` is not just the last that was heard: no call since can have changed it.
+    /// `actuated` is known to be what the container has: no create or resize has gone unanswered since.
     pub(crate) resources_confirmed: bool,
 }
 
@@ -62,9 +63,9 @@ pub(crate) struct Created {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Start {
     NotAsked,
-    /// The runtime is about to be asked, or has been, and would know if the process had run.
+    /// The start has been asked for, or is about to be. The runtime has been up since, so its word on it is reliable.
     Asked,
-    /// It may have been asked and have lost track since: a runtime that dies mid-call can run the process and forget.
+    /// The process may have run though the runtime says "created": one that dies during a start can forget it.
     InDoubt,
 }
 
@@ -158,7 +159,7 @@ impl ContainerRecord {
 
     /// Takes in an instance that has started. One older than `latest` changes nothing, unless it is still running.
     pub(crate) fn note(&mut self, mut instance: ContainerInstance) {
-        // A recipe is for a pod whose spec is gone, and the observation holds it.
+        // Only an orphan needs the stop spec, and reads it from the observation. Dropping this copy saves memory.
         instance.stop_spec = StopSpec::default();
         self.created.take_if(|created| created.attempt <= instance.attempt);
         match &mut self.latest {
@@ -176,19 +177,21 @@ impl ContainerRecord {
                     }
                     self.previous = Some(earlier);
                 }
-                (self.replacing, self.restart_at, self.waiting) = (false, None, None);
+                self.replacing = false;
+                self.restart_at = None;
+                self.waiting = None;
             }
         }
     }
 
-    /// Takes the created instance for one that started and was lost.
+    /// Counts the created instance as one that started and was lost, because that cannot be ruled out.
     pub(crate) fn write_off_created(&mut self) {
         if let Some(Created { id, sandbox, attempt, .. }) = self.created.take() {
             self.note(recovered_instance(&self.name, id, sandbox, attempt, InstanceState::Exited(unknown_exit())));
         }
     }
 
-    /// How many runs in a row had ended early before the latest.
+    /// How many instances in a row had ended early before the latest.
     pub(crate) fn crash_streak(&self) -> u32 {
         let Some(instance) = &self.latest else { return 0 };
         let ended = exit_of(instance).and_then(|exit| exit.finished_at);
@@ -196,7 +199,7 @@ impl ContainerRecord {
         if lasted.is_some_and(|lasted| lasted > HEALTHY_RUN) { 0 } else { instance.crash_streak }
     }
 
-    /// The first restart comes at once.
+    /// How long to wait before the next restart. The first comes at once.
     pub(crate) fn back_off(&self, longest: Duration) -> Duration {
         self.crash_streak()
             .checked_sub(1)

@@ -30,8 +30,8 @@ enum Progress {
 }
 
 impl PodRecord {
-    /// How many containers, in starting order, the sandbox has got past. It belongs to the sandbox, and any later
-    /// container that exists there proves it, so the record of an init container can be pruned at no cost.
+    /// How many containers, in starting order, the pod has got past in this sandbox. A container is made only after the
+    /// init containers before it have succeeded, so its existence proves that even if their records were pruned.
     pub(super) fn passed_in(&self, sandbox: &Sandbox) -> usize {
         let there = |container_record: &ContainerRecord| container_record.has_reached(&sandbox.id);
         let reached = self
@@ -131,9 +131,9 @@ impl PodSync<'_> {
             }
         } else if role != Role::Ephemeral && is_outdated(instance, container) {
             self.kill(instance, grace, true, format!("Container {name} definition changed, will be restarted"));
-        } else if let Some(handler) = post_start.filter(|_| {
-            self.record.container_record(name).is_some_and(|container_record| container_record.awaits_post_start())
-        }) {
+        } else if let Some(handler) = post_start
+            && self.record.container_record(name).is_some_and(ContainerRecord::awaits_post_start)
+        {
             let (target, handler) = (self.record.target(instance, self.node.host_ips), Box::new(handler.clone()));
             self.want(Step::PostStart(name.clone(), instance.id.clone()), || PodAction::Hook { target, handler });
             return Progress::Starting;
@@ -169,7 +169,7 @@ impl PodSync<'_> {
         let (pod, longest) = (self.record.pod.clone(), self.node.settings.longest_crash_back_off);
         let name = &container.name;
         let Some(container_record) = self.record.container_record_mut(name) else { return false };
-        // A new image deserves a fresh start.
+        // A container whose definition has changed starts at once: its old crashes say nothing about it.
         if container_record.latest.as_ref().is_none_or(|instance| is_outdated(instance, container)) {
             return false;
         }
@@ -210,8 +210,10 @@ impl PodSync<'_> {
             reference: container.image.clone().unwrap_or_default(),
             user: ImageUser::Container(name.clone()),
         };
-        let image = self.image(image_use, container.image_pull_policy.as_deref(), name);
-        if let Some(image) = image.filter(|_| self.provide_image_volumes(container)) {
+        let image = self.ensure_image(image_use, name);
+        if let Some(image) = image
+            && self.provide_image_volumes(container)
+        {
             let launch = Box::new(ContainerLaunch { attempt, crash_streak, ..self.launch(name, sandbox, image) });
             let holdings =
                 self.placer.holdings(self.record.uid()).into_iter().filter(|holder| holder.container == *name);
@@ -269,7 +271,9 @@ impl PodSync<'_> {
         let checkpointed =
             self.record.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.names_instance(name, attempt));
         if let Some(container_record) = self.record.container_record_mut(name) {
-            container_record.created.iter_mut().for_each(|created| created.start = Start::Asked);
+            if let Some(created) = &mut container_record.created {
+                created.start = Start::Asked;
+            }
             let has_hook = container.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.post_start.is_some());
             container_record.post_start = has_hook.then(|| id.clone());
         }
@@ -280,14 +284,13 @@ impl PodSync<'_> {
         if self.record.tasks.failure(&step).is_some() { Progress::AtRest } else { Progress::Starting }
     }
 
-    /// Fails an instance-once container that may have run, rather than risk running it twice.
+    /// Fails a run-once container that may have run, rather than risk running it twice.
     fn write_off(&mut self, name: &str) -> Progress {
         let message = "It cannot be known whether the container started, so it counts as failed and is not run again";
         self.container_event(name, Severity::Warning, "Failed", message);
-        self.record
-            .container_record_mut(name)
-            .into_iter()
-            .for_each(|container_record| container_record.write_off_created());
+        if let Some(container_record) = self.record.container_record_mut(name) {
+            container_record.write_off_created();
+        }
         self.record.status_is_stale = true;
         self.decide_again();
         Progress::AtRest

@@ -3,10 +3,15 @@
 use std::time::Duration;
 
 use keelet_model::control::{Explanation, PodSummary, Span, SpanOutcome, Waiting};
-use keelet_model::{Role, event::Severity, text::duration};
+use keelet_model::{
+    Role,
+    event::Severity,
+    text::{duration, truncate},
+};
 
 use super::{
     PodRecord, PodSync, Wait,
+    history::LONGEST_TEXT,
     lifecycle::{Cause, Lifecycle, Phase},
     step::Step,
 };
@@ -78,7 +83,7 @@ impl PodRecord {
     }
 
     fn state(&self) -> &'static str {
-        match &self.lifecycle {
+        match self.lifecycle() {
             Lifecycle::Unclaimed => "Unclaimed",
             Lifecycle::Arrived { .. } => "Pending",
             Lifecycle::Active if self.phase() == Phase::Pending => "Starting",
@@ -117,7 +122,13 @@ impl PodRecord {
         };
         let past = self.history.spans.iter().map(|past| {
             let outcome = if past.succeeded { SpanOutcome::Done } else { SpanOutcome::Failed };
-            span(past.step.to_string(), past.started, past.ended, outcome, past.tries)
+            span(
+                truncate(&past.step.to_string(), LONGEST_TEXT).to_owned(),
+                past.started,
+                past.ended,
+                outcome,
+                past.tries,
+            )
         });
         let running = self.pending_steps(now.moment).filter_map(|(step, task)| {
             Some(span(step.to_string(), task.running_since()?, now.moment, SpanOutcome::Running, 1))
@@ -127,7 +138,7 @@ impl PodRecord {
         Explanation {
             pod: self.summary(now),
             verdict: self
-                .lifecycle
+                .lifecycle()
                 .termination()
                 .map(|termination| format!("{}: {}", termination.reason, termination.message)),
             timeline,
@@ -140,10 +151,11 @@ impl PodRecord {
         let backing_off = self.waiting_for(now).into_iter().filter(|waiting| waiting.next_retry.is_some());
         let ended = backing_off.map(|waiting| waiting.what).collect();
         self.tasks.reset_backoff(|_, failure| failure.is_some());
-        self.container_records
-            .iter_mut()
-            .filter_map(|container_record| container_record.restart_at.as_mut())
-            .for_each(|moment| *moment = now.moment);
+        for container_record in &mut self.container_records {
+            if let Some(moment) = &mut container_record.restart_at {
+                *moment = now.moment;
+            }
+        }
         ended
     }
 }
@@ -187,7 +199,7 @@ impl Step {
                 ("Container", RUNTIME, "Mend what the error names, or else read the runtime's log.")
             }
             Inspect | Resize(_) | Move(_) | Probe(..) | Remove(..) => ("Runtime", RUNTIME, "Read the runtime's log."),
-            WriteCheckpoint => ("Disk", "keelet", "Check that the root folder's filesystem is writable."),
+            WriteCheckpoint => ("Disk", "keelet", "Check that the root directory's filesystem is writable."),
             WriteStatus | DeleteObject | CreateMirror => {
                 ("ApiServer", "keelet", "Check that the node reaches the API server: keeletctl doctor.")
             }
@@ -199,19 +211,18 @@ impl PodSync<'_> {
     pub(super) fn warn_if_blocked(&mut self) {
         let (record, now) = (&*self.record, self.outbox.now);
         // An outage of the runtime or the API server is the node's to report, not every running pod's.
-        let settled = record.lifecycle.is_stopped() || record.phase() == Phase::Running;
+        let settled = record.lifecycle().is_stopped() || record.phase() == Phase::Running;
         let waits = record.waits.iter().filter(|(wait, _)| !(settled && matches!(wait, Wait::Runtime(_))));
         let steps = record.pending_steps(now.moment).filter(|(step, _)| !step.calls_api());
         let Some(since) = waits.map(|(_, since)| *since).chain(steps.map(|(_, task)| task.since)).min() else {
             // A crash loop runs for a moment between its back-offs, and is still the same trouble.
             let steady = record.container_records.iter().all(|container_record| container_record.crash_streak() == 0);
-            self.record.history.warned &= !(steady && self.record.freshness.current);
+            if steady && self.record.freshness.current {
+                self.record.history.warned = false;
+            }
             return;
         };
-        if record.history.warned
-            || record.lifecycle == Lifecycle::Unclaimed
-            || !self.outbox.due_or_wake_at(since + BLOCKED)
-        {
+        if record.history.warned || record.lifecycle().is_unclaimed() || !self.outbox.due_or_wake_at(since + BLOCKED) {
             return;
         }
         let Some(Waiting { what, last_error, advice, .. }) = record.waiting_for(now).into_iter().next() else { return };

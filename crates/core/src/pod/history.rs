@@ -5,16 +5,12 @@ use std::time::Duration;
 use keelet_model::control::Incident;
 use keelet_model::{Timestamp, text::truncate};
 
-use super::{
-    PodRecord, PodSync,
-    lifecycle::{Lifecycle, Phase},
-    step::Step,
-};
+use super::{PodRecord, PodSync, lifecycle::Phase, step::Step};
 use crate::{Effect, Milestone, Moment, Now, time::between};
 
 const MOST_SPANS: usize = 32;
 const MOST_INCIDENTS: usize = 8;
-const LONGEST_TEXT: usize = 256;
+pub(super) const LONGEST_TEXT: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct History {
@@ -28,7 +24,7 @@ pub(crate) struct History {
 }
 
 pub(super) struct Span {
-    pub(super) step: Box<str>,
+    pub(super) step: Step,
     pub(super) started: Moment,
     pub(super) ended: Moment,
     pub(super) succeeded: bool,
@@ -65,13 +61,18 @@ impl PodRecord {
         if !self.is_on_timeline(step) {
             return;
         }
-        let repeats = matches!(step, Step::FindImage(_))
-            && self.history.spans.last().is_some_and(|last| last.step.starts_with("look"));
-        let step: Box<str> = truncate(&step.to_string(), LONGEST_TEXT).into();
-        match self.history.spans.iter_mut().rfind(|span| span.step == step).filter(|span| !span.succeeded || repeats) {
-            Some(span) => (span.ended, span.succeeded, span.tries) = (ended, succeeded, span.tries.saturating_add(1)),
-            None => {
-                push_within(&mut self.history.spans, Span { step, started, ended, succeeded, tries: 1 }, MOST_SPANS)
+        // A pod that waits for an image looks it up every few seconds. That is one span, and so are a step's retries.
+        let is_lookup = |step: &Step| matches!(step, Step::FindImage(_));
+        let polls = is_lookup(step) && self.history.spans.last().is_some_and(|last| is_lookup(&last.step));
+        match self.history.spans.iter_mut().rfind(|span| span.step.is_same_work(step)) {
+            Some(span) if polls || !span.succeeded => {
+                span.ended = ended;
+                span.succeeded = succeeded;
+                span.tries = span.tries.saturating_add(1);
+            }
+            _ => {
+                let span = Span { step: step.clone(), started, ended, succeeded, tries: 1 };
+                push_within(&mut self.history.spans, span, MOST_SPANS);
             }
         }
     }
@@ -80,7 +81,7 @@ impl PodRecord {
 impl PodSync<'_> {
     pub(super) fn note_milestones(&mut self) {
         let record = &*self.record;
-        if record.history.start_counted || record.lifecycle != Lifecycle::Active || record.phase() != Phase::Running {
+        if record.history.start_counted || !record.lifecycle().is_active() || record.phase() != Phase::Running {
             return;
         }
         let Now { moment, wall } = self.outbox.now;

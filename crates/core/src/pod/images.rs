@@ -20,6 +20,14 @@ const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 /// How long a pull's own error stays in the status before `ImagePullBackOff` takes its place.
 const ERROR_SHOWN: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy, PartialEq)]
+enum PullPolicy {
+    Always,
+    IfNotPresent,
+    Never,
+}
+
+/// What is known of whether an image is on the node.
 pub(crate) enum Presence {
     Absent { checked: Moment, pull_failed: Option<Moment> },
     Present(Image),
@@ -46,24 +54,33 @@ impl PodRecord {
     /// The ids of images that the pod has resolved and may not have a container of yet.
     pub(crate) fn reserved_images(&self) -> impl Iterator<Item = &str> {
         self.provisions.images.iter().filter_map(|(_, presence)| match presence {
-            Presence::Present(image) if !self.lifecycle.is_stopped() => Some(image.id.as_str()),
+            Presence::Present(image) if !self.lifecycle().is_stopped() => Some(image.id.as_str()),
             _ => None,
         })
     }
 
-    fn pull_policy(&self, image_use: &ImageUse) -> Option<&str> {
-        match &image_use.user {
-            ImageUser::Container(name) => self.pod.container(name)?.1.image_pull_policy.as_deref(),
-            ImageUser::Volume(name) => {
-                self.pod.volumes().iter().find(|volume| volume.name == *name)?.image.as_ref()?.pull_policy.as_deref()
+    fn pull_policy(&self, image_use: &ImageUse) -> PullPolicy {
+        let field = match &image_use.user {
+            ImageUser::Container(name) => {
+                self.pod.container(name).and_then(|(_, spec)| spec.image_pull_policy.as_deref())
             }
+            ImageUser::Volume(name) => {
+                let volume = self.pod.volumes().iter().find(|volume| volume.name == *name);
+                volume.and_then(|volume| volume.image.as_ref()?.pull_policy.as_deref())
+            }
+        };
+        match field {
+            Some("Always") => PullPolicy::Always,
+            Some("Never") => PullPolicy::Never,
+            _ => PullPolicy::IfNotPresent,
         }
     }
 }
 
 impl PodSync<'_> {
     /// The image, once it is on the node as its policy demands. Trouble shows in the status of `container`.
-    pub(super) fn image(&mut self, image_use: ImageUse, policy: Option<&str>, container: &str) -> Option<Image> {
+    pub(super) fn ensure_image(&mut self, image_use: ImageUse, container: &str) -> Option<Image> {
+        let policy = self.record.pull_policy(&image_use);
         let (find, pull) = (Step::FindImage(image_use.clone()), Step::PullImage(image_use.clone()));
         let reference = image_use.reference.clone();
         let (checked, pull_failed) = match self.record.presence(&image_use) {
@@ -82,7 +99,7 @@ impl PodSync<'_> {
             }
         };
         let quoted = quote(&reference);
-        if policy == Some("Never") {
+        if policy == PullPolicy::Never {
             let message = format!("Container image {quoted} is not present with pull policy of Never");
             if self.hold_container(container, WaitingReason::ErrImageNeverPull, message.clone()) {
                 self.container_event(container, Severity::Warning, "ErrImageNeverPull", message);
@@ -97,7 +114,7 @@ impl PodSync<'_> {
         if let (Some(failed), Some(failure)) = (pull_failed, self.record.tasks.failure(&pull).cloned()) {
             self.report_pull_failure(container, &quoted, failed, &failure);
         }
-        if policy != Some("Always") && self.outbox.due_or_wake_at(checked + RECHECK_PERIOD) {
+        if policy != PullPolicy::Always && self.outbox.due_or_wake_at(checked + RECHECK_PERIOD) {
             self.want(find, || PodAction::FindImage(reference));
         }
         None
@@ -136,7 +153,7 @@ impl PodSync<'_> {
                 let message = format!("Failed to inspect image {quoted}: {failure}");
                 return self.image_event(&image_use, Severity::Warning, "InspectFailed", message);
             }
-            Ok(Some(image)) if self.record.pull_policy(&image_use) != Some("Always") => {
+            Ok(Some(image)) if self.record.pull_policy(&image_use) != PullPolicy::Always => {
                 let message = format!("Container image {quoted} already present on machine");
                 self.image_event(&image_use, Severity::Normal, "Pulled", message);
                 Presence::Present(image)

@@ -29,13 +29,13 @@ const TURN: Duration = Duration::from_millis(8);
 /// How far the record's observation can be trusted.
 #[derive(Default)]
 pub(crate) struct Freshness {
-    /// There has been one.
+    /// The pod has been inspected at least once.
     pub(crate) seen: bool,
-    /// It was taken after the last change that the core made.
+    /// The observation was taken after the last change that the core made.
     pub(crate) current: bool,
     /// The inspection under way began before that change ended.
     overtaken: bool,
-    /// When something first suggested that it is out of date.
+    /// When a runtime event or a relist first suggested that the observation is out of date.
     hinted: Option<Moment>,
     /// Before the first inspection: whether a listing showed the pod, and if so whether anything of it may run.
     pub(crate) listed_live: Option<bool>,
@@ -54,9 +54,10 @@ impl Freshness {
         self.hinted.get_or_insert(now);
     }
 
-    /// No observation taken so far can justify another change.
+    /// The runtime has changed, so nothing more is done to the pod until an inspection that begins from now on has ended.
     pub(crate) fn invalidate(&mut self) {
-        (self.current, self.overtaken) = (false, true);
+        self.current = false;
+        self.overtaken = true;
     }
 }
 
@@ -70,7 +71,7 @@ impl PodSync<'_> {
         let delay = match self.record.tasks.any_running(brief) {
             false => Duration::ZERO,
             // Nothing runs, so no exit can be missed.
-            true if self.record.lifecycle == Lifecycle::Active && self.record.live_instances().next().is_none() => {
+            true if self.record.lifecycle().is_active() && self.record.live_instances().next().is_none() => {
                 IDLE_HINT_DELAY
             }
             true => HINT_DELAY,
@@ -83,7 +84,8 @@ impl PodSync<'_> {
         }
         let known = self.record.observation.clone();
         if self.want(Step::Inspect, || PodAction::Inspect { known }) {
-            (self.record.freshness.overtaken, self.record.freshness.hinted) = (false, None);
+            self.record.freshness.overtaken = false;
+            self.record.freshness.hinted = None;
         }
     }
 }
@@ -91,11 +93,11 @@ impl PodSync<'_> {
 impl PodRecord {
     fn can_defer_first_inspection(&self) -> bool {
         let Freshness { seen, hinted, listed_live, .. } = self.freshness;
-        let left_alone = matches!(self.lifecycle, Lifecycle::Unclaimed | Lifecycle::Active) && !self.pod.is_static();
+        let left_alone = matches!(self.lifecycle(), Lifecycle::Unclaimed | Lifecycle::Active) && !self.pod.is_static();
         !seen && hinted.is_none() && listed_live != Some(false) && left_alone
     }
 
-    /// Says whether the listing gives reason to look again.
+    /// Says whether the listing gives reason to inspect the pod again.
     pub(crate) fn compare_with(&mut self, listed: Option<&PodListing>, now: Moment) -> bool {
         if !self.freshness.seen {
             self.freshness.listed_live =
@@ -117,7 +119,8 @@ impl PodRecord {
         observation.instances.shrink_to_fit();
         observation.sandboxes.shrink_to_fit();
         let first = !self.freshness.seen;
-        (self.freshness.seen, self.freshness.current) = (true, true);
+        self.freshness.seen = true;
+        self.freshness.current = true;
 
         self.follow_sandboxes(&observation.sandboxes);
         self.kills.retain(|id, _| {
@@ -137,6 +140,8 @@ impl PodRecord {
     /// Brings the container records in line with the observation. `inherited` says that an earlier agent made what it shows.
     pub(crate) fn update_container_records(&mut self, inherited: bool, now: Now) {
         let mut container_records = std::mem::take(&mut self.container_records);
+        #[cfg(test)]
+        crate::isolation::tests::fail_point("inspection", &self.pod);
         for container_record in &mut container_records {
             let before = container_record.latest.as_ref().map(|instance| (instance.id.clone(), instance.state.stage()));
             self.fill_started(container_record, inherited);
@@ -195,8 +200,10 @@ impl PodRecord {
                 if exit_of(latest).is_none() {
                     latest.state = InstanceState::Exited(unknown_exit());
                 }
-                // The API does not say which sandbox an instance was in, but a first sandbox has had no rival.
-                if let (true, "", [only]) = (inherited, latest.sandbox.as_str(), self.observation.sandboxes.as_slice())
+                // The API does not say which sandbox an instance was in, but if the pod has only ever had one, it was that.
+                if inherited
+                    && latest.sandbox.as_str().is_empty()
+                    && let [only] = self.observation.sandboxes.as_slice()
                     && only.attempt == 0
                 {
                     latest.sandbox = only.id.clone();
@@ -223,7 +230,7 @@ impl PodRecord {
         container_record.replacing |=
             inherited && found.is_some() && container_record.exit().is_some() && role == Some(Role::App);
         container_record.created = found.map(|instance| {
-            // The checkpoint is not synced, so it proves nothing once the sandbox has died: the machine may have too.
+            // A power cut can lose the checkpoint, so its silence is proof only while the sandbox shows there was none.
             let same_boot = self.sandbox().is_some_and(|sandbox| sandbox.id == instance.sandbox);
             let unasked = same_boot
                 && self

@@ -1,11 +1,10 @@
-//! A pod's life on the node, which runs one way.
+//! The states of a pod's life cycle, which runs one way. `record::transitions` holds the only code that changes it.
 
-use std::time::Duration;
+use std::fmt;
 
 use keelet_model::{api, items};
 use serde::{Deserialize, Serialize};
 
-use super::{Origin, PodRecord};
 use crate::Moment;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +17,7 @@ pub(crate) enum Lifecycle {
     Active,
     /// No container will start again.
     Stopping(Ending),
-    /// None runs either, and the phase is final.
+    /// No container runs, and the phase is decided.
     Stopped(Ending, Phase),
 }
 
@@ -28,7 +27,7 @@ pub(crate) struct Ending {
     pub(crate) since: Moment,
     /// When its containers are to be killed. It can only come closer.
     pub(crate) deadline: Moment,
-    /// It held its share of the node when the end began.
+    /// It had been admitted when the end began, so its requests count against the node until it has stopped.
     pub(crate) admitted: bool,
 }
 
@@ -39,9 +38,9 @@ pub(crate) enum Cause {
     /// The API server already held this final phase when the pod arrived.
     Reported(Phase),
     Deleted,
-    Rejected(TerminationReason),
-    /// It fails, however its containers exit.
-    Killed(TerminationReason),
+    Rejected(Termination),
+    /// The node ends it: by eviction, preemption, shutdown or deadline. It fails, however its containers exit.
+    Killed(Termination),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,11 +53,26 @@ pub(crate) enum Phase {
 
 /// Why the node ends or refuses a pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct TerminationReason {
-    pub(crate) reason: String,
+pub(crate) struct Termination {
+    pub(crate) reason: TerminationReason,
     pub(crate) message: String,
     /// The pod gets the `DisruptionTarget` condition: it is not at fault.
     pub(crate) disruption: bool,
+}
+
+/// The `reason` in a pod's status. It is text in the API and in the checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub(crate) enum TerminationReason {
+    Evicted,
+    Preempting,
+    /// It was running when the node began to shut down.
+    Terminated,
+    /// It arrived while the node was shutting down.
+    NodeShutdown,
+    DeadlineExceeded,
+    /// One that is only shown and decides nothing, such as `OutOfcpu` or a controller's `NodeLost`.
+    Other(String),
 }
 
 pub(crate) const DISRUPTION_TARGET: &str = "DisruptionTarget";
@@ -76,11 +90,24 @@ impl Lifecycle {
         self.ending().map(|ending| &ending.cause)
     }
 
-    pub(crate) fn termination(&self) -> Option<&TerminationReason> {
+    pub(crate) fn termination(&self) -> Option<&Termination> {
         match self.cause()? {
             Cause::Rejected(termination) | Cause::Killed(termination) => Some(termination),
             _ => None,
         }
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        *self == Self::Active
+    }
+
+    pub(crate) fn is_unclaimed(&self) -> bool {
+        *self == Self::Unclaimed
+    }
+
+    /// Whether the node is ending or refusing the pod for this reason.
+    pub(crate) fn ends_for(&self, reason: &TerminationReason) -> bool {
+        self.termination().is_some_and(|termination| termination.reason == *reason)
     }
 
     pub(crate) fn is_stopped(&self) -> bool {
@@ -90,34 +117,6 @@ impl Lifecycle {
     /// Whether it was admitted and its containers have not all stopped for good.
     pub(crate) fn is_under_way(&self) -> bool {
         matches!(self, Self::Active | Self::Stopping(Ending { admitted: true, .. }))
-    }
-}
-
-impl PodRecord {
-    /// Begins the pod's end, or brings it closer.
-    pub(crate) fn end(&mut self, cause: Cause, grace: Duration, now: Moment) {
-        let deadline = now + grace;
-        match &mut self.lifecycle {
-            Lifecycle::Stopped(..) => {}
-            Lifecycle::Stopping(ending) => {
-                ending.deadline = ending.deadline.min(deadline);
-                if ending.cause == Cause::Deleted && matches!(cause, Cause::Killed(_)) {
-                    ending.cause = cause;
-                }
-            }
-            lifecycle => {
-                let admitted = *lifecycle == Lifecycle::Active;
-                tracing::debug!(pod = %self.pod.full_name(), ?cause, "stopping");
-                *lifecycle = Lifecycle::Stopping(Ending { cause, since: now, deadline, admitted });
-            }
-        }
-        self.status_is_stale = true;
-    }
-
-    /// Whether its requests and ports count against the node. A finished pod holds nothing, and neither does one that
-    /// the scheduler no longer sees.
-    pub(crate) fn holds_resources(&self) -> bool {
-        self.lifecycle.is_under_way() && self.origin == Origin::Wanted && !self.is_final_in_api()
     }
 }
 
@@ -131,30 +130,73 @@ impl Phase {
         }
     }
 
+    /// Whether the status is that of a pod that has not got past `Pending`.
+    pub(crate) fn is_pending_in(status: &api::PodStatus) -> bool {
+        status.phase.as_deref().is_none_or(|phase| phase == Self::Pending.as_str())
+    }
+
     /// The status's phase, if it is a final one.
     pub(crate) fn final_of(status: &api::PodStatus) -> Option<Self> {
         [Self::Succeeded, Self::Failed].into_iter().find(|phase| status.phase.as_deref() == Some(phase.as_str()))
     }
 }
 
-impl TerminationReason {
-    pub(crate) fn new(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { reason: reason.into(), message: message.into(), disruption: false }
+impl Termination {
+    pub(crate) fn new(reason: TerminationReason, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), disruption: false }
     }
 
-    pub(crate) fn disruption(reason: &str, message: impl Into<String>) -> Self {
+    pub(crate) fn disruption(reason: TerminationReason, message: impl Into<String>) -> Self {
         Self { disruption: true, ..Self::new(reason, message) }
     }
 
-    /// The termination reason that an earlier agent had reported. Other reasons, such as `NodeLost`, come from controllers.
+    /// A refusal at admission, under the kubelet's name for it.
+    pub(crate) fn rejection(name: impl Into<String>, message: impl Into<String>) -> Self {
+        Self::new(TerminationReason::Other(name.into()), message)
+    }
+
+    /// The termination that an earlier agent had begun, if the status tells of one.
     pub(crate) fn reported_in(status: &api::PodStatus) -> Option<Self> {
-        let reason = status.reason.as_deref()?;
+        let reason = TerminationReason::from(status.reason.clone()?);
+        if matches!(reason, TerminationReason::NodeShutdown | TerminationReason::Other(_)) {
+            return None;
+        }
         let by_kubelet = |condition: &api::PodCondition| {
             condition.type_ == DISRUPTION_TARGET && condition.reason.as_deref() == Some(TERMINATION_BY_KUBELET)
         };
-        ["Evicted", "Preempting", "Terminated", "DeadlineExceeded"].contains(&reason).then(|| Self {
-            disruption: items(&status.conditions).iter().any(by_kubelet),
-            ..Self::new(reason, status.message.clone().unwrap_or_default())
-        })
+        let disruption = items(&status.conditions).iter().any(by_kubelet);
+        Some(Self { reason, message: status.message.clone().unwrap_or_default(), disruption })
+    }
+}
+
+impl TerminationReason {
+    pub(crate) fn as_str(&self) -> &str {
+        match self {
+            Self::Evicted => "Evicted",
+            Self::Preempting => "Preempting",
+            Self::Terminated => "Terminated",
+            Self::NodeShutdown => "NodeShutdown",
+            Self::DeadlineExceeded => "DeadlineExceeded",
+            Self::Other(name) => name,
+        }
+    }
+}
+
+impl fmt::Display for TerminationReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl From<String> for TerminationReason {
+    fn from(name: String) -> Self {
+        let known = [Self::Evicted, Self::Preempting, Self::Terminated, Self::NodeShutdown, Self::DeadlineExceeded];
+        known.into_iter().find(|reason| reason.as_str() == name).unwrap_or(Self::Other(name))
+    }
+}
+
+impl From<TerminationReason> for String {
+    fn from(reason: TerminationReason) -> Self {
+        reason.as_str().to_owned()
     }
 }

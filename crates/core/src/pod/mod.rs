@@ -1,7 +1,7 @@
 //! The decisions about one pod.
 //!
-//! A [`PodSync`] reads the pod's [`PodRecord`] and says what it wants done and what it is waiting for. It runs whenever the
-//! record changes or a timer of its own is due, and never depends on why: there are no events to miss.
+//! A [`PodSync`] reads the pod's [`PodRecord`] and says what it wants done and what it is waiting for. It runs whenever
+//! the record changes or a timer of its own is due, and never depends on why: there are no events to miss.
 
 mod cgroup;
 mod checkpoint;
@@ -37,7 +37,7 @@ use keelet_placement::Placer;
 
 pub use self::checkpoint::PodCheckpoint;
 use self::{
-    lifecycle::{Cause, Lifecycle, TerminationReason},
+    lifecycle::{Cause, Lifecycle, Termination, TerminationReason},
     step::Step,
 };
 pub(crate) use self::{
@@ -121,10 +121,10 @@ impl<'a> PodSync<'a> {
             self.wait(hold);
             return;
         }
-        if self.record.lifecycle == Lifecycle::Active && self.record.has_finished() {
+        if self.record.lifecycle().is_active() && self.record.has_finished() {
             self.record.end(Cause::Finished, self.record.pod.termination_grace(), self.outbox.moment());
         }
-        match self.record.lifecycle {
+        match *self.record.lifecycle() {
             Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => {}
             Lifecycle::Active => {
                 let provided = self.provide();
@@ -143,19 +143,19 @@ impl<'a> PodSync<'a> {
     }
 
     fn watch_active_deadline(&mut self) {
-        let (Lifecycle::Active, Some(limit)) = (&self.record.lifecycle, self.record.pod.spec().active_deadline_seconds)
-        else {
+        if !self.record.lifecycle().is_active() {
             return;
-        };
+        }
+        let Some(limit) = self.record.pod.spec().active_deadline_seconds else { return };
         let Some(started) = self.record.status.as_ref().and_then(|status| status.start_time.as_ref()) else { return };
         // A pod may have finished in time while no agent was looking.
         let undecided = self.record.freshness.seen && !self.record.has_finished();
         if self.outbox.due_or_wake_at(self.outbox.now.after(Some(started.0), seconds(limit))) && undecided {
-            let termination = TerminationReason::new(
-                "DeadlineExceeded",
+            let termination = Termination::new(
+                TerminationReason::DeadlineExceeded,
                 "Pod was active on the node longer than the specified deadline",
             );
-            self.event(Severity::Normal, &termination.reason, termination.message.clone());
+            self.event(Severity::Normal, termination.reason.as_str(), termination.message.clone());
             self.record.end(Cause::Killed(termination), self.record.pod.termination_grace(), self.outbox.moment());
         }
     }
@@ -173,9 +173,9 @@ impl<'a> PodSync<'a> {
         started
     }
 
-    /// Has the next sync draw the consequences of this one.
+    /// Asks for another sync at once, because this one has changed the record after the steps that read it.
     fn decide_again(&mut self) {
-        self.outbox.due_or_wake_at(self.outbox.moment() + Duration::from_millis(1));
+        self.outbox.wake_at(self.outbox.moment() + Duration::from_millis(1));
     }
 
     /// Names a wait, and returns the moment at which it began.

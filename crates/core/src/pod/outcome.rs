@@ -7,7 +7,7 @@ use keelet_model::{
 use super::{
     PodSync,
     container_record::Start,
-    lifecycle::{Cause, TerminationReason},
+    lifecycle::{Cause, Termination},
     step::Step,
 };
 use crate::{OpId, Outcome, PodAction, tasks::Finished};
@@ -82,17 +82,25 @@ impl PodSync<'_> {
             }
             (_, PodAction::ResizeContainer { name, placement, .. }, _) => record.actuated(pod, &name, placement),
             (Step::Move(name), PodAction::MoveContainer { placement, .. }, _) => {
-                record
-                    .container_record_mut(&name)
-                    .into_iter()
-                    .for_each(|container_record| container_record.placement = Some(placement.clone()));
+                if let Some(container_record) = record.container_record_mut(&name) {
+                    container_record.placement = Some(placement);
+                }
             }
-            (Step::PostStart(name, _), ..) => record
-                .container_record_mut(&name)
-                .into_iter()
-                .for_each(|container_record| container_record.post_start = None),
-            (Step::PreStop(_, id), ..) => record.kills.get_mut(&id).into_iter().for_each(|kill| kill.hook_done = true),
-            (Step::Stop(_, id), ..) => record.kills.get_mut(&id).into_iter().for_each(|kill| kill.confirmed = true),
+            (Step::PostStart(name, _), ..) => {
+                if let Some(container_record) = record.container_record_mut(&name) {
+                    container_record.post_start = None;
+                }
+            }
+            (Step::PreStop(_, id), ..) => {
+                if let Some(kill) = record.kills.get_mut(&id) {
+                    kill.hook_done = true;
+                }
+            }
+            (Step::Stop(_, id), ..) => {
+                if let Some(kill) = record.kills.get_mut(&id) {
+                    kill.confirmed = true;
+                }
+            }
             (_, PodAction::Probe { target, kind }, Outcome::Probed(result)) => self.probed(&target, kind, Ok(result)),
             (Step::StopSandbox(id), ..) => {
                 record.stopped_sandboxes.insert(id);
@@ -120,7 +128,7 @@ impl PodSync<'_> {
                 self.event(Severity::Warning, "FailedMount", message);
                 self.record.provisions.stale_volumes.insert(name);
             }
-            // The plugin's preference is advice.
+            // The plugin's preference is only advice, so the pod goes on without it.
             (_, PodAction::ChooseDevices(holder, _)) => {
                 self.record.provisions.chosen.insert(holder);
             }
@@ -129,10 +137,15 @@ impl PodSync<'_> {
                     .record
                     .container_record_mut(&name)
                     .and_then(|container_record| container_record.created.as_mut());
-                created.into_iter().for_each(|created| created.start = Start::InDoubt);
+                if let Some(created) = created {
+                    created.start = Start::InDoubt;
+                }
             }
             (Step::PreStop(name, id), _) => {
-                self.record.kills.get_mut(&id).into_iter().for_each(|kill| kill.hook_done = !away);
+                // A hook that could not be run is tried again. One that ran and failed is not.
+                if let Some(kill) = self.record.kills.get_mut(&id) {
+                    kill.hook_done = !away;
+                }
                 self.container_event(&name, Severity::Warning, "FailedPreStopHook", "PreStopHook failed");
             }
             (Step::RunSandbox, _) => {
@@ -173,9 +186,9 @@ impl PodSync<'_> {
                     .cloned();
                 if let Some(instance) = instance {
                     self.kill(&instance, self.record.pod.termination_grace(), false, "FailedPostStartHook".into());
-                    self.record.container_record_mut(&name).into_iter().for_each(|container_record| {
-                        container_record.wait_with(WaitingReason::PostStartHookError, &failure.message)
-                    });
+                    if let Some(container_record) = self.record.container_record_mut(&name) {
+                        container_record.wait_with(WaitingReason::PostStartHookError, &failure.message);
+                    }
                 }
             }
             (step @ (Step::Stop(..) | Step::StopSandbox(_)), _) => {
@@ -189,10 +202,9 @@ impl PodSync<'_> {
     }
 
     fn launch_failed(&mut self, container: &str, reason: WaitingReason, failure: &Failure) {
-        self.record
-            .container_record_mut(container)
-            .into_iter()
-            .for_each(|container_record| container_record.wait_with(reason, &failure.message));
+        if let Some(container_record) = self.record.container_record_mut(container) {
+            container_record.wait_with(reason, &failure.message);
+        }
         self.container_event(container, Severity::Warning, "Failed", format!("Error: {failure}"));
     }
 
@@ -204,7 +216,7 @@ impl PodSync<'_> {
             let message = format!("Allocate failed due to {failure}, which is unexpected");
             self.event(Severity::Warning, "UnexpectedAdmissionError", message.clone());
             let termination =
-                TerminationReason::new("UnexpectedAdmissionError", format!("Pod was rejected: {message}"));
+                Termination::rejection("UnexpectedAdmissionError", format!("Pod was rejected: {message}"));
             self.record.end(Cause::Rejected(termination), std::time::Duration::ZERO, self.outbox.moment());
         }
     }

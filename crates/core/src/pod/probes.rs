@@ -48,8 +48,8 @@ impl Probes {
     }
 
     fn verdict(&self, instance: &ContainerId, kind: ProbeKind) -> Option<bool> {
-        let state =
-            self.states.iter().find(|state| state.kind == kind).filter(|_| self.instance.as_ref() == Some(instance));
+        let is_tracked = self.instance.as_ref() == Some(instance);
+        let state = self.states.iter().find(|state| is_tracked && state.kind == kind);
         let inherited = self.inherited.as_ref().filter(|inherited| inherited.instance == *instance);
         state.and_then(|state| state.verdict).or(match kind {
             ProbeKind::Startup => inherited.and_then(|inherited| inherited.started.then_some(true)),
@@ -58,17 +58,13 @@ impl Probes {
         })
     }
 
-    fn state(
-        &mut self,
-        instance: &ContainerInstance,
-        kind: ProbeKind,
-        probe: &api::Probe,
-        now: Now,
-    ) -> Option<&mut State> {
+    fn state(&mut self, instance: &ContainerInstance, kind: ProbeKind, probe: &api::Probe, now: Now) -> &mut State {
         if self.instance.as_ref() != Some(&instance.id) {
-            (self.instance, self.states) = (Some(instance.id.clone()), Vec::new());
+            self.instance = Some(instance.id.clone());
+            self.states = Vec::new();
         }
-        if !self.states.iter().any(|state| state.kind == kind) {
+        let index = self.states.iter().position(|state| state.kind == kind).unwrap_or(self.states.len());
+        if index == self.states.len() {
             let delay = seconds(probe.initial_delay_seconds.unwrap_or(0));
             let mut due = match kind {
                 ProbeKind::Readiness => now.after(instance.started_at, delay),
@@ -82,7 +78,7 @@ impl Probes {
             }
             self.states.push(State { kind, due, streak: None, verdict: None });
         }
-        self.states.iter_mut().find(|state| state.kind == kind)
+        &mut self.states[index]
     }
 }
 
@@ -102,10 +98,13 @@ fn period(probe: &api::Probe) -> Duration {
 }
 
 impl ContainerRecord {
+    /// The instance that runs and is past its `postStart` hook.
+    fn probeable(&self) -> Option<&ContainerInstance> {
+        self.live().filter(|instance| instance.state == InstanceState::Running && !self.awaits_post_start())
+    }
+
     fn passes(&self, kind: ProbeKind, container: &api::Container) -> bool {
-        let running =
-            self.live().filter(|instance| instance.state == InstanceState::Running && !self.awaits_post_start());
-        running.is_some_and(|instance| {
+        self.probeable().is_some_and(|instance| {
             kind.of(container).is_none() || self.probes.verdict(&instance.id, kind) == Some(true)
         })
     }
@@ -121,7 +120,7 @@ impl ContainerRecord {
 
 impl PodSync<'_> {
     pub(super) fn probe(&mut self) {
-        if !self.record.holds_resources() && !matches!(self.record.lifecycle, Lifecycle::Stopping(_)) {
+        if !self.record.holds_resources() && !matches!(self.record.lifecycle(), Lifecycle::Stopping(_)) {
             return;
         }
         let pod = self.record.pod.clone();
@@ -134,33 +133,34 @@ impl PodSync<'_> {
         }
     }
 
-    fn probe_one(&mut self, container: &api::Container, kind: ProbeKind, probe: &api::Probe) -> Option<()> {
-        let container_record = self.record.container_record(&container.name)?;
-        let instance = container_record
-            .live()
-            .filter(|instance| instance.state == InstanceState::Running && !container_record.awaits_post_start())?;
-        let can_kill = self.record.lifecycle == Lifecycle::Active && !self.record.kills.contains_key(&instance.id);
+    fn probe_one(&mut self, container: &api::Container, kind: ProbeKind, probe: &api::Probe) {
+        let Some(container_record) = self.record.container_record(&container.name) else { return };
+        let Some(instance) = container_record.probeable() else { return };
+        let can_kill = self.record.lifecycle().is_active() && !self.record.kills.contains_key(&instance.id);
         let applies = match kind {
             ProbeKind::Startup => can_kill && !container_record.is_started(container),
             ProbeKind::Liveness => can_kill && container_record.is_started(container),
             ProbeKind::Readiness => container_record.is_started(container),
         };
         if !applies || (probe.exec.is_some() && self.node.health.runtime_problem().is_some()) {
-            return None;
+            return;
         }
         let step = Step::Probe(container.name.clone(), kind);
         let target = self.record.target(instance, self.node.host_ips);
         if self.record.tasks.carry_on(|each| *each == step) {
-            return None;
+            return;
         }
-        let ContainerRecord { probes, latest, .. } = self.record.container_record_mut(&container.name)?;
-        let state = probes.state(latest.as_ref()?, kind, probe, self.outbox.now)?;
+        let Some(ContainerRecord { probes, latest: Some(instance), .. }) =
+            self.record.container_record_mut(&container.name)
+        else {
+            return;
+        };
+        let state = probes.state(instance, kind, probe, self.outbox.now);
         if self.outbox.due_or_wake_at(state.due) {
             let (now, next) = (self.outbox.moment(), state.due + period(probe));
             state.due = if next > now { next } else { now + period(probe) }.rounded_up(GRID);
             self.want(step, || PodAction::Probe { target, kind });
         }
-        Some(())
     }
 
     pub(super) fn name_probe_wait(&mut self, role: Role, container: &api::Container) {
@@ -200,30 +200,32 @@ impl PodSync<'_> {
         self.count_result(target, kind, passed);
     }
 
-    fn count_result(&mut self, target: &ContainerTarget, kind: ProbeKind, passed: bool) -> Option<()> {
+    fn count_result(&mut self, target: &ContainerTarget, kind: ProbeKind, passed: bool) {
         let (pod, name) = (self.record.pod.clone(), &target.container);
-        let (role, container) = pod.container(name)?;
-        let probe = kind.of(container)?;
-        let ContainerRecord { probes, latest, .. } = self.record.container_record_mut(name)?;
-        let instance = latest
-            .as_deref()
-            .filter(|instance| instance.id == target.id && instance.state == InstanceState::Running)?;
+        let Some((role, container)) = pod.container(name) else { return };
+        let Some(probe) = kind.of(container) else { return };
+        let Some(ContainerRecord { probes, latest: Some(instance), .. }) = self.record.container_record_mut(name)
+        else {
+            return;
+        };
+        if instance.id != target.id || instance.state != InstanceState::Running {
+            return;
+        }
         let never_ready = probes.verdict(&instance.id, kind).is_none();
-        let state = probes.state(instance, kind, probe, self.outbox.now)?;
+        let state = probes.state(instance, kind, probe, self.outbox.now);
         if kind == ProbeKind::Readiness && never_ready && state.streak.is_none() && !passed {
             state.due = state.due.min(self.outbox.moment() + SOON);
         }
         if !state.count(passed, probe) {
-            return None;
+            return;
         }
-        let instance = instance.clone();
+        let instance = ContainerInstance::clone(instance);
         self.record.status_is_stale = true;
-        if !passed && kind != ProbeKind::Readiness && self.record.lifecycle == Lifecycle::Active {
+        if !passed && kind != ProbeKind::Readiness && self.record.lifecycle().is_active() {
             let grace = probe.termination_grace_period_seconds.map_or(pod.termination_grace(), seconds);
             let again = role == Role::Sidecar || pod.restart_policy() != RestartPolicy::Never;
             let (probe, sequel) = (kind.as_str().to_lowercase(), if again { ", will be restarted" } else { "" });
             self.kill(&instance, grace, again, format!("Container {name} failed {probe} probe{sequel}"));
         }
-        Some(())
     }
 }

@@ -6,7 +6,6 @@ use keelet_model::{Pod, api, items, launch::Volume, observation::AppliedResource
 
 use super::{
     PodRecord, PodSync, Wait, cgroup,
-    lifecycle::Lifecycle,
     step::{ImageUse, ImageUser, Step},
 };
 use crate::PodAction;
@@ -105,6 +104,8 @@ impl PodSync<'_> {
     /// Admission places a new pod. This covers one that was adopted, and has plugins hand over the devices.
     fn place(&mut self) -> bool {
         let pod = self.record.pod.clone();
+        #[cfg(test)]
+        crate::isolation::tests::fail_point("placement", &pod);
         let idle = self.record.has_idle_container();
         if !self.record.provisions.placed {
             for instance in self.record.live_instances() {
@@ -164,7 +165,7 @@ impl PodSync<'_> {
     /// Sets volumes up and keeps them fresh, until the last container has stopped. It needs nothing of the runtime.
     pub(super) fn keep_volumes(&mut self) {
         let record = &*self.record;
-        let starting = record.lifecycle == Lifecycle::Active && record.cleared;
+        let starting = record.lifecycle().is_active() && record.cleared;
         let running = record.live_instances().next().is_some();
         if !(starting || (record.holds_resources() && running)) {
             return;
@@ -195,7 +196,7 @@ impl PodSync<'_> {
             let Some(source) = &volume.image else { return true };
             let reference = source.reference.clone().unwrap_or_default();
             let image_use = ImageUse { reference, user: ImageUser::Volume(volume.name.clone()) };
-            let Some(image) = self.image(image_use, source.pull_policy.as_deref(), &container.name) else {
+            let Some(image) = self.ensure_image(image_use, &container.name) else {
                 return false;
             };
             self.record.provisions.volumes.insert(volume.name.clone(), Volume::Image { id: image.id });

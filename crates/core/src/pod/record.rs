@@ -1,5 +1,7 @@
 //! The one record of a pod.
 
+mod transitions;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
@@ -30,6 +32,7 @@ use super::{
 };
 use crate::{
     Moment, Now,
+    isolation::Quarantine,
     tasks::{Task, Tasks},
 };
 
@@ -39,22 +42,22 @@ pub(crate) struct PodRecord {
     pub(crate) origin: Origin,
     /// The same UID, wanted again while this life is ending. It gets a new record once this one is gone.
     pub(crate) successor: Option<Pod>,
-    pub(crate) lifecycle: Lifecycle,
+    lifecycle: Lifecycle,
     /// Orders records by arrival.
     pub(crate) serial: u64,
     pub(crate) arrived: Moment,
     pub(crate) requests: Arc<Resources>,
     pub(crate) qos: QosClass,
-    /// No other version of this static pod can be running.
+    /// It may start, as no other version of the same static pod can still be running. Other pods are cleared at once.
     pub(crate) cleared: bool,
 
     pub(crate) observation: Observation,
     pub(crate) freshness: Freshness,
     pub(crate) container_records: Vec<ContainerRecord>,
     pub(crate) kills: BTreeMap<ContainerId, Kill>,
-    /// A sandbox that is not ready may still hold its network. These are known not to.
+    /// The sandboxes whose stop has succeeded. One that is merely not ready may still hold its network.
     pub(crate) stopped_sandboxes: BTreeSet<SandboxId>,
-    /// A stop of these has been asked for. Whatever the answer was, it can still take effect.
+    /// The sandboxes whose stop has been asked for. Even a stop that timed out can take effect, so none is used again.
     pub(super) abandoned_sandboxes: BTreeSet<SandboxId>,
 
     pub(crate) provisions: Provisions,
@@ -65,12 +68,15 @@ pub(crate) struct PodRecord {
 
     /// `None` until there is something to say.
     pub(crate) status: Option<Arc<api::PodStatus>>,
+    /// `status` is to be rebuilt at the next sync. [`Core::audit`](crate::Core::audit) finds a change that fails to set it.
     pub(crate) status_is_stale: bool,
     pub(crate) api_object: Option<ApiObject>,
 
     pub(crate) tasks: Tasks<Step>,
     pub(crate) waits: Vec<(Wait, Moment)>,
     pub(crate) history: History,
+    /// Set while the pod is left alone after a panic.
+    pub(crate) quarantine: Option<Box<Quarantine>>,
 }
 
 /// How the node came by the pod's spec.
@@ -133,6 +139,7 @@ impl PodRecord {
             tasks: Tasks::default(),
             waits: Vec::new(),
             history: History::default(),
+            quarantine: None,
         };
         record.set_pod(pod);
         record
@@ -142,8 +149,19 @@ impl PodRecord {
         self.pod.uid()
     }
 
+    pub(crate) fn lifecycle(&self) -> &Lifecycle {
+        &self.lifecycle
+    }
+
+    /// Whether its requests and ports count against the node. A finished pod holds nothing, and neither does one that
+    /// the scheduler no longer sees.
+    pub(crate) fn holds_resources(&self) -> bool {
+        self.lifecycle.is_under_way() && self.origin == Origin::Wanted && !self.is_final_in_api()
+    }
+
     pub(crate) fn set_pod(&mut self, pod: Pod) {
-        (self.requests, self.qos) = (Arc::new(resources::pod_requests(&pod)), QosClass::of(&pod));
+        self.requests = Arc::new(resources::pod_requests(&pod));
+        self.qos = QosClass::of(&pod);
         for (_, container) in pod.containers() {
             if self.container_record(&container.name).is_none() {
                 self.container_records.reserve_exact(1);
@@ -204,7 +222,7 @@ impl PodRecord {
         })
     }
 
-    /// The sandbox that containers belong in. One that has been used is never given up for another.
+    /// The sandbox that containers belong in. If several are ready, the one that has had containers wins.
     pub(crate) fn sandbox(&self) -> Option<&Sandbox> {
         let occupied = |sandbox: &Sandbox| self.live_instances().any(|instance| instance.sandbox == sandbox.id);
         let used = |sandbox: &Sandbox| {

@@ -9,6 +9,7 @@ use super::{
     PodRecord,
     container_record::{exit_of, recovered_instance},
 };
+use crate::Now;
 
 pub(crate) fn container_statuses(status: &api::PodStatus) -> impl Iterator<Item = &api::ContainerStatus> {
     let lists = [&status.init_container_statuses, &status.container_statuses, &status.ephemeral_container_statuses];
@@ -19,10 +20,14 @@ impl PodRecord {
     /// Fills the container records afresh. The observation, if there is one, must be applied again after this.
     pub(crate) fn recover_instances(&mut self, status: Option<&api::PodStatus>) {
         for container_record in &mut self.container_records {
-            (container_record.latest, container_record.previous, container_record.created) = (None, None, None);
+            container_record.latest = None;
+            container_record.previous = None;
+            container_record.created = None;
             let reported =
                 status.into_iter().flat_map(container_statuses).find(|each| each.name == container_record.name);
-            reported.into_iter().flat_map(reported_instances).for_each(|instance| container_record.note(instance));
+            for instance in reported.into_iter().flat_map(reported_instances) {
+                container_record.note(instance);
+            }
             let Some(checkpointed) =
                 self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.instance_of(&container_record.name))
             else {
@@ -31,7 +36,8 @@ impl PodRecord {
             match container_record.latest.as_mut().filter(|latest| latest.id == checkpointed.id) {
                 None => container_record.note(checkpointed),
                 Some(latest) => {
-                    (latest.sandbox, latest.crash_streak) = (checkpointed.sandbox, checkpointed.crash_streak);
+                    latest.sandbox = checkpointed.sandbox;
+                    latest.crash_streak = checkpointed.crash_streak;
                     if exit_of(latest).is_none() {
                         latest.state = checkpointed.state;
                     }
@@ -40,7 +46,21 @@ impl PodRecord {
         }
     }
 
-    /// Until its probes have spoken, an instance that was reported as started or ready stays so.
+    /// A panic can strike while the container records are taken out for an update. They are then recovered as after a
+    /// restart. In any case the pod is inspected again before anything is done to it.
+    pub(crate) fn recover_from_panic(&mut self, now: Now) {
+        self.freshness.invalidate();
+        if self.container_records.is_empty() {
+            self.set_pod(self.pod.clone());
+            if let Some(status) = self.status.clone() {
+                self.recover_readiness(&status);
+            }
+            self.recover_instances(self.status.clone().as_deref());
+            self.update_container_records(true, now);
+        }
+    }
+
+    /// Until its probes have a result, an instance that was reported as started or ready stays so.
     pub(crate) fn recover_readiness(&mut self, status: &api::PodStatus) {
         for reported in container_statuses(status) {
             if let Some(container_record) = self.container_record_mut(&reported.name) {

@@ -5,7 +5,13 @@ use keelet_model::{
     observation::{ContainerInstance, InstanceState},
 };
 
-use super::{Origin, PodRecord, PodSync, container_record::exit_of, lifecycle::Cause, record::Provisions, step::Step};
+use super::{
+    Origin, PodRecord, PodSync,
+    container_record::exit_of,
+    lifecycle::{Cause, TerminationReason},
+    record::Provisions,
+    step::Step,
+};
 use crate::{PodAction, time::between};
 
 /// What is known to be gone. After a restart nothing is, so each removal runs once more.
@@ -29,7 +35,7 @@ pub(super) enum Removal {
 }
 
 impl Removal {
-    /// One that has fallen due again since it began has proved nothing.
+    /// The removal has succeeded. If a sandbox appeared meanwhile it is due again, and stays so.
     pub(super) fn succeed(&mut self) {
         if *self == Self::Begun {
             *self = Self::Done;
@@ -40,7 +46,8 @@ impl Removal {
 impl Released {
     /// A sandbox has appeared, which makes its cgroup and log directory anew.
     pub(super) fn reopen(&mut self) {
-        (self.cgroup, self.files) = (Removal::Due, Removal::Due);
+        self.cgroup = Removal::Due;
+        self.files = Removal::Due;
     }
 
     pub(crate) fn is_complete(&self) -> bool {
@@ -56,7 +63,7 @@ impl PodRecord {
 
     /// Whether it is ending and no source has it, so that nothing of it is to be kept.
     pub(crate) fn is_leaving(&self) -> bool {
-        self.origin != Origin::Wanted && self.lifecycle.ending().is_some()
+        self.origin != Origin::Wanted && self.lifecycle().ending().is_some()
     }
 
     /// Whether nothing of the pod is left on the node.
@@ -69,8 +76,7 @@ impl PodRecord {
 
     /// An evicted pod's writable layers and logs may be what the node is short of.
     fn sheds_content(&self) -> bool {
-        let evicted =
-            matches!(self.lifecycle.cause(), Some(Cause::Killed(termination)) if termination.reason == "Evicted");
+        let evicted = matches!(self.lifecycle().cause(), Some(Cause::Killed(termination)) if termination.reason == TerminationReason::Evicted);
         self.is_leaving() || (evicted && self.released.is_complete())
     }
 }
@@ -79,7 +85,7 @@ impl PodSync<'_> {
     pub(super) fn release(&mut self) {
         let record = &*self.record;
         let providing = |step: &Step| matches!(step, Step::SetUpVolume(_) | Step::PrepareClaims | Step::EnsureCgroup);
-        if !record.lifecycle.is_stopped()
+        if !record.lifecycle().is_stopped()
             || record.live_instances().next().is_some()
             || record.tasks.any_running(providing)
         {
@@ -140,10 +146,10 @@ impl PodSync<'_> {
             instances.iter().filter(is_surplus).map(|instance| (instance.name.clone(), instance.id.clone())).collect();
         // The latest sandbox stays, since the next one takes its number from it. But if there will be no next one and
         // it may be in the making, only its removal ends it for certain.
-        let is_over = record.lifecycle.is_stopped() && (record.is_final_in_api() || record.pod.is_static());
+        let is_over = record.lifecycle().is_stopped() && (record.is_final_in_api() || record.pod.is_static());
         let in_doubt = is_over && record.released.saw_unready_sandbox;
-        let latest = record.observation.latest_sandbox().map(|sandbox| &sandbox.id);
-        let latest = latest.filter(|_| !everything && !in_doubt);
+        let latest =
+            if everything || in_doubt { None } else { record.observation.latest_sandbox().map(|sandbox| &sandbox.id) };
         let is_empty =
             |id: &&SandboxId| Some(*id) != latest && !instances.iter().any(|instance| instance.sandbox == **id);
         let empty: Vec<_> = record.stopped_sandboxes.iter().filter(is_empty).cloned().collect();

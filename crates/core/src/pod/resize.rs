@@ -30,9 +30,26 @@ pub(crate) struct Resizing {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Obstacle {
-    /// `Deferred` or `Infeasible`.
-    pub(crate) reason: &'static str,
+    pub(crate) kind: ObstacleKind,
     pub(crate) message: String,
+}
+
+/// Why a resize is pending.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ObstacleKind {
+    /// It will fit once other pods have made room.
+    Deferred,
+    /// It can never fit on this node.
+    Infeasible,
+}
+
+impl ObstacleKind {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Deferred => "Deferred",
+            Self::Infeasible => "Infeasible",
+        }
+    }
 }
 
 /// The resizable resources in which the two differ.
@@ -84,13 +101,14 @@ impl PodRecord {
             (&pod.meta().labels, &pod.meta().annotations) != (&self.pod.meta().labels, &self.pod.meta().annotations);
         let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
         let allocated: ContainerResources = resources::sized_containers(&self.pod).map(own).collect();
-        match with_resources(&pod, &allocated).filter(|_| self.lifecycle.is_under_way()) {
-            Some(unresized) => {
+        match with_resources(&pod, &allocated) {
+            Some(unresized) if self.lifecycle().is_under_way() => {
                 self.resizing.desired = Some(pod);
                 self.set_pod(unresized);
             }
-            None => {
-                (self.resizing.desired, self.resizing.obstacle) = (None, None);
+            _ => {
+                self.resizing.desired = None;
+                self.resizing.obstacle = None;
                 self.set_pod(pod);
             }
         }
@@ -114,16 +132,18 @@ impl PodRecord {
         let size = pod.container(name).and_then(|(_, container)| container.resources.clone()).unwrap_or_default();
         let Some(container_record) = self.container_record_mut(name) else { return };
         let changed = !differences(container_record.actuated.as_ref(), Some(&size)).is_empty();
-        (container_record.actuated, container_record.placement, container_record.resources_confirmed) =
-            (Some(size), Some(placement), true);
+        container_record.actuated = Some(size);
+        container_record.placement = Some(placement);
+        container_record.resources_confirmed = true;
         self.resizing.revision += u32::from(changed);
     }
 
     /// A call has begun that sets the container's resources, and may do so without its answer ever coming.
     pub(super) fn actuating(&mut self, name: &str) {
-        self.container_record_mut(name).into_iter().for_each(|container_record| {
-            (container_record.placement, container_record.resources_confirmed) = (None, false)
-        });
+        if let Some(container_record) = self.container_record_mut(name) {
+            container_record.placement = None;
+            container_record.resources_confirmed = false;
+        }
     }
 
     /// For an instance that has just been read afresh. A checkpoint can be a little old, so the runtime has the last word.
@@ -139,8 +159,8 @@ impl PodRecord {
         if fits(container_record.actuated.as_ref().or(due)) {
             container_record.resources_confirmed = true;
         } else if fits(due) {
-            (container_record.actuated, container_record.resources_confirmed) =
-                (Some(due.cloned().unwrap_or_default()), true);
+            container_record.actuated = Some(due.cloned().unwrap_or_default());
+            container_record.resources_confirmed = true;
             self.resizing.revision += 1;
         } else {
             container_record.resources_confirmed = false;
@@ -176,10 +196,10 @@ impl PodSync<'_> {
     /// Brings a running container's resources and CPUs in line with what it is allocated.
     pub(super) fn resize(&mut self, container: &api::Container, instance: &ContainerInstance) {
         let (name, id) = (container.name.clone(), instance.id.clone());
-        let Some(container_record) = self.record.container_record(&name).filter(|_| self.record.provisions.placed)
-        else {
+        if !self.record.provisions.placed {
             return;
-        };
+        }
+        let Some(container_record) = self.record.container_record(&name) else { return };
         let placement = self.placer.placement(self.record.uid(), &name);
         let actuated = container_record.actuated.as_ref().or(container.resources.as_ref());
         let changed = differences(actuated, container.resources.as_ref());
@@ -199,10 +219,9 @@ impl PodSync<'_> {
         } else if !placement.cpus.is_empty()
             && container_record.placement.as_ref().is_none_or(|now| now.cpus != placement.cpus)
         {
-            self.record
-                .container_record_mut(&name)
-                .into_iter()
-                .for_each(|container_record| container_record.placement = None);
+            if let Some(container_record) = self.record.container_record_mut(&name) {
+                container_record.placement = None;
+            }
             self.want(Step::Move(name), || PodAction::MoveContainer { id, placement });
         }
     }
@@ -215,7 +234,8 @@ impl PodSync<'_> {
             && self.record.pod_as_actuated().is_none()
             && self.record.provisions.cgroup == Some(self.desired_cgroup())
         {
-            (self.record.resizing.under_way, self.record.status_is_stale) = (false, true);
+            self.record.resizing.under_way = false;
+            self.record.status_is_stale = true;
             self.event(Severity::Normal, "ResizeCompleted", "Pod resize completed");
         }
     }

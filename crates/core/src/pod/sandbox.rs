@@ -91,7 +91,9 @@ impl PodSync<'_> {
     }
 
     fn create_sandbox(&mut self) {
-        if let Some(problem) = self.node.health.network_problem().filter(|_| !self.record.pod.host_network()) {
+        if let Some(problem) = self.node.health.network_problem()
+            && !self.record.pod.host_network()
+        {
             let wait = Wait::Network(problem.to_owned());
             if !self.record.waits.iter().any(|(each, _)| *each == wait) {
                 self.event(Severity::Warning, "NetworkNotReady", format!("network is not ready: {problem}"));

@@ -61,7 +61,8 @@ impl ApiObject {
         self.finalizers = items(&pod.meta().finalizers).to_vec();
         let version = pod.meta().resource_version.as_deref().and_then(|version| version.parse().ok());
         if self.advance_to(version) && *self.status != *status {
-            (self.status, self.written) = (Arc::new(status.clone()), None);
+            self.status = Arc::new(status.clone());
+            self.written = None;
         }
     }
 
@@ -111,10 +112,11 @@ impl PodRecord {
     }
 
     pub(super) fn object_deleted(&mut self, object: &ObjectRef) {
-        self.api_object
-            .iter_mut()
-            .filter(|api_object| api_object.object == *object)
-            .for_each(|api_object| api_object.deleted = true);
+        if let Some(api_object) = &mut self.api_object
+            && api_object.object == *object
+        {
+            api_object.deleted = true;
+        }
     }
 
     /// Whether the pod's own object has a final phase, so that the scheduler no longer counts it.
@@ -132,20 +134,19 @@ impl PodRecord {
             role == Role::App && container_record.live().is_some() && self.sealed_status(role, &spec.name).is_some()
         };
         let is_past_admission =
-            self.freshness.seen && !matches!(self.lifecycle, Lifecycle::Unclaimed | Lifecycle::Arrived { .. });
+            self.freshness.seen && !matches!(self.lifecycle(), Lifecycle::Unclaimed | Lifecycle::Arrived { .. });
         is_past_admission
             && (Phase::final_of(&mirror.status).is_some_and(|theirs| theirs != self.phase())
-                || (self.lifecycle == Lifecycle::Active && self.containers().any(is_revived)))
+                || (self.lifecycle().is_active() && self.containers().any(is_revived)))
     }
 
     /// A final status that another agent wrote is left as it is.
     fn status_is_frozen(&self) -> bool {
-        let instances =
-            |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
-        matches!(self.lifecycle.cause(), Some(Cause::Reported(_)))
+        let runs = |status: &api::ContainerStatus| status.state.as_ref().is_some_and(|state| state.running.is_some());
+        matches!(self.lifecycle().cause(), Some(Cause::Reported(_)))
             && self.api_object.as_ref().is_some_and(|api_object| {
                 // A write that lands late can take the final phase away again.
-                Phase::final_of(&api_object.status).is_some() && !container_statuses(&api_object.status).any(instances)
+                Phase::final_of(&api_object.status).is_some() && !container_statuses(&api_object.status).any(runs)
             })
     }
 }
@@ -154,11 +155,14 @@ impl PodSync<'_> {
     pub(super) fn sync_status(&mut self) {
         self.refresh_status();
         self.name_gate_waits();
-        let outlived = self.record.has_outlived_mirror();
-        self.record.api_object.iter_mut().for_each(|api_object| api_object.outlived |= outlived);
+        if self.record.has_outlived_mirror()
+            && let Some(mirror) = &mut self.record.api_object
+        {
+            mirror.outlived = true;
+        }
         let Some(api_object) = &self.record.api_object else { return self.create_mirror() };
         let record = &*self.record;
-        let is_done = record.lifecycle.is_stopped() && record.released.is_complete();
+        let is_done = record.lifecycle().is_stopped() && record.released.is_complete();
         let delete = if api_object.object.uid == *record.uid() {
             // The final phase is written first: controllers count on seeing it.
             api_object.deletion_requested && is_done && record.is_reported()
@@ -167,7 +171,7 @@ impl PodSync<'_> {
         } else if record.origin == Origin::Wanted {
             api_object.deletion_requested
         } else {
-            record.lifecycle.is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)
+            record.lifecycle().is_stopped() && (record.is_reported() || record.origin != Origin::Withdrawn)
         };
         if !delete {
             self.write_status();
@@ -180,28 +184,41 @@ impl PodSync<'_> {
     }
 
     fn refresh_status(&mut self) {
-        let record = &*self.record;
-        let has_news = record.freshness.seen && !matches!(record.lifecycle, Lifecycle::Unclaimed);
-        if !record.status_is_stale || !(has_news || record.status_is_frozen()) {
-            return;
+        if self.record.status_is_stale
+            && let Some(status) = self.rebuild_status()
+        {
+            self.record.status = Some(status);
+            self.record.status_is_stale = false;
+            self.note_milestones();
         }
+    }
+
+    /// `None` while too little is known of the pod to say anything.
+    fn rebuild_status(&self) -> Option<Arc<api::PodStatus>> {
+        let record = &*self.record;
         let theirs = record.api_object.as_ref().map(|api_object| &api_object.status);
-        let status = match theirs.filter(|_| record.status_is_frozen()) {
-            Some(theirs) => theirs.clone(),
-            None => {
-                let ours = status::build(record, &self.node, self.outbox.now);
-                // Most of the time all three are equal, and share one copy.
-                let same = theirs.into_iter().chain(&record.status).find(|each| ***each == ours);
-                same.cloned().unwrap_or_else(|| Arc::new(ours))
-            }
-        };
-        (self.record.status, self.record.status_is_stale) = (Some(status), false);
-        self.note_milestones();
+        if record.status_is_frozen() {
+            return theirs.cloned();
+        }
+        if !record.freshness.seen || record.lifecycle().is_unclaimed() {
+            return None;
+        }
+        let ours = status::build(record, &self.node, self.outbox.now);
+        // Most of the time all three are equal, and share one copy.
+        let same = theirs.into_iter().chain(&record.status).find(|each| ***each == ours);
+        Some(same.cloned().unwrap_or_else(|| Arc::new(ours)))
+    }
+
+    /// The cached status and its rebuild, if they differ.
+    pub(crate) fn audit_status(&self) -> Option<[api::PodStatus; 2]> {
+        let cached = self.record.status.as_ref()?;
+        let rebuilt = self.rebuild_status()?;
+        (*cached != rebuilt).then(|| [(**cached).clone(), (*rebuilt).clone()])
     }
 
     fn name_gate_waits(&mut self) {
         self.waits.retain(|(wait, _)| !matches!(wait, Wait::ReadinessGate(_)));
-        let (Lifecycle::Active, Some(status)) = (&self.record.lifecycle, self.record.status.clone()) else { return };
+        let (Lifecycle::Active, Some(status)) = (self.record.lifecycle(), self.record.status.clone()) else { return };
         let pod = self.record.pod.clone();
         for gate in items(&pod.spec().readiness_gates) {
             if !status::is_true(&status, &gate.condition_type) {
@@ -215,9 +232,10 @@ impl PodSync<'_> {
         if record.tasks.carry_on(|step| *step == Step::WriteStatus) || record.status_is_stale {
             return;
         }
+        let awaits_admission = matches!(record.lifecycle(), Lifecycle::Arrived { .. });
         let (Some(api_object), Some(new)) = (&mut record.api_object, record.status.clone()) else { return };
-        // A start time tells the next agent that the pod was admitted.
-        if api_object.holds(&new) || matches!(record.lifecycle, Lifecycle::Arrived { .. }) {
+        // Nothing is written before admission: the next agent takes a start time as proof that the pod was admitted.
+        if api_object.holds(&new) || awaits_admission {
             api_object.unsynced_since = None;
             return;
         }
@@ -237,10 +255,10 @@ impl PodSync<'_> {
                     | WriteCheckpoint
             )
         };
-        let is_pending = |status: &api::PodStatus| status.phase.as_deref().is_none_or(|phase| phase == "Pending");
-        if record.lifecycle == Lifecycle::Active
-            && is_pending(&old)
-            && is_pending(&new)
+
+        if record.lifecycle().is_active()
+            && Phase::is_pending_in(&old)
+            && Phase::is_pending_in(&new)
             && record.tasks.any_running(advancing)
         {
             let states = |status| container_statuses(status).map(|each| &each.state);
@@ -254,8 +272,8 @@ impl PodSync<'_> {
 
     fn create_mirror(&mut self) {
         let wanted = self.record.pod.is_static() && self.record.origin == Origin::Wanted;
-        let Some(node) = self.node.object.filter(|_| wanted && self.node.api_listed) else { return };
-        if !self.node.mirror_taken {
+        let Some(node) = self.node.object else { return };
+        if wanted && self.node.api_listed && !self.node.mirror_taken {
             self.want(Step::CreateMirror, || PodAction::CreateMirror { node_uid: node.uid.clone() });
         }
     }

@@ -54,7 +54,7 @@ pub(crate) enum ImageUser {
 }
 
 impl Step {
-    /// Whether it can change what an inspection would find, so that earlier inspections are void once it has ended.
+    /// Whether it can change what an inspection would find, so that earlier inspections are invalid once it has ended.
     pub(crate) fn changes_runtime(&self) -> bool {
         use Step::*;
         matches!(self, RunSandbox | StopSandbox(_) | RemoveSandbox(_) | Create(..) | Start(..) | Stop(..) | Remove(..))
@@ -69,6 +69,21 @@ impl Step {
     /// Whether it is background work, which is worth a mention only when it fails.
     pub(crate) fn is_routine(&self) -> bool {
         matches!(self, Self::Inspect | Self::Probe(..) | Self::WriteCheckpoint | Self::WriteStatus)
+    }
+
+    /// Whether the two do the same to the same container or image, though perhaps to different instances of it.
+    pub(crate) fn is_same_work(&self, other: &Self) -> bool {
+        use Step::*;
+        match (self, other) {
+            (FindImage(one), FindImage(other)) | (PullImage(one), PullImage(other)) => one.reference == other.reference,
+            (Create(one, _), Create(other, _))
+            | (Start(one, _), Start(other, _))
+            | (PostStart(one, _), PostStart(other, _))
+            | (PreStop(one, _), PreStop(other, _))
+            | (Stop(one, _), Stop(other, _))
+            | (Remove(one, _), Remove(other, _)) => one == other,
+            _ => self == other,
+        }
     }
 
     pub(crate) fn calls_api(&self) -> bool {
@@ -138,9 +153,9 @@ impl fmt::Display for Step {
             Self::PreStop(name, _) => write!(f, "run the preStop hook of {name}"),
             Self::Probe(name, kind) => write!(f, "run the {} probe of {name}", kind.as_str().to_lowercase()),
             Self::Stop(name, _) => write!(f, "stop container {name}"),
-            Self::Remove(name, _) => write!(f, "remove a dead run of {name}"),
-            Self::WriteCheckpoint => write!(f, "write the pod's memo"),
-            Self::RemoveFiles => write!(f, "remove the pod's folder and logs"),
+            Self::Remove(name, _) => write!(f, "remove a dead instance of {name}"),
+            Self::WriteCheckpoint => write!(f, "write the pod's checkpoint"),
+            Self::RemoveFiles => write!(f, "remove the pod's directory and logs"),
             Self::WriteStatus => write!(f, "report the pod's status"),
             Self::DeleteObject => write!(f, "delete the pod object"),
             Self::CreateMirror => write!(f, "create the mirror pod"),

@@ -10,7 +10,7 @@ use keelet_model::{
 
 use super::{
     PodSync, Wait,
-    lifecycle::{Cause, Lifecycle, Phase},
+    lifecycle::{Cause, Phase},
     step::Step,
 };
 use crate::{Moment, PodAction};
@@ -71,8 +71,11 @@ impl PodSync<'_> {
             Some((_, container)) => container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.as_ref()),
             None => instance.stop_spec.pre_stop.as_deref(),
         };
-        let hook = hook.filter(|_| !hook_done && instance.state == InstanceState::Running);
-        if let Some(handler) = hook.filter(|_| !self.outbox.due_or_wake_at(deadline)) {
+        if let Some(handler) = hook
+            && !hook_done
+            && instance.state == InstanceState::Running
+            && !self.outbox.due_or_wake_at(deadline)
+        {
             let (target, handler) = (self.record.target(instance, self.node.host_ips), Box::new(handler.clone()));
             self.want(Step::PreStop(name, id), || PodAction::Hook { target, handler });
         } else if self.serves_others(&name) && !self.outbox.due_or_wake_at(deadline) {
@@ -88,14 +91,14 @@ impl PodSync<'_> {
     /// Whether it is a sidecar of a stopping pod, and an app or a later sidecar still runs.
     fn serves_others(&self, name: &str) -> bool {
         let mut from_here = self.record.containers().skip_while(|(_, container, _)| container.name != name);
-        self.record.lifecycle.ending().is_some()
+        self.record.lifecycle().ending().is_some()
             && from_here.next().is_some_and(|(role, ..)| role == Role::Sidecar)
             && from_here.any(|(role, _, container_record)| role != Role::Ephemeral && container_record.live().is_some())
     }
 
     /// Stops every container of an ending pod, and fixes its phase once none can run.
     pub(super) fn stop_containers(&mut self) {
-        let Some(ending) = self.record.lifecycle.ending().cloned() else { return };
+        let Some(ending) = self.record.lifecycle().ending().cloned() else { return };
         // If the agent died between the kill and the checkpoint, its successor would take a clean exit for success.
         let unrecorded = matches!(ending.cause, Cause::Killed(_))
             && !self.record.pod.is_static()
@@ -116,14 +119,17 @@ impl PodSync<'_> {
             self.record.observation.instances.iter().filter(|instance| instance.state == InstanceState::Created);
         let unstarted: Vec<ContainerInstance> =
             unstarted.filter(|instance| !self.record.stopped_sandboxes.contains(&instance.sandbox)).cloned().collect();
-        for instance in unstarted.iter().filter(|_| !launching) {
+        if launching {
+            return;
+        }
+        for instance in &unstarted {
             self.want(Step::Remove(instance.name.clone(), instance.id.clone()), || {
                 PodAction::RemoveContainer(instance.id.clone())
             });
         }
-        if live.is_empty() && !launching {
+        if live.is_empty() {
             self.stop_sandboxes();
-            if unstarted.is_empty() && !self.record.lifecycle.is_stopped() {
+            if unstarted.is_empty() && !self.record.lifecycle().is_stopped() {
                 let succeeded = self.record.containers().all(|(role, _, container_record)| {
                     role != Role::App || container_record.exit().is_some_and(|exit| exit.code == 0)
                 });
@@ -132,8 +138,7 @@ impl PodSync<'_> {
                     Cause::Finished | Cause::Deleted if succeeded => Phase::Succeeded,
                     _ => Phase::Failed,
                 };
-                self.record.lifecycle = Lifecycle::Stopped(ending, phase);
-                self.record.status_is_stale = true;
+                self.record.finish_stopping(phase);
             }
         }
     }

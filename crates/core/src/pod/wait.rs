@@ -4,7 +4,7 @@ use keelet_model::{PodUid, probe::ProbeKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Wait {
-    /// With the reason why it does not serve.
+    /// With the reason why it is not ready.
     Runtime(String),
     Network(String),
     NodeCgroups,
@@ -32,6 +32,8 @@ pub(crate) enum Wait {
     ReadinessGate(String),
     Resize(String),
     Finalizers(String),
+    /// The end of the quarantine that follows a panic.
+    Bug,
 }
 
 impl Wait {
@@ -59,6 +61,7 @@ impl Wait {
             Self::ReadinessGate(_) => "ReadinessGate",
             Self::Resize(_) => "Resize",
             Self::Finalizers(_) => "Finalizer",
+            Self::Bug => "Bug",
         }
     }
 
@@ -70,7 +73,7 @@ impl Wait {
             Self::NodeCgroups => "the node's cgroups to be set up".into(),
             Self::Source => "its source to say whether the pod is still wanted".into(),
             Self::Listing => "the runtime to list its pods".into(),
-            Self::NodeObject => "the Node object, to judge the pod against".into(),
+            Self::NodeObject => "the Node object, to check the pod against".into(),
             Self::Admission(_) => "room on the node".into(),
             Self::Predecessor(uid) => format!("pod {uid}, an earlier version of this static pod, to stop"),
             Self::DevicePlugin(resource) => format!("the device plugin of {resource} to register"),
@@ -88,6 +91,7 @@ impl Wait {
             Self::ReadinessGate(kind) => format!("readiness gate {kind} to be true"),
             Self::Resize(_) => "room for its resize".into(),
             Self::Finalizers(names) => format!("finalizers to be removed: {names}"),
+            Self::Bug => "another try, after keelet panicked over this pod".into(),
         }
     }
 
@@ -117,6 +121,9 @@ impl Wait {
                 "Ask for less, or move other pods off the node."
             }
             Self::Finalizers(_) => "The node has done its part. Look at the controller that owns the finalizer.",
+            Self::Bug => {
+                "This is a bug. Report it with the panic from keelet's log. Running containers are left alone."
+            }
             Self::PlacementCheckpoint | Self::UnknownState(_) | Self::DoubtfulStart(_) | Self::SidecarTurn(_) => {
                 return None;
             }

@@ -37,7 +37,7 @@ fn undisturbed(script: impl Fn(&mut Sim)) {
 /// Returns the number of steps. A run that fails is played again for its trace.
 fn play(setup: &Setup, crash_at: Option<u32>, script: &impl Fn(&mut Sim)) -> u32 {
     let attempt = |traced| {
-        let mut sim = Sim::new(setup.clone(), 0, traced);
+        let mut sim = Sim::new(Setup { audited: crash_at.is_none(), ..setup.clone() }, 0, traced);
         sim.crash_at = crash_at;
         let steps = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             script(&mut sim);

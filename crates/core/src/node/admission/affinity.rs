@@ -4,16 +4,11 @@ use std::collections::BTreeMap;
 
 use keelet_model::{Pod, api, items};
 
-use crate::pod::lifecycle::TerminationReason;
+use crate::pod::lifecycle::Termination;
 
 type Labels = BTreeMap<String, String>;
 
-pub(super) fn mismatch(
-    pod: &Pod,
-    node_name: &str,
-    labels: &Labels,
-    taints: &[api::Taint],
-) -> Option<TerminationReason> {
+pub(super) fn mismatch(pod: &Pod, node_name: &str, labels: &Labels, taints: &[api::Taint]) -> Option<Termination> {
     let spec = pod.spec();
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required = affinity.and_then(|affinity| affinity.required_during_scheduling_ignored_during_execution.as_ref());
@@ -22,13 +17,13 @@ pub(super) fn mismatch(
             .is_none_or(|selector| keelet_model::selector::selects(selector, Some(&node_name.to_owned()), labels));
     if !selected {
         let message = "Predicate NodeAffinity failed: node(s) didn't match Pod's node affinity/selector";
-        return Some(TerminationReason::new("NodeAffinity", message));
+        return Some(Termination::rejection("NodeAffinity", message));
     }
     let repels = |taint: &api::Taint| {
         taint.effect == "NoExecute" && !items(&spec.tolerations).iter().any(|toleration| tolerates(toleration, taint))
     };
     let message = "Predicate TaintToleration failed: node(s) had taints that the pod didn't tolerate";
-    (!pod.is_static() && taints.iter().any(repels)).then(|| TerminationReason::new("TaintToleration", message))
+    (!pod.is_static() && taints.iter().any(repels)).then(|| Termination::rejection("TaintToleration", message))
 }
 
 pub(crate) fn tolerates(toleration: &api::Toleration, taint: &api::Taint) -> bool {

@@ -9,7 +9,7 @@ use keelet_model::{
 
 use crate::{
     Core,
-    pod::{PodRecord, lifecycle::TerminationReason},
+    pod::{PodRecord, lifecycle::Termination},
     requests::{PodRequests, RequestTotals, count},
 };
 
@@ -27,12 +27,12 @@ impl Shortage {
         self.requested.saturating_add(self.used).saturating_sub(self.capacity)
     }
 
-    pub(super) fn termination(&self) -> TerminationReason {
+    pub(super) fn termination(&self) -> Termination {
         let Self { resource, requested, used, capacity } = self;
         let message = format!(
             "Node didn't have enough resource: {resource}, requested: {requested}, used: {used}, capacity: {capacity}"
         );
-        TerminationReason::new(format!("OutOf{resource}"), message)
+        Termination::rejection(format!("OutOf{resource}"), message)
     }
 }
 
@@ -44,7 +44,9 @@ impl Core {
     /// What all pods but this one hold.
     pub(super) fn held_beside(&mut self, uid: &PodUid) -> RequestTotals {
         let mut totals = self.records.totals().clone();
-        self.records.get(uid).and_then(PodRequests::of).iter().for_each(|own| totals.subtract(own));
+        if let Some(own) = self.records.get(uid).and_then(PodRequests::of) {
+            totals.subtract(&own);
+        }
         totals
     }
 
@@ -69,13 +71,13 @@ impl Core {
     }
 }
 
-pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<TerminationReason> {
-    host_ports(pod).next()?;
-    others.flat_map(host_ports).find(|taken| host_ports(pod).any(|wanted| collide(wanted, taken)))?;
-    Some(TerminationReason::new(
-        "NodePorts",
-        "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports",
-    ))
+pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<Termination> {
+    let wanted: Vec<_> = host_ports(pod).collect();
+    if wanted.is_empty() || !others.flat_map(host_ports).any(|taken| wanted.iter().any(|port| collide(port, taken))) {
+        return None;
+    }
+    let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
+    Some(Termination::rejection("NodePorts", message))
 }
 
 fn host_ports(pod: &Pod) -> impl Iterator<Item = &api::ContainerPort> {

@@ -2,7 +2,7 @@
 
 use keelet_model::{Pod, items, text::quote};
 
-use crate::{CoreSettings, pod::lifecycle::TerminationReason};
+use crate::{CoreSettings, pod::lifecycle::Termination};
 
 /// These are confined to the pod, and cannot take more than its share of anything.
 const SAFE_SYSCTLS: [&str; 12] = [
@@ -20,14 +20,14 @@ const SAFE_SYSCTLS: [&str; 12] = [
     "net.ipv4.tcp_wmem",
 ];
 
-pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<TerminationReason> {
+pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
     let unsupported = || {
         let unsupported = crate::pod_fields::unsupported(pod).into_iter().find(|unsupported| unsupported.refuse)?;
-        Some(TerminationReason::new("UnsupportedField", format!("{}: {}", unsupported.field, unsupported.why)))
+        Some(Termination::rejection("UnsupportedField", format!("{}: {}", unsupported.field, unsupported.why)))
     };
     let gated = || {
         let volume = pod.volumes().iter().find(|volume| volume.image.is_some() && !settings.image_volumes)?;
-        Some(TerminationReason::new(
+        Some(Termination::rejection(
             "UnsupportedField",
             format!("volume {}: the node's ImageVolume feature gate is off", quote(&volume.name)),
         ))
@@ -39,19 +39,19 @@ pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<TerminationR
         .or_else(unsupported)
 }
 
-fn other_os(pod: &Pod) -> Option<TerminationReason> {
+fn other_os(pod: &Pod) -> Option<Termination> {
     let label = pod.meta().labels.as_ref().and_then(|labels| labels.get("kubernetes.io/os"));
     if label.is_some_and(|os| os != "linux") {
         let message = "Failed to admit pod as the `kubernetes.io/os` label doesn't match node label";
-        return Some(TerminationReason::new("PodOSSelectorNodeLabelDoesNotMatch", message));
+        return Some(Termination::rejection("PodOSSelectorNodeLabelDoesNotMatch", message));
     }
     let foreign = pod.spec().os.as_ref().is_some_and(|os| os.name != "linux");
     foreign.then(|| {
-        TerminationReason::new("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS")
+        Termination::rejection("PodOSNotSupported", "Failed to admit pod as the OS field doesn't match node OS")
     })
 }
 
-fn forbidden_sysctl(pod: &Pod, allowed: &[String]) -> Option<TerminationReason> {
+fn forbidden_sysctl(pod: &Pod, allowed: &[String]) -> Option<Termination> {
     items(&pod.spec().security_context.as_ref()?.sysctls).iter().find_map(|sysctl| {
         let name = dotted(&sysctl.name);
         let allows = |pattern: &String| {
@@ -65,7 +65,7 @@ fn forbidden_sysctl(pod: &Pod, allowed: &[String]) -> Option<TerminationReason> 
         } else {
             (pod.spec().host_ipc == Some(true)).then_some("not allowed with host ipc enabled")?
         };
-        Some(TerminationReason::new("SysctlForbidden", format!("forbidden sysctl: {} {why}", quote(&sysctl.name))))
+        Some(Termination::rejection("SysctlForbidden", format!("forbidden sysctl: {} {why}", quote(&sysctl.name))))
     })
 }
 
@@ -80,7 +80,7 @@ fn dotted(name: &str) -> String {
     name.chars().map(swap).collect()
 }
 
-fn lacks_apparmor(pod: &Pod, settings: &CoreSettings) -> Option<TerminationReason> {
+fn lacks_apparmor(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
     let of_pod = pod.spec().security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
     let is_confined = |container: &keelet_model::api::Container| {
         let own = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
@@ -90,7 +90,7 @@ fn lacks_apparmor(pod: &Pod, settings: &CoreSettings) -> Option<TerminationReaso
         }
     };
     let lacking = !settings.apparmor && pod.containers().any(|(_, container)| is_confined(container));
-    lacking.then(|| TerminationReason::new("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"))
+    lacking.then(|| Termination::rejection("AppArmor", "Cannot enforce AppArmor: AppArmor is not enabled on the host"))
 }
 
 #[cfg(test)]
@@ -104,7 +104,7 @@ mod tests {
         let object = json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": spec});
         let pod = Pod::new(serde_json::from_slice(object.to_string().as_bytes()).unwrap()).unwrap();
         let settings = CoreSettings { unsafe_sysctls: vec!["net/core/somax*".into()], ..CoreSettings::default() };
-        refusal(&pod, &settings).map(|termination| termination.reason)
+        refusal(&pod, &settings).map(|termination| termination.reason.to_string())
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Whether a new pod may run here, whether a static pod may start yet, and whether a resize fits.
 //!
-//! Only pods that have left no trace go through admission, and only pods that may still run count against them. So neither a
-//! restart nor a reboot can turn a running pod out.
+//! Only pods that have left no trace go through admission, and only pods that may still run count against them. So
+//! neither a restart nor a reboot can turn a running pod out.
 
 mod affinity;
 mod fit;
@@ -21,7 +21,7 @@ use crate::{
     Core, Effect, Milestone, Moment,
     pod::{
         Origin, PodRecord, Wait,
-        lifecycle::{Cause, Lifecycle, TerminationReason},
+        lifecycle::{Cause, Lifecycle, Termination, TerminationReason},
     },
 };
 
@@ -36,11 +36,11 @@ impl Core {
     /// Moves the pod on as far as other pods and its source allow, and says what holds it, if anything does.
     pub(crate) fn admit_or_hold(&mut self, uid: &PodUid) -> Option<Wait> {
         self.records.get_mut(uid)?.adopt_if_traced();
-        if self.records.get(uid)?.lifecycle == Lifecycle::Unclaimed {
+        if self.records.get(uid)?.lifecycle().is_unclaimed() {
             self.stop_if_orphaned(uid);
         }
         let record = self.records.get(uid)?;
-        match record.lifecycle {
+        match *record.lifecycle() {
             Lifecycle::Unclaimed => return Some(Wait::Source),
             Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => return None,
             Lifecycle::Arrived { .. } | Lifecycle::Active if !record.freshness.seen => return None,
@@ -52,7 +52,7 @@ impl Core {
             }
             self.records.get_mut(uid)?.cleared = true;
         }
-        if self.records.get(uid)?.lifecycle == Lifecycle::Active {
+        if self.records.get(uid)?.lifecycle().is_active() {
             self.admit_resize(uid);
             return None;
         }
@@ -87,6 +87,8 @@ impl Core {
         if self.object.is_none() && !pod.is_static() {
             return Some(Wait::NodeObject);
         }
+        #[cfg(test)]
+        crate::isolation::tests::fail_point("admission", &pod);
         if let Some(termination) = self.refusal(&pod) {
             return self.reject(uid, termination);
         }
@@ -107,21 +109,24 @@ impl Core {
             let others = self.held_beside(uid);
             if let Some(first) = self.shortages(&pod, &others).first() {
                 let termination = first.termination();
-                objection = Some(match pod.is_critical().then(|| self.preempt_for(uid)) {
-                    Some(Ok(())) => return Some(Wait::Admission(termination.message)),
-                    Some(Err(termination)) => termination,
-                    None => termination,
-                });
+                if !pod.is_critical() {
+                    objection = Some(termination);
+                } else if let Err(impossible) = self.preempt_for(uid) {
+                    objection = Some(impossible);
+                } else {
+                    return Some(Wait::Admission(termination.message));
+                }
             }
         }
         let objection = objection.or_else(|| {
-            self.placer.admit(&pod).err().map(|rejection| TerminationReason::new(rejection.reason, rejection.message))
+            self.placer.admit(&pod).err().map(|rejection| Termination::rejection(rejection.reason, rejection.message))
         });
         match objection {
             Some(termination) => self.object_to(uid, termination),
             None => {
                 let record = self.records.touch(uid)?;
-                (record.lifecycle, record.provisions.placed) = (Lifecycle::Active, true);
+                record.activate();
+                record.provisions.placed = true;
                 for unsupported in crate::pod_fields::unsupported(&pod) {
                     let message = format!("{} is ignored: {}", unsupported.field, unsupported.why);
                     self.outbox.event(Event::about_pod(&pod, Severity::Warning, "UnsupportedField", message));
@@ -131,29 +136,31 @@ impl Core {
         }
     }
 
-    /// The reasons that no second thought can change.
-    fn refusal(&self, pod: &Pod) -> Option<TerminationReason> {
-        let shutdown = self.node.shutdown.as_ref();
-        let termination =
-            shutdown.map(|_| TerminationReason::new("NodeShutdown", "Pod was rejected as the node is shutting down."));
-        termination.or_else(|| self.pressure_rejection(pod)).or_else(|| host::refusal(pod, &self.settings))
+    /// The objections that waiting cannot remove.
+    fn refusal(&self, pod: &Pod) -> Option<Termination> {
+        if self.node.shutdown.is_some() {
+            return Some(Termination::new(
+                TerminationReason::NodeShutdown,
+                "Pod was rejected as the node is shutting down.",
+            ));
+        }
+        self.pressure_rejection(pod).or_else(|| host::refusal(pod, &self.settings))
     }
 
-    fn mismatch(&self, pod: &Pod) -> Option<TerminationReason> {
+    fn mismatch(&self, pod: &Pod) -> Option<Termination> {
         let labels = self.object.as_ref().map_or(&self.settings.node_labels, |object| &object.labels);
         let taints = self.object.as_ref().map(|object| &*object.taints).unwrap_or_default();
         let others = self.records.iter().filter(|other| other.holds_resources()).map(|other| &other.pod);
         affinity::mismatch(pod, &self.settings.node_name, labels, taints).or_else(|| fit::port_conflict(pod, others))
     }
 
-    fn object_to(&mut self, uid: &PodUid, termination: TerminationReason) -> Option<Wait> {
+    fn object_to(&mut self, uid: &PodUid, termination: Termination) -> Option<Wait> {
         let may_yield = |other: &PodRecord| {
             (other.holds_resources() && !other.freshness.seen)
                 || (other.origin != Origin::Wanted && self.placer.holds(other.uid()))
         };
         let delay = if self.records.iter().any(may_yield) { UNCERTAIN_REJECTION_DELAY } else { REJECTION_DELAY };
-        let Lifecycle::Arrived { refused_since } = &mut self.records.get_mut(uid)?.lifecycle else { return None };
-        let since = *refused_since.get_or_insert(self.outbox.moment());
+        let since = self.records.get_mut(uid)?.refuse(self.outbox.moment());
         if self.outbox.due_or_wake_at(since + delay) {
             self.reject(uid, termination)
         } else {
@@ -161,18 +168,17 @@ impl Core {
         }
     }
 
-    fn reject(&mut self, uid: &PodUid, termination: TerminationReason) -> Option<Wait> {
+    fn reject(&mut self, uid: &PodUid, termination: Termination) -> Option<Wait> {
         let record = self.records.touch(uid)?;
-        tracing::warn!(pod = %record.pod.full_name(), reason = termination.reason, "rejected: {}", termination.message);
+        tracing::warn!(pod = %record.pod.full_name(), reason = termination.reason.as_str(), "rejected: {}", termination.message);
         self.outbox.event(Event::about_pod(
             &record.pod,
             Severity::Warning,
-            &termination.reason,
+            termination.reason.as_str(),
             termination.message.clone(),
         ));
-        self.outbox.push(Effect::Milestone(Milestone::Rejected { reason: termination.reason.clone() }));
-        let termination =
-            TerminationReason { message: format!("Pod was rejected: {}", termination.message), ..termination };
+        self.outbox.push(Effect::Milestone(Milestone::Rejected { reason: termination.reason.to_string() }));
+        let termination = Termination { message: format!("Pod was rejected: {}", termination.message), ..termination };
         record.end(Cause::Rejected(termination), Duration::ZERO, self.outbox.moment());
         None
     }

@@ -11,16 +11,16 @@ use crate::{
     Core, Effect, Milestone,
     pod::{
         PodRecord,
-        lifecycle::{Cause, Lifecycle, TerminationReason},
+        lifecycle::{Cause, Termination, TerminationReason},
     },
     requests::PodRequests,
 };
 
 impl Core {
     /// Ends as few pods as will let this one fit, unless enough are ending already.
-    pub(super) fn preempt_for(&mut self, uid: &PodUid) -> Result<(), TerminationReason> {
+    pub(super) fn preempt_for(&mut self, uid: &PodUid) -> Result<(), Termination> {
         let Some(critical) = self.records.get(uid) else { return Ok(()) };
-        let is_staying = |other: &PodRecord| other.holds_resources() && other.lifecycle == Lifecycle::Active;
+        let is_staying = |other: &PodRecord| other.holds_resources() && other.lifecycle().is_active();
         let staying = self.records.iter().filter(|other| is_staying(other)).filter_map(PodRequests::of).collect();
         let needs = self.shortages(&critical.pod, &staying);
         let Some(resource) = needs.first().map(|need| need.resource.clone()) else { return Ok(()) };
@@ -30,15 +30,16 @@ impl Core {
             let message = format!(
                 "Unexpected error while attempting to recover from admission failure: preemption: no set of running pods found to reclaim {resource}"
             );
-            return Err(TerminationReason::new("UnexpectedAdmissionError", message));
+            return Err(Termination::rejection("UnexpectedAdmissionError", message));
         };
         for victim in victims {
             let Some(record) = self.records.touch(&victim) else { continue };
-            let termination = TerminationReason::disruption("Preempting", "Preempted in order to admit critical pod");
+            let termination =
+                Termination::disruption(TerminationReason::Preempting, "Preempted in order to admit critical pod");
             self.outbox.event(Event::about_pod(
                 &record.pod,
                 Severity::Warning,
-                &termination.reason,
+                termination.reason.as_str(),
                 termination.message.clone(),
             ));
             self.outbox.push(Effect::Milestone(Milestone::Preempted { resource: resource.clone() }));

@@ -10,34 +10,28 @@ use crate::{
     Core,
     pod::{
         PodRecord,
-        resize::{Obstacle, differences},
+        resize::{Obstacle, ObstacleKind, differences},
     },
     requests::RequestTotals,
 };
 
 impl Core {
-    pub(super) fn admit_resize(&mut self, uid: &PodUid) -> Option<()> {
-        let desired = self.records.get(uid)?.resizing.desired.clone()?;
+    pub(super) fn admit_resize(&mut self, uid: &PodUid) {
+        let Some(desired) = self.records.get(uid).and_then(|record| record.resizing.desired.clone()) else { return };
         let others = self.held_beside(uid);
-        let obstacle = self.obstacle(self.records.get(uid)?, &desired, &others);
-        let record = self.records.get_mut(uid)?;
-        let (severity, reason, message) = match &obstacle {
-            None => (Severity::Normal, "ResizeStarted".to_owned(), "Pod resize started".to_owned()),
-            Some(Obstacle { reason, message }) => {
-                (Severity::Warning, format!("Resize{reason}"), format!("Pod resize {reason}: {message}"))
-            }
-        };
-        if obstacle.is_none()
-            || obstacle.as_ref().map(|new| new.reason) != record.resizing.obstacle.as_ref().map(|old| old.reason)
-        {
-            self.outbox.event(Event::about_pod(&record.pod, severity, &reason, message));
-        }
+        let obstacle = self.records.get(uid).and_then(|record| self.obstacle(record, &desired, &others));
+        let Some(record) = self.records.get_mut(uid) else { return };
         record.status_is_stale = true;
-        match obstacle {
-            None => record.allocate_resize(),
-            obstacle => record.resizing.obstacle = obstacle,
+        let Some(obstacle) = obstacle else {
+            self.outbox.event(Event::about_pod(&record.pod, Severity::Normal, "ResizeStarted", "Pod resize started"));
+            return record.allocate_resize();
+        };
+        if record.resizing.obstacle.as_ref().is_none_or(|earlier| earlier.kind != obstacle.kind) {
+            let kind = obstacle.kind.as_str();
+            let message = format!("Pod resize {kind}: {}", obstacle.message);
+            self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, &format!("Resize{kind}"), message));
         }
-        Some(())
+        record.resizing.obstacle = Some(obstacle);
     }
 
     fn obstacle(&self, record: &PodRecord, desired: &Pod, others: &RequestTotals) -> Option<Obstacle> {
@@ -49,7 +43,7 @@ impl Core {
         {
             let message =
                 format!("Resize is infeasible for Guaranteed Pods while the {resource} manager has a static policy");
-            return Some(Obstacle { reason: "Infeasible", message });
+            return Some(Obstacle { kind: ObstacleKind::Infeasible, message });
         }
         let shortages = self.shortages(desired, others);
         // A node that is over its limits in something else, as after a change of reservations, still lets pods shrink.
@@ -60,9 +54,11 @@ impl Core {
                     "Node didn't have enough capacity: {}, requested: {}, capacity: {}",
                     each.resource, each.requested, each.capacity
                 );
-                Some(Obstacle { reason: "Infeasible", message })
+                Some(Obstacle { kind: ObstacleKind::Infeasible, message })
             }
-            None => growing.next().map(|each| Obstacle { reason: "Deferred", message: each.termination().message }),
+            None => growing
+                .next()
+                .map(|each| Obstacle { kind: ObstacleKind::Deferred, message: each.termination().message }),
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     Core, Effect, EvictionSettings, Milestone, Moment, NodeAction,
     pod::{
         PodRecord,
-        lifecycle::{Cause, Lifecycle, TerminationReason},
+        lifecycle::{Cause, Termination, TerminationReason},
     },
 };
 
@@ -30,7 +30,6 @@ const PRESSED_PERIOD: Duration = Duration::from_secs(1);
 const ALARM_PERIOD: Duration = Duration::from_millis(100);
 /// How long after its grace period an evicted pod gets to give everything back, before the next is chosen regardless.
 const CLEAN_UP: Duration = Duration::from_secs(30);
-const REASON: &str = "Evicted";
 
 #[derive(Default)]
 pub(super) struct Eviction {
@@ -63,11 +62,11 @@ enum ReclaimStep {
 
 impl EvictionSettings {
     /// The most grace that a pod can have been given with this termination reason, for an agent that finds it already passed.
-    pub(crate) fn most_grace(&self, termination: &TerminationReason) -> Duration {
+    pub(crate) fn most_grace(&self, termination: &Termination) -> Duration {
         let has_soft = self.thresholds.iter().any(|threshold| threshold.grace.is_some());
-        match termination.reason.as_str() {
-            REASON if has_soft => self.max_pod_grace.unwrap_or(Duration::MAX),
-            REASON => Duration::ZERO,
+        match termination.reason {
+            TerminationReason::Evicted if has_soft => self.max_pod_grace.unwrap_or(Duration::MAX),
+            TerminationReason::Evicted => Duration::ZERO,
             _ => Duration::MAX,
         }
     }
@@ -83,7 +82,7 @@ impl Eviction {
 fn is_evictable(record: &PodRecord) -> bool {
     record.holds_resources()
         && !record.pod.is_critical()
-        && matches!(record.lifecycle.cause(), None | Some(Cause::Deleted))
+        && matches!(record.lifecycle().cause(), None | Some(Cause::Deleted))
 }
 
 impl Core {
@@ -162,9 +161,9 @@ impl Core {
 
     /// One that an earlier agent began may be all that it takes.
     fn eviction_under_way(&self) -> Option<ReclaimStep> {
-        self.records.iter().filter(|record| record.lifecycle.is_under_way()).find_map(|record| {
-            record.lifecycle.termination().filter(|termination| termination.reason == REASON)?;
-            let until = record.lifecycle.ending()?.deadline + CLEAN_UP;
+        self.records.iter().filter(|record| record.lifecycle().is_under_way()).find_map(|record| {
+            record.lifecycle().termination().filter(|termination| termination.reason == TerminationReason::Evicted)?;
+            let until = record.lifecycle().ending()?.deadline + CLEAN_UP;
             (self.outbox.moment() < until).then(|| ReclaimStep::Evicting { victim: record.uid().clone(), until })
         })
     }
@@ -188,15 +187,15 @@ impl Core {
         message += &rank::describe(victim, usage.get(&uid), signal, node);
         let most = if threshold.grace.is_some() { self.settings.eviction.max_pod_grace } else { Some(Duration::ZERO) };
         let grace = victim.pod.termination_grace().min(most.unwrap_or(Duration::MAX));
-        self.evict(&uid, TerminationReason::disruption(REASON, message), grace, signal.name());
+        self.evict(&uid, Termination::disruption(TerminationReason::Evicted, message), grace, signal.name());
         self.node.eviction.reclaim =
             ReclaimStep::Evicting { victim: uid, until: self.outbox.moment() + grace + CLEAN_UP };
     }
 
-    fn evict(&mut self, uid: &PodUid, termination: TerminationReason, grace: Duration, signal: &'static str) {
+    fn evict(&mut self, uid: &PodUid, termination: Termination, grace: Duration, signal: &'static str) {
         let Some(record) = self.records.touch(uid) else { return };
         tracing::warn!(pod = %record.pod.full_name(), signal, "evicting: {}", termination.message);
-        self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, REASON, termination.message.clone()));
+        self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, "Evicted", termination.message.clone()));
         self.outbox.push(Effect::Milestone(Milestone::Evicted { signal }));
         record.end(Cause::Killed(termination), grace, self.outbox.moment());
     }
@@ -207,7 +206,7 @@ impl Core {
             return;
         }
         self.node.eviction.check_storage_at = self.outbox.moment() + period;
-        self.outbox.due_or_wake_at(self.node.eviction.check_storage_at);
+        self.outbox.wake_at(self.node.eviction.check_storage_at);
         let pods = self.records.uids_where(|record| is_evictable(record) && storage::has_limits(&record.pod));
         if !pods.is_empty() {
             self.want(NodeTask::MeasureStorage, || NodeAction::MeasurePods { pods, disk: true });
@@ -216,10 +215,9 @@ impl Core {
 
     pub(super) fn enforce_storage_limits(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
         for (uid, usage) in usage {
-            let record =
-                self.records.get(uid).filter(|record| is_evictable(record) && record.lifecycle == Lifecycle::Active);
+            let record = self.records.get(uid).filter(|record| is_evictable(record) && record.lifecycle().is_active());
             if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage)) {
-                self.evict(uid, TerminationReason::new(REASON, message), Duration::ZERO, signal);
+                self.evict(uid, Termination::new(TerminationReason::Evicted, message), Duration::ZERO, signal);
             }
         }
     }
@@ -229,7 +227,7 @@ impl Core {
     }
 
     /// A node under pressure takes critical pods, and under memory pressure alone any that has asked for memory or CPU.
-    pub(super) fn pressure_rejection(&self, pod: &Pod) -> Option<TerminationReason> {
+    pub(super) fn pressure_rejection(&self, pod: &Pod) -> Option<Termination> {
         let pressed: Vec<_> = self.node.eviction.last_pressed.keys().copied().collect();
         let taint = keelet_model::api::Taint {
             key: "node.kubernetes.io/memory-pressure".into(),
@@ -242,6 +240,6 @@ impl Core {
             return None;
         }
         let names: Vec<_> = pressed.iter().map(|pressure| pressure.condition(true).kind).collect();
-        Some(TerminationReason::new(REASON, format!("The node had condition: [{}]. ", names.join(" "))))
+        Some(Termination::new(TerminationReason::Evicted, format!("The node had condition: [{}]. ", names.join(" "))))
     }
 }

@@ -6,7 +6,7 @@ use crate::{
     Now,
     pod::{
         PodRecord,
-        lifecycle::{DISRUPTION_TARGET, Lifecycle, Phase, TERMINATION_BY_KUBELET},
+        lifecycle::{DISRUPTION_TARGET, Phase, TERMINATION_BY_KUBELET},
     },
     time::api_time,
 };
@@ -31,8 +31,8 @@ impl Finding {
 /// Sets the node's own conditions among those that `status` already has. `last` supplies the times of transition.
 pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::PodStatus, now: Now) {
     let containers_ready = containers_ready(record);
-    let active = record.lifecycle == Lifecycle::Active;
-    let pending = record.resizing.obstacle.as_ref().filter(|_| active);
+    let active = record.lifecycle().is_active();
+    let pending = if active { record.resizing.obstacle.as_ref() } else { None };
     let in_progress = (active && record.resizing.under_way).then(|| match record.resize_failure() {
         Some(failure) => Finding::because(true, "Error", Some(failure.to_owned())),
         None => Finding::plain(true),
@@ -40,19 +40,19 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
     let mut findings = vec![
         (
             "PodResizePending",
-            pending.map(|obstacle| Finding::because(true, obstacle.reason, Some(obstacle.message.clone()))),
+            pending.map(|obstacle| Finding::because(true, obstacle.kind.as_str(), Some(obstacle.message.clone()))),
         ),
         ("PodResizeInProgress", in_progress),
         (
             "PodReadyToStartContainers",
-            Some(Finding::plain(record.sandbox().is_some() && !record.lifecycle.is_stopped())),
+            Some(Finding::plain(record.sandbox().is_some() && !record.lifecycle().is_stopped())),
         ),
         ("Initialized", Some(initialized(record))),
         ("Ready", Some(ready(record, status, &containers_ready))),
         ("ContainersReady", Some(containers_ready)),
         ("PodScheduled", Some(Finding::plain(true))),
     ];
-    if let Some(termination) = record.lifecycle.termination().filter(|termination| termination.disruption) {
+    if let Some(termination) = record.lifecycle().termination().filter(|termination| termination.disruption) {
         let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(termination.message.clone()));
         findings.push((DISRUPTION_TARGET, Some(finding)));
     }

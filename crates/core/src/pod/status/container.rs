@@ -10,7 +10,6 @@ use crate::{
     pod::{
         NodeView, PodRecord,
         container_record::{ContainerRecord, Waiting, exit_of, runs_once, unknown_exit},
-        lifecycle::Lifecycle,
         recover::container_statuses,
     },
     time::api_time,
@@ -26,10 +25,12 @@ pub(super) fn build(
     let runtime = node.health.runtime_name();
     let latest = container_record.latest.as_deref();
     let (state, last) = states(record, role, container_record, runtime);
-    if let Some(sealed) = record.sealed_status(role, &spec.name).filter(|_| state.terminated.is_none()) {
+    if state.terminated.is_none()
+        && let Some(sealed) = record.sealed_status(role, &spec.name)
+    {
         return sealed.clone();
     }
-    let actuated = container_record.actuated.as_ref().filter(|_| container_record.live().is_some());
+    let actuated = if container_record.live().is_some() { container_record.actuated.as_ref() } else { None };
     let text = |text: &String| (!text.is_empty()).then(|| text.clone());
     let requests = spec.resources.as_ref().and_then(|resources| resources.requests.clone());
     api::ContainerStatus {
@@ -89,7 +90,7 @@ fn states<'a>(
         || because(if has_init && role != Role::Ephemeral { "PodInitializing" } else { "ContainerCreating" });
     let previous = container_record.previous.as_deref();
     let Some(instance) = container_record.latest.as_deref() else {
-        let skipped = role == Role::App && record.lifecycle.is_stopped() && record.incomplete_init().is_empty();
+        let skipped = role == Role::App && record.lifecycle().is_stopped() && record.incomplete_init().is_empty();
         let state = if skipped {
             terminated(runtime, None, &unknown_exit())
         } else if role == Role::Init && !record.incomplete_init().contains(&container_record.name.as_str()) {
@@ -100,8 +101,7 @@ fn states<'a>(
         };
         return (state, None);
     };
-    let restarts =
-        record.lifecycle == Lifecycle::Active && !container_record.is_done(role, record.pod.restart_policy());
+    let restarts = record.lifecycle().is_active() && !container_record.is_done(role, record.pod.restart_policy());
     match (&instance.state, &container_record.waiting) {
         (InstanceState::Exited(_), Some(why)) if restarts => (held_up(why), Some(instance)),
         // The API server would take this exit for the last, and refuse to hear of the instance that follows.

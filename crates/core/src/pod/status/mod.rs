@@ -21,12 +21,12 @@ pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::P
     let blank = api::PodStatus::default();
     let theirs = record.api_object.as_ref().map_or(&blank, |api_object| &api_object.status);
     let last = record.status.as_deref().unwrap_or(theirs);
-    let (phase, termination) = (record.phase(), record.lifecycle.termination());
+    let (phase, termination) = (record.phase(), record.lifecycle().termination());
     let desired = record.resizing.desired.as_ref().unwrap_or(&record.pod);
-    let generation = desired.meta().generation.filter(|_| !record.pod.is_static());
+    let generation = if record.pod.is_static() { None } else { desired.meta().generation };
     let mut status = api::PodStatus {
         phase: Some(phase.as_str().into()),
-        reason: termination.map(|termination| termination.reason.clone()),
+        reason: termination.map(|termination| termination.reason.to_string()),
         message: termination.map(|termination| termination.message.clone()),
         qos_class: theirs.qos_class.clone().or_else(|| Some(record.qos.as_str().into())),
         start_time: last.start_time.clone().or_else(|| Some(api_time(now.wall))),
@@ -38,13 +38,14 @@ pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::P
         extended_resource_claim_status: theirs.extended_resource_claim_status.clone(),
         ..blank.clone()
     };
-    if matches!(record.lifecycle.cause(), Some(Cause::Rejected(_))) {
+    if matches!(record.lifecycle().cause(), Some(Cause::Rejected(_))) {
         return status;
     }
 
     let host_ips: Vec<_> = node.host_ips.iter().map(ToString::to_string).collect();
     let pod_ips: Vec<_> = record.ips(node.host_ips).iter().map(ToString::to_string).collect();
-    (status.host_ip, status.pod_ip) = (host_ips.first().cloned(), pod_ips.first().cloned());
+    status.host_ip = host_ips.first().cloned();
+    status.pod_ip = pod_ips.first().cloned();
     status.host_ips = list(host_ips.into_iter().map(|ip| api::HostIP { ip }));
     status.pod_ips = list(pod_ips.into_iter().map(|ip| api::PodIP { ip }));
 
@@ -56,7 +57,9 @@ pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::P
     status.container_statuses = of(&[Role::App]);
     status.ephemeral_container_statuses = of(&[Role::Ephemeral]);
     // The kubelet lists apps by name, and people index that list.
-    status.container_statuses.iter_mut().for_each(|list| list.sort_by(|a, b| a.name.cmp(&b.name)));
+    if let Some(list) = &mut status.container_statuses {
+        list.sort_by(|a, b| a.name.cmp(&b.name));
+    }
 
     conditions::set(&mut status, record, last, now);
     status
@@ -72,7 +75,7 @@ impl PodRecord {
     pub(super) fn phase(&self) -> Phase {
         let mut apps =
             self.containers().filter(|(role, ..)| *role == Role::App).map(|(_, _, container_record)| container_record);
-        match self.lifecycle {
+        match *self.lifecycle() {
             Lifecycle::Stopped(_, phase)
             | Lifecycle::Stopping(super::lifecycle::Ending { cause: Cause::Reported(phase), .. }) => phase,
             _ if apps.all(|container_record| {
