@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     busy: watch::Sender<()>,
 }
 
+/// How the server applies a patch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PatchKind {
     Json,
@@ -59,6 +60,7 @@ pub struct Observed<'a> {
     pub duration: Duration,
 }
 
+/// Called after each request.
 pub type Observer = Arc<dyn Fn(Observed<'_>) + Send + Sync>;
 
 /// Which rate limit a call counts against.
@@ -180,6 +182,7 @@ impl ApiClient {
         Self(Arc::new(Shared { transport: Transport::new(endpoint), credentials, settings, ordinary, reviews, busy }))
     }
 
+    /// The name of this node's Node object.
     pub fn node_name(&self) -> &str {
         &self.0.settings.node_name
     }
@@ -221,7 +224,7 @@ impl ApiClient {
     }
 
     pub(crate) async fn get_bytes(&self, path: &str) -> Result<Option<Vec<u8>>, Failure> {
-        self.call_patiently(&Call::get(path)).await?.unless(StatusCode::NOT_FOUND)
+        self.call_once_authorized(&Call::get(path)).await?.unless(StatusCode::NOT_FOUND)
     }
 
     async fn write(&self, call: Call<'_>, expected: StatusCode) -> Result<Option<Vec<u8>>, Failure> {
@@ -229,7 +232,7 @@ impl ApiClient {
     }
 
     /// For a call that the Node authorizer allows only once it has seen the pod.
-    pub(crate) async fn call_patiently(&self, call: &Call<'_>) -> Result<Answer, Failure> {
+    pub(crate) async fn call_once_authorized(&self, call: &Call<'_>) -> Result<Answer, Failure> {
         for pause in AUTHORIZER_PAUSES {
             let answer = self.call(call).await?;
             if answer.code != StatusCode::FORBIDDEN {

@@ -12,6 +12,7 @@ use std::{
 use http::HeaderValue;
 use keelet_host::blocking;
 use keelet_model::{Failure, Timestamp};
+use keelet_retry::LogOnce;
 use parking_lot::Mutex;
 
 pub(crate) use self::plugin::Plugin;
@@ -57,8 +58,7 @@ struct State {
     /// A certificate from the certificate directory. While it is valid, it is used instead of the user's credentials.
     issued: Option<Arc<Identity>>,
     loaded: Option<Loaded>,
-    /// Why the last refresh failed.
-    trouble: Option<Failure>,
+    log: LogOnce,
 }
 
 struct Loaded {
@@ -98,7 +98,7 @@ impl User {
 
     /// The plugin, unless other credentials take precedence.
     pub(crate) fn active_plugin(&self) -> Option<&Plugin> {
-        self.plugin.as_ref().filter(|_| self.pair.is_none() && self.token.is_none())
+        if self.pair.is_some() || self.token.is_some() { None } else { self.plugin.as_ref() }
     }
 }
 
@@ -161,15 +161,16 @@ impl Credentials {
             None => blocking(move || user.read().map_err(Failure::failed)).await.map(|proof| (proof, REREAD)),
         };
         let mut state = self.state.lock();
-        let trouble = fresh.as_ref().err().cloned();
-        if let Some(failure) = trouble.as_ref().filter(|_| trouble != state.trouble) {
-            tracing::warn!("cannot refresh the credentials: {failure}");
-        }
-        state.trouble = trouble;
         let (proof, good_for) = match fresh {
-            Ok((proof, good_for)) => (Ok(proof), good_for.max(LEAST_AGE)),
+            Ok((proof, good_for)) => {
+                state.log.succeeded();
+                (Ok(proof), good_for.max(LEAST_AGE))
+            }
             // A file may be half written, or a plugin's service away, while the server still takes what we have.
             Err(failure) => {
+                if state.log.failed(&failure) {
+                    tracing::warn!("cannot refresh the credentials: {failure}");
+                }
                 let last_good = state.loaded.take().and_then(|loaded| loaded.proof.ok());
                 (last_good.ok_or_else(|| Failure::unavailable(failure)), LEAST_AGE * 2)
             }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use keelet_net::Url;
 use serde_json::{Value, json};
 
 use crate::{
@@ -32,43 +33,10 @@ pub(crate) struct Endpoint {
     pub(crate) trust: Option<Trust>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Url {
-    pub(crate) secure: bool,
-    /// The host and port as written.
-    pub(crate) authority: String,
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    pub(crate) prefix: String,
-    pub(crate) login: Option<String>,
-}
-
-impl Url {
-    pub(crate) fn parse(text: &str, secure_by_default: bool) -> Result<Self, String> {
-        let (secure, rest) = match text.split_once("://") {
-            Some(("https", rest)) => (true, rest),
-            Some(("http", rest)) => (false, rest),
-            Some(_) => return Err("only http:// and https:// are supported".into()),
-            None => (secure_by_default, text),
-        };
-        let uri: http::Uri = format!("http://{rest}").parse().map_err(|error| format!("is not a URL: {error}"))?;
-        let host = uri.host().filter(|host| !host.is_empty()).ok_or("has no host")?;
-        let whole = uri.authority().map_or(host, |authority| authority.as_str());
-        let (login, authority) = whole.rsplit_once('@').map_or((None, whole), |(login, rest)| (Some(login), rest));
-        let port = match uri.port_u16() {
-            Some(port) => port,
-            None if authority != host => return Err("has a port that is not a number up to 65535".into()),
-            None if secure => 443,
-            None => 80,
-        };
-        Ok(Self {
-            secure,
-            authority: authority.into(),
-            host: host.trim_matches(['[', ']']).into(),
-            port,
-            prefix: uri.path().trim_end_matches('/').into(),
-            login: login.map(Into::into),
-        })
+impl Endpoint {
+    /// What the server's URL puts in front of every path.
+    pub(crate) fn prefix(&self) -> &str {
+        self.server.uri().path().trim_end_matches('/')
     }
 }
 
@@ -182,11 +150,12 @@ impl Kubeconfig {
 
 fn endpoint(cluster: &Section<'_>) -> Result<(Endpoint, Value), SetupError> {
     let (authority, insecure) = (cluster.material("certificate-authority")?, cluster.flag("insecure-skip-tls-verify")?);
-    let server = Url::parse(cluster.required("server")?, authority.is_some() || insecure);
+    let default_scheme = if authority.is_some() || insecure { "https" } else { "http" };
+    let server = Url::with_default_scheme(cluster.required("server")?, default_scheme);
     let server = server.map_err(|cause| cluster.error("server", cause))?;
     let proxy = match cluster.text("proxy-url")? {
-        Some(url) => Some(Url::parse(url, false).map_err(|cause| cluster.error("proxy-url", cause))?),
-        None => proxy::from_environment(&server).map_err(SetupError)?,
+        Some(url) => Some(Url::with_default_scheme(url, "http").map_err(|cause| cluster.error("proxy-url", cause))?),
+        None => proxy::from_environment(&server)?,
     };
     let mut entry = cluster.value.as_object().cloned().unwrap_or_default();
     let roots = match authority {
@@ -197,18 +166,18 @@ fn endpoint(cluster: &Section<'_>) -> Result<(Endpoint, Value), SetupError> {
             let pem = authority.read().map_err(SetupError)?;
             entry.remove("certificate-authority");
             entry.insert("certificate-authority-data".into(), BASE64_STANDARD.encode(&pem).into());
-            Some(keelet_net::tls::roots(&pem).map_err(|cause| SetupError(authority.blame(cause)))?)
+            Some(keelet_net::tls::roots(&pem).ok_or_else(|| SetupError(authority.blame("holds no PEM certificate")))?)
         }
-        None if insecure || !server.secure => None,
+        None if insecure || !server.is_https() => None,
         None => Some(
             tls::system_roots()
                 .map_err(|cause| cluster.error("certificate-authority", format!("is unset, and {cause}")))?,
         ),
     };
     let (field, name) =
-        cluster.text("tls-server-name")?.map_or(("server", &*server.host), |name| ("tls-server-name", name));
+        cluster.text("tls-server-name")?.map_or(("server", server.host()), |name| ("tls-server-name", name));
     let trust =
-        server.secure.then(|| Trust::new(name, roots)).transpose().map_err(|cause| cluster.error(field, cause))?;
+        server.is_https().then(|| Trust::new(name, roots)).transpose().map_err(|cause| cluster.error(field, cause))?;
     Ok((Endpoint { server, proxy, trust }, entry.into()))
 }
 

@@ -122,12 +122,12 @@ impl NodeStatusUpdater<'_> {
     }
 
     async fn maintain(&mut self, mut reports: watch::Receiver<NodeReport>) {
-        let mut sightings = self.api_client.watch_one::<Node>(&self.path);
+        let mut watched = self.api_client.watch_one::<Node>(&self.path);
         let mut retry = Retry::new("update the node's status");
-        let mut sighted = false;
+        let mut node_changed = false;
         loop {
-            if std::mem::take(&mut sighted) || sightings.has_changed().unwrap_or(false) {
-                let object_event = sightings.borrow_and_update().clone();
+            if std::mem::take(&mut node_changed) || watched.has_changed().unwrap_or(false) {
+                let object_event = watched.borrow_and_update().clone();
                 self.observe(object_event);
             }
             let report = reports.borrow_and_update().clone();
@@ -141,7 +141,7 @@ impl NodeStatusUpdater<'_> {
             }
             tokio::select! {
                 changed = reports.changed() => if changed.is_err() { return },
-                Ok(()) = sightings.changed() => sighted = true,
+                Ok(()) = watched.changed() => node_changed = true,
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
             }
         }
@@ -164,7 +164,8 @@ impl NodeStatusUpdater<'_> {
             if before.is_some() {
                 tracing::warn!("the Node was deleted: restart the agent to register it again");
             }
-            return self.sent = None;
+            self.sent = None;
+            return;
         };
         if before.is_some_and(|before| before.spec.unschedulable) != node.spec.unschedulable {
             self.announce(if node.spec.unschedulable { "NodeNotSchedulable" } else { "NodeSchedulable" });
@@ -174,7 +175,10 @@ impl NodeStatusUpdater<'_> {
 
     /// When the status must next be written.
     fn due(&self, report: &NodeReport) -> Option<Instant> {
-        let node = self.node.as_ref().filter(|_| is_complete(report))?;
+        if !is_complete(report) {
+            return None;
+        }
+        let node = self.node.as_ref()?;
         let Some(sent) = self.sent.as_ref().filter(|sent| sent.report == *report) else { return Some(Instant::now()) };
         // What the server itself made of the last write is not fought over.
         let undone = node.status != sent.result.status && status::differs(report, node, &self.registration);
@@ -204,7 +208,9 @@ impl NodeStatusUpdater<'_> {
 
     fn record(&mut self, report: NodeReport, stored: &[u8]) -> Result<(), Failure> {
         let result: Arc<Node> = Arc::new(decode(stored)?);
-        status::transitions(&self.announced, &report).for_each(|reason| self.announce(reason));
+        for reason in status::transitions(&self.announced, &report) {
+            self.announce(reason);
+        }
         self.announced.conditions.clone_from(&report.conditions);
         self.accept(Some(result.clone()));
         let (at, period) = (Instant::now(), self.registration.report_frequency.max(Duration::from_millis(100)));

@@ -156,7 +156,9 @@ impl Reader {
         annotations.insert(annotation::SEEN.into(), format!("{seen:.9}"));
         let mut status = Box::new(object.status.take().unwrap_or_default());
         // A decoded list has room to spare, and these elements are large.
-        status.container_statuses.iter_mut().chain(&mut status.init_container_statuses).for_each(Vec::shrink_to_fit);
+        for list in [&mut status.container_statuses, &mut status.init_container_statuses].into_iter().flatten() {
+            list.shrink_to_fit();
+        }
         Ok(ApiPod { pod: Pod::new(object).map_err(Failure::failed)?, status })
     }
 }

@@ -36,7 +36,7 @@ use crate::{
 
 struct Server {
     directory: TempDir,
-    api_client: Value,
+    cluster: Value,
     arriving: mpsc::UnboundedReceiver<Asked>,
     unclaimed: Vec<Asked>,
     _task: Task,
@@ -70,7 +70,7 @@ impl Server {
         config.alpn_protocols = vec![protocol.into()];
         let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let api_client = json!({
+        let cluster = json!({
             "server": format!("https://{}", listener.local_addr().unwrap()),
             "tls-server-name": "api.test",
             "certificate-authority-data": BASE64_STANDARD.encode(chain),
@@ -84,14 +84,14 @@ impl Server {
                 tokio::spawn(serve(stream, requests.clone()));
             }
         });
-        Self { directory: TempDir::new().unwrap(), api_client, arriving, unclaimed: Vec::new(), _task: task }
+        Self { directory: TempDir::new().unwrap(), cluster, arriving, unclaimed: Vec::new(), _task: task }
     }
 
     fn write_kubeconfig(&self, path: &Path, user: Value) {
         let config = json!({
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "clusters": [{"name": "c", "cluster": self.api_client}],
+            "clusters": [{"name": "c", "cluster": self.cluster}],
             "users": [{"name": "u", "user": user}],
         });
         fs::write(path, config.to_string()).unwrap();

@@ -63,7 +63,7 @@ impl Transport {
     }
 
     pub(crate) fn authority(&self) -> &str {
-        &self.endpoint.server.authority
+        self.endpoint.server.authority()
     }
 
     pub(crate) async fn send(&self, call: &Call<'_>, proof: &Proof) -> Result<Reply, Failure> {
@@ -133,12 +133,10 @@ impl Transport {
         if route.split('/').skip(1).any(|segment| matches!(segment, "" | "." | "..")) {
             return Err(Failure::failed(format!("{route:?} does not name an API object")));
         }
-        let (server, path) = (&self.endpoint.server, call.path);
+        let (authority, prefix, path) = (self.authority(), self.endpoint.prefix(), call.path);
         let mut request = match connection.sender {
-            Sender::Http2(..) => Request::builder().uri(format!("https://{}{}{path}", server.authority, server.prefix)),
-            Sender::Http1(_) => {
-                Request::builder().uri(format!("{}{path}", server.prefix)).header(header::HOST, &server.authority)
-            }
+            Sender::Http2(..) => Request::builder().uri(format!("https://{authority}{prefix}{path}")),
+            Sender::Http1(_) => Request::builder().uri(format!("{prefix}{path}")).header(header::HOST, authority),
         };
         request = request
             .method(call.method.clone())

@@ -93,7 +93,7 @@ impl<'a> Header<'a> {
 }
 
 impl ApiClient {
-    /// Follows the object at `path` until the last receiver is dropped. An outage leaves the last sighting in place.
+    /// Follows the object at `path` until the last receiver is dropped. An outage leaves the last known state in place.
     pub fn watch_one<T: DeserializeOwned + Send + Sync + 'static>(
         &self,
         path: &str,
@@ -103,7 +103,7 @@ impl ApiClient {
         tokio::spawn(async move {
             let mut sink = |object: Option<&[u8]>| match object.map(decode).transpose() {
                 Ok(object) => {
-                    drop(sender.send_replace(object.map(Arc::new).map_or(ObjectEvent::Absent, ObjectEvent::Present)))
+                    sender.send_replace(object.map(Arc::new).map_or(ObjectEvent::Absent, ObjectEvent::Present));
                 }
                 Err(failure) => tracing::warn!("ignoring a change of {path}: {failure}"),
             };

@@ -19,6 +19,7 @@ pub struct Batched<S> {
 }
 
 impl<S: AsyncWrite> Batched<S> {
+    /// Wraps a connection.
     pub fn new(stream: S) -> Self {
         Self { stream: BufWriter::new(stream), waiting: 0 }
     }

@@ -1,12 +1,19 @@
-//! What keelet's clients and servers have in common: TLS, gRPC and rate limits. There are no tasks and no channels.
+//! What keelet's clients and servers have in common: URLs, TCP, TLS, a small HTTP client, gRPC and rate limits.
+//!
+//! It owns no channel, file or lasting task: an HTTP/2 exchange has helper tasks, which end with it. It may not know
+//! about pods or the API server.
 
 #![forbid(unsafe_code)]
 
 pub mod authorities;
 mod batched;
+pub mod fetch;
 pub mod grpc;
 mod limiter;
+pub mod tcp;
 pub mod tls;
+mod url;
 
 pub use batched::Batched;
 pub use limiter::Limiter;
+pub use url::{Url, UrlError};

@@ -20,6 +20,7 @@ impl Limiter {
         Self { interval, depth: interval.saturating_mul(burst.max(1)), full_at: Mutex::new(Instant::now()) }
     }
 
+    /// Waits until the caller may make one call.
     pub async fn admit(&self) {
         let now = Instant::now();
         let wait = self.reserve(now);

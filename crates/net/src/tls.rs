@@ -32,20 +32,22 @@ const COMMON_SCHEMES: [SignatureScheme; 10] = [
     SignatureScheme::RSA_PKCS1_SHA512,
 ];
 
+/// The cryptography behind all of keelet's TLS.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it keeps the binary small")]
 pub fn provider() -> CryptoProvider {
     crypto::ring::default_provider()
 }
 
-pub fn roots(pem: &[u8]) -> Result<RootCertStore, String> {
+/// The authorities in a PEM bundle. `None` if it holds no certificate.
+pub fn roots(pem: &[u8]) -> Option<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
-    if roots.is_empty() { Err("holds no PEM certificate".into()) } else { Ok(roots) }
+    if roots.is_empty() { None } else { Some(roots) }
 }
 
 /// `None` if the file cannot be read or holds no certificate. It blocks.
 pub fn roots_in(bundle: impl AsRef<Path>) -> Option<RootCertStore> {
-    roots(&std::fs::read(bundle).ok()?).ok()
+    roots(&std::fs::read(bundle).ok()?)
 }
 
 /// The authorities that this machine's distribution trusts. It blocks.

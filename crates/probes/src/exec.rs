@@ -19,6 +19,7 @@ pub trait Exec: Send + Sync {
     ) -> Result<ExecOutcome, Failure>;
 }
 
+/// How a command that the runtime did run has ended.
 pub enum ExecOutcome {
     /// `output` is standard output followed by standard error.
     Exited {

@@ -4,15 +4,14 @@ use std::time::Duration;
 
 use http::{Request, StatusCode, header};
 use keelet_model::{probe::ProbeResult, text};
+use keelet_net::{
+    fetch::{Error, Reply, exchange_http2},
+    tcp::{self, Address},
+};
 use prost::Message;
 use tokio::time::{Instant, timeout_at};
 
-use crate::{
-    OUTPUT_LIMIT, excerpt,
-    fetch::{Error, Reply, exchange_http2},
-    socket::{self, Address},
-    user_agent,
-};
+use crate::{OUTPUT_LIMIT, excerpt, user_agent};
 
 const CODES: &str = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists PermissionDenied \
     ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable DataLoss Unauthenticated";
@@ -37,7 +36,7 @@ pub(crate) async fn probe(address: &Address, service: &str, timeout: Duration) -
 
 async fn check(address: &Address, service: &str, timeout: Duration) -> Result<(), String> {
     let (deadline, limit) = (Instant::now() + timeout, text::duration(timeout));
-    let stream = timeout_at(deadline, socket::connect(address))
+    let stream = timeout_at(deadline, tcp::connect(address))
         .await
         .map_err(|_| {
             format!("timeout: failed to connect service \"{address}\" within {limit}: context deadline exceeded")
@@ -53,13 +52,13 @@ async fn check(address: &Address, service: &str, timeout: Duration) -> Result<()
         .body([&[0][..], &length.to_be_bytes(), &message].concat().into())
         .map_err(call_failed)?;
     match exchange_http2(Box::new(stream), request, OUTPUT_LIMIT, Some(deadline)).await {
-        Ok(reply) if reply.body.is_ok() || Instant::now() < deadline => judge(reply),
+        Ok(reply) if reply.body.is_ok() || Instant::now() < deadline => interpret(reply),
         Ok(_) | Err(Error::Timeout) => Err(format!("timeout: health rpc did not complete within {limit}")),
         Err(error) => Err(call_failed(error)),
     }
 }
 
-fn judge(reply: Reply) -> Result<(), String> {
+fn interpret(reply: Reply) -> Result<(), String> {
     let body = reply.body.map_err(call_failed)?;
     let code = reply.headers.get("grpc-status").and_then(|code| code.to_str().ok()?.parse().ok());
     let detail = reply.headers.get("grpc-message").map(|detail| detail.as_bytes()).unwrap_or_default();

@@ -1,15 +1,13 @@
 //! Runs one probe or one lifecycle hook, and says how it went. Schedules and thresholds are the core's.
 //!
-//! There are no channels and no lasting tasks. An HTTP/2 exchange has helper tasks, which end with it.
+//! It owns no channel, file or lasting task. It may not count results, or act on them.
 
 #![forbid(unsafe_code)]
 
 mod exec;
-pub mod fetch;
 mod grpc;
 mod socket;
 mod tls;
-mod url;
 mod web;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
@@ -17,6 +15,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 pub use exec::{Exec, ExecOutcome};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult};
+use keelet_net::tcp::Address;
 
 /// How much of an application's answer is kept.
 const OUTPUT_LIMIT: usize = 10 << 10;
@@ -29,12 +28,14 @@ pub struct ProbeTarget<'a> {
     pub pod_ip: Option<IpAddr>,
 }
 
+/// Runs probes and hooks. Clones share everything.
 #[derive(Clone)]
 pub struct Prober {
     exec: Arc<dyn Exec>,
 }
 
 impl Prober {
+    /// `exec` runs the commands of exec probes and hooks.
     pub fn new(exec: Arc<dyn Exec>) -> Self {
         Self { exec }
     }
@@ -75,7 +76,7 @@ impl Prober {
 }
 
 impl ProbeTarget<'_> {
-    fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<socket::Address, Failure> {
+    fn address(&self, host: Option<&str>, port: &IntOrString) -> Result<Address, Failure> {
         let host = match (host.filter(|host| !host.is_empty()), self.pod_ip) {
             (Some(host), _) => host.to_owned(),
             (None, Some(ip)) => ip.to_string(),
@@ -91,7 +92,7 @@ impl ProbeTarget<'_> {
                 .ok_or_else(|| Failure::failed(format_args!("the container has no port named {name:?}")))?,
         };
         match u16::try_from(number) {
-            Ok(port @ 1..) => Ok(socket::Address { host, port }),
+            Ok(port @ 1..) => Ok(Address { host, port }),
             _ => Err(Failure::failed(format_args!("invalid port number: {number}"))),
         }
     }

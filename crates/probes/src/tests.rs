@@ -3,6 +3,7 @@ use std::{convert::Infallible, net::SocketAddr};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use keelet_net::fetch;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use serde_json::{Value, from_value, json};
 use tokio::{
@@ -133,7 +134,7 @@ async fn http_bounds_redirects_bodies_and_time() {
 
 #[tokio::test]
 async fn http_works_over_ipv6() {
-    let Ok(listener) = TcpListener::bind("[::1]:0").await else { return };
+    let listener = TcpListener::bind("[::1]:0").await.expect("this test needs IPv6 on the loopback interface");
     let address = listener.local_addr().unwrap();
     let mut requests = serve(listener);
     assert_eq!(probe(get("/"), address).await, ProbeResult::Passed);

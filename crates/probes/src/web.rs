@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use http::header;
 use keelet_model::{Failure, api, items, probe::ProbeResult};
+use keelet_net::{
+    Url,
+    fetch::{self, Error, Get},
+};
 use tokio::time::Instant;
 
-use crate::{
-    OUTPUT_LIMIT, ProbeTarget, excerpt,
-    fetch::{self, Error, Get, Url},
-    tls, user_agent,
-};
+use crate::{OUTPUT_LIMIT, ProbeTarget, excerpt, tls, user_agent};
 
 pub(crate) async fn probe(
     action: &api::HTTPGetAction,
@@ -42,7 +42,7 @@ pub(crate) async fn hook(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -
     if let Err(Error::NotTls) = outcome {
         // Hooks once ignored their scheme, and pods still rely on that.
         tracing::warn!(container = target.container.name, "an HTTPS lifecycle hook got a plain answer: using HTTP");
-        get.url.https = false;
+        get.url = Url::new(false, &get.url.address(), get.url.resource()).map_err(Failure::failed)?;
         get.headers.remove(header::AUTHORIZATION);
         outcome = get.send().await;
     }
@@ -52,7 +52,7 @@ pub(crate) async fn hook(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -
 fn url(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<Url, Failure> {
     let https = action.scheme.as_deref().is_some_and(|scheme| scheme.eq_ignore_ascii_case("https"));
     let address = target.address(action.host.as_deref(), &action.port)?;
-    Ok(Url::new(https, address, action.path.as_deref().unwrap_or_default()))
+    Url::new(https, &address, action.path.as_deref().unwrap_or_default()).map_err(Failure::failed)
 }
 
 fn request(url: Url, action: &api::HTTPGetAction, role: &str) -> Result<Get<'static>, Failure> {

@@ -1,4 +1,4 @@
-//! The way of every request: authentication, authorization, a pass, and then its handler.
+//! The way of every request: authentication, authorization, a permit, and then its handler.
 
 use std::{
     sync::Arc,
@@ -38,14 +38,14 @@ pub(crate) struct Connection {
 /// What a request holds until its reply has been sent.
 struct Progress {
     observed: Option<(Observer, RequestLabels, Instant)>,
-    pass: Option<RequestPermit>,
+    permit: Option<RequestPermit>,
     timeout: Duration,
 }
 
 impl Api {
     pub(crate) async fn answer(&self, connection: &Connection, request: Request<Incoming>) -> Response<Body> {
         let destination = Destination::of(request.uri().path());
-        let observer = self.backends.observer.clone().filter(|_| connection.port != Port::Health);
+        let observer = if connection.port == Port::Health { None } else { self.backends.observer.clone() };
         let observed = observer.map(|observer| {
             let labels = RequestLabels {
                 method: METHOD_LABELS.into_iter().find(|known| request.method() == *known).unwrap_or("other"),
@@ -56,7 +56,7 @@ impl Api {
             observer(labels, None);
             (observer, labels, Instant::now())
         });
-        let mut progress = Progress { observed, pass: None, timeout: self.settings.limits.idle };
+        let mut progress = Progress { observed, permit: None, timeout: self.settings.limits.idle };
         let reply = self.admit_and_handle(connection, destination, request, &mut progress).await;
         reply.unwrap_or_else(Refusal::into_reply).map(|content| content.into_body(progress.timeout, progress))
     }
@@ -79,7 +79,7 @@ impl Api {
             self.auth.authorize(peer, &user, request.method(), subresources).await?;
         }
         let (endpoint, arguments) = destination.resolve(request.method(), *port, &self.settings)?;
-        progress.pass = Some(slot.pass(endpoint.is_stream())?);
+        progress.permit = Some(slot.admit(endpoint.is_stream())?);
         if endpoint.is_stream() {
             progress.timeout = self.stream_idle_timeout();
         }

@@ -1,4 +1,4 @@
-//! Who a caller is, and whether they may. Without a verdict, they may not.
+//! Who a caller is, and whether they may. Without a decision, they may not.
 
 use std::{
     sync::{
@@ -114,9 +114,9 @@ impl Auth {
             let review = async {
                 Ok(access.reviews.review_access(user, verb, &self.node_name, subresource).await?.then_some(()))
             };
-            let verdict = access.ask(peer, &question, review).await;
+            let decision = access.ask(peer, &question, review).await;
             let failed = |_| Refusal::internal(format!("Authorization error ({}, subresource={subresource})", asked()));
-            if verdict.map_err(failed)?.is_some() {
+            if decision.map_err(failed)?.is_some() {
                 return Ok(());
             }
         }
@@ -142,7 +142,7 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 struct Webhook<T> {
     setting: &'static str,
     reviews: Arc<dyn Reviews>,
-    verdicts: DecisionCache<T>,
+    decisions: DecisionCache<T>,
     slots: Semaphore,
     failures_in_a_row: AtomicU64,
 }
@@ -158,13 +158,13 @@ impl<T: Clone> Webhook<T> {
         Ok(Self {
             setting,
             reviews: reviews.cloned().ok_or_else(needs_server)?,
-            verdicts: DecisionCache::new(granted_ttl, refused_ttl),
+            decisions: DecisionCache::new(granted_ttl, refused_ttl),
             slots: Semaphore::new(CONCURRENT_REVIEWS),
             failures_in_a_row: AtomicU64::new(0),
         })
     }
 
-    /// Runs `review` unless its verdict is remembered. A failure is never remembered.
+    /// Runs `review` unless its decision is remembered. A failure is never remembered.
     async fn ask(
         &self,
         peer: &Peer,
@@ -172,18 +172,18 @@ impl<T: Clone> Webhook<T> {
         review: impl Future<Output = Result<Option<T>, Failure>>,
     ) -> Result<Option<T>, Failure> {
         let key = Key::of(question);
-        if let Some(verdict) = self.verdicts.get(key) {
-            return Ok(verdict);
+        if let Some(decision) = self.decisions.get(key) {
+            return Ok(decision);
         }
         let queued = async {
             let _place = (peer.turn.lock().await, self.slots.acquire().await);
-            if let Some(verdict) = self.verdicts.get(key) {
-                return Ok(verdict);
+            if let Some(decision) = self.decisions.get(key) {
+                return Ok(decision);
             }
-            review.await.inspect(|verdict| self.verdicts.insert(key, verdict.clone()))
+            review.await.inspect(|decision| self.decisions.insert(key, decision.clone()))
         };
-        let verdict = timeout(REVIEW_DEADLINE, queued).await.unwrap_or_else(|_| Err(Failure::unknown("no answer")));
-        match &verdict {
+        let decision = timeout(REVIEW_DEADLINE, queued).await.unwrap_or_else(|_| Err(Failure::unknown("no answer")));
+        match &decision {
             Ok(_) => self.failures_in_a_row.store(0, Relaxed),
             Err(error) => {
                 let failures = self.failures_in_a_row.fetch_add(1, Relaxed) + 1;
@@ -192,6 +192,6 @@ impl<T: Clone> Webhook<T> {
                 }
             }
         }
-        verdict
+        decision
     }
 }

@@ -17,6 +17,7 @@ use keelet_model::{
     view::PodDirectory,
 };
 
+/// The rest of the agent, as the endpoints see it.
 pub struct Backends {
     pub pods: Arc<dyn PodDirectory>,
     pub containers: Arc<dyn Containers>,
@@ -29,21 +30,26 @@ pub struct Backends {
 /// The container runtime. Streaming URLs are passed on as the runtime gives them.
 #[async_trait]
 pub trait Containers: Send + Sync {
+    /// Prepares a command, and returns the URL that runs it.
     async fn exec_url(&self, id: &ContainerId, command: Vec<String>, stdio: Stdio) -> Result<String, Failure>;
 
+    /// Returns the URL of a running container's streams.
     async fn attach_url(&self, id: &ContainerId, stdio: Stdio) -> Result<String, Failure>;
 
+    /// Returns the URL that leads to a sandbox's ports.
     async fn port_forward_url(&self, id: &SandboxId, ports: Vec<u16>) -> Result<String, Failure>;
 
     /// Runs a command to its end. Gives its exit code, and its standard output followed by its standard error.
     async fn run(&self, id: &ContainerId, command: Vec<String>) -> Result<(i32, Vec<u8>), Failure>;
 
+    /// Saves a container's state in `archive`.
     async fn checkpoint(&self, id: &ContainerId, archive: &Path, timeout: Option<Duration>) -> Result<(), Failure>;
 
     /// `None` if the runtime has no such container. It is asked once a second while a log is followed.
     async fn log(&self, id: &ContainerId) -> Result<Option<ContainerLog>, Failure>;
 }
 
+/// Where a container's log is, and whether it can still grow.
 #[derive(Clone, Debug)]
 pub struct ContainerLog {
     pub path: PathBuf,
@@ -63,6 +69,7 @@ pub trait Agent: Send + Sync {
     fn set_verbosity(&self, level: u8);
 }
 
+/// A document that the agent writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Report {
     /// JSON: `{"kubeletconfig":{…}}`.

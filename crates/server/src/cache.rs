@@ -1,4 +1,4 @@
-//! A bounded cache of verdicts. It holds digests of the questions, so no token stays in memory.
+//! A bounded cache of decisions. It holds digests of the questions, so no token stays in memory.
 
 use std::{
     collections::BTreeMap,
@@ -37,8 +37,8 @@ impl<T: Clone> DecisionCache<T> {
         self.granted.get(key).map(Some).or_else(|| self.refused.get(key).map(|()| None))
     }
 
-    pub(crate) fn insert(&self, key: Key, verdict: Option<T>) {
-        match verdict {
+    pub(crate) fn insert(&self, key: Key, decision: Option<T>) {
+        match decision {
             Some(grant) => self.granted.insert(key, grant),
             None => {
                 self.granted.entries.lock().remove(&key);
@@ -80,18 +80,20 @@ mod tests {
 
     #[test]
     fn refusals_are_bounded_and_displace_no_grant() {
-        let verdicts = DecisionCache::new(Duration::MAX, Duration::MAX);
-        verdicts.insert(Key::of(b"good"), Some(1));
-        (0..CAPACITY + 10).for_each(|number| verdicts.insert(Key::of(&number.to_be_bytes()), None));
-        assert_eq!(verdicts.refused.entries.lock().len(), CAPACITY);
-        assert_eq!(verdicts.get(Key::of(b"good")), Some(Some(1)));
+        let decisions = DecisionCache::new(Duration::MAX, Duration::MAX);
+        decisions.insert(Key::of(b"good"), Some(1));
+        for number in 0..CAPACITY + 10 {
+            decisions.insert(Key::of(&number.to_be_bytes()), None);
+        }
+        assert_eq!(decisions.refused.entries.lock().len(), CAPACITY);
+        assert_eq!(decisions.get(Key::of(b"good")), Some(Some(1)));
     }
 
     #[test]
     fn each_kind_expires_on_its_own() {
-        let verdicts = DecisionCache::new(Duration::ZERO, Duration::MAX);
-        verdicts.insert(Key::of(b"good"), Some(1));
-        verdicts.insert(Key::of(b"bad"), None);
-        assert_eq!([verdicts.get(Key::of(b"good")), verdicts.get(Key::of(b"bad"))], [None, Some(None)]);
+        let decisions = DecisionCache::new(Duration::ZERO, Duration::MAX);
+        decisions.insert(Key::of(b"good"), Some(1));
+        decisions.insert(Key::of(b"bad"), None);
+        assert_eq!([decisions.get(Key::of(b"good")), decisions.get(Key::of(b"bad"))], [None, Some(None)]);
     }
 }

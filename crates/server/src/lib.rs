@@ -39,6 +39,7 @@ pub use tls::ServingCertificate;
 
 use crate::{api::Api, auth::Auth, tls::Tls};
 
+/// The endpoints, which any number of listeners can serve.
 #[derive(Clone)]
 pub struct Server(Arc<Api>);
 

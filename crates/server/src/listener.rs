@@ -14,6 +14,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     server::conn::auto,
 };
+use keelet_retry::LogOnce;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
@@ -40,6 +41,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
 
+/// Which of the node's three ports a listener is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
     /// The node API, over TLS.
@@ -73,21 +75,22 @@ impl Listener {
         Ok(Self { port, address, socket })
     }
 
+    /// The address that was bound.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
     pub(crate) async fn serve(self, api: Arc<Api>) {
         let limiter = LoadLimiter::new(self.port, api.settings.limits);
-        let mut failing = false;
+        let mut log = LogOnce::default();
         loop {
             match self.socket.accept().await {
                 Ok((tcp, from)) => {
-                    failing = false;
+                    log.succeeded();
                     let (api, port, slot) = (api.clone(), self.port, limiter.slot(from.ip()));
                     tokio::spawn(async move {
                         let outcome = tokio::select! {
-                            outcome = converse(api, port, tcp, slot.clone()) => outcome,
+                            outcome = serve_connection(api, port, tcp, slot.clone()) => outcome,
                             () = slot.evicted.notified() => Err(io::Error::other("closed to make room")),
                         };
                         if let Err(error) = outcome {
@@ -98,7 +101,7 @@ impl Listener {
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {
-                    if !std::mem::replace(&mut failing, true) {
+                    if log.failed(&error) {
                         tracing::warn!(address = %self.address, %error, "cannot accept connections");
                     }
                     sleep(ACCEPT_RETRY).await;
@@ -132,7 +135,7 @@ async fn refuse_plain_http(tcp: &mut TcpStream) -> io::Result<()> {
     Err(io::ErrorKind::InvalidData.into())
 }
 
-async fn converse(api: Arc<Api>, port: Port, mut tcp: TcpStream, slot: Arc<ConnectionSlot>) -> io::Result<()> {
+async fn serve_connection(api: Arc<Api>, port: Port, mut tcp: TcpStream, slot: Arc<ConnectionSlot>) -> io::Result<()> {
     tcp.set_nodelay(true)?;
     SockRef::from(&tcp).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
     let mut peer = Peer::default();

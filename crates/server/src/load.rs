@@ -62,7 +62,9 @@ impl LoadLimiter {
             spare.filter(|slot| self.port != Port::Secure || slot.activity.borrow().under_way == 0).collect();
         if spare.len() >= self.limits.spare_connections {
             let mut counts = HashMap::<_, usize>::new();
-            spare.iter().for_each(|slot| *counts.entry(slot.address).or_default() += 1);
+            for slot in &spare {
+                *counts.entry(slot.address).or_default() += 1;
+            }
             let rank =
                 |slot: &&Arc<ConnectionSlot>| (counts.get(&slot.address).copied(), !slot.activity.borrow().ever_let_in);
             if let Some(victim) = spare.iter().rev().max_by_key(rank) {
@@ -78,7 +80,7 @@ impl LoadLimiter {
 }
 
 impl ConnectionSlot {
-    pub(crate) fn pass(self: &Arc<Self>, stream: bool) -> Result<RequestPermit, Refusal> {
+    pub(crate) fn admit(self: &Arc<Self>, stream: bool) -> Result<RequestPermit, Refusal> {
         let pool = if stream { &self.limiter.streams } else { &self.limiter.requests };
         let full = |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "Too many requests, please try again later.\n");
         let permit = pool.clone().try_acquire_owned().map_err(full)?;

@@ -6,11 +6,7 @@ pub(crate) struct Query(Vec<(String, String)>);
 
 impl Query {
     pub(crate) fn parse(raw: &str) -> Self {
-        let decode =
-            |text: &str| percent_encoding::percent_decode_str(&text.replace('+', " ")).decode_utf8_lossy().into_owned();
-        let pairs =
-            raw.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        Self(pairs.map(|(key, value)| (decode(key), decode(value))).collect())
+        Self(form_urlencoded::parse(raw.as_bytes()).into_owned().collect())
     }
 
     pub(crate) fn all(&self, name: &'static str) -> impl Iterator<Item = &str> {

@@ -30,8 +30,10 @@ const MAX_REFUSAL_BYTES: usize = 16 << 10;
 type Problem = Box<dyn Error + Send + Sync>;
 
 pub(crate) fn require_upgrade(request: &Request<Incoming>) -> Result<(), Refusal> {
-    let upgradable = request.extensions().get::<upgrade::OnUpgrade>().is_some();
-    upgradable.then_some(()).ok_or_else(|| Refusal::bad_request("Upgrade request required"))
+    match request.extensions().get::<upgrade::OnUpgrade>() {
+        Some(_) => Ok(()),
+        None => Err(Refusal::bad_request("Upgrade request required")),
+    }
 }
 
 pub(crate) async fn relay(api: &Api, mut request: Request<Incoming>, url: &str) -> Result<Reply, Refusal> {
@@ -111,8 +113,12 @@ async fn join(caller: impl Transport, runtime: impl Transport, idle: Duration) {
     let session = async {
         let (mut input, mut output) = (std::pin::pin!(input), std::pin::pin!(pipe(from_runtime, to_caller, &moved)));
         tokio::select! {
-            () = &mut input => drop(timeout(LINGER, output).await),
-            _ = &mut output => drop(timeout(LINGER, input).await),
+            () = &mut input => {
+                let _ = timeout(LINGER, output).await;
+            }
+            _ = &mut output => {
+                let _ = timeout(LINGER, input).await;
+            }
         }
     };
     tokio::select! {

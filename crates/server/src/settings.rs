@@ -32,6 +32,7 @@ pub struct ServerSettings {
     pub limits: Limits,
 }
 
+/// `authorization.mode`, with how long a webhook's decisions are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Authorization {
     AlwaysAllow,
@@ -88,6 +89,7 @@ impl Default for ServerSettings {
     }
 }
 
+/// Why the node API cannot start. It names the setting.
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error("cannot listen on {address} ({setting}): {cause}")]

@@ -74,7 +74,7 @@ impl Tls {
         Ok(Self { provider: Arc::new(provider_with(&settings.tls_cipher_suites)?), versions, certificate })
     }
 
-    /// Takes whatever certificate the client proves to hold. Authentication judges it, for each request.
+    /// Takes whatever certificate the client proves to hold. Authentication verifies it, for each request.
     pub(crate) async fn accept(
         &self,
         tcp: TcpStream,

@@ -4,8 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
 use keelet_model::{Pod, Source};
-use keelet_net::tls;
-use keelet_probes::fetch::{self, Get, Url};
+use keelet_net::{
+    Url,
+    fetch::{self, Get},
+    tls,
+};
 use md5::{Digest, Md5};
 use rustls::{ClientConfig, RootCertStore};
 use tokio::{sync::mpsc, time::Instant};
@@ -89,7 +92,7 @@ async fn download(settings: &StaticPodSettings, url: &Url, roots: &Arc<RootCertS
         .iter()
         .flat_map(|(name, values)| values.iter().map(|value| (name.as_str(), value.as_str())));
     let mut headers = fetch::headers(given).map_err(|failure| format!("staticPodURLHeader: {failure}"))?;
-    if let Some(credentials) = fetch::basic_authorization(&settings.url).and_then(|value| value.try_into().ok()) {
+    if let Some(credentials) = url.basic_authorization().cloned() {
         headers.entry(http::header::AUTHORIZATION).or_insert(credentials);
     }
     let tls = move || {
@@ -100,7 +103,10 @@ async fn download(settings: &StaticPodSettings, url: &Url, roots: &Arc<RootCertS
     let mut get =
         Get { url: url.clone(), headers, tls: &tls, leave_host: true, body_limit: keelet_yaml::MAX_BYTES, deadline };
     let reply = get.send().await.map_err(|error| error.to_string())?;
-    if reply.status == StatusCode::OK { reply.body } else { Err(format!("the server answered {}", reply.status)) }
+    if reply.status != StatusCode::OK {
+        return Err(format!("the server answered {}", reply.status));
+    }
+    reply.body.map_err(|error| error.to_string())
 }
 
 fn system_roots() -> RootCertStore {

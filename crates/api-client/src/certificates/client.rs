@@ -36,6 +36,7 @@ pub struct Description {
     pub certificate_expiry: Option<Timestamp>,
 }
 
+/// How the node proves who it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CredentialKind {
     /// The current one in the certificate directory.
@@ -51,7 +52,11 @@ pub enum CredentialKind {
 /// Loads what [`ApiClient::connect`] would. It blocks, but writes nothing, runs no plugin and calls no server.
 pub fn describe_credentials(settings: &ApiClientSettings) -> Result<Description, SetupError> {
     let Plan { config, own, stored, bootstrapping } = Plan::new(settings)?;
-    let own = own.or_else(|| config.user.read().ok().filter(|_| !bootstrapping)).unwrap_or_default();
+    let own = match own {
+        Some(own) => own,
+        None if bootstrapping => Proof::default(),
+        None => config.user.read().unwrap_or_default(),
+    };
     let kind = match config.user.active_plugin() {
         _ if stored.is_some() => CredentialKind::RotatedCertificate,
         _ if bootstrapping => CredentialKind::Bootstrap,
@@ -60,8 +65,8 @@ pub fn describe_credentials(settings: &ApiClientSettings) -> Result<Description,
         None if own.authorization.is_some() => CredentialKind::Token,
         None => CredentialKind::Anonymous,
     };
-    let url = &config.endpoint.server;
-    let server = format!("{}://{}{}", if url.secure { "https" } else { "http" }, url.authority, url.prefix);
+    let endpoint = &config.endpoint;
+    let server = format!("{}://{}{}", endpoint.server.scheme(), endpoint.server.authority(), endpoint.prefix());
     Ok(Description { server, kind, certificate_expiry: stored.or(own.identity).map(|identity| identity.not_after) })
 }
 
@@ -78,7 +83,10 @@ impl Plan {
             Ok(Self { config, own, stored, bootstrapping: false })
         });
         let usable = main.as_ref().is_ok_and(|plan| plan.own.is_some() || plan.stored.is_some());
-        let Some(path) = settings.bootstrap_kubeconfig.as_ref().filter(|_| !usable) else { return main };
+        if usable {
+            return main;
+        }
+        let Some(path) = &settings.bootstrap_kubeconfig else { return main };
         match (load_bootstrap(path), main) {
             (Ok(config), _) => Ok(Self { config, own: None, stored: store.load(), bootstrapping: true }),
             // An expired certificate is no reason to leave static pods down.
@@ -108,10 +116,15 @@ impl ApiClient {
             );
         }
         // kubeadm expects to find the kubeconfig's certificate in the directory as soon as the agent is up.
-        let seed = config.user.pair.clone().filter(|_| rotating && stored.is_none() && own.is_some());
-        if let Some((certificate, key)) = seed {
+        if rotating
+            && stored.is_none()
+            && own.is_some()
+            && let Some((certificate, key)) = &config.user.pair
+        {
             let saved = certificate.read().and_then(|pem| store.save(&[pem, key.read()?].join(&b'\n')));
-            saved.unwrap_or_else(|cause| tracing::warn!("cannot keep the client certificate: {cause}"));
+            if let Err(cause) = saved {
+                tracing::warn!("cannot keep the client certificate: {cause}");
+            }
         }
         let unwritten = bootstrapping.then(|| config.with_identity(&store.current()));
         let own_until = own.map(|own| own.identity.map_or(Timestamp::MAX, |identity| identity.not_after));

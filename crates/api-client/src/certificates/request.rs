@@ -40,7 +40,7 @@ pub(super) async fn obtain(
     let created: Value = decode(&api_client.call(&Call::post(REQUESTS, &request)?).await?.success()?)?;
     let name = created["metadata"]["name"].as_str().unwrap_or_default();
     tracing::info!("waiting for certificate signing request {} to be approved and signed", printable(name));
-    let issued = timeout(APPROVAL_TIMEOUT, verdict(api_client, name))
+    let issued = timeout(APPROVAL_TIMEOUT, wait_until_signed(api_client, name))
         .await
         .unwrap_or_else(|_| Err("was not signed in time".into()));
     let checked = issued.and_then(|certificate| {
@@ -84,7 +84,7 @@ fn request(node: &str, purpose: &Purpose, key: &KeyPair) -> Result<Value, rcgen:
     }))
 }
 
-async fn verdict(api_client: &ApiClient, name: &str) -> Result<Vec<u8>, String> {
+async fn wait_until_signed(api_client: &ApiClient, name: &str) -> Result<Vec<u8>, String> {
     let mut request = api_client.watch_one::<Value>(&format!("{REQUESTS}/{}", escape(name)));
     while request.changed().await.is_ok() {
         let ObjectEvent::Present(object) = request.borrow_and_update().clone() else { break };
@@ -95,7 +95,9 @@ async fn verdict(api_client: &ApiClient, name: &str) -> Result<Vec<u8>, String> 
                 .map(|field| refusal[field].as_str().unwrap_or_default())
                 .join(" "));
         }
-        if let Some(certificate) = status["certificate"].as_str().filter(|_| has("Approved").is_some()) {
+        if has("Approved").is_some()
+            && let Some(certificate) = status["certificate"].as_str()
+        {
             return BASE64_STANDARD.decode(certificate).map_err(|_| "status.certificate: is not base64".into());
         }
     }

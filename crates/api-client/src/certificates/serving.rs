@@ -12,6 +12,7 @@ use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
 use keelet_host::blocking;
 use keelet_model::{Failure, Timestamp, access::Certificate, node::NodeObject};
+use keelet_retry::LogOnce;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose,
@@ -29,6 +30,7 @@ use crate::{ApiClient, SetupError, credentials::Material, retry::Retry};
 
 type Publisher = watch::Sender<Option<Arc<CertifiedKey>>>;
 
+/// Where the node API's certificate comes from.
 pub enum ServingSource {
     /// `tlsCertFile` and `tlsPrivateKeyFile`, read again when they change.
     Files { certificate: PathBuf, key: PathBuf },
@@ -102,19 +104,25 @@ impl Files {
         let period = Duration::from_secs(if changes.is_ok() { 300 } else { 10 });
         let events = futures::stream::iter(changes.ok()).flatten().chain(futures::stream::pending());
         let mut events = std::pin::pin!(events.ready_chunks(64));
-        let mut trouble = None;
+        let mut log = LogOnce::default();
         while !publisher.is_closed() {
             // The two files change one after the other.
             sleep(Duration::from_millis(200)).await;
             let files = self.clone();
             let loaded = blocking(move || files.load().map_err(Failure::failed)).await;
-            match &loaded {
-                Ok(identity) if publisher.borrow().as_ref().is_some_and(|old| old.cert == identity.key.cert) => {}
-                Ok(identity) => publish(&publisher, identity),
-                Err(failure) if trouble.as_ref() == Some(failure) => {}
-                Err(failure) => tracing::warn!("keeping the old serving certificate: {failure}"),
+            match loaded {
+                Ok(identity) => {
+                    log.succeeded();
+                    if publisher.borrow().as_ref().is_none_or(|old| old.cert != identity.key.cert) {
+                        publish(&publisher, &identity);
+                    }
+                }
+                Err(failure) => {
+                    if log.failed(&failure) {
+                        tracing::warn!("keeping the old serving certificate: {failure}");
+                    }
+                }
             }
-            trouble = loaded.err();
             let _ = tokio::time::timeout(period, events.next()).await;
         }
     }

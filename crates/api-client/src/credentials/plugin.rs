@@ -39,7 +39,7 @@ struct Status {
 }
 
 impl Plugin {
-    pub(crate) fn new(exec: &Section<'_>, api_client: &Value) -> Result<Self, SetupError> {
+    pub(crate) fn new(exec: &Section<'_>, cluster: &Value) -> Result<Self, SetupError> {
         let version = exec.required("apiVersion")?;
         if !VERSIONS.contains(&version) {
             return Err(exec.error("apiVersion", format!("must be {}", VERSIONS.join(" or "))));
@@ -48,7 +48,11 @@ impl Plugin {
             return Err(exec.error("interactiveMode", "cannot be Always: the agent has no terminal"));
         }
         let name = exec.required("command")?;
-        let command = exec.path("command")?.filter(|_| name.contains('/')).unwrap_or_else(|| name.into());
+        let command = match exec.path("command")? {
+            Some(path) if name.contains('/') => path,
+            // A bare name is looked up in `PATH`.
+            _ => name.into(),
+        };
         let arguments: Option<_> = exec.list("args")?.iter().map(|each| each.as_str().map(String::from)).collect();
         let arguments = arguments.ok_or_else(|| exec.error("args", "must be a list of strings"))?;
         let mut environment = Vec::new();
@@ -58,7 +62,7 @@ impl Plugin {
         }
         let mut spec = json!({"interactive": false});
         if exec.flag("provideClusterInfo")? {
-            spec["cluster"] = cluster_info(api_client);
+            spec["cluster"] = cluster_info(cluster);
         }
         let details = json!({"kind": "ExecCredential", "apiVersion": version, "spec": spec});
         environment.push(("KUBERNETES_EXEC_INFO".into(), details.to_string()));
@@ -110,8 +114,8 @@ impl Plugin {
     }
 }
 
-fn cluster_info(api_client: &Value) -> Value {
-    let mut info = api_client.as_object().cloned().unwrap_or_default();
+fn cluster_info(cluster: &Value) -> Value {
+    let mut info = cluster.as_object().cloned().unwrap_or_default();
     let extensions = info.remove("extensions").unwrap_or_default();
     let ours =
         extensions.as_array().into_iter().flatten().find(|each| each["name"] == "client.authentication.k8s.io/exec");

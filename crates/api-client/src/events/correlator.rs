@@ -132,7 +132,9 @@ mod tests {
     #[test]
     fn memory_is_bounded() {
         let mut correlator = Correlator::default();
-        (0..5000).for_each(|n| drop(count(&mut correlator, &n.to_string(), "m", n)));
+        for n in 0..5000 {
+            count(&mut correlator, &n.to_string(), "m", n);
+        }
         assert!(correlator.series.young.len() + correlator.series.old.len() <= 2 * GENERATION);
     }
 }

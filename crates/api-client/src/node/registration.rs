@@ -21,6 +21,7 @@ const WELL_KNOWN_LABELS: [&str; 7] = [
     "beta.kubernetes.io/instance-type",
 ];
 
+/// What the node says of itself when it joins, and how often it reports afterwards.
 #[derive(Clone, Debug, Default)]
 pub struct Registration {
     /// `registerNode`. If it is off, someone else creates the Node.
@@ -83,7 +84,7 @@ impl Registration {
 
     /// `None` for one that must be absent.
     fn annotations(&self) -> BTreeMap<&str, Option<&str>> {
-        let provided = self.provided_node_ip.as_deref().filter(|_| self.external_cloud_provider);
+        let provided = if self.external_cloud_provider { self.provided_node_ip.as_deref() } else { None };
         [(ATTACH_DETACH, self.controller_attach_detach.then_some("true")), (PROVIDED_IP, provided)].into()
     }
 }

@@ -61,11 +61,15 @@ impl Services {
             let mut sink = |change: Change<'_>| match change {
                 Change::Listing => listed = Index::default(),
                 Change::Item(object) => listed.apply(object, true),
-                Change::Listed => drop(sender.send_replace(Ok(std::mem::take(&mut listed)))),
+                Change::Listed => sender.send_modify(|index| *index = Ok(std::mem::take(&mut listed))),
                 Change::Put(object) | Change::Deleted(object) => sender.send_modify(|index| {
-                    index.iter_mut().for_each(|index| index.apply(object, matches!(change, Change::Put(_))));
+                    if let Ok(index) = index {
+                        index.apply(object, matches!(change, Change::Put(_)));
+                    }
                 }),
-                Change::Failed(failure) if sender.borrow().is_err() => drop(sender.send_replace(Err(failure.clone()))),
+                Change::Failed(failure) if sender.borrow().is_err() => {
+                    sender.send_modify(|index| *index = Err(failure.clone()));
+                }
                 Change::Failed(_) => {}
             };
             api_client.follow("/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
@@ -96,8 +100,14 @@ impl Index {
             ServicePort { name, port, protocol: protocol.unwrap_or("tcp") }
         };
         let links = self.0.entry(namespace.clone()).or_default();
-        let place = search(links, &name).inspect(|&place| drop(links.remove(place))).unwrap_or_else(|place| place);
-        if let Some(ip) = spec.cluster_ip.parse().ok().filter(|_| exists) {
+        let place = match search(links, &name) {
+            Ok(place) => {
+                links.remove(place);
+                place
+            }
+            Err(place) => place,
+        };
+        if exists && let Ok(ip) = spec.cluster_ip.parse() {
             let ports = spec.ports.into_iter().map(port).collect();
             links.insert(place, Arc::new(ServiceLink { name: name.into(), ip, ports }));
         } else if links.is_empty() {
@@ -105,10 +115,10 @@ impl Index {
         }
     }
 
-    fn links(&self, namespace: &str, neighbours: bool) -> Vec<Arc<ServiceLink>> {
-        let mut links = self.0.get(namespace).filter(|_| neighbours).cloned().unwrap_or_default();
+    fn links(&self, namespace: &str, service_links: bool) -> Vec<Arc<ServiceLink>> {
+        let mut links = if service_links { self.0.get(namespace).cloned().unwrap_or_default() } else { Vec::new() };
         let api_server = self.0.get("default").and_then(|links| links.get(search(links, API_SERVER).ok()?));
-        // A neighbour of the same name wins.
+        // A Service of the same name in the pod's namespace wins.
         if let (Err(place), Some(api_server)) = (search(&links, API_SERVER), api_server) {
             links.insert(place, api_server.clone());
         }

@@ -100,7 +100,7 @@ async fn request(
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name(), "uid": pod.uid()});
     let request = json!({"spec": {"audiences": audiences, "expirationSeconds": seconds, "boundObjectRef": owner}});
     let path = service_account_path(pod) + "/token";
-    let Issued { status } = decode(&api_client.call_patiently(&Call::post(&path, &request)?).await?.success()?)?;
+    let Issued { status } = decode(&api_client.call_once_authorized(&Call::post(&path, &request)?).await?.success()?)?;
     Ok(Token { value: status.token, expires_at: status.expiration_timestamp })
 }
 

@@ -29,7 +29,7 @@ async fn passing_refusal_is_retried_and_a_lost_call_is_unavailable() {
 #[tokio::test]
 async fn server_with_another_name_is_refused() {
     let mut server = Server::start("h2").await;
-    server.api_client["tls-server-name"] = "other.test".into();
+    server.cluster["tls-server-name"] = "other.test".into();
     assert!(server.connect().get::<u8>("/a").await.unwrap_err().message.contains("invalid peer certificate"));
 }
 
@@ -49,7 +49,7 @@ async fn more_watches_than_one_connection_allows_all_run() {
 async fn calls_go_through_the_proxy() {
     let mut server = Server::start("h2").await;
     let proxy = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    server.api_client["proxy-url"] = format!("http://me:p%40ss@{}", proxy.local_addr().unwrap()).into();
+    server.cluster["proxy-url"] = format!("http://me:p%40ss@{}", proxy.local_addr().unwrap()).into();
     let relay = tokio::spawn(async move {
         let (mut near, mut head) = (BufReader::new(proxy.accept().await.unwrap().0), String::new());
         while near.read_line(&mut head).await.unwrap() > 2 {}
@@ -78,7 +78,9 @@ async fn pod_watch_skips_a_bad_pod_resumes_and_lists_again() {
 
     let stream = server.expect("resourceVersion=5").await.answer(200, json!({"type": "BOOKMARK", "object": {}}));
     let event = format!("{}\n", json!({"type": "DELETED", "object": pod("b")}));
-    event.as_bytes().chunks(9).for_each(|piece| stream.send(Bytes::copy_from_slice(piece)).unwrap());
+    for piece in event.as_bytes().chunks(9) {
+        stream.send(Bytes::copy_from_slice(piece)).unwrap();
+    }
     drop(stream);
     assert!(matches!(soon(update.recv()).await, Some(PodUpdate::Deleted(gone)) if gone.pod.name() == "b"));
 

@@ -5,7 +5,7 @@ use rcgen::{CertificateParams, Issuer, KeyPair, PublicKeyData, SignatureAlgorith
 use x509_parser::{certification_request::X509CertificationRequest, pem::parse_x509_pem, prelude::FromDer};
 
 use super::*;
-use crate::{CredentialKind, ServingSource, describe_credentials, kubeconfig::Url, serving_certificate};
+use crate::{CredentialKind, ServingSource, describe_credentials, serving_certificate};
 
 /// The credentials that the next call presents.
 async fn authorization(server: &mut Server, api_client: &ApiClient, code: u16) -> Option<http::HeaderValue> {
@@ -38,20 +38,8 @@ async fn bad_kubeconfig_is_refused_by_file_and_field() {
     ] {
         assert_eq!(refusal(&server, user), format!("kubeconfig /config: users[0].user.{expected}"));
     }
-    server.api_client["server"] = "https://a:99999".into();
+    server.cluster["server"] = "https://a:99999".into();
     assert!(refusal(&server, json!({})).starts_with("kubeconfig /config: clusters[0].cluster.server: "));
-}
-
-#[test]
-fn no_url_can_forge_a_request_line() {
-    let (mut dice, parts) =
-        (fastrand::Rng::with_seed(1), ["http://", "a", ":", "80", "@", "[::1]", "/", "\r\n", " ", "é", "%"]);
-    for _ in 0..5000 {
-        let text: String = (0..dice.usize(..7)).map(|_| parts[dice.usize(..parts.len())]).collect();
-        if let Ok(url) = Url::parse(&text, true) {
-            assert!(url.authority.bytes().all(|byte| byte.is_ascii_graphic()), "{text:?}");
-        }
-    }
 }
 
 #[tokio::test]

@@ -20,7 +20,7 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use keelet_net::Batched;
+use keelet_net::{Batched, Url};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -29,10 +29,7 @@ use tokio::{
 };
 
 use super::{proxy, tls};
-use crate::{
-    certificates::Identity,
-    kubeconfig::{Endpoint, Url},
-};
+use crate::{certificates::Identity, kubeconfig::Endpoint};
 
 /// For each address. It is short because the kernel's own retries soon come seconds apart.
 const TCP_TIMEOUT: Duration = Duration::from_millis(3500);
@@ -84,16 +81,16 @@ pub(super) async fn connect(endpoint: &Endpoint, identity: Option<&Identity>) ->
 }
 
 async fn establish(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Result<Sender> {
-    let mut io = match &endpoint.proxy {
+    let io = match &endpoint.proxy {
         Some(proxy) => proxy::tunnel(proxy, &endpoint.server)
             .await
-            .map_err(|error| io::Error::other(format!("proxy {}: {error}", proxy.authority)))?,
+            .map_err(|error| io::Error::other(format!("proxy {}: {error}", proxy.authority())))?,
         None => tcp(&endpoint.server).await?,
     };
-    let mut multiplexed = false;
-    if let Some(trust) = &endpoint.trust {
-        (io, multiplexed) = tls::secure(io, trust, identity, &[b"h2", b"http/1.1"]).await?;
-    }
+    let (io, multiplexed) = match &endpoint.trust {
+        Some(trust) => tls::secure(io, trust, identity, &[b"h2", b"http/1.1"]).await?,
+        None => (io, false),
+    };
     // A connection's error reaches each request on it, so its task has nothing to report.
     if multiplexed {
         let (sender, mut connection) = http2::Builder::new(TokioExecutor::new())
@@ -121,7 +118,7 @@ async fn establish(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Resu
 
 pub(super) async fn tcp(url: &Url) -> io::Result<Box<dyn Io>> {
     let mut last = io::Error::other("the name has no address");
-    for address in lookup_host((url.host.as_str(), url.port)).await? {
+    for address in lookup_host((url.host(), url.address().port)).await? {
         match timeout(TCP_TIMEOUT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into())) {
             Ok(stream) => {
                 stream.set_nodelay(true)?;

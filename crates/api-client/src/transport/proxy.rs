@@ -2,97 +2,84 @@
 
 use std::{io, net::IpAddr};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use hyper_util::{
+    client::{legacy::connect::proxy::Tunnel, proxy::matcher::Matcher},
+    rt::TokioIo,
+};
 use keelet_host::blocking;
-use keelet_model::{Failure, text::printable};
-use percent_encoding::percent_decode_str;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use keelet_model::Failure;
+use keelet_net::{Url, tcp::describe};
+use tower::{ServiceExt, service_fn};
 
 use super::{
     dial::{self, Io},
     tls::{self, Trust},
 };
-use crate::kubeconfig::Url;
-
-const LONGEST_HEAD: usize = 16 << 10;
+use crate::SetupError;
 
 /// The proxy that `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY` choose for the server.
-pub(crate) fn from_environment(server: &Url) -> Result<Option<Url>, String> {
+pub(crate) fn from_environment(server: &Url) -> Result<Option<Url>, SetupError> {
     let variable = |name: &str| {
         [name, &name.to_lowercase()].into_iter().find_map(|name| std::env::var(name).ok().filter(|set| !set.is_empty()))
     };
-    let name = if server.secure { "HTTPS_PROXY" } else { "HTTP_PROXY" };
-    let proxy = variable(name).filter(|_| !is_exempt(server, &variable("NO_PROXY").unwrap_or_default()));
-    proxy.map(|proxy| Url::parse(&proxy, false).map_err(|cause| format!("${name}: {cause}"))).transpose()
+    if is_exempt(server, &variable("NO_PROXY").unwrap_or_default()) {
+        return Ok(None);
+    }
+    let name = if server.is_https() { "HTTPS_PROXY" } else { "HTTP_PROXY" };
+    let proxy = variable(name).map(|proxy| Url::with_default_scheme(&proxy, "http"));
+    proxy.transpose().map_err(|cause| SetupError(format!("${name}: {cause}")))
 }
 
+/// As in Go, loopback never goes through a proxy.
 fn is_exempt(server: &Url, no_proxy: &str) -> bool {
-    let (host, ip) = (server.host.to_lowercase(), server.host.parse::<IpAddr>().ok());
-    let matches = |entry: &str| {
-        if let Some((network, bits)) = entry.split_once('/') {
-            return ip.is_some_and(|ip| is_within(ip, network, bits).unwrap_or(false));
-        }
-        let name = match entry.rsplit_once(':').filter(|_| entry.parse::<IpAddr>().is_err()) {
-            Some((name, port)) if port.parse() == Ok(server.port) => name.trim_matches(['[', ']']),
-            Some(_) => return false,
-            None => entry,
-        };
-        match (ip, name.trim_start_matches('*')) {
-            (Some(ip), _) => name.parse() == Ok(ip),
-            (None, "") => false,
-            (None, domain) if domain.starts_with('.') => host.ends_with(domain),
-            (None, domain) => host == domain || host.ends_with(&format!(".{domain}")),
-        }
-    };
-    host == "localhost"
-        || ip.is_some_and(|ip| ip.is_loopback())
-        || no_proxy.to_lowercase().split(',').map(str::trim).any(|entry| entry == "*" || matches(entry))
+    let host = server.host();
+    if host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback()) {
+        return true;
+    }
+    let entries: Vec<_> = no_proxy.split(',').filter_map(|entry| in_curl_syntax(entry.trim(), server)).collect();
+    // The matcher says only whether it would use the proxy that it is given, so any will do.
+    Matcher::builder().all("proxy").no(entries.join(",")).build().intercept(server.uri()).is_none()
 }
 
-fn is_within(ip: IpAddr, network: &str, bits: &str) -> Option<bool> {
-    let common = match (ip, network.parse().ok()?) {
-        (IpAddr::V4(ip), IpAddr::V4(network)) => (ip.to_bits() ^ network.to_bits()).leading_zeros(),
-        (IpAddr::V6(ip), IpAddr::V6(network)) => (ip.to_bits() ^ network.to_bits()).leading_zeros(),
-        _ => return None,
+/// An entry of Go's `NO_PROXY` as hyper-util, which follows curl, must be given it. `None` if it is not for `server`.
+fn in_curl_syntax<'a>(entry: &'a str, server: &'a Url) -> Option<&'a str> {
+    if entry == "*" {
+        return Some(server.host());
+    }
+    let is_ip_or_network = entry.contains('/') || entry.parse::<IpAddr>().is_ok();
+    let name = match entry.rsplit_once(':') {
+        Some(_) if is_ip_or_network => entry,
+        Some((name, port)) if port.parse() == Ok(server.address().port) => name.trim_matches(['[', ']']),
+        Some(_) => return None,
+        None => entry,
     };
-    Some(common >= bits.parse().ok()?)
+    let name = name.trim_start_matches('*');
+    // In Go, a leading dot leaves the domain itself out.
+    let is_own_domain = name.strip_prefix('.').is_some_and(|domain| domain.eq_ignore_ascii_case(server.host()));
+    if is_own_domain { None } else { Some(name) }
 }
 
+/// Connects to `server` with a `CONNECT` request to `proxy`.
 pub(super) async fn tunnel(proxy: &Url, server: &Url) -> io::Result<Box<dyn Io>> {
-    let mut io = dial::tcp(proxy).await?;
-    if proxy.secure {
-        let host = proxy.host.clone();
-        let trust = blocking(move || {
-            tls::system_roots().and_then(|roots| Trust::new(&host, Some(roots))).map_err(Failure::failed)
-        })
-        .await
-        .map_err(io::Error::other)?;
-        (io, _) = tls::secure(io, &trust, None, &[]).await?;
+    let target = proxy.clone();
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), service_fn(move |_| connect(target.clone())));
+    if let Some(authorization) = proxy.basic_authorization() {
+        tunnel = tunnel.with_auth(authorization.clone());
     }
-    let Url { host, port, .. } = server;
-    let target = if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-    let login = proxy.login.as_deref().map(|login| {
-        let login = BASE64_STANDARD.encode(percent_decode_str(login).collect::<Vec<_>>());
-        format!("Proxy-Authorization: Basic {login}\r\n")
+    let io = tunnel.oneshot(server.uri().clone()).await.map_err(|error| io::Error::other(describe(&error)))?;
+    Ok(io.into_inner())
+}
+
+async fn connect(proxy: Url) -> io::Result<TokioIo<Box<dyn Io>>> {
+    let io = dial::tcp(&proxy).await?;
+    if !proxy.is_https() {
+        return Ok(TokioIo::new(io));
+    }
+    let trust = blocking(move || {
+        tls::system_roots().and_then(|roots| Trust::new(proxy.host(), Some(roots))).map_err(Failure::failed)
     });
-    let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{}\r\n", login.unwrap_or_default());
-    io.write_all(request.as_bytes()).await?;
-    io.flush().await?;
-    // Byte by byte, since whatever follows the head belongs to the server.
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        if head.len() == LONGEST_HEAD {
-            return Err(io::Error::other("its answer is too long"));
-        }
-        head.push(io.read_u8().await?);
-    }
-    let head = String::from_utf8_lossy(&head);
-    let status = head.lines().next().unwrap_or_default();
-    if status.split(' ').nth(1).is_some_and(|code| code.starts_with('2')) {
-        Ok(io)
-    } else {
-        Err(io::Error::other(format!("it answered {}", printable(status))))
-    }
+    let (io, _) = tls::secure(io, &trust.await.map_err(io::Error::other)?, None, &[]).await?;
+    Ok(TokioIo::new(io))
 }
 
 #[cfg(test)]
@@ -112,8 +99,14 @@ mod tests {
             ("[fd00::1]:6443", "[fd00::1]:6443", true),
             ("127.0.0.1", "", true),
             ("anything", "*", true),
+            ("10.1.2.3", "*", true),
+            ("10.1.2.3:6443", "10.1.2.3:6443", true),
         ] {
-            assert_eq!(is_exempt(&Url::parse(server, true).unwrap(), list), exempt, "{server} in {list}");
+            assert_eq!(
+                is_exempt(&Url::with_default_scheme(server, "https").unwrap(), list),
+                exempt,
+                "{server} in {list}"
+            );
         }
     }
 }

@@ -97,10 +97,15 @@ fn has_uid(view: &PodView, wanted: Option<&String>) -> bool {
 }
 
 fn running_container(view: &PodView, call: &Call) -> Result<ContainerId, Refusal> {
-    let (name, uid) = (call.container_name(), call.arguments.get(2).filter(|_| call.arguments.len() == 4));
-    let run =
-        view.observation.latest_instance(name).filter(|run| run.state == InstanceState::Running && has_uid(view, uid));
-    run.map(|run| run.id.clone()).ok_or_else(|| Refusal::internal(format!("container not found ({})", quote(name))))
+    let name = call.container_name();
+    let uid = match call.arguments.as_slice() {
+        [_namespace, _pod, uid, _container] => Some(uid),
+        _ => None,
+    };
+    match view.observation.latest_instance(name) {
+        Some(instance) if instance.state == InstanceState::Running && has_uid(view, uid) => Ok(instance.id.clone()),
+        _ => Err(Refusal::internal(format!("container not found ({})", quote(name)))),
+    }
 }
 
 fn stdio(query: &Query) -> Result<Stdio, Refusal> {

@@ -24,7 +24,8 @@ pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
     if view.pod.container(name).is_none() {
         return Err(Refusal::not_found(format!("container {} not found in pod {}", quote(name), quote(pod))));
     }
-    let full_id = choose_run(&view.status, pod, name, call.query.flag("previous")).map_err(Refusal::bad_request)?;
+    let full_id =
+        choose_instance(&view.status, pod, name, call.query.flag("previous")).map_err(Refusal::bad_request)?;
     let id = ContainerId::new(full_id.split_once("://").map_or(full_id, |(_, id)| id));
     let unavailable = format!("unable to retrieve container logs for {full_id}");
     let log = api.backends.containers.log(&id).await;
@@ -86,8 +87,8 @@ fn options(query: &Query, split_streams: bool) -> Result<Options, Refusal> {
     })
 }
 
-/// The id of the run whose log is meant, or why there is none.
-fn choose_run<'a>(status: &'a api::PodStatus, pod: &str, name: &str, previous: bool) -> Result<&'a str, String> {
+/// The id of the container instance whose log is meant, or why there is none.
+fn choose_instance<'a>(status: &'a api::PodStatus, pod: &str, name: &str, previous: bool) -> Result<&'a str, String> {
     let subject = format!("container {} in pod {}", quote(name), quote(pod));
     let lists = [&status.container_statuses, &status.init_container_statuses, &status.ephemeral_container_statuses];
     let found = lists.into_iter().flat_map(items).find(|status| status.name == name);

@@ -108,7 +108,7 @@ async fn certificate_without_its_key_gets_no_answer() {
 }
 
 #[tokio::test]
-async fn verdicts_are_remembered_and_failures_are_not() {
+async fn decisions_are_remembered_and_failures_are_not() {
     let node = Node::start(|_| {});
     let statuses = async |token| [node.ask_as(token, "GET /pods").await.0, node.ask_as(token, "GET /metrics").await.0];
     assert_eq!(node.ask("GET /pods").await.0, 200);

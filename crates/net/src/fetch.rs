@@ -1,8 +1,7 @@
-//! One HTTP GET with its redirects, each on a connection of its own. The static pod URL is read with it too.
+//! One HTTP GET with its redirects, each on a connection of its own. For probes, hooks and `staticPodURL`.
 
 use std::{error::Error as _, io, pin::pin, sync::Arc};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use futures::future::{Either, select};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, header};
@@ -20,18 +19,20 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-pub use crate::url::Url;
 use crate::{
-    socket::{self, describe},
+    Url, UrlError,
+    tcp::{self, DialError, describe},
     url::split_origin,
 };
 
 const MOST_REQUESTS: usize = 10;
 const HEADER_LIMIT: u32 = 256 << 10;
 
-pub(crate) trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+/// A connection, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
+/// A request, and how far to follow it.
 pub struct Get<'a> {
     pub url: Url,
     pub headers: HeaderMap,
@@ -44,14 +45,16 @@ pub struct Get<'a> {
     pub deadline: Option<Instant>,
 }
 
+/// The answer that was not followed further.
 pub struct Reply {
     pub status: StatusCode,
     /// With the trailers, if there are any.
     pub headers: HeaderMap,
     /// An error if it broke off or came too late.
-    pub body: Result<Vec<u8>, String>,
+    pub body: Result<Vec<u8>, Error>,
 }
 
+/// Why there is no answer, in the words of Go's HTTP client.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("http: server gave HTTP response to HTTPS client")]
@@ -59,16 +62,25 @@ pub enum Error {
     #[error("context deadline exceeded (Client.Timeout exceeded while awaiting headers)")]
     Timeout,
     #[error("{0}")]
-    Other(String),
+    Dial(#[from] DialError),
+    #[error("{0}")]
+    Redirect(#[from] UrlError),
+    #[error("stopped after {MOST_REQUESTS} redirects")]
+    TooManyRedirects,
+    #[error("context deadline exceeded (Client.Timeout or context cancellation while reading body)")]
+    BodyTimeout,
+    /// The server does not speak TLS or HTTP as it should.
+    #[error("{0}")]
+    Protocol(String),
 }
 
 impl From<hyper::Error> for Error {
     fn from(error: hyper::Error) -> Self {
-        Self::Other(if error.is_incomplete_message() { "EOF".into() } else { describe(&error) })
+        Self::Protocol(if error.is_incomplete_message() { "EOF".into() } else { describe(&error) })
     }
 }
 
-/// Errors name the header and never show its value.
+/// Makes a header map. Errors name the header and never show its value.
 pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<HeaderMap, Failure> {
     let mut headers = HeaderMap::new();
     for (name, value) in pairs {
@@ -78,14 +90,6 @@ pub fn headers<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Resul
         headers.try_append(key, value).map_err(|_| invalid("count"))?;
     }
     Ok(headers)
-}
-
-/// The `Authorization` value for a URL of the form `https://user:password@host`.
-pub fn basic_authorization(url: &str) -> Option<String> {
-    let (user, _) = split_origin(url)?.1.rsplit_once('@')?;
-    let mut pair: Vec<u8> = percent_encoding::percent_decode_str(user).collect();
-    pair.extend((!user.contains(':')).then_some(b':'));
-    Some(format!("Basic {}", BASE64_STANDARD.encode(pair)))
 }
 
 impl Get<'_> {
@@ -99,11 +103,11 @@ impl Get<'_> {
             };
             let location = String::from_utf8_lossy(location.as_bytes());
             let next = match self.url.join(&location) {
-                Ok(next) if next.address.host == self.url.address.host => next,
+                Ok(next) if next.host() == self.url.host() => next,
                 _ if !self.leave_host => return Ok(reply),
                 elsewhere => {
                     self.headers.clear();
-                    elsewhere.map_err(Error::Other)?
+                    elsewhere?
                 }
             };
             if split_origin(&location).is_some() {
@@ -111,12 +115,12 @@ impl Get<'_> {
             }
             self.url = next;
         }
-        Err(Error::Other(format!("stopped after {MOST_REQUESTS} redirects")))
+        Err(Error::TooManyRedirects)
     }
 
     async fn send_once(&self) -> Result<Reply, Error> {
         let (stream, http2) = before(self.deadline, self.connect()).await.ok_or(Error::Timeout)??;
-        let request = self.request(http2).map_err(|error| Error::Other(error.to_string()))?;
+        let request = self.request(http2).map_err(|error| Error::Protocol(error.to_string()))?;
         if http2 {
             return Box::pin(exchange_http2(stream, request, self.body_limit, self.deadline)).await;
         }
@@ -134,12 +138,12 @@ impl Get<'_> {
 
     /// Also tells whether the server chose HTTP/2.
     async fn connect(&self) -> Result<(Box<dyn Stream>, bool), Error> {
-        let stream = socket::connect(&self.url.address).await.map_err(Error::Other)?;
-        if !self.url.https {
+        let stream = tcp::connect(&self.url.address()).await?;
+        if !self.url.is_https() {
             return Ok((Box::new(stream), false));
         }
-        let other = |error: &dyn std::error::Error| Error::Other(format!("tls: {}", describe(error)));
-        let name = ServerName::try_from(self.url.address.host.clone()).map_err(|error| other(&error))?;
+        let other = |error: &dyn std::error::Error| Error::Protocol(format!("tls: {}", describe(error)));
+        let name = ServerName::try_from(self.url.host().to_owned()).map_err(|error| other(&error))?;
         let connector = TlsConnector::from(Arc::new((self.tls)().map_err(|error| other(&error))?));
         let stream = Box::pin(connector.connect(name, stream)).await.map_err(|error| {
             match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -155,9 +159,9 @@ impl Get<'_> {
         let mut headers = self.headers.clone();
         let host = match headers.remove(header::HOST).filter(|host| !host.is_empty()) {
             Some(host) => host,
-            None => self.url.address.to_string().try_into()?,
+            None => self.url.authority().try_into()?,
         };
-        let mut uri = http::Uri::builder().path_and_query(self.url.resource.as_str());
+        let mut uri = http::Uri::builder().path_and_query(self.url.resource());
         if http2 {
             uri = uri.scheme(self.url.scheme()).authority(host.as_bytes());
         } else {
@@ -170,7 +174,8 @@ impl Get<'_> {
     }
 }
 
-pub(crate) async fn exchange_http2(
+/// Sends one request on a new connection that speaks HTTP/2.
+pub async fn exchange_http2(
     stream: Box<dyn Stream>,
     request: Request<Full<Bytes>>,
     body_limit: usize,
@@ -203,13 +208,12 @@ async fn receive(
                 Ok(Ok(data)) => body.extend_from_slice(&data),
                 Ok(Err(frame)) => head.headers.extend(frame.into_trailers().unwrap_or_default()),
                 Err(error) if ends_at_close && lacks_close_notify(&error) => break,
-                Err(error) => return Err(describe(&error)),
+                Err(error) => return Err(Error::Protocol(describe(&error))),
             }
         }
         Ok(body)
     };
-    let late = "context deadline exceeded (Client.Timeout or context cancellation while reading body)";
-    let body = before(deadline, read).await.unwrap_or_else(|| Err(late.to_owned()));
+    let body = before(deadline, read).await.unwrap_or(Err(Error::BodyTimeout));
     Ok(Reply { status: head.status, headers: head.headers, body })
 }
 
