@@ -25,7 +25,7 @@ use keelet_model::{
 };
 use keelet_node_status::{Capacity, NodeStatus};
 use keelet_placement::Placer;
-use keelet_plugins::{Api, Plugins, Wiring};
+use keelet_plugins::{Plugins, Wiring};
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
 use keelet_server::{Backends, Listener, Port, Server};
@@ -66,13 +66,12 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         Arc::new(ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency))
     });
     let online = cached.clone().map(|objects| objects as Arc<dyn Objects>);
-    let objects = online.clone().unwrap_or_else(|| Arc::new(Offline));
+    let objects = online.unwrap_or_else(|| Arc::new(Offline));
     let (object_sender, object) = watch::channel(None);
     let registration = settings.registration();
 
     let wiring = Wiring {
-        api: api_client.clone().map(|api_client| Arc::new(api_client) as Arc<dyn Api>),
-        objects: online,
+        objects: objects.clone(),
         node: object.clone(),
         wake: dependency_changes,
         device_updates: core.channel(Input::Devices),

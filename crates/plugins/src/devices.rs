@@ -14,7 +14,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_model::{
-    Failure,
+    Failure, Peer,
     device::{Device, DeviceChoice, DeviceLedger, DeviceUpdate},
     launch::Grants,
 };
@@ -27,9 +27,9 @@ use crate::{
     files::{self, Checkpoint, CheckpointStore},
     grpc::{self, Replies, Service, Socket},
     proto::device as wire,
-    registration::{DiscoveredPlugin, Registrar, Session, is_plain_name},
+    registration::{DiscoveredPlugin, PluginHandler, Session, is_plain_name},
     registry::{PluginRegistry, Registration},
-    tasks,
+    tasks::{self, Standing},
 };
 
 const VERSION: &str = "v1beta1";
@@ -66,7 +66,7 @@ impl DevicePlugins {
     }
 
     /// Deletes the plugins' sockets, which is their cue to register again, and serves `kubelet.sock`.
-    pub(crate) fn listen(self: &Arc<Self>) -> io::Result<AbortOnDropHandle<()>> {
+    pub(crate) fn listen(self: &Arc<Self>) -> io::Result<Standing> {
         for path in files::names(&self.directory)?.iter().map(|name| self.directory.join(name)) {
             if fs::symlink_metadata(&path).is_ok_and(|facts| facts.file_type().is_socket()) {
                 files::remove_file(&path)?;
@@ -88,18 +88,18 @@ impl DevicePlugins {
             allocation_size: choice.count.try_into().unwrap_or(i32::MAX),
         }];
         let request = wire::PreferredAllocationRequest { container_requests };
-        let answer: wire::PreferredAllocationResponse =
-            grpc::call(&plugin.socket, PREFER, &request, CALL_TIMEOUT).await.map_err(|status| {
-                grpc::failure(status).context("device plugin GetPreferredAllocation rpc failed with err")
-            })?;
+        let answer: wire::PreferredAllocationResponse = grpc::call(&plugin.socket, PREFER, &request, CALL_TIMEOUT)
+            .await
+            .map_err(|status| failure(status).context("device plugin GetPreferredAllocation rpc failed with err"))?;
         Ok(answer.container_responses.into_iter().next().unwrap_or_default().ids)
     }
 
+    /// Has the plugin hand over the devices, and returns what their container is to be given.
     pub async fn allocate(&self, resource: &str, ids: &[String]) -> Result<Grants, Failure> {
         let plugin = self.plugin(resource)?;
         let request = wire::AllocateRequest { container_requests: vec![wire::DeviceIds { ids: ids.to_vec() }] };
         let answer: wire::AllocateResponse =
-            grpc::call(&plugin.socket, ALLOCATE, &request, ALLOCATE_TIMEOUT).await.map_err(grpc::failure)?;
+            grpc::call(&plugin.socket, ALLOCATE, &request, ALLOCATE_TIMEOUT).await.map_err(failure)?;
         let empty = || Failure::failed(format_args!("no containers return in allocation response for {resource}"));
         answer.container_responses.into_iter().next().map(Grants::from).ok_or_else(empty)
     }
@@ -112,7 +112,7 @@ impl DevicePlugins {
         }
         grpc::call(&plugin.socket, PRE_START, &wire::DeviceIds { ids: ids.to_vec() }, CALL_TIMEOUT)
             .await
-            .map_err(|status| grpc::failure(status).context("device plugin PreStartContainer rpc failed with err"))
+            .map_err(|status| failure(status).context("device plugin PreStartContainer rpc failed with err"))
     }
 
     /// Empty if there is no checkpoint, or a damaged one.
@@ -122,28 +122,31 @@ impl DevicePlugins {
 
     /// Holdings that have no grants yet are left out: the kubelet would start their containers without devices.
     pub async fn write_ledger(&self, ledger: &DeviceLedger) -> Result<(), Failure> {
-        self.checkpoint.save(checkpoint::encode(ledger).map_err(Failure::failed)?).await
+        self.checkpoint.save(checkpoint::encode(ledger)?).await
     }
 
     fn plugin(&self, resource: &str) -> Result<Arc<Plugin>, Failure> {
-        let absent = || Failure::unavailable(format_args!("the device plugin for {resource} is not registered"));
+        let absent =
+            || Failure::away(Peer::DevicePlugin, format_args!("the device plugin for {resource} is not registered"));
         self.registry.get(resource).ok_or_else(absent)
     }
 
     fn announce(&self, resource: &str) {
         let devices = self.registry.get(resource).and_then(|plugin| plugin.devices.lock().clone());
         let resource = resource.to_owned();
-        drop(self.update.send(match devices {
+        let update = match devices {
             Some(devices) => DeviceUpdate::Offered { resource, devices },
             None => DeviceUpdate::Lost { resource },
-        }));
+        };
+        // This fails only if the agent is ending.
+        let _ = self.update.send(update);
     }
 }
 
 #[async_trait]
-impl Registrar for DevicePlugins {
-    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name: resource, endpoint: socket, versions, born } = applicant;
+impl PluginHandler for DevicePlugins {
+    async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name: resource, endpoint: socket, versions, created } = discovered;
         if !versions.iter().any(|version| version == VERSION) {
             return Err(Failure::failed(format_args!(
                 "requested API version {:?} is not supported by kubelet. Supported version is [{VERSION:?}]",
@@ -155,16 +158,24 @@ impl Registrar for DevicePlugins {
         }
         let options = first_answer(&socket)
             .await
-            .map_err(|status| grpc::failure(status).context("failed to get device plugin options"))?;
+            .map_err(|status| failure(status).context("failed to get device plugin options"))?;
         let plugin = Arc::new(Plugin { socket, options, devices: Mutex::default() });
-        let membership = Some(self.registry.join(&resource, born, plugin.clone()));
-        let offer = Offer { plugins: self, resource, plugin, membership };
+        let registration = Some(self.registry.join(&resource, created, plugin.clone()));
+        let endpoint = Endpoint { plugins: self, resource, plugin, registration };
         Ok(Box::pin(async move {
-            let status = offer.follow().await.err().unwrap_or_else(|| Status::unavailable("the plugin ended its list"));
-            tracing::info!(resource = offer.resource, "device plugin gone: {}", status.message());
-            grpc::failure(status)
+            let status = endpoint
+                .list_and_watch()
+                .await
+                .err()
+                .unwrap_or_else(|| Status::unavailable("the plugin ended its list"));
+            tracing::info!(resource = endpoint.resource, "device plugin gone: {}", status.message());
+            failure(status)
         }))
     }
+}
+
+fn failure(status: Status) -> Failure {
+    grpc::failure(status).with_peer(Peer::DevicePlugin)
 }
 
 /// Some plugins register a moment before they listen.
@@ -181,15 +192,15 @@ async fn first_answer(socket: &Socket) -> Result<wire::DevicePluginOptions, Stat
 }
 
 /// One plugin's devices, which are withdrawn when this is dropped.
-struct Offer {
+struct Endpoint {
     plugins: Arc<DevicePlugins>,
     resource: String,
     plugin: Arc<Plugin>,
-    membership: Option<Registration<Plugin>>,
+    registration: Option<Registration<Plugin>>,
 }
 
-impl Offer {
-    async fn follow(&self) -> Result<(), Status> {
+impl Endpoint {
+    async fn list_and_watch(&self) -> Result<(), Status> {
         let mut lists = self.plugin.socket.open(LIST_AND_WATCH, Vec::new(), None).await?;
         while let Some(list) = lists.message().await? {
             let list: wire::ListAndWatchResponse = grpc::decode(list)?;
@@ -209,10 +220,10 @@ impl Offer {
     }
 }
 
-impl Drop for Offer {
+impl Drop for Endpoint {
     fn drop(&mut self) {
         let was_current = self.is_current();
-        self.membership = None;
+        self.registration = None;
         if was_current {
             self.plugins.announce(&self.resource);
         }
@@ -252,17 +263,17 @@ impl Service for RegistrationService {
         let relative = Path::new(endpoint.trim_start_matches('/'));
         if relative.file_name().is_none() || relative.components().any(|part| part == Component::ParentDir) {
             return Err(Status::invalid_argument(format!(
-                "the endpoint {endpoint:?} is not in the device plugins' folder"
+                "the endpoint {endpoint:?} is not in the device plugins' directory"
             )));
         }
         let socket = Socket(self.plugins.directory.join(relative));
-        let applicant = DiscoveredPlugin {
+        let discovered = DiscoveredPlugin {
             name: resource_name.clone(),
             endpoint: socket.clone(),
             versions: vec![version],
-            born: SystemTime::now(),
+            created: SystemTime::now(),
         };
-        let session = self.plugins.clone().admit(applicant).await.map_err(|failure| {
+        let session = self.plugins.clone().register(discovered).await.map_err(|failure| {
             tracing::warn!(resource = resource_name, "device plugin refused: {failure}");
             Status::unknown(failure.message)
         })?;

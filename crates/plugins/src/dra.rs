@@ -15,8 +15,10 @@ use std::{
 };
 
 use futures::future::join_all;
-use keelet_model::{Failure, Pod, PodUid, api, items};
+use keelet_host::layout::RootDir;
+use keelet_model::{Failure, Peer, Pod, PodUid, api, items, node::NodeObject, objects::Objects};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 pub(crate) use self::state::decode;
 use self::{
@@ -25,23 +27,23 @@ use self::{
     state::{Claim, ClaimName, Claims},
 };
 use crate::{
-    Api, PluginSettings, Wiring,
+    PluginSettings, Wiring,
     files::{Checkpoint, CheckpointStore},
     proto::pod_resources as wire,
-    registration::Registrar,
+    registration::PluginHandler,
     registry::PluginRegistry,
-    tasks::{Locks, Reminders, to_the_end},
+    tasks::{Locks, Wakeups, run_detached},
 };
 
 /// The node's DRA drivers, and the claims that they have prepared. Every call can be dropped and repeated.
 #[derive(Clone)]
-pub struct Dra(Arc<Preparer>);
+pub struct Dra(Arc<Manager>);
 
-struct Preparer {
-    api: Arc<dyn Api>,
+struct Manager {
+    objects: Arc<dyn Objects>,
     store: Arc<dyn CheckpointStore>,
     drivers: PluginRegistry<DraDriver>,
-    reminders: Reminders,
+    wakeups: Wakeups,
     /// Taken before a claim's lock.
     pod_locks: Locks<PodUid>,
     claim_locks: Locks<ClaimName>,
@@ -50,24 +52,36 @@ struct Preparer {
 
 impl Dra {
     pub(crate) fn new(claims: Claims, store: Arc<dyn CheckpointStore>, wiring: &Wiring) -> Self {
-        Self(Arc::new(Preparer {
-            api: wiring.api_or_standalone(),
+        Self(Arc::new(Manager {
+            objects: wiring.objects.clone(),
             store,
             drivers: PluginRegistry::new(),
-            reminders: Reminders::new(wiring.wake.clone()),
+            wakeups: Wakeups::new(wiring.wake.clone()),
             pod_locks: Locks::new(),
             claim_locks: Locks::new(),
             claims: Mutex::new(claims),
         }))
     }
 
-    pub(crate) fn registrar(&self) -> Arc<dyn Registrar> {
+    pub(crate) fn handler(&self) -> Arc<dyn PluginHandler> {
         self.0.clone()
     }
 
-    pub(crate) fn wipe_stale_slices(&self, settings: &PluginSettings) -> impl Future<Output = ()> + use<> {
-        let known = Checkpoint::new(settings.root_dir.join("keelet_dra_drivers"));
-        slices::wipe_stale(self.0.api.clone(), self.0.drivers.clone(), settings.node_name.clone(), known, slices::DELAY)
+    pub(crate) fn wipe_stale_slices(
+        &self,
+        settings: &PluginSettings,
+        mut node: watch::Receiver<Option<NodeObject>>,
+    ) -> impl Future<Output = ()> + use<> {
+        let known = Checkpoint::new(RootDir::new(&settings.root_dir).dra_drivers());
+        let (objects, drivers) = (self.0.objects.clone(), self.0.drivers.clone());
+        let wipe = slices::wipe_stale(objects, drivers, settings.node_name.clone(), known, slices::DELAY);
+        async move {
+            // A standalone node never has a Node object, nor any slices.
+            let is_in_a_cluster = node.wait_for(Option::is_some).await.is_ok();
+            if is_in_a_cluster {
+                wipe.await;
+            }
+        }
     }
 
     /// Prepares the pod's claims, and returns the CDI devices of each container that has some. A claim is prepared
@@ -77,7 +91,7 @@ impl Dra {
         let mut due = BTreeMap::new();
         for reference in references.values() {
             if !self.0.claims.lock().get(&reference.name).is_some_and(|claim| claim.ready_for.contains(pod.uid())) {
-                due.insert(&reference.name, claims::fetch(&*self.0.api, pod, reference).await?);
+                due.insert(&reference.name, claims::fetch(&*self.0.objects, pod, reference).await?);
             }
         }
         let outcomes =
@@ -87,9 +101,10 @@ impl Dra {
         let claims = self.0.claims.lock();
         let mut devices = BTreeMap::<_, Vec<String>>::new();
         for (_, container) in pod.containers() {
-            for wish in claims::of_container(container) {
-                let claim = references.get(wish.name.as_str()).and_then(|reference| claims.get(&reference.name));
-                for id in claim.into_iter().flat_map(|claim| claim.cdi_ids(wish.request.as_deref().unwrap_or_default()))
+            for wanted in claims::of_container(container) {
+                let claim = references.get(wanted.name.as_str()).and_then(|reference| claims.get(&reference.name));
+                for id in
+                    claim.into_iter().flat_map(|claim| claim.cdi_ids(wanted.request.as_deref().unwrap_or_default()))
                 {
                     let ids = devices.entry(container.name.clone()).or_default();
                     if !ids.contains(id) {
@@ -103,16 +118,16 @@ impl Dra {
 
     /// Undoes every `prepare` that may have happened for the pod.
     pub async fn unprepare(&self, pod: &PodUid) -> Result<(), Failure> {
-        let turn = self.0.pod_locks.alone(pod).await;
-        self.0.reminders.forget(pod);
+        let guard = self.0.pod_locks.exclusive(pod).await;
+        self.0.wakeups.forget(pod);
         let held = |(name, claim): (&ClaimName, &Claim)| claim.pods.contains(pod).then(|| name.clone());
         let names: Vec<_> = self.0.claims.lock().iter().filter_map(held).collect();
         if names.is_empty() {
             return Ok(());
         }
         let (this, pod) = (self.0.clone(), pod.clone());
-        to_the_end(async move {
-            let _turn = turn;
+        run_detached(async move {
+            let _guard = guard;
             join_all(names.iter().map(|name| this.unprepare(&pod, name))).await.into_iter().collect()
         })
         .await
@@ -130,7 +145,7 @@ impl Dra {
         container: &api::Container,
     ) -> Vec<wire::DynamicResource> {
         let references = claims::references(pod, statuses).unwrap_or_default();
-        let used = claims::of_container(container).iter().filter_map(|wish| references.get(wish.name.as_str()));
+        let used = claims::of_container(container).iter().filter_map(|wanted| references.get(wanted.name.as_str()));
         let names: BTreeSet<_> = used.map(|reference| &reference.name).collect();
         let claims = self.0.claims.lock();
         let describe = |(name, claim): (&ClaimName, &Claim)| wire::DynamicResource {
@@ -149,18 +164,18 @@ impl Dra {
     }
 }
 
-impl Preparer {
+impl Manager {
     async fn prepare(self: &Arc<Self>, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
-        let turn = (self.pod_locks.shared(pod).await, self.claim_locks.alone(name).await);
+        let guard = (self.pod_locks.shared(pod).await, self.claim_locks.exclusive(name).await);
         let (this, pod, name) = (self.clone(), pod.clone(), name.clone());
-        to_the_end(async move {
-            let _turn = turn;
-            this.prepare_in_turn(&pod, &name, allocated).await
+        run_detached(async move {
+            let _guard = guard;
+            this.prepare_locked(&pod, &name, allocated).await
         })
         .await
     }
 
-    async fn prepare_in_turn(&self, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
+    async fn prepare_locked(&self, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
         let Allocated { uid, drivers } = allocated;
         let prepared = match self.claims.lock().get(name) {
             Some(old) if old.uid != uid => {
@@ -173,8 +188,12 @@ impl Preparer {
             known => known.is_some_and(|claim| !claim.ready_for.is_empty()),
         };
         // A claim whose driver was never called needs no record, and so cannot keep its pod from going.
-        let due = drivers.iter().filter(|_| !prepared).map(|driver| Ok((driver, self.driver(pod, driver)?)));
-        let due = due.collect::<Result<Vec<_>, Failure>>()?;
+        let mut due = Vec::new();
+        if !prepared {
+            for driver in &drivers {
+                due.push((driver, self.driver(pod, driver)?));
+            }
+        }
         {
             let mut claims = self.claims.lock();
             let claim = claims.entry(name.clone()).or_insert_with(|| Claim { uid: uid.clone(), ..Claim::default() });
@@ -188,7 +207,7 @@ impl Preparer {
             let devices = driver
                 .prepare(name, &uid)
                 .await
-                .inspect_err(|_| self.remind(pod, driver_name, Some(driver.clone())))?;
+                .inspect_err(|_| self.wake_on_registration(pod, driver_name, Some(driver.clone())))?;
             self.edit(name, |claim| claim.drivers.insert(driver_name.clone(), devices));
             self.save().await?;
         }
@@ -197,7 +216,7 @@ impl Preparer {
     }
 
     async fn unprepare(&self, pod: &PodUid, name: &ClaimName) -> Result<(), Failure> {
-        let _turn = self.claim_locks.alone(name).await;
+        let _guard = self.claim_locks.exclusive(name).await;
         let as_last_user = self.edit(name, |claim| {
             claim.ready_for.remove(pod);
             if claim.pods.len() > 1 {
@@ -212,7 +231,7 @@ impl Preparer {
                 driver
                     .unprepare(name, &uid)
                     .await
-                    .inspect_err(|_| self.remind(pod, driver_name, Some(driver.clone())))?;
+                    .inspect_err(|_| self.wake_on_registration(pod, driver_name, Some(driver.clone())))?;
             }
             self.claims.lock().remove(name);
         }
@@ -230,12 +249,12 @@ impl Preparer {
 
     fn driver(&self, pod: &PodUid, name: &str) -> Result<Arc<DraDriver>, Failure> {
         self.drivers.get(name).ok_or_else(|| {
-            self.remind(pod, name, None);
-            Failure::unavailable(format_args!("DRA driver {name} is not registered"))
+            self.wake_on_registration(pod, name, None);
+            Failure::away(Peer::DraDriver, format_args!("DRA driver {name} is not registered"))
         })
     }
 
-    fn remind(&self, pod: &PodUid, driver: &str, known: Option<Arc<DraDriver>>) {
-        self.reminders.set(pod, driver, self.drivers.successor(driver, known));
+    fn wake_on_registration(&self, pod: &PodUid, driver: &str, known: Option<Arc<DraDriver>>) {
+        self.wakeups.set(pod, driver, self.drivers.successor(driver, known));
     }
 }

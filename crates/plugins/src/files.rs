@@ -62,7 +62,7 @@ impl Checkpoint {
     }
 
     /// A file that cannot be used is set aside with a warning, and counts as absent.
-    pub(crate) async fn load<T: Default>(&self, parse: fn(&[u8]) -> Result<T, String>) -> T {
+    pub(crate) async fn load<T: Default>(&self, parse: fn(&[u8]) -> Result<T, Failure>) -> T {
         let path = self.path.clone();
         let cause = match blocking_io(move || present(fs::read(path))).await {
             Ok(None) => return T::default(),
@@ -70,7 +70,7 @@ impl Checkpoint {
                 Ok(state) => return state,
                 Err(cause) => cause,
             },
-            Err(failure) => failure.message,
+            Err(failure) => failure,
         };
         let path = self.path.clone();
         let aside = keelet_host::blocking(move || {
@@ -85,13 +85,13 @@ impl Checkpoint {
 #[async_trait]
 impl CheckpointStore for Checkpoint {
     async fn save(&self, content: Vec<u8>) -> Result<(), Failure> {
-        let turn = self.issued.fetch_add(1, Ordering::Relaxed) + 1;
+        let sequence = self.issued.fetch_add(1, Ordering::Relaxed) + 1;
         let (path, written) = (self.path.clone(), self.written.clone());
         blocking_io(move || {
             let mut written = written.lock();
-            if *written < turn {
+            if *written < sequence {
                 keelet_host::fs::write_atomic(&path, &content, 0o600)?;
-                *written = turn;
+                *written = sequence;
             }
             Ok(())
         })

@@ -21,18 +21,18 @@ const LARGEST_MESSAGE: usize = 16 << 20;
 
 /// A plugin, as far as calling it goes.
 #[async_trait]
-pub(crate) trait Peer: Send + Sync {
+pub(crate) trait Transport: Send + Sync {
     /// `method` is a full path, such as `/csi.v1.Node/NodeGetInfo`.
     async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status>;
 }
 
 pub(crate) async fn call<Answer: Message + Default>(
-    peer: &dyn Peer,
+    transport: &dyn Transport,
     method: &str,
     request: &impl Message,
     timeout: Duration,
 ) -> Result<Answer, Status> {
-    decode(peer.exchange(method, request.encode_to_vec(), timeout).await?)
+    decode(transport.exchange(method, request.encode_to_vec(), timeout).await?)
 }
 
 pub(crate) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {
@@ -76,7 +76,7 @@ impl Socket {
 }
 
 #[async_trait]
-impl Peer for Socket {
+impl Transport for Socket {
     async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
         let exchange = async {
             let mut answers = self.open(method, request, Some(timeout)).await?;

@@ -1,7 +1,14 @@
 //! The node's plugins: their registration, CSI volumes, device plugins, DRA drivers, and the pod-resources API.
 //!
-//! This crate does the work when the core asks, and says when asking again is worthwhile. With no plugins it has no
-//! timers, and makes no API calls beyond creating the CSINode.
+//! This crate does the work when the core asks, and says when asking again is worthwhile. CSI is the exception: it is a
+//! second reconciler, like the kubelet's volume manager. It keeps its own actual state of staged and published volumes,
+//! rebuilds that from the disk at start, and by itself retries unstaging a volume that no pod has any more. The core
+//! sees a pod's volumes only as set up or torn down.
+//!
+//! It owns the sockets `pod-resources/kubelet.sock` and `device-plugins/kubelet.sock`, the device and DRA checkpoints,
+//! and CSI's `vol_data.json` files. It may not choose devices, decide when a pod gets or loses a volume or claim, delete
+//! a volume's content, or reach the API server other than through [`Objects`]. With no plugins it has no timers, and
+//! makes no API calls beyond creating the CSINode.
 //!
 //! | task | lasts | reports through |
 //! | --- | --- | --- |
@@ -33,21 +40,22 @@ mod tests;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use keelet_host::layout::RootDir;
 use keelet_model::{PodUid, device::DeviceUpdate, event::EventSink, node::NodeObject, objects::Objects};
 use tokio::sync::{mpsc::UnboundedSender, watch};
-use tokio_util::task::AbortOnDropHandle;
 
 pub use crate::{
-    cluster::Api,
     csi::{Csi, Usage, VolumeStats},
     devices::DevicePlugins,
     dra::Dra,
     pod_resources::{AssignedPod, Assignments},
 };
-use crate::{files::Checkpoint, pod_resources::Lister, registration::Registrar};
+use crate::{files::Checkpoint, pod_resources::Lister, registration::PluginHandler, tasks::Standing};
 
+/// What the plugins need of the configuration.
 #[derive(Clone, Debug)]
 pub struct PluginSettings {
+    /// The name of the Node and of its CSINode.
     pub node_name: String,
     /// `--root-dir`, as an absolute path.
     pub root_dir: PathBuf,
@@ -60,61 +68,63 @@ pub struct PluginSettings {
 /// What connects the plugins to the rest of the agent.
 #[derive(Clone)]
 pub struct Wiring {
-    /// `None` on a standalone node.
-    pub api: Option<Arc<dyn Api>>,
-    /// For service-account tokens. `None` on a standalone node.
-    pub objects: Option<Arc<dyn Objects>>,
+    /// The API server.
+    pub objects: Arc<dyn Objects>,
+    /// The Node object. It stays `None` on a standalone node.
     pub node: watch::Receiver<Option<NodeObject>>,
-    /// Gets a pod's UID when publishing, withdrawing, preparing or unpreparing is worth another call.
+    /// Gets a pod's UID when publishing, unpublishing, preparing or unpreparing is worth another call.
     pub wake: UnboundedSender<PodUid>,
+    /// Gets each change in what a device plugin offers.
     pub device_updates: UnboundedSender<DeviceUpdate>,
+    /// For events about pods.
     pub events: EventSink,
+    /// For the pod-resources API.
     pub assignments: Arc<dyn Assignments>,
 }
 
 /// Dropping this stops registration and the servers.
 pub struct Plugins {
+    /// CSI drivers and their volumes.
     pub csi: Arc<Csi>,
+    /// Device plugins.
     pub devices: Arc<DevicePlugins>,
+    /// DRA drivers and their claims.
     pub dra: Dra,
-    _tasks: Vec<AbortOnDropHandle<()>>,
+    _tasks: Vec<Standing>,
 }
 
 impl Plugins {
     /// Recovers what is on disk, and waits for no plugin or server. A socket that cannot be served is logged.
     pub async fn start(settings: PluginSettings, wiring: Wiring) -> Self {
-        let root = &settings.root_dir;
+        let root = RootDir::new(&settings.root_dir);
         let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk)).await;
-        let checkpoint = Checkpoint::new(root.join("dra_manager_state"));
+        let checkpoint = Checkpoint::new(root.dra_state());
         let dra = Dra::new(checkpoint.load(dra::decode).await, Arc::new(checkpoint), &wiring);
         let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), wiring.device_updates.clone());
 
-        let registrars: [(_, Arc<dyn Registrar>); 3] =
-            [("CSIPlugin", csi.registrar()), ("DRAPlugin", dra.registrar()), ("DevicePlugin", devices.clone())];
-        let mut tasks = vec![tasks::spawn(registration::watch(root.join("plugins_registry"), registrars.into()))];
-        if wiring.api.is_some() {
-            tasks.push(tasks::spawn(csi.keep_node_listed()));
-            tasks.push(tasks::spawn(dra.wipe_stale_slices(&settings)));
-        }
+        let handlers: [(_, Arc<dyn PluginHandler>); 3] =
+            [("CSIPlugin", csi.handler()), ("DRAPlugin", dra.handler()), ("DevicePlugin", devices.clone())];
+        let mut tasks = vec![
+            Standing::spawn("the plugin watcher", registration::watch(root.plugins_registry(), handlers.into())),
+            Standing::spawn("the CSINode writer", csi.keep_node_info()),
+            Standing::spawn("the ResourceSlice wiper", dra.wipe_stale_slices(&settings, wiring.node.clone())),
+        ];
 
         // Drivers mount this directory with a hostPath that must exist.
-        if let Err(error) = files::make_dir(&root.join("plugins")) {
+        if let Err(error) = files::make_dir(&root.plugins()) {
             tracing::error!("{error}");
         }
         let lister = Arc::new(Lister { assignments: wiring.assignments, dra: dra.clone() });
         let servers = [
             ("device plugins cannot register", devices.listen()),
-            ("the pod-resources API is not served", grpc::listen(&root.join("pod-resources/kubelet.sock"), lister)),
+            ("the pod-resources API is not served", grpc::listen(&root.pod_resources_socket(), lister)),
         ];
         for (consequence, server) in servers {
-            tasks.extend(server.inspect_err(|error| tracing::error!("{consequence}: {error}")));
+            match server {
+                Ok(server) => tasks.push(server),
+                Err(error) => tracing::error!("{consequence}: {error}"),
+            }
         }
         Self { csi: Arc::new(csi), devices, dra, _tasks: tasks }
-    }
-}
-
-impl Wiring {
-    fn api_or_standalone(&self) -> Arc<dyn Api> {
-        self.api.clone().unwrap_or_else(|| Arc::new(cluster::Standalone))
     }
 }

@@ -26,8 +26,10 @@ pub trait Assignments: Send + Sync {
     async fn allocatable(&self) -> Result<Share, Failure>;
 }
 
+/// A pod, with what its containers hold.
 #[derive(Clone, Debug)]
 pub struct AssignedPod {
+    /// Its spec.
     pub pod: Pod,
     /// `status.resourceClaimStatuses`
     pub claim_statuses: Vec<api::PodResourceClaimStatus>,

@@ -20,7 +20,7 @@ use crate::{
     files,
     grpc::{self, Socket},
     proto::registration::{PluginInfo, RegistrationStatus},
-    tasks::{self, Backoff},
+    tasks::{self, Retries},
 };
 
 pub(crate) const GET_INFO: &str = "/pluginregistration.Registration/GetInfo";
@@ -32,41 +32,41 @@ pub(crate) struct DiscoveredPlugin {
     pub(crate) name: String,
     pub(crate) endpoint: Socket,
     pub(crate) versions: Vec<String>,
-    pub(crate) born: SystemTime,
+    pub(crate) created: SystemTime,
 }
 
 /// Keeps a plugin registered until it is dropped, or ends with the reason why the plugin is lost.
 pub(crate) type Session = BoxFuture<'static, Failure>;
 
 #[async_trait]
-pub(crate) trait Registrar: Send + Sync {
-    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure>;
+pub(crate) trait PluginHandler: Send + Sync {
+    async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure>;
 }
 
 /// By the type that plugins give.
-pub(crate) type Registrars = Arc<[(&'static str, Arc<dyn Registrar>)]>;
+pub(crate) type Handlers = Arc<[(&'static str, Arc<dyn PluginHandler>)]>;
 
 /// A socket that is made anew at the same path is another plugin.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Found {
     path: PathBuf,
     inode: u64,
-    born: SystemTime,
+    created: SystemTime,
 }
 
-pub(crate) async fn watch(directory: PathBuf, registrars: Registrars) {
+pub(crate) async fn watch(directory: PathBuf, handlers: Handlers) {
     let mut plugins = BTreeMap::new();
-    let mut backoff = Backoff::default();
+    let mut retries = Retries::default();
     loop {
-        let Err(failure) = follow(&directory, &registrars, &mut plugins).await;
-        backoff.pause(format!("watch {}", directory.display()), &failure).await;
+        let Err(failure) = scan_on_events(&directory, &handlers, &mut plugins).await;
+        retries.after_failure(format!("watch {}", directory.display()), &failure).await;
     }
 }
 
-/// Any event leads to a look at the whole directory, so lost or reordered events do no harm.
-async fn follow(
+/// After any event the whole directory is scanned, so lost or reordered events do no harm.
+async fn scan_on_events(
     directory: &Path,
-    registrars: &Registrars,
+    handlers: &Handlers,
     plugins: &mut BTreeMap<Found, AbortOnDropHandle<()>>,
 ) -> Result<std::convert::Infallible, Failure> {
     let events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024])).map_err(Failure::failed)?;
@@ -83,11 +83,13 @@ async fn follow(
         plugins.retain(|known, _| sockets.contains(known));
         for found in sockets {
             plugins.entry(found).or_insert_with_key(|found| {
-                tasks::spawn(attend(Socket(found.path.clone()), found.born, registrars.clone()))
+                tasks::spawn(keep_registered(Socket(found.path.clone()), found.created, handlers.clone()))
             });
         }
         let batch = events.next().await.ok_or_else(|| Failure::failed("the events ended"))?;
-        batch.into_iter().try_for_each(|event| event.map(drop)).map_err(Failure::failed)?;
+        for event in batch {
+            event.map_err(Failure::failed)?;
+        }
     }
 }
 
@@ -98,7 +100,7 @@ fn scan(directory: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io
         let path = directory.join(name);
         let Ok(facts) = fs::metadata(&path) else { continue };
         if facts.file_type().is_socket() {
-            sockets.push(Found { inode: facts.ino(), born: facts.modified()?, path });
+            sockets.push(Found { inode: facts.ino(), created: facts.modified()?, path });
         } else if facts.is_dir() && !path.is_symlink() {
             scan(&path, watches, sockets)?;
         }
@@ -106,30 +108,30 @@ fn scan(directory: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io
     Ok(())
 }
 
-async fn attend(socket: Socket, born: SystemTime, registrars: Registrars) {
-    let mut backoff = Backoff::default();
+async fn keep_registered(socket: Socket, created: SystemTime, handlers: Handlers) {
+    let mut retries = Retries::default();
     loop {
-        let failure = match register(&socket, born, &registrars).await {
+        let failure = match register(&socket, created, &handlers).await {
             Ok(session) => {
                 let began = tokio::time::Instant::now();
                 let failure = session.await;
                 if began.elapsed() > TIMEOUT {
-                    backoff = Backoff::default();
+                    retries = Retries::default();
                 }
                 failure
             }
             Err(failure) => failure,
         };
-        backoff.pause(format!("register the plugin at {}", socket.0.display()), &failure).await;
+        retries.after_failure(format!("register the plugin at {}", socket.0.display()), &failure).await;
     }
 }
 
-async fn register(socket: &Socket, born: SystemTime, registrars: &Registrars) -> Result<Session, Failure> {
+async fn register(socket: &Socket, created: SystemTime, handlers: &Handlers) -> Result<Session, Failure> {
     let info: PluginInfo = grpc::call(socket, GET_INFO, &(), TIMEOUT).await.map_err(grpc::failure)?;
     let endpoint = if info.endpoint.is_empty() { socket.clone() } else { Socket(info.endpoint.into()) };
-    let applicant = DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, born };
-    let outcome = match registrars.iter().find(|(kind, _)| *kind == info.r#type) {
-        Some((_, registrar)) => registrar.clone().admit(applicant).await,
+    let discovered = DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, created };
+    let outcome = match handlers.iter().find(|(kind, _)| *kind == info.r#type) {
+        Some((_, handler)) => handler.clone().register(discovered).await,
         None => Err(Failure::failed(format_args!("no handler registered for plugin type: {:?}", info.r#type))),
     };
     let error = outcome.as_ref().err().map(|failure| format!("RegisterPlugin error -- {failure}"));

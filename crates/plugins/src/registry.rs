@@ -10,11 +10,11 @@ pub(crate) struct PluginRegistry<T>(watch::Sender<Vec<Instance<T>>>);
 
 pub(crate) struct Instance<T> {
     name: String,
-    born: SystemTime,
+    created: SystemTime,
     plugin: Arc<T>,
 }
 
-/// Keeps an instance on the roster until it is dropped.
+/// Keeps an instance in the registry until it is dropped.
 pub(crate) struct Registration<T> {
     registry: PluginRegistry<T>,
     plugin: Arc<T>,
@@ -25,10 +25,10 @@ impl<T: Send + Sync + 'static> PluginRegistry<T> {
         Self(watch::Sender::default())
     }
 
-    pub(crate) fn join(&self, name: &str, born: SystemTime, plugin: Arc<T>) -> Registration<T> {
+    pub(crate) fn join(&self, name: &str, created: SystemTime, plugin: Arc<T>) -> Registration<T> {
         self.0.send_modify(|all| {
-            let place = all.partition_point(|other| other.born <= born);
-            all.insert(place, Instance { name: name.to_owned(), born, plugin: plugin.clone() });
+            let place = all.partition_point(|other| other.created <= created);
+            all.insert(place, Instance { name: name.to_owned(), created, plugin: plugin.clone() });
         });
         Registration { registry: self.clone(), plugin }
     }

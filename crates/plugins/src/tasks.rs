@@ -1,4 +1,4 @@
-//! Turn-taking, reminders and back-off.
+//! Tasks, locks by key, wake-ups for the core, and retries.
 
 use std::{
     collections::BTreeMap,
@@ -9,16 +9,32 @@ use std::{
 
 use futures::future::BoxFuture;
 use keelet_model::{Failure, PodUid};
+use keelet_retry::{Backoff, LogOnce};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, mpsc::UnboundedSender};
 use tokio_util::task::AbortOnDropHandle;
+
+/// A task whose panic ends the process. It is aborted when this is dropped.
+pub(crate) struct Standing(tokio::task::AbortHandle);
+
+impl Standing {
+    pub(crate) fn spawn(name: &'static str, task: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(keelet_host::standing::spawn_finite(name, task))
+    }
+}
+
+impl Drop for Standing {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
 
 pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> AbortOnDropHandle<()> {
     AbortOnDropHandle::new(tokio::spawn(task))
 }
 
 /// Runs the work to its end even if the caller stops waiting, so the locks that it holds cover the whole of its calls.
-pub(crate) async fn to_the_end<T: Send + 'static>(
+pub(crate) async fn run_detached<T: Send + 'static>(
     work: impl Future<Output = Result<T, Failure>> + Send + 'static,
 ) -> Result<T, Failure> {
     tokio::spawn(work).await.map_err(Failure::unknown)?
@@ -36,7 +52,7 @@ impl<K: Ord + Clone> Locks<K> {
         self.of(key).read_owned().await
     }
 
-    pub(crate) async fn alone(&self, key: &K) -> OwnedRwLockWriteGuard<()> {
+    pub(crate) async fn exclusive(&self, key: &K) -> OwnedRwLockWriteGuard<()> {
         self.of(key).write_owned().await
     }
 
@@ -50,22 +66,23 @@ impl<K: Ord + Clone> Locks<K> {
 }
 
 /// Tells the core when a call for a pod has become worth repeating.
-pub(crate) struct Reminders {
+pub(crate) struct Wakeups {
     core: UnboundedSender<PodUid>,
     pending: Mutex<BTreeMap<(PodUid, String), AbortOnDropHandle<()>>>,
 }
 
-impl Reminders {
+impl Wakeups {
     pub(crate) fn new(core: UnboundedSender<PodUid>) -> Self {
         Self { core, pending: Mutex::default() }
     }
 
-    /// Replaces the pod's earlier reminder on the same subject.
+    /// Replaces the pod's earlier wake-up on the same subject.
     pub(crate) fn set(&self, pod: &PodUid, subject: &str, due: BoxFuture<'static, ()>) {
         let (core, uid) = (self.core.clone(), pod.clone());
         let task = spawn(async move {
             due.await;
-            drop(core.send(uid));
+            // This fails only if the agent is ending.
+            let _ = core.send(uid);
         });
         self.pending.lock().insert((pod.clone(), subject.to_owned()), task);
     }
@@ -79,25 +96,30 @@ impl Reminders {
     }
 }
 
-/// Paces the retries of work that belongs to no pod.
-#[derive(Default)]
-pub(crate) struct Backoff {
-    failures: u32,
+/// Paces and logs the retries of work that belongs to no pod.
+pub(crate) struct Retries {
+    backoff: Backoff,
+    log: LogOnce,
+    has_failed: bool,
 }
 
-impl Backoff {
-    const FIRST: Duration = Duration::from_millis(100);
-    const LONGEST: Duration = Duration::from_secs(60);
+impl Default for Retries {
+    fn default() -> Self {
+        let backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(60));
+        Self { backoff, log: LogOnce::default(), has_failed: false }
+    }
+}
 
-    /// A first failure is usually a socket that does not listen yet, so the warning comes with the second.
-    pub(crate) fn pause(&mut self, doing: impl Display, failure: &Failure) -> tokio::time::Sleep {
-        let delay = Self::FIRST.saturating_mul(2_u32.saturating_pow(self.failures)).min(Self::LONGEST);
-        self.failures = self.failures.saturating_add(1);
-        if self.failures == 2 {
+impl Retries {
+    /// Returns the wait before the next attempt. A first failure is usually a socket that does not listen yet, so
+    /// warnings begin with the second.
+    pub(crate) fn after_failure(&mut self, doing: impl Display, failure: &Failure) -> tokio::time::Sleep {
+        if self.has_failed && self.log.failed(failure) {
             tracing::warn!("cannot {doing}, and will keep trying: {failure}");
         } else {
-            tracing::debug!(failures = self.failures, "cannot {doing}: {failure}");
+            tracing::debug!("cannot {doing}: {failure}");
         }
-        tokio::time::sleep(delay)
+        self.has_failed = true;
+        tokio::time::sleep(self.backoff.next_delay())
     }
 }

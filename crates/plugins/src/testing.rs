@@ -23,8 +23,8 @@ use tokio::sync::{Notify, mpsc, watch};
 use tonic::Status;
 
 use crate::{
-    Api, AssignedPod, Assignments, PluginSettings, Wiring,
-    grpc::{Peer, Replies, Service},
+    AssignedPod, Assignments, PluginSettings, Wiring,
+    grpc::{Replies, Service, Transport},
 };
 
 pub(crate) struct Fake<F>(pub(crate) F);
@@ -44,12 +44,12 @@ pub(crate) struct FakeApi {
 }
 
 impl FakeApi {
-    pub(crate) fn put(&self, path: &str, object: Value) {
-        self.objects.lock().insert(path.into(), object);
+    pub(crate) fn put(&self, key: ObjectKey<'_>, object: Value) {
+        self.objects.lock().insert(format!("{key:?}"), object);
     }
 
-    pub(crate) fn peek(&self, path: &str) -> Value {
-        self.objects.lock().get(path).cloned().unwrap_or_default()
+    pub(crate) fn peek(&self, key: ObjectKey<'_>) -> Value {
+        self.objects.lock().get(&format!("{key:?}")).cloned().unwrap_or_default()
     }
 }
 
@@ -57,30 +57,6 @@ fn merge(object: &mut Value, patch: &Value) {
     let Some(fields) = patch.as_object() else { return object.clone_from(patch) };
     for (key, value) in fields {
         merge(&mut object[key], value);
-    }
-}
-
-#[async_trait]
-impl Api for FakeApi {
-    async fn get(&self, path: &str) -> Result<Option<Value>, Failure> {
-        Ok(self.objects.lock().get(path).cloned())
-    }
-
-    async fn create(&self, path: &str, object: &Value) -> Result<(), Failure> {
-        self.put(&format!("{path}/{}", object["metadata"]["name"].as_str().unwrap()), object.clone());
-        Ok(())
-    }
-
-    async fn merge(&self, path: &str, patch: &Value) -> Result<Value, Failure> {
-        let mut objects = self.objects.lock();
-        let object = objects.entry(path.trim_end_matches("/status").into()).or_default();
-        merge(object, patch);
-        Ok(object.clone())
-    }
-
-    async fn delete(&self, path: &str) -> Result<(), Failure> {
-        self.deleted.lock().push(path.into());
-        Ok(())
     }
 }
 
@@ -95,7 +71,7 @@ impl Assignments for FakeApi {
     }
 }
 
-/// It has nothing but tokens, which spell out what was asked for.
+/// Its tokens spell out what was asked for.
 #[async_trait]
 impl Objects for FakeApi {
     async fn token(&self, pod: &Pod, audiences: &[String], lifetime: Option<i64>) -> Result<Token, Failure> {
@@ -131,8 +107,14 @@ impl Objects for FakeApi {
         Ok(None)
     }
 
-    async fn request(&self, _: ObjectKey<'_>, _: Verb<'_>) -> Result<Option<Value>, Failure> {
-        Ok(None)
+    async fn request(&self, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure> {
+        let (key, mut objects) = (format!("{key:?}"), self.objects.lock());
+        match verb {
+            Verb::Get => {}
+            Verb::Create(content) | Verb::Patch(content) => merge(objects.entry(key.clone()).or_default(), content),
+            Verb::Delete => self.deleted.lock().push(key.clone()),
+        }
+        Ok(objects.get(&key).cloned())
     }
 }
 
@@ -154,8 +136,7 @@ impl Bench {
         let ((wake, woken), (device_updates, update)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         let sink = events.clone();
         let wiring = Wiring {
-            api: Some(api.clone()),
-            objects: Some(api.clone()),
+            objects: api.clone(),
             node: node.subscribe(),
             wake,
             device_updates,
@@ -295,7 +276,7 @@ impl<M: Model> Remote<M> {
 pub(crate) struct Line<M>(pub(crate) Arc<Mutex<Remote<M>>>, pub(crate) Arc<Fuse>);
 
 #[async_trait]
-impl<M: Model> Peer for Line<M> {
+impl<M: Model> Transport for Line<M> {
     async fn exchange(&self, path: &str, request: Vec<u8>, _: Duration) -> Result<Bytes, Status> {
         let (Self(remote, fuse), request) = (self, Bytes::from(request));
         let method = path.rsplit('/').next().unwrap();

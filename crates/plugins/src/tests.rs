@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fs, path::Path};
 use futures::StreamExt;
 use keelet_model::{
     device::{DeviceChoice, DeviceLedger},
+    objects::ObjectKey,
     share::Share,
 };
 use parking_lot::Mutex;
@@ -22,27 +23,25 @@ use crate::{
     testing::{Bench, Fake, pod, until},
 };
 
-const CSI_NODE: &str = "/apis/storage.k8s.io/v1/csinodes/n1";
+const CSI_NODE: ObjectKey<'_> = ObjectKey::CsiNode("n1");
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Removes its socket when dropped, as a plugin that stops in good order does.
 struct Plugin {
     socket: PathBuf,
-    verdicts: Arc<Mutex<Vec<RegistrationStatus>>>,
-    _server: AbortOnDropHandle<()>,
+    statuses: Arc<Mutex<Vec<RegistrationStatus>>>,
+    _server: Standing,
 }
 
 impl Plugin {
     fn start(socket: PathBuf, kind: &str, name: &str, version: &str, id: &'static str) -> Self {
         let supported_versions = vec![version.into()];
         let info = PluginInfo { r#type: kind.into(), name: name.into(), endpoint: String::new(), supported_versions };
-        let verdicts = Arc::new(Mutex::new(Vec::new()));
-        let heard = verdicts.clone();
+        let statuses = Arc::new(Mutex::new(Vec::new()));
+        let heard = statuses.clone();
         let service = Fake(move |method: &str, request| match method {
             registration::GET_INFO => Ok(reply(&info)),
-            registration::NOTIFY => {
-                grpc::decode(request).map(|verdict| heard.lock().push(verdict)).map(|()| reply(&()))
-            }
+            registration::NOTIFY => grpc::decode(request).map(|status| heard.lock().push(status)).map(|()| reply(&())),
             "/csi.v1.Node/NodeGetInfo" => Ok(reply(&storage::NodeGetInfoResponse {
                 node_id: id.into(),
                 max_volumes_per_node: 7,
@@ -67,12 +66,12 @@ impl Plugin {
             }
             _ => Err(Status::internal("out of order")),
         });
-        Self { _server: grpc::listen(&socket, Arc::new(service)).unwrap(), socket, verdicts }
+        Self { _server: grpc::listen(&socket, Arc::new(service)).unwrap(), socket, statuses }
     }
 
-    async fn verdict(&self) -> RegistrationStatus {
-        until("a verdict", || !self.verdicts.lock().is_empty()).await;
-        self.verdicts.lock()[0].clone()
+    async fn status(&self) -> RegistrationStatus {
+        until("a status", || !self.statuses.lock().is_empty()).await;
+        self.statuses.lock()[0].clone()
     }
 }
 
@@ -96,11 +95,11 @@ async fn a_csi_driver_is_listed_through_an_upgrade_until_its_last_socket_goes() 
     };
     let old = driver("old.sock", "one");
     let _plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
-    assert!(old.verdict().await.plugin_registered);
+    assert!(old.status().await.plugin_registered);
     listed_as(Some("one")).await;
     let node =
         json!({"annotations": {"csi.volume.kubernetes.io/nodeid": r#"{"d.example":"one"}"#}, "labels": {"rack": "r1"}});
-    assert_eq!(bench.api.peek("/api/v1/nodes/n1")["metadata"], node);
+    assert_eq!(bench.api.peek(ObjectKey::Node("n1"))["metadata"], node);
     assert_eq!(bench.api.peek(CSI_NODE)["metadata"]["ownerReferences"][0]["uid"], "node-uid");
 
     let new = driver("nested/deep/new.sock", "two");
@@ -128,8 +127,8 @@ async fn a_plugin_that_cannot_be_registered_is_told_why() {
     {
         let plugin =
             Plugin::start(bench.root().join(format!("plugins_registry/{index}.sock")), kind, name, version, "id");
-        let verdict = plugin.verdict().await;
-        assert!(verdict.error.contains(error) && verdict.plugin_registered == error.is_empty(), "{verdict:?}");
+        let status = plugin.status().await;
+        assert!(status.error.contains(error) && status.plugin_registered == error.is_empty(), "{status:?}");
     }
 }
 
@@ -150,7 +149,11 @@ async fn a_device_plugin_is_cued_heard_called_and_missed() {
     let plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
     assert!(!earlier.socket.exists());
     assert!(
-        register(&directory, "../gpu.sock").await.unwrap_err().message().contains("not in the device plugins' folder")
+        register(&directory, "../gpu.sock")
+            .await
+            .unwrap_err()
+            .message()
+            .contains("not in the device plugins' directory")
     );
 
     let plugin = Plugin::start(directory.join("gpu.sock"), "", "", "", "g1");
@@ -194,7 +197,7 @@ async fn pod_resources_are_listed_for_apps_and_sidecars() {
         claim_statuses: Vec::new(),
         containers: BTreeMap::from([("app".into(), Share { cpus: [2].into(), ..Share::default() })]),
     });
-    let _plugins = Plugins::start(bench.settings(), Wiring { api: None, ..bench.wiring.clone() }).await;
+    let _plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
 
     let list: resources::ListPodResourcesResponse = ask(&bench, "List", ()).await.unwrap();
     let held: Vec<_> =

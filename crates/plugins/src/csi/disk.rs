@@ -16,11 +16,11 @@ use crate::files::{self, make_dir, remove_empty_dir, remove_file};
 #[derive(Debug)]
 pub(crate) enum Change {
     RecordStaging(Staging, VolumeData),
-    RecordSlot(PodVolume, VolumeData),
+    RecordPodVolume(PodVolume, VolumeData),
     /// Marks a published block device as used by its pod.
     Map(PodVolume),
     Unmap(PodVolume),
-    EraseSlot(PodVolume),
+    ErasePodVolume(PodVolume),
     EraseStaging(Staging),
 }
 
@@ -41,11 +41,11 @@ impl Disk for HostDisk {
                 // Unlike creating it, this does not wait for a mount that is there already.
                 if is_listed(&staging.path)? { Ok(()) } else { make_dir(&staging.path) }
             }
-            Change::RecordSlot(slot, _) if slot.block => link(&layout, &slot),
-            Change::RecordSlot(slot, record) => write(&layout.slot(&slot).join(RECORD), &record),
-            Change::Map(slot) => map(&layout, &slot),
-            Change::Unmap(slot) => unmap(&layout, &slot),
-            Change::EraseSlot(slot) => erase_slot(&layout, &slot),
+            Change::RecordPodVolume(pod_volume, _) if pod_volume.block => link(&layout, &pod_volume),
+            Change::RecordPodVolume(pod_volume, record) => write(&layout.pod_volume(&pod_volume).join(RECORD), &record),
+            Change::Map(pod_volume) => map(&layout, &pod_volume),
+            Change::Unmap(pod_volume) => unmap(&layout, &pod_volume),
+            Change::ErasePodVolume(pod_volume) => erase_pod_volume(&layout, &pod_volume),
             Change::EraseStaging(staging) => erase_staging(&layout, &staging),
         })
         .await
@@ -91,27 +91,27 @@ fn write(path: &Path, record: &VolumeData) -> io::Result<()> {
 }
 
 /// The link comes before the device, and so serves as the record of the call.
-fn link(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
-    make_dir(&layout.block_targets(&slot.name))?;
-    make_dir(&layout.slots(&slot.pod, true))?;
-    let link = layout.slot(slot);
-    if link.is_symlink() { Ok(()) } else { symlink(layout.target(slot), &link).map_err(cannot("create", &link)) }
+fn link(layout: &Layout, pod_volume: &PodVolume) -> io::Result<()> {
+    make_dir(&layout.block_targets(&pod_volume.name))?;
+    make_dir(&layout.pod_volumes(&pod_volume.pod, true))?;
+    let link = layout.pod_volume(pod_volume);
+    if link.is_symlink() { Ok(()) } else { symlink(layout.target(pod_volume), &link).map_err(cannot("create", &link)) }
 }
 
-fn map(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
-    let users = layout.block_users(&slot.name);
-    let point = users.join(slot.pod.as_str());
+fn map(layout: &Layout, pod_volume: &PodVolume) -> io::Result<()> {
+    let users = layout.block_users(&pod_volume.name);
+    let point = users.join(pod_volume.pod.as_str());
     if mount::is_mount_point(&point)? {
         return Ok(());
     }
     make_dir(&users)?;
     fs::File::options().append(true).create(true).open(&point).map_err(cannot("create", &point))?;
-    mount::bind(&layout.target(slot), &point)
+    mount::bind(&layout.target(pod_volume), &point)
 }
 
 /// The kubelet holds a mapped device open through a loop device, which must go first.
-fn unmap(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
-    let point = layout.block_users(&slot.name).join(slot.pod.as_str());
+fn unmap(layout: &Layout, pod_volume: &PodVolume) -> io::Result<()> {
+    let point = layout.block_users(&pod_volume.name).join(pod_volume.pod.as_str());
     if !is_listed(&point)? {
         return Ok(());
     }
@@ -122,9 +122,9 @@ fn unmap(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
     remove_file(&point)
 }
 
-fn erase_slot(layout: &Layout, slot: &PodVolume) -> io::Result<()> {
-    let (place, target) = (layout.slot(slot), layout.target(slot));
-    if slot.block {
+fn erase_pod_volume(layout: &Layout, pod_volume: &PodVolume) -> io::Result<()> {
+    let (place, target) = (layout.pod_volume(pod_volume), layout.target(pod_volume));
+    if pod_volume.block {
         remove_file(&target)?;
         return remove_file(&place);
     }
@@ -147,9 +147,13 @@ fn erase_staging(layout: &Layout, staging: &Staging) -> io::Result<()> {
     }
     remove_file(&record)?;
     let name = &staging.name;
-    let of_block = [layout.block_targets(name), layout.block_users(name), layout.devices().join(name)];
-    for directory in record.parent().into_iter().chain(of_block.iter().filter(|_| staging.block).map(AsRef::as_ref)) {
-        drop(remove_empty_dir(directory));
+    let mut directories = Vec::from_iter(record.parent().map(Path::to_owned));
+    if staging.block {
+        directories.extend([layout.block_targets(name), layout.block_users(name), layout.devices().join(name)]);
+    }
+    for directory in &directories {
+        // One that is not empty holds something of the driver's, which stays.
+        let _ = remove_empty_dir(directory);
     }
     Ok(())
 }

@@ -8,29 +8,29 @@ use std::{
 };
 
 use async_trait::async_trait;
-use keelet_model::Failure;
+use keelet_model::{Failure, Peer};
 use prost::Message;
 use tonic::Status;
 
 use super::{
-    Volumes,
+    Reconciler,
     layout::{VolumeId, text},
 };
 use crate::{
-    grpc::{self, Peer},
+    grpc::{self, Transport},
     proto::csi as wire,
-    registration::{DiscoveredPlugin, Registrar, Session, check_driver_name},
+    registration::{DiscoveredPlugin, PluginHandler, Session, check_driver_name},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub(super) struct DriverClient {
-    pub(super) peer: Arc<dyn Peer>,
+    pub(super) transport: Arc<dyn Transport>,
     pub(super) node_id: String,
     /// Zero for no limit.
-    pub(super) most_volumes: i32,
+    pub(super) max_volumes: i32,
     pub(super) topology: BTreeMap<String, String>,
-    /// Of the fields in its CSIDriver that have no effect.
+    /// Guards the warning about those fields of its CSIDriver that have no effect.
     pub(super) warning: Once,
 }
 
@@ -49,14 +49,20 @@ pub(super) struct Capabilities(Vec<i32>);
 /// A volume as its driver measures it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VolumeStats {
+    /// `None` if the driver does not count them.
     pub bytes: Option<Usage>,
+    /// Likewise.
     pub inodes: Option<Usage>,
 }
 
+/// An amount of bytes or inodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
+    /// What is free.
     pub available: u64,
+    /// The total.
     pub capacity: u64,
+    /// What is taken.
     pub used: u64,
 }
 
@@ -68,13 +74,13 @@ impl Capabilities {
 
 impl DriverClient {
     pub(super) async fn call(&self, method: &str, request: &impl Message) -> Result<(), Status> {
-        ask(&*self.peer, method, request).await
+        ask(&*self.transport, method, request).await
     }
 
     /// Asked each time, since a driver's container can be replaced without registering again.
     pub(super) async fn capabilities(&self) -> Result<Capabilities, Failure> {
         let answer: wire::NodeGetCapabilitiesResponse =
-            ask(&*self.peer, "NodeGetCapabilities", &()).await.map_err(failed("NodeGetCapabilities"))?;
+            ask(&*self.transport, "NodeGetCapabilities", &()).await.map_err(failed("NodeGetCapabilities"))?;
         Ok(Capabilities(answer.capabilities.iter().filter_map(|each| Some(each.rpc.as_ref()?.r#type)).collect()))
     }
 
@@ -86,7 +92,7 @@ impl DriverClient {
         }
         let request = wire::NodeGetVolumeStatsRequest { volume_id: volume.handle.clone(), volume_path: text(target) };
         let answer: wire::NodeGetVolumeStatsResponse =
-            ask(&*self.peer, "NodeGetVolumeStats", &request).await.map_err(failed("NodeGetVolumeStats"))?;
+            ask(&*self.transport, "NodeGetVolumeStats", &request).await.map_err(failed("NodeGetVolumeStats"))?;
         let count = |number: i64| number.try_into().unwrap_or_default();
         let usage = |unit| {
             let found = answer.usage.iter().find(|usage| usage.unit == unit)?;
@@ -96,18 +102,22 @@ impl DriverClient {
     }
 }
 
-async fn ask<A: Message + Default>(peer: &dyn Peer, method: &str, request: &impl Message) -> Result<A, Status> {
-    grpc::call(peer, &format!("/csi.v1.Node/{method}"), request, TIMEOUT).await
+async fn ask<A: Message + Default>(
+    transport: &dyn Transport,
+    method: &str,
+    request: &impl Message,
+) -> Result<A, Status> {
+    grpc::call(transport, &format!("/csi.v1.Node/{method}"), request, TIMEOUT).await
 }
 
 pub(super) fn failed(method: &str) -> impl FnOnce(Status) -> Failure {
-    move |status| grpc::failure(status).context(method)
+    move |status| grpc::failure(status).with_peer(Peer::CsiDriver).context(method)
 }
 
 #[async_trait]
-impl Registrar for Volumes {
-    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name, endpoint, versions, born } = applicant;
+impl PluginHandler for Reconciler {
+    async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name, endpoint, versions, created } = discovered;
         check_driver_name(&name)?;
         if !versions.iter().any(|version| version.trim().trim_start_matches('v').starts_with("1.")) {
             let message = format_args!("none of the CSI versions {versions:?} of driver {name} is supported: 1.x is");
@@ -122,17 +132,17 @@ impl Registrar for Volumes {
         if let Some(node) = &*self.node.borrow() {
             check_topology(&topology, &node.labels)?;
         }
-        let most_volumes = info.max_volumes_per_node.max(0).try_into().unwrap_or(i32::MAX);
+        let max_volumes = info.max_volumes_per_node.max(0).try_into().unwrap_or(i32::MAX);
         let driver = DriverClient {
-            peer: Arc::new(endpoint),
+            transport: Arc::new(endpoint),
             node_id: info.node_id,
-            most_volumes,
+            max_volumes,
             topology,
             warning: Once::new(),
         };
-        let membership = self.drivers.join(&name, born, Arc::new(driver));
+        let registration = self.drivers.join(&name, created, Arc::new(driver));
         Ok(Box::pin(async move {
-            let _membership = membership;
+            let _registration = registration;
             std::future::pending().await
         }))
     }

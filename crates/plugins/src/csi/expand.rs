@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use keelet_api_client::escape;
 use keelet_model::{
     ApiQuantity, Failure, Pod, Quantity, Timestamp, api,
     event::{Event, Severity},
+    objects::ObjectKey,
 };
 use serde_json::{Value, json};
 use tonic::Code;
 
 use super::{
-    Volumes,
+    Reconciler,
     driver::{Capability, failed},
     layout::text,
-    plan::Spec,
+    spec::Spec,
 };
-use crate::{proto::csi as wire, tasks::to_the_end};
+use crate::{cluster, proto::csi as wire, tasks::run_detached};
 
 const PENDING: &str = "NodeResizePending";
 const IN_PROGRESS: &str = "NodeResizeInProgress";
@@ -29,7 +29,7 @@ fn storage(sizes: Option<&std::collections::BTreeMap<String, ApiQuantity>>) -> Q
     sizes.and_then(|sizes| sizes.get("storage")).map(Quantity::of).unwrap_or_default()
 }
 
-impl Volumes {
+impl Reconciler {
     /// A failure here is an event and a later retry: the volume is usable at its old size.
     pub(super) async fn expand_if_due(
         self: &Arc<Self>,
@@ -47,15 +47,14 @@ impl Volumes {
         let requested = storage(claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()));
         let mut known_size = if known_size == 0 { claimed.bytes() } else { known_size };
         if size.bytes() > known_size {
-            let name = escape(claim.metadata.name.as_deref().unwrap_or_default());
-            let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{name}", escape(pod.namespace()));
-            let turn = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.alone(&spec.volume).await);
+            let (namespace, name) = (pod.namespace().to_owned(), claim.metadata.name.clone().unwrap_or_default());
+            let guard = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.exclusive(&spec.volume).await);
             let (this, owned) = (self.clone(), spec.clone());
-            let outcome = to_the_end(async move {
-                let _turn = turn;
-                this.expand(&owned, &path, size).await
+            let outcome = run_detached(async move {
+                let _guard = guard;
+                this.expand(&owned, ObjectKey::VolumeClaimStatus { namespace: &namespace, name: &name }, size).await
             });
-            let (name, node) = (&spec.slot.name, &self.node_name);
+            let (name, node) = (&spec.pod_volume.name, &self.node_name);
             let tell =
                 |severity, reason, message: String| (self.events)(Event::about_pod(pod, severity, reason, message));
             match outcome.await {
@@ -72,18 +71,19 @@ impl Volumes {
                 }
             }
         }
-        if let Some(in_place) = self.ledger.lock().publications.get_mut(&spec.slot).and_then(|each| each.done.as_mut())
+        if let Some(in_place) =
+            self.state.lock().publications.get_mut(&spec.pod_volume).and_then(|each| each.done.as_mut())
         {
             in_place.size = known_size;
         }
         // Nothing watches the PersistentVolume, whose new size may come after the claim's last change.
         if size.bytes().max(requested.bytes()) > known_size {
-            self.reminders.after(pod.uid(), "expand", self.sync_frequency);
+            self.wakeups.after(pod.uid(), "expand", self.sync_frequency);
         }
     }
 
-    async fn expand(&self, spec: &Spec, claim_path: &str, size: Quantity) -> Result<Progress, Failure> {
-        let Some(mut claim) = self.api.get(claim_path).await? else { return Ok(Progress::NotDue) };
+    async fn expand(&self, spec: &Spec, key: ObjectKey<'_>, size: Quantity) -> Result<Progress, Failure> {
+        let Some(mut claim) = cluster::read::<Value>(&*self.objects, key).await? else { return Ok(Progress::NotDue) };
         let status = &claim["status"];
         let claimed: Quantity =
             status["capacity"]["storage"].as_str().and_then(|text| text.parse().ok()).unwrap_or_default();
@@ -110,30 +110,29 @@ impl Volumes {
                 || Failure::failed(format_args!("driver {} does not support node expansion", spec.volume.driver));
             return if phase.is_empty() { Ok(Progress::Needless) } else { Err(unable()) };
         }
-        let staging = self.layout.staging(&spec.volume, &spec.slot.name, spec.slot.block);
+        let staging = self.layout.staging(&spec.volume, &spec.pod_volume.name, spec.pod_volume.block);
         let request = wire::NodeExpandVolumeRequest {
             volume_id: spec.volume.handle.clone(),
-            volume_path: text(&self.layout.target(&spec.slot)),
+            volume_path: text(&self.layout.target(&spec.pod_volume)),
             capacity_range: Some(wire::CapacityRange { required_bytes: size.units() }),
             staging_target_path: if capabilities.has(Capability::Stage) { text(&staging.path) } else { String::new() },
             volume_capability: Some(spec.capability(&capabilities)),
             secrets: self.secrets(spec.expand_secret.as_ref()).await?,
         };
         if phase == PENDING {
-            claim = self
-                .set_status(claim_path, &claim, json!({"allocatedResourceStatuses": {"storage": IN_PROGRESS}}))
-                .await?;
+            claim =
+                self.set_status(key, &claim, json!({"allocatedResourceStatuses": {"storage": IN_PROGRESS}})).await?;
         }
         let outcome = driver.call("NodeExpandVolume", &request).await;
         if !recorded && let Some(status) = status_after(&claim, size, &outcome) {
-            self.set_status(claim_path, &claim, status).await?;
+            self.set_status(key, &claim, status).await?;
         }
         outcome.map(|()| Progress::Expanded).map_err(failed("NodeExpandVolume"))
     }
 
-    async fn set_status(&self, claim_path: &str, claim: &Value, status: Value) -> Result<Value, Failure> {
+    async fn set_status(&self, key: ObjectKey<'_>, claim: &Value, status: Value) -> Result<Value, Failure> {
         let patch = json!({"metadata": {"resourceVersion": claim["metadata"]["resourceVersion"]}, "status": status});
-        self.api.merge(&format!("{claim_path}/status"), &patch).await
+        cluster::patch(&*self.objects, key, &patch).await
     }
 }
 

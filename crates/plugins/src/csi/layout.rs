@@ -1,10 +1,8 @@
 //! The kubelet's names for CSI volumes, and the places where it keeps them.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::path::{Path, PathBuf};
 
+use keelet_host::layout::RootDir;
 use keelet_model::PodUid;
 use serde::{Deserialize, Serialize};
 
@@ -53,7 +51,7 @@ pub(crate) struct VolumeData {
 
 /// The root directory.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout(pub(super) Arc<Path>);
+pub(crate) struct Layout(pub(super) RootDir);
 
 impl VolumeId {
     pub(super) fn inline(driver: &str, pod: &PodUid, name: &str) -> Self {
@@ -90,29 +88,33 @@ impl VolumeData {
 
 impl Layout {
     pub(super) fn pods(&self) -> PathBuf {
-        self.0.join("pods")
+        self.0.pods()
     }
 
     pub(super) fn plugin(&self) -> PathBuf {
-        self.0.join("plugins/kubernetes.io/csi")
+        self.0.plugins().join("kubernetes.io/csi")
     }
 
     pub(super) fn devices(&self) -> PathBuf {
         self.plugin().join("volumeDevices")
     }
 
-    pub(super) fn slots(&self, pod: &PodUid, block: bool) -> PathBuf {
-        self.pods().join(pod.as_str()).join(if block { "volumeDevices" } else { "volumes" }).join("kubernetes.io~csi")
+    pub(super) fn pod_volumes(&self, pod: &PodUid, block: bool) -> PathBuf {
+        self.0.pod(pod).join(if block { "volumeDevices" } else { "volumes" }).join("kubernetes.io~csi")
     }
 
     /// A directory with the record and the mount, or for a block volume a link to the device.
-    pub(super) fn slot(&self, slot: &PodVolume) -> PathBuf {
-        self.slots(&slot.pod, slot.block).join(&slot.name)
+    pub(super) fn pod_volume(&self, pod_volume: &PodVolume) -> PathBuf {
+        self.pod_volumes(&pod_volume.pod, pod_volume.block).join(&pod_volume.name)
     }
 
     /// Where the driver publishes.
-    pub(super) fn target(&self, slot: &PodVolume) -> PathBuf {
-        if slot.block { self.block_targets(&slot.name).join(slot.pod.as_str()) } else { self.slot(slot).join("mount") }
+    pub(super) fn target(&self, pod_volume: &PodVolume) -> PathBuf {
+        if pod_volume.block {
+            self.block_targets(&pod_volume.name).join(pod_volume.pod.as_str())
+        } else {
+            self.pod_volume(pod_volume).join("mount")
+        }
     }
 
     pub(super) fn block_targets(&self, name: &str) -> PathBuf {

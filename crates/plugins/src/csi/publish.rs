@@ -3,22 +3,23 @@
 use std::{sync::Arc, time::Duration};
 
 use keelet_model::{
-    Failure, Pod, PodUid,
+    Failure, Peer, Pod, PodUid,
     launch::Volume,
     node::NodeObject,
+    objects::ObjectKey,
     storage::{CsiSource, Published},
 };
 use serde::Deserialize;
 
 use super::{
-    Volumes,
+    Reconciler,
     disk::{self, Change},
     driver::{Capability, DriverClient, failed},
     layout::{Staging, VolumeData, VolumeId, text},
-    ledger::InPlace,
-    plan::{Spec, Strings},
+    spec::{Spec, Strings},
+    state::InPlace,
 };
-use crate::{cluster, proto::csi as wire, tasks::to_the_end};
+use crate::{cluster, proto::csi as wire, tasks::run_detached};
 
 /// Reporting a volume in use takes a moment, which is not worth a failure and its event.
 const IN_USE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -33,7 +34,7 @@ struct Job {
     outcome: InPlace,
 }
 
-impl Volumes {
+impl Reconciler {
     pub(super) async fn publish(
         self: &Arc<Self>,
         pod: &Pod,
@@ -41,26 +42,26 @@ impl Volumes {
         source: CsiSource<'_>,
     ) -> Result<Published, Failure> {
         let spec = Spec::new(pod, name, source)?;
-        let known = self.check_slot(&spec)?;
+        let known = self.check_pod_volume(&spec)?;
         let in_place = match known {
             Some(in_place) if !in_place.republish => in_place,
             _ => {
                 let driver = self.drivers.get(&spec.volume.driver);
                 let outcome = self.put_in_place(pod, &spec).await;
-                outcome.inspect_err(|_| self.remind_of_driver(pod.uid(), &spec.volume, driver))?
+                outcome.inspect_err(|_| self.wake_on_registration(pod.uid(), &spec.volume, driver))?
             }
         };
-        if let Some(publication) = self.ledger.lock().publications.get_mut(&spec.slot) {
+        if let Some(publication) = self.state.lock().publications.get_mut(&spec.pod_volume) {
             publication.names.insert(name.to_owned());
         }
         if in_place.republish {
-            self.reminders.after(pod.uid(), "republish", self.sync_frequency);
+            self.wakeups.after(pod.uid(), "republish", self.sync_frequency);
         }
         if let CsiSource::Persistent { volume, claim, .. } = source {
             self.expand_if_due(pod, &spec, volume, claim, in_place.size).await;
         }
-        let (path, read_only) = (self.layout.target(&spec.slot), spec.read_only);
-        let volume = if spec.slot.block {
+        let (path, read_only) = (self.layout.target(&spec.pod_volume), spec.read_only);
+        let volume = if spec.pod_volume.block {
             Volume::Block { device: path, read_only, group: None }
         } else {
             Volume::Path { path, read_only, relabel: in_place.keeps_labels && !read_only, group: None }
@@ -69,15 +70,19 @@ impl Volumes {
     }
 
     /// Says how the volume is in place, if it is. Fails if the pod may not have it.
-    fn check_slot(&self, spec: &Spec) -> Result<Option<InPlace>, Failure> {
-        let ledger = self.ledger.lock();
-        if !ledger.is_surveyed() {
+    fn check_pod_volume(&self, spec: &Spec) -> Result<Option<InPlace>, Failure> {
+        let state = self.state.lock();
+        if !state.is_reconstructed() {
             return Err(Failure::unavailable("the CSI volumes on this node could not be read yet"));
         }
-        match ledger.publications.get(&spec.slot) {
+        match state.publications.get(&spec.pod_volume) {
             Some(own) if own.volume == spec.volume => Ok(own.done),
-            Some(_) => Err(Failure::failed(format_args!("the pod has another CSI volume named {:?}", spec.slot.name))),
-            None if spec.allows("ReadWriteOncePod") && ledger.users(&spec.volume).any(|pod| *pod != spec.slot.pod) => {
+            Some(_) => {
+                Err(Failure::failed(format_args!("the pod has another CSI volume named {:?}", spec.pod_volume.name)))
+            }
+            None if spec.allows("ReadWriteOncePod")
+                && state.users(&spec.volume).any(|pod| *pod != spec.pod_volume.pod) =>
+            {
                 Err(Failure::failed(
                     "volume uses the ReadWriteOncePod access mode and is already in use by another pod",
                 ))
@@ -88,11 +93,11 @@ impl Volumes {
 
     async fn put_in_place(self: &Arc<Self>, pod: &Pod, spec: &Spec) -> Result<InPlace, Failure> {
         let job = self.prepare(pod, spec).await?;
-        let turn = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.alone(&spec.volume).await);
+        let guard = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.exclusive(&spec.volume).await);
         let this = self.clone();
-        to_the_end(async move {
-            let _turn = turn;
-            this.carry_out(job).await
+        run_detached(async move {
+            let _guard = guard;
+            this.stage_and_publish(job).await
         })
         .await
     }
@@ -100,30 +105,30 @@ impl Volumes {
     /// Changes nothing on the node, so it may be dropped anywhere.
     async fn prepare(&self, pod: &Pod, spec: &Spec) -> Result<Job, Failure> {
         let driver = self.driver(&spec.volume)?;
-        let policy = self.policy(spec).await?;
-        let publish_context = if spec.needs_attachment(&policy) {
+        let driver_spec = self.driver_spec(spec).await?;
+        let publish_context = if spec.needs_attachment(&driver_spec) {
             self.attachment(pod.uid(), &spec.volume).await?
         } else {
             Strings::new()
         };
         let capabilities = driver.capabilities().await?;
         let stages = !spec.inline && capabilities.has(Capability::Stage);
-        let staging =
-            (stages || spec.slot.block).then(|| self.layout.staging(&spec.volume, &spec.slot.name, spec.slot.block));
+        let staging = (stages || spec.pod_volume.block)
+            .then(|| self.layout.staging(&spec.volume, &spec.pod_volume.name, spec.pod_volume.block));
         let request = wire::NodePublishVolumeRequest {
             volume_id: spec.volume.handle.clone(),
             publish_context,
             staging_target_path: staging.as_ref().map(|staging| text(&staging.path)).unwrap_or_default(),
-            target_path: text(&self.layout.target(&spec.slot)),
+            target_path: text(&self.layout.target(&spec.pod_volume)),
             volume_capability: Some(spec.capability(&capabilities)),
             readonly: spec.read_only,
             secrets: self.secrets(spec.publish_secret.as_ref()).await?,
-            volume_context: self.volume_context(pod, spec, &policy).await?,
+            volume_context: self.volume_context(pod, spec, &driver_spec).await?,
         };
         let outcome = InPlace {
-            needs_ownership: spec.needs_ownership(&policy, &capabilities),
+            needs_ownership: spec.needs_ownership(&driver_spec, &capabilities),
             keeps_labels: false,
-            republish: policy.requires_republish,
+            republish: driver_spec.requires_republish,
             size: 0,
         };
         Ok(Job { spec: spec.clone(), driver, staging, stages, request, outcome })
@@ -144,7 +149,7 @@ impl Volumes {
             attachment_metadata: Strings,
         }
 
-        self.update(|ledger| ledger.want_attached(pod, volume));
+        self.update(|state| state.want_attached(pod, volume));
         let name = volume.unique_name();
         let ready = || {
             let (mut node, name) = (self.node.clone(), name.clone());
@@ -157,48 +162,55 @@ impl Volumes {
         drop(tokio::time::timeout(IN_USE_TIMEOUT, ready()).await);
         let id = volume.attachment(&self.node_name);
         if let Some(cause) = awaited(self.node.borrow().as_ref(), &name) {
-            self.reminders.set(pod, &name, ready());
-            return Err(Failure::unavailable(format_args!("{cause} for volume {name:?} (VolumeAttachment {id})")));
+            self.wakeups.set(pod, &name, ready());
+            return Err(Failure::away(
+                Peer::CsiDriver,
+                format_args!("{cause} for volume {name:?} (VolumeAttachment {id})"),
+            ));
         }
-        let path = format!("/apis/storage.k8s.io/v1/volumeattachments/{id}");
-        let state = match cluster::read::<Attachment>(&*self.api, &path).await? {
+        let state = match cluster::read::<Attachment>(&*self.objects, ObjectKey::VolumeAttachment(&id)).await? {
             None => "does not exist",
             Some(found) if found.metadata.get("deletionTimestamp").is_some() => "is being deleted",
             Some(found) if !found.status.attached => "is not attached",
             Some(found) => return Ok(found.status.attachment_metadata),
         };
-        Err(Failure::unavailable(format_args!("waiting for VolumeAttachment {id} of volume {name:?}, which {state}")))
+        Err(Failure::away(
+            Peer::CsiDriver,
+            format_args!("waiting for VolumeAttachment {id} of volume {name:?}, which {state}"),
+        ))
     }
 
-    async fn carry_out(&self, job: Job) -> Result<InPlace, Failure> {
+    async fn stage_and_publish(&self, job: Job) -> Result<InPlace, Failure> {
         let Job { spec, driver, request, .. } = &job;
-        let Spec { slot, volume, .. } = spec;
-        // Another pod may have had its turn since the first check.
-        let earlier = self.check_slot(spec)?;
+        let Spec { pod_volume, volume, .. } = spec;
+        // Another pod may have had the lock since the first check.
+        let earlier = self.check_pod_volume(spec)?;
         if earlier.is_none() {
-            self.update(|ledger| ledger.publication(slot, volume).driverless_since = None);
-            let record = |mode| VolumeData::new(volume, &slot.name, &self.node_name, mode);
-            let unstaged = job.staging.as_ref().filter(|staging| !self.update(|ledger| ledger.staged(staging).done));
+            self.update(|state| state.publication(pod_volume, volume).driverless_since = None);
+            let record = |mode| VolumeData::new(volume, &pod_volume.name, &self.node_name, mode);
+            let unstaged = job.staging.as_ref().filter(|staging| !self.update(|state| state.staged(staging).done));
             if let Some(staging) = unstaged {
                 self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record(""))).await?;
             }
-            self.disk.apply(&self.layout, Change::RecordSlot(slot.clone(), record(spec.lifecycle_mode()))).await?;
+            self.disk
+                .apply(&self.layout, Change::RecordPodVolume(pod_volume.clone(), record(spec.lifecycle_mode())))
+                .await?;
             if let Some(staging) = unstaged {
                 if job.stages {
                     self.stage(&job).await?;
                 }
-                self.update(|ledger| ledger.staged(staging).done = true);
+                self.update(|state| state.staged(staging).done = true);
             }
         }
         driver.call("NodePublishVolume", request).await.map_err(failed("NodePublishVolume"))?;
-        if slot.block {
-            self.disk.apply(&self.layout, Change::Map(slot.clone())).await?;
+        if pod_volume.block {
+            self.disk.apply(&self.layout, Change::Map(pod_volume.clone())).await?;
         }
         let in_place = match earlier {
             Some(earlier) => InPlace { keeps_labels: earlier.keeps_labels, size: earlier.size, ..job.outcome },
-            None => InPlace { keeps_labels: disk::keeps_labels(&self.layout.target(slot)), ..job.outcome },
+            None => InPlace { keeps_labels: disk::keeps_labels(&self.layout.target(pod_volume)), ..job.outcome },
         };
-        self.update(|ledger| ledger.publication(slot, volume).done = Some(in_place));
+        self.update(|state| state.publication(pod_volume, volume).done = Some(in_place));
         Ok(in_place)
     }
 

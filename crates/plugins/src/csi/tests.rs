@@ -1,7 +1,7 @@
 use std::{cell::Cell, collections::BTreeMap, fs, path::Path, time::SystemTime};
 
 use bytes::Bytes;
-use keelet_model::{api, launch::Volume};
+use keelet_model::{api, launch::Volume, objects::ObjectKey};
 use prost::Message;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
@@ -9,14 +9,14 @@ use tonic::Status;
 
 use super::{disk::Change, *};
 use crate::{
-    grpc::{Peer, decode},
+    grpc::{Transport, decode},
     proto::csi::{self as wire, volume_capability::AccessType},
     registry::Registration,
     testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
 };
 
-const DRIVER: &str = "/apis/storage.k8s.io/v1/csidrivers/d.example";
-const CLAIM: &str = "/api/v1/namespaces/ns/persistentvolumeclaims/claim";
+const DRIVER: ObjectKey<'_> = ObjectKey::CsiDriver("d.example");
+const CLAIM: ObjectKey<'_> = ObjectKey::VolumeClaimStatus { namespace: "ns", name: "claim" };
 const UNIQUE: &str = "kubernetes.io/csi/d.example^disk";
 
 /// A file in the target stands for a mount: either keeps the directory from being removed.
@@ -137,16 +137,16 @@ impl World {
         remote.land_late_call();
         assert_eq!(remote.model.violations, [""; 0]);
         assert!(remote.model.staged.is_empty() && remote.model.published.is_empty());
-        let left = survey::node(&Layout(self.bench.root().into())).unwrap();
-        assert!(left.slots.is_empty() && left.stagings.is_empty());
+        let left = reconstruct::node(&Layout(RootDir::new(self.bench.root()))).unwrap();
+        assert!(left.pod_volumes.is_empty() && left.stagings.is_empty());
     }
 }
 
-fn register(csi: &Csi, peer: impl Peer + 'static) -> Registration<DriverClient> {
+fn register(csi: &Csi, transport: impl Transport + 'static) -> Registration<DriverClient> {
     let driver = DriverClient {
-        peer: Arc::new(peer),
+        transport: Arc::new(transport),
         node_id: "id".into(),
-        most_volumes: 0,
+        max_volumes: 0,
         topology: BTreeMap::new(),
         warning: std::sync::Once::new(),
     };
@@ -179,7 +179,7 @@ fn a_fault_at_any_step_unstages_nothing_early_and_leaves_nothing_behind() {
                         }
                         done.set(done.get() + 1);
                     }
-                    until("unstaged", || csi.0.ledger.lock().stagings.is_empty()).await;
+                    until("unstaged", || csi.0.state.lock().stagings.is_empty()).await;
                 });
             }
             world.assert_released();
@@ -200,7 +200,7 @@ async fn a_volume_is_staged_once_attached_and_reported_and_stays_reported_across
 
     let name = VolumeId { driver: "d.example".into(), handle: "disk".into() }.attachment("n1");
     let attachment = json!({"metadata": {}, "status": {"attached": true, "attachmentMetadata": {"lun": "3"}}});
-    world.bench.api.put(&format!("/apis/storage.k8s.io/v1/volumeattachments/{name}"), attachment);
+    world.bench.api.put(ObjectKey::VolumeAttachment(&name), attachment);
     let listed = BTreeSet::from([UNIQUE.to_owned()]);
     let node = NodeObject { volumes_attached: listed.clone(), volumes_in_use: listed.clone(), ..NodeObject::default() };
     world.bench.node.send_replace(Some(node));
@@ -216,10 +216,10 @@ async fn a_volume_is_staged_once_attached_and_reported_and_stays_reported_across
 }
 
 #[tokio::test]
-async fn a_withdrawal_waits_for_a_publication_whose_caller_has_gone() {
+async fn unpublishing_waits_for_a_publish_whose_caller_has_gone() {
     struct Slow(Line<Storage>, Arc<Semaphore>);
     #[async_trait]
-    impl Peer for Slow {
+    impl Transport for Slow {
         async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
             if method.ends_with("/NodePublishVolume") {
                 self.1.acquire().await.unwrap().forget();
@@ -236,8 +236,8 @@ async fn a_withdrawal_waits_for_a_publication_whose_caller_has_gone() {
     }
     csi.withdraw(named("unrelated").uid()).await.unwrap();
     let pod = named("a");
-    let (withdrawn, ()) = tokio::join!(biased; csi.withdraw(pod.uid()), async { gate.add_permits(1) });
-    assert_eq!((withdrawn, world.calls("NodePublishVolume")), (Ok(()), 1));
+    let (unpublished, ()) = tokio::join!(biased; csi.withdraw(pod.uid()), async { gate.add_permits(1) });
+    assert_eq!((unpublished, world.calls("NodePublishVolume")), (Ok(()), 1));
     world.assert_released();
 }
 
@@ -260,8 +260,8 @@ async fn read_write_once_pod_admits_one_pod_and_a_capable_driver_is_given_the_gr
 
 #[tokio::test]
 async fn an_inline_volume_waits_for_its_driver_and_is_republished_with_fresh_secrets() {
-    let policy = json!({"volumeLifecycleModes": ["Ephemeral"], "podInfoOnMount": true, "requiresRepublish": true});
-    let mut world = World::new(policy, json!({}));
+    let driver_spec = json!({"volumeLifecycleModes": ["Ephemeral"], "podInfoOnMount": true, "requiresRepublish": true});
+    let mut world = World::new(driver_spec, json!({}));
     let source = parse(&json!({"driver": "d.example", "nodePublishSecretRef": {"name": "s"}}));
     let (csi, pod) = (world.recover(&Arc::default()).await, named("a"));
     assert!(
@@ -269,7 +269,7 @@ async fn an_inline_volume_waits_for_its_driver_and_is_republished_with_fresh_sec
     );
     let _driver = register(&csi, Line(world.remote.clone(), Arc::default()));
     for (encoded, plain) in [("b25l", "one"), ("dHdv", "two")] {
-        world.bench.api.put("/api/v1/namespaces/ns/secrets/s", json!({"data": {"key": encoded}}));
+        world.bench.api.put(ObjectKey::Secret { namespace: "ns", name: "s" }, json!({"data": {"key": encoded}}));
         assert_eq!(world.bench.woken.recv().await.as_ref(), Some(pod.uid()));
         let published = csi.publish(&pod, "v", CsiSource::Inline(&source)).await.unwrap();
         let path = world.bench.root().join("pods/a/volumes/kubernetes.io~csi/v/mount");
@@ -350,21 +350,19 @@ async fn a_damaged_record_is_made_up_for_by_the_other() {
 #[test]
 fn a_block_device_is_mapped_and_unmapped_where_the_kubelet_does_it() {
     let test = std::thread::spawn(|| {
-        if keelet_host::mount::isolate_thread().is_err() {
-            return;
-        }
+        keelet_host::mount::isolate_thread().expect("this test mounts, and needs root");
         Fuse::default().live(async {
             let bench = Bench::new();
-            let layout = Layout(bench.root().into());
-            let slot = layout::PodVolume { pod: named("a").uid().clone(), name: "pv".into(), block: true };
-            HostDisk.apply(&layout, Change::RecordSlot(slot.clone(), Default::default())).await.unwrap();
+            let layout = Layout(RootDir::new(bench.root()));
+            let pod_volume = layout::PodVolume { pod: named("a").uid().clone(), name: "pv".into(), block: true };
+            HostDisk.apply(&layout, Change::RecordPodVolume(pod_volume.clone(), Default::default())).await.unwrap();
             fs::write(bench.root().join("pods/a/volumeDevices/kubernetes.io~csi/pv"), "device").unwrap();
             let mapped = bench.root().join("plugins/kubernetes.io/csi/volumeDevices/pv/dev/a");
             for _ in 0..2 {
-                HostDisk.apply(&layout, Change::Map(slot.clone())).await.unwrap();
+                HostDisk.apply(&layout, Change::Map(pod_volume.clone())).await.unwrap();
                 assert_eq!(fs::read(&mapped).unwrap(), b"device");
             }
-            HostDisk.apply(&layout, Change::Unmap(slot)).await.unwrap();
+            HostDisk.apply(&layout, Change::Unmap(pod_volume)).await.unwrap();
             assert!(!mapped.exists());
         });
     });

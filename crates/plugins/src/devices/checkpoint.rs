@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt::Display};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use keelet_model::{
-    PodUid,
+    Failure, PodUid,
     device::{DeviceLedger, Holder, Holding},
     hash::{self, fnv1a},
     launch::{GrantedDevice, GrantedMount, Grants},
@@ -46,7 +46,7 @@ struct Entry {
 
 type IdsBy<K> = BTreeMap<K, Option<Vec<String>>>;
 
-pub(super) fn encode(ledger: &DeviceLedger) -> Result<Vec<u8>, String> {
+pub(super) fn encode(ledger: &DeviceLedger) -> Result<Vec<u8>, Failure> {
     let entries = ledger.holdings.iter().filter_map(|(holder, holding)| {
         let mut devices = IdsBy::new();
         for (id, nodes) in &holding.devices {
@@ -64,18 +64,18 @@ pub(super) fn encode(ledger: &DeviceLedger) -> Result<Vec<u8>, String> {
     });
     let registered = ledger.registered.iter().map(|(name, ids)| (name.clone(), Some(ids.iter().cloned().collect())));
     let data = Data { pod_device_entries: Some(entries.collect()), registered_devices: Some(registered.collect()) };
-    serde_json::to_vec(&File { checksum: data.checksum()?, data }).map_err(|error| error.to_string())
+    serde_json::to_vec(&File { checksum: data.checksum()?, data }).map_err(Failure::failed)
 }
 
-pub(super) fn decode(content: &[u8]) -> Result<DeviceLedger, String> {
-    let File { data, checksum } = serde_json::from_slice(content).map_err(|error| error.to_string())?;
+pub(super) fn decode(content: &[u8]) -> Result<DeviceLedger, Failure> {
+    let File { data, checksum } = serde_json::from_slice(content).map_err(Failure::failed)?;
     if data.checksum()? != checksum {
-        return Err("the checksum does not match".into());
+        return Err(Failure::failed("the checksum does not match"));
     }
     let mut ledger = DeviceLedger::default();
     for entry in data.pod_device_entries.into_iter().flatten() {
         let answer = wire::ContainerAllocateResponse::decode(entry.answer()?.unwrap_or_default().as_slice());
-        let grants = answer.map_err(|error| format!("AllocResp: {error}"))?.into();
+        let grants = answer.map_err(|error| Failure::failed(error).context("AllocResp"))?.into();
         let mut holding = Holding { grants: Some(grants), ..Holding::default() };
         for (node, ids) in entry.devices.into_iter().flatten() {
             for id in ids.into_iter().flatten() {
@@ -93,7 +93,7 @@ pub(super) fn decode(content: &[u8]) -> Result<DeviceLedger, String> {
 
 impl Data {
     /// The kubelet hashes a dump of its Go value, type names included.
-    fn checksum(&self) -> Result<u32, String> {
+    fn checksum(&self) -> Result<u32, Failure> {
         let dump_all = |entries: &Vec<Entry>| entries.iter().map(Entry::dump).collect::<Result<Vec<_>, _>>();
         let dump = format!(
             "(checkpoint.checkpointData){{PodDeviceEntries:([]checkpoint.PodDevicesEntry){} \
@@ -106,15 +106,15 @@ impl Data {
 }
 
 impl Entry {
-    fn answer(&self) -> Result<Option<Vec<u8>>, String> {
+    fn answer(&self) -> Result<Option<Vec<u8>>, Failure> {
         self.alloc_resp
             .as_ref()
             .map(|text| STANDARD.decode(text))
             .transpose()
-            .map_err(|error| format!("AllocResp: {error}"))
+            .map_err(|error| Failure::failed(error).context("AllocResp"))
     }
 
-    fn dump(&self) -> Result<String, String> {
+    fn dump(&self) -> Result<String, Failure> {
         Ok(format!(
             "{{PodUID:(string){} ContainerName:(string){} ResourceName:(string){} \
              DeviceIDs:(checkpoint.DevicesPerNUMA){} AllocResp:([]uint8){}}}",
@@ -197,7 +197,7 @@ mod tests {
         assert_eq!(encode(&ledger).unwrap(), FROM_A_KUBELET.as_bytes());
         assert_eq!(
             decode(FROM_A_KUBELET.replace("check", "other").as_bytes()),
-            Err("the checksum does not match".into())
+            Err(Failure::failed("the checksum does not match"))
         );
     }
 

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_api_client::escape;
-use keelet_model::{Failure, Pod, api, items};
+use keelet_model::{
+    Failure, Pod, api, items,
+    objects::{ObjectKey, Objects},
+};
 use serde_json::Value;
 
 use super::state::ClaimName;
-use crate::Api;
+use crate::cluster;
 
 pub(super) struct Reference {
     pub(super) name: ClaimName,
@@ -50,10 +52,10 @@ pub(super) fn of_container(container: &api::Container) -> &[api::ResourceClaim] 
     container.resources.as_ref().map(|resources| items(&resources.claims)).unwrap_or_default()
 }
 
-pub(super) async fn fetch(api: &dyn Api, pod: &Pod, reference: &Reference) -> Result<Allocated, Failure> {
+pub(super) async fn fetch(objects: &dyn Objects, pod: &Pod, reference: &Reference) -> Result<Allocated, Failure> {
     let ClaimName { namespace, name } = &reference.name;
-    let path = format!("/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims/{}", escape(namespace), escape(name));
-    let claim = api.get(&path).await.and_then(|found| found.ok_or_else(|| Failure::failed("not found")));
+    let claim = cluster::read::<Value>(objects, ObjectKey::ResourceClaim { namespace, name }).await;
+    let claim = claim.and_then(|found| found.ok_or_else(|| Failure::failed("not found")));
     let claim = claim.map_err(|failure| failure.context(format_args!("fetch ResourceClaim {name}")))?;
     let uid = claim["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
     let is_the_pod = |other: &Value| other["uid"] == pod.uid().as_str();

@@ -3,17 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_model::Failure;
+use keelet_model::{Failure, Peer};
 use prost::Message;
 
 use super::{
-    Preparer,
+    Manager,
     state::{ClaimName, Device, DriverState},
 };
 use crate::{
-    grpc::{self, Peer},
+    grpc::{self, Transport},
     proto::dra as wire,
-    registration::{DiscoveredPlugin, Registrar, Session, check_driver_name},
+    registration::{DiscoveredPlugin, PluginHandler, Session, check_driver_name},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(45);
@@ -21,7 +21,7 @@ const TIMEOUT: Duration = Duration::from_secs(45);
 const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 
 pub(super) struct DraDriver {
-    pub(super) peer: Arc<dyn Peer>,
+    pub(super) transport: Arc<dyn Transport>,
     pub(super) service: &'static str,
 }
 
@@ -49,8 +49,8 @@ impl DraDriver {
     async fn call<A: Message + Default>(&self, method: &str, name: &ClaimName, uid: &str) -> Result<A, Failure> {
         let claim = wire::Claim { namespace: name.namespace.clone(), uid: uid.to_owned(), name: name.name.clone() };
         let path = format!("/k8s.io.kubelet.pkg.apis.dra.{}/{method}", self.service);
-        let answer = grpc::call(&*self.peer, &path, &wire::Claims { claims: vec![claim] }, TIMEOUT).await;
-        answer.map_err(|status| grpc::failure(status).context(method))
+        let answer = grpc::call(&*self.transport, &path, &wire::Claims { claims: vec![claim] }, TIMEOUT).await;
+        answer.map_err(|status| grpc::failure(status).with_peer(Peer::DraDriver).context(method))
     }
 }
 
@@ -63,9 +63,9 @@ fn check(method: &str, name: &ClaimName, error: Option<&str>) -> Result<(), Fail
 }
 
 #[async_trait]
-impl Registrar for Preparer {
-    async fn admit(self: Arc<Self>, applicant: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name, endpoint, versions, born } = applicant;
+impl PluginHandler for Manager {
+    async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
+        let DiscoveredPlugin { name, endpoint, versions, created } = discovered;
         check_driver_name(&name)?;
         let service = SERVICES.into_iter().find(|service| versions.iter().any(|each| each == service)).ok_or_else(|| {
             Failure::failed(format_args!(
@@ -73,11 +73,11 @@ impl Registrar for Preparer {
             ))
         })?;
         let mut connection = endpoint.connect().await.map_err(grpc::failure)?;
-        let membership =
-            self.drivers.join(&name, born, Arc::new(DraDriver { peer: Arc::new(endpoint.clone()), service }));
+        let registration =
+            self.drivers.join(&name, created, Arc::new(DraDriver { transport: Arc::new(endpoint.clone()), service }));
         // A driver that crashes leaves its socket. An idle connection is how that is noticed.
         Ok(Box::pin(async move {
-            let _membership = membership;
+            let _registration = registration;
             loop {
                 let (_keep_open, closed) = connection;
                 drop(closed.await);

@@ -6,15 +6,17 @@ use std::{
     time::Duration,
 };
 
-use keelet_api_client::escape;
+use keelet_model::{
+    Failure,
+    objects::{ObjectKey, Objects, Verb},
+};
 use tokio::time::{Instant, sleep_until};
 
 use super::driver::DraDriver;
 use crate::{
-    Api,
     files::{Checkpoint, CheckpointStore},
     registry::PluginRegistry,
-    tasks::Backoff,
+    tasks::Retries,
 };
 
 /// Long enough for a driver to be replaced by its next version.
@@ -22,7 +24,7 @@ pub(super) const DELAY: Duration = Duration::from_secs(30);
 
 /// `known` lists the drivers that may have slices, so a node that never had one need not ask the API server.
 pub(super) async fn wipe_stale(
-    api: Arc<dyn Api>,
+    objects: Arc<dyn Objects>,
     drivers: PluginRegistry<DraDriver>,
     node: String,
     known: Checkpoint,
@@ -30,10 +32,10 @@ pub(super) async fn wipe_stale(
 ) {
     let mut changes = drivers.changes();
     let mut saved: BTreeSet<String> =
-        known.load(|content| serde_json::from_slice(content).map_err(|error| error.to_string())).await;
+        known.load(|content| serde_json::from_slice(content).map_err(Failure::failed)).await;
     // When each is to be wiped. `None` while it is registered.
     let mut deadlines: BTreeMap<String, Option<Instant>> = saved.iter().map(|name| (name.clone(), None)).collect();
-    let mut backoff = Backoff::default();
+    let mut retries = Retries::default();
     loop {
         changes.mark_unchanged();
         let registered = drivers.all();
@@ -51,18 +53,19 @@ pub(super) async fn wipe_stale(
         let wipe = async {
             let Some((deadline, name)) = next else { return std::future::pending().await };
             sleep_until(deadline).await;
-            let selector = format!("spec.nodeName={node},spec.driver={name}");
-            let path = format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector={}", escape(&selector));
-            while let Err(failure) = api.delete(&path).await {
-                backoff.pause(format!("delete the ResourceSlices of {name}"), &failure).await;
+            let slices = ObjectKey::ResourceSlices { node: &node, driver: &name };
+            while let Err(failure) = objects.request(slices, Verb::Delete).await {
+                retries.after_failure(format!("delete the ResourceSlices of {name}"), &failure).await;
             }
-            backoff = Backoff::default();
+            retries = Retries::default();
             name
         };
         tokio::select! {
-            // Dropping the wipe is the point: its driver may be back.
-            _ = changes.changed() => {}
-            name = wipe => drop(deadlines.remove(&name)),
+                    // Dropping the wipe is the point: its driver may be back.
+                    _ = changes.changed() => {}
+                    name = wipe => {
+         deadlines.remove(&name);
         }
+                }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_model::{PodUid, items};
+use keelet_model::{Failure, PodUid, items};
 use serde::{Deserialize, Serialize};
 
 pub(crate) type Claims = BTreeMap<ClaimName, Claim>;
@@ -103,12 +103,13 @@ pub(super) fn encode(claims: &Claims) -> serde_json::Result<Vec<u8>> {
     serde_json::to_vec(&File { checksum: checksum(&data), data })
 }
 
-pub(crate) fn decode(content: &[u8]) -> Result<Claims, String> {
-    let file: File = serde_json::from_slice(content).map_err(|error| error.to_string())?;
+pub(crate) fn decode(content: &[u8]) -> Result<Claims, Failure> {
+    let file: File = serde_json::from_slice(content).map_err(Failure::failed)?;
     if checksum(&file.data) != file.checksum {
-        return Err("the checksum does not match".into());
+        return Err(Failure::failed("the checksum does not match"));
     }
-    let data: Data = serde_json::from_slice(file.data.as_bytes()).map_err(|error| format!("Data: {error}"))?;
+    let data: Data =
+        serde_json::from_slice(file.data.as_bytes()).map_err(|error| Failure::failed(error).context("Data"))?;
     let claims = data.entries.into_iter().flatten().map(|entry| {
         let claim = Claim {
             uid: entry.uid,

@@ -5,6 +5,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use keelet_model::objects::ObjectKey;
 use prost::Message;
 use serde_json::{Value, json};
 use tonic::Status;
@@ -18,7 +19,7 @@ use crate::{
     testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
 };
 
-const CLAIM: &str = "/apis/resource.k8s.io/v1/namespaces/ns/resourceclaims/shared";
+const CLAIM: ObjectKey<'_> = ObjectKey::ResourceClaim { namespace: "ns", name: "shared" };
 
 #[derive(Default)]
 struct Gpus {
@@ -76,9 +77,10 @@ impl World {
     fn start(&self, fuse: &Arc<Fuse>) -> (Dra, Registration<DraDriver>) {
         let claims = decode(&self.saved.lock()).unwrap_or_default();
         let dra = Dra::new(claims, Arc::new(FusedStore(self.saved.clone(), fuse.clone())), &self.bench.wiring);
-        let driver = DraDriver { peer: Arc::new(Line(self.remote.clone(), fuse.clone())), service: "v1.DRAPlugin" };
-        let membership = dra.0.drivers.join("gpu.example", SystemTime::now(), Arc::new(driver));
-        (dra, membership)
+        let driver =
+            DraDriver { transport: Arc::new(Line(self.remote.clone(), fuse.clone())), service: "v1.DRAPlugin" };
+        let registration = dra.0.drivers.join("gpu.example", SystemTime::now(), Arc::new(driver));
+        (dra, registration)
     }
 }
 
@@ -158,6 +160,5 @@ async fn slices_are_wiped_only_for_a_driver_that_has_not_come_back() {
     let _task =
         tasks::spawn(slices::wipe_stale(api.clone(), dra.0.drivers.clone(), "n1".into(), known, Duration::ZERO));
     until("forgotten", || std::fs::read(&path).unwrap() == br#"["gpu.example"]"#).await;
-    let selector = "spec.nodeName%3Dn1%2Cspec.driver%3Dgone.example";
-    assert_eq!(*api.deleted.lock(), [format!("/apis/resource.k8s.io/v1/resourceslices?fieldSelector={selector}")]);
+    assert_eq!(*api.deleted.lock(), [r#"ResourceSlices { node: "n1", driver: "gone.example" }"#]);
 }

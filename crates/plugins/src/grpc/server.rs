@@ -14,11 +14,10 @@ use tokio::{
     net::{UnixListener, UnixStream},
     task::JoinSet,
 };
-use tokio_util::task::AbortOnDropHandle;
 use tonic::Status;
 
 use super::authority;
-use crate::files;
+use crate::{files, tasks::Standing};
 
 pub(crate) type Replies = BoxStream<'static, Result<Vec<u8>, Status>>;
 
@@ -32,27 +31,29 @@ pub(crate) fn reply(message: &impl Message) -> Replies {
 }
 
 /// Replaces whatever is at `path` with a socket for its owner alone, and serves it until the handle is dropped.
-pub(crate) fn listen(path: &Path, service: Arc<dyn Service>) -> io::Result<AbortOnDropHandle<()>> {
+pub(crate) fn listen(path: &Path, service: Arc<dyn Service>) -> io::Result<Standing> {
     path.parent().map_or(Ok(()), files::make_dir)?;
     files::remove_file(path)?;
     let listener = UnixListener::bind(path).map_err(cannot("listen on", path))?;
     fs::set_permissions(path, fs::Permissions::from_mode(0o700)).map_err(cannot("protect", path))?;
-    Ok(AbortOnDropHandle::new(tokio::spawn(async move {
+    Ok(Standing::spawn("a server for plugins", async move {
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, _)) => drop(connections.spawn(converse(stream, service.clone()))),
-                    // Out of descriptors, most likely.
-                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-                },
-                Some(_) = connections.join_next() => {}
+                            accepted = listener.accept() => match accepted {
+                                Ok((stream, _)) => {
+             connections.spawn(serve_connection(stream, service.clone()));
             }
+                                // Out of descriptors, most likely.
+                                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                            },
+                            Some(_) = connections.join_next() => {}
+                        }
         }
-    })))
+    }))
 }
 
-async fn converse(stream: UnixStream, service: Arc<dyn Service>) {
+async fn serve_connection(stream: UnixStream, service: Arc<dyn Service>) {
     let (from_client, to_client) = stream.into_split();
     let (mended, to_server) = tokio::io::duplex(16 << 10);
     let respond = hyper::service::service_fn(move |request: http::Request<Incoming>| {

@@ -1,4 +1,6 @@
-//! What may be staged and published. An entry stands for a call that may have worked; `done` says that it did.
+//! The actual state of the world: what may be staged and published.
+//!
+//! An entry stands for a call that may have worked, which the kubelet calls uncertain. `done` says that it did work.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,27 +12,27 @@ use tokio::time::Instant;
 
 use super::{
     layout::{PodVolume, Staging, VolumeId},
-    survey::Survey,
+    reconstruct::Reconstructed,
 };
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct ActualState {
     phase: Phase,
     pub(super) publications: BTreeMap<PodVolume, Publication>,
-    /// Slots that hold something, but whose record cannot be read.
+    /// Pod volumes that hold something, but whose record cannot be read.
     pub(super) unidentified: BTreeSet<PodVolume>,
     pub(super) stagings: BTreeMap<PathBuf, Staged>,
     /// The volumes that pods wait for or have, and that must be attached.
     wanted: BTreeSet<(PodUid, VolumeId)>,
     attachable: BTreeSet<VolumeId>,
     /// The volumes that a task is trying to unstage.
-    pub(super) sweeping: BTreeSet<VolumeId>,
+    pub(super) unstaging: BTreeSet<VolumeId>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
     #[default]
-    Unsurveyed,
+    NotReconstructed,
     /// The disk does not say which volumes are attached.
     AwaitingNode,
     Known,
@@ -59,16 +61,17 @@ pub(super) struct Staged {
     pub(super) done: bool,
 }
 
-impl Ledger {
+impl ActualState {
     /// Returns the volumes found.
-    pub(super) fn recover(&mut self, survey: Survey) -> BTreeSet<VolumeId> {
-        for (slot, volume) in survey.slots {
-            match volume {
-                Some(volume) => drop(self.publication(&slot, &volume)),
-                None => drop(self.unidentified.insert(slot)),
+    pub(super) fn recover(&mut self, found: Reconstructed) -> BTreeSet<VolumeId> {
+        for (pod_volume, volume) in found.pod_volumes {
+            if let Some(volume) = volume {
+                self.publication(&pod_volume, &volume);
+            } else {
+                self.unidentified.insert(pod_volume);
             }
         }
-        for staging in survey.stagings {
+        for staging in found.stagings {
             self.staged(&staging);
         }
         let volumes: BTreeSet<_> = self.held().cloned().collect();
@@ -76,8 +79,8 @@ impl Ledger {
         volumes
     }
 
-    pub(super) fn is_surveyed(&self) -> bool {
-        self.phase != Phase::Unsurveyed
+    pub(super) fn is_reconstructed(&self) -> bool {
+        self.phase != Phase::NotReconstructed
     }
 
     pub(super) fn learn_attachments(&mut self, node: &NodeObject) {
@@ -96,16 +99,21 @@ impl Ledger {
         self.wanted.retain(|(uid, _)| uid != pod);
     }
 
-    pub(super) fn in_use(&mut self) -> Option<BTreeSet<String>> {
+    /// Forgets the attachments that nothing needs any more.
+    pub(super) fn prune_attachable(&mut self) {
         let needed: BTreeSet<_> = self.held().chain(self.wanted.iter().map(|(_, volume)| volume)).collect();
         self.attachable = self.attachable.iter().filter(|volume| needed.contains(volume)).cloned().collect();
+    }
+
+    /// For the Node's `status.volumesInUse`.
+    pub(super) fn in_use(&self) -> Option<BTreeSet<String>> {
         (self.phase == Phase::Known).then(|| self.attachable.iter().map(VolumeId::unique_name).collect())
     }
 
     /// Adds the entry if there is none.
-    pub(super) fn publication(&mut self, slot: &PodVolume, volume: &VolumeId) -> &mut Publication {
-        self.unidentified.remove(slot);
-        self.publications.entry(slot.clone()).or_insert_with(|| Publication {
+    pub(super) fn publication(&mut self, pod_volume: &PodVolume, volume: &VolumeId) -> &mut Publication {
+        self.unidentified.remove(pod_volume);
+        self.publications.entry(pod_volume.clone()).or_insert_with(|| Publication {
             volume: volume.clone(),
             done: None,
             names: BTreeSet::new(),
@@ -118,18 +126,18 @@ impl Ledger {
         self.stagings.entry(staging.path.clone()).or_insert_with(|| Staged { staging: staging.clone(), done: false })
     }
 
-    pub(super) fn in_place(&self, slot: &PodVolume) -> Option<InPlace> {
-        self.publications.get(slot)?.done
+    pub(super) fn in_place(&self, pod_volume: &PodVolume) -> Option<InPlace> {
+        self.publications.get(pod_volume)?.done
     }
 
     pub(super) fn named(&self, pod: &PodUid, name: &str) -> Option<(PodVolume, VolumeId)> {
-        let (slot, found) =
-            self.publications.iter().find(|(slot, each)| slot.pod == *pod && each.names.contains(name))?;
-        Some((slot.clone(), found.volume.clone()))
+        let (pod_volume, found) =
+            self.publications.iter().find(|(pod_volume, each)| pod_volume.pod == *pod && each.names.contains(name))?;
+        Some((pod_volume.clone(), found.volume.clone()))
     }
 
     pub(super) fn users<'a>(&'a self, volume: &'a VolumeId) -> impl Iterator<Item = &'a PodUid> {
-        self.publications.iter().filter(move |(_, each)| each.volume == *volume).map(|(slot, _)| &slot.pod)
+        self.publications.iter().filter(move |(_, each)| each.volume == *volume).map(|(pod_volume, _)| &pod_volume.pod)
     }
 
     /// The volume's stagings, if no pod can be using it.
@@ -138,7 +146,7 @@ impl Ledger {
             return Vec::new();
         }
         let stagings = self.stagings.values().map(|staged| &staged.staging);
-        // An unidentified slot would have been matched by name, so it can only belong to a staging that has none.
+        // An unidentified pod volume would have been matched by name, so it can only belong to a staging that has none.
         let identified = |staging: &Staging| !staging.name.is_empty() || self.unidentified.is_empty();
         stagings.filter(|staging| staging.volume == *volume && identified(staging)).cloned().collect()
     }

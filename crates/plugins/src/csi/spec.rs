@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use keelet_api_client::escape;
-use keelet_model::{Failure, Pod, api, items, storage::CsiSource};
+use keelet_model::{Failure, Pod, api, items, objects::ObjectKey, storage::CsiSource};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Volumes,
+    Reconciler,
     driver::{Capabilities, Capability},
     layout::{PodVolume, VolumeId},
 };
@@ -26,7 +25,7 @@ pub(super) type Strings = BTreeMap<String, String>;
 /// What persistent and inline volumes have in common.
 #[derive(Clone)]
 pub(super) struct Spec {
-    pub(super) slot: PodVolume,
+    pub(super) pod_volume: PodVolume,
     pub(super) volume: VolumeId,
     pub(super) inline: bool,
     pub(super) read_only: bool,
@@ -43,7 +42,7 @@ pub(super) struct Spec {
 /// A CSIDriver's spec. The default is what holds for a driver that has no such object.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Policy {
+pub(super) struct DriverSpec {
     attach_required: Option<bool>,
     pod_info_on_mount: bool,
     pub(super) requires_republish: bool,
@@ -63,7 +62,7 @@ struct TokenRequest {
 
 impl Spec {
     pub(super) fn new(pod: &Pod, name: &str, source: CsiSource<'_>) -> Result<Self, Failure> {
-        let slot = |name: &str, block| PodVolume { pod: pod.uid().clone(), name: name.to_owned(), block };
+        let pod_volume = |name: &str, block| PodVolume { pod: pod.uid().clone(), name: name.to_owned(), block };
         let fs_group = pod.spec().security_context.as_ref().and_then(|context| context.fs_group);
         let spec = match source {
             CsiSource::Persistent { volume, read_only, .. } => {
@@ -71,7 +70,7 @@ impl Spec {
                 let (spec, csi) = (volume.spec.as_ref().and_then(|spec| Some((spec, spec.csi.as_ref()?))))
                     .ok_or_else(|| Failure::failed(format_args!("PersistentVolume {name:?} has no spec.csi")))?;
                 Self {
-                    slot: slot(name, spec.volume_mode.as_deref() == Some("Block")),
+                    pod_volume: pod_volume(name, spec.volume_mode.as_deref() == Some("Block")),
                     volume: VolumeId { driver: csi.driver.clone(), handle: csi.volume_handle.clone() },
                     inline: false,
                     read_only,
@@ -86,7 +85,7 @@ impl Spec {
                 }
             }
             CsiSource::Inline(csi) => Self {
-                slot: slot(name, false),
+                pod_volume: pod_volume(name, false),
                 volume: VolumeId::inline(&csi.driver, pod.uid(), name),
                 inline: true,
                 read_only: csi.read_only == Some(true),
@@ -103,7 +102,7 @@ impl Spec {
                 fs_group,
             },
         };
-        let name = &spec.slot.name;
+        let name = &spec.pod_volume.name;
         if matches!(name.as_str(), "" | "." | "..") || name.contains('/') {
             return Err(Failure::failed(format_args!("the volume's name {name:?} cannot be part of a path")));
         }
@@ -131,8 +130,8 @@ impl Spec {
             Some("ReadWriteOncePod") => SINGLE_NODE_SINGLE_WRITER,
             _ => SINGLE_NODE_MULTI_WRITER,
         };
-        let group = self.fs_group.filter(|_| driver.has(Capability::MountGroup));
-        let access_type = if self.slot.block {
+        let group = if driver.has(Capability::MountGroup) { self.fs_group } else { None };
+        let access_type = if self.pod_volume.block {
             AccessType::Block(BlockVolume {})
         } else {
             AccessType::Mount(MountVolume {
@@ -144,21 +143,25 @@ impl Spec {
         VolumeCapability { access_type: Some(access_type), access_mode: Some(AccessMode { mode }) }
     }
 
-    pub(super) fn needs_ownership(&self, policy: &Policy, driver: &Capabilities) -> bool {
-        let allowed = match policy.fs_group_policy.as_str() {
+    pub(super) fn needs_ownership(&self, driver_spec: &DriverSpec, driver: &Capabilities) -> bool {
+        let allowed = match driver_spec.fs_group_policy.as_str() {
             "None" => false,
             "File" => true,
             _ => !self.fs_type.is_empty() && (self.allows("ReadWriteOnce") || self.allows("ReadWriteOncePod")),
         };
-        allowed && self.fs_group.is_some() && !self.read_only && !self.slot.block && !driver.has(Capability::MountGroup)
+        allowed
+            && self.fs_group.is_some()
+            && !self.read_only
+            && !self.pod_volume.block
+            && !driver.has(Capability::MountGroup)
     }
 
-    pub(super) fn needs_attachment(&self, policy: &Policy) -> bool {
-        !self.inline && policy.attach_required != Some(false)
+    pub(super) fn needs_attachment(&self, driver_spec: &DriverSpec) -> bool {
+        !self.inline && driver_spec.attach_required != Some(false)
     }
 }
 
-impl Policy {
+impl DriverSpec {
     fn warn_of_ignored_fields(&self, driver: &str) {
         let periodic = self.node_allocatable_update_period_seconds.is_some();
         for (field, is_set) in [("seLinuxMount", self.se_linux_mount), ("nodeAllocatableUpdatePeriodSeconds", periodic)]
@@ -170,29 +173,29 @@ impl Policy {
     }
 }
 
-impl Volumes {
+impl Reconciler {
     /// Fails if the driver does not take this kind of volume.
-    pub(super) async fn policy(&self, spec: &Spec) -> Result<Policy, Failure> {
+    pub(super) async fn driver_spec(&self, spec: &Spec) -> Result<DriverSpec, Failure> {
         #[derive(Deserialize)]
         struct CsiDriver {
-            spec: Policy,
+            spec: DriverSpec,
         }
         let (driver, mode) = (&spec.volume.driver, spec.lifecycle_mode());
-        let path = format!("/apis/storage.k8s.io/v1/csidrivers/{}", escape(driver));
-        let policy = cluster::read(&*self.api, &path).await?.map(|object: CsiDriver| object.spec);
-        if let Some(policy) = &policy
+        let driver_spec =
+            cluster::read(&*self.objects, ObjectKey::CsiDriver(driver)).await?.map(|object: CsiDriver| object.spec);
+        if let Some(driver_spec) = &driver_spec
             && let Some(registered) = self.drivers.get(driver)
         {
-            registered.warning.call_once(|| policy.warn_of_ignored_fields(driver));
+            registered.warning.call_once(|| driver_spec.warn_of_ignored_fields(driver));
         }
-        let modes = policy.as_ref().map(|policy| policy.volume_lifecycle_modes.as_slice());
+        let modes = driver_spec.as_ref().map(|driver_spec| driver_spec.volume_lifecycle_modes.as_slice());
         let cause = match modes {
             None | Some([]) if !spec.inline => None,
             None => Some("no CSIDriver object".to_owned()),
             Some(modes) => modes.iter().all(|each| each != mode).then(|| format!("only supports {modes:?}")),
         };
         match cause {
-            None => Ok(policy.unwrap_or_default()),
+            None => Ok(driver_spec.unwrap_or_default()),
             Some(cause) => {
                 Err(Failure::failed(format_args!("volume mode {mode:?} not supported by driver {driver} ({cause})")))
             }
@@ -200,10 +203,15 @@ impl Volumes {
     }
 
     /// The volume's attributes, with what the driver has asked to know of the pod.
-    pub(super) async fn volume_context(&self, pod: &Pod, spec: &Spec, policy: &Policy) -> Result<Strings, Failure> {
+    pub(super) async fn volume_context(
+        &self,
+        pod: &Pod,
+        spec: &Spec,
+        driver_spec: &DriverSpec,
+    ) -> Result<Strings, Failure> {
         let mut context = spec.attributes.clone();
         let mut tell = |key: &str, value: &str| context.insert(format!("csi.storage.k8s.io/{key}"), value.to_owned());
-        if policy.pod_info_on_mount {
+        if driver_spec.pod_info_on_mount {
             tell("pod.name", pod.name());
             tell("pod.namespace", pod.namespace());
             tell("pod.uid", pod.uid().as_str());
@@ -211,10 +219,9 @@ impl Volumes {
             tell("ephemeral", &spec.inline.to_string());
         }
         let mut tokens = serde_json::Map::new();
-        for TokenRequest { audience, expiration_seconds } in &policy.token_requests {
-            let objects = self.objects.as_ref().ok_or_else(|| Failure::failed("tokens need an API server"))?;
+        for TokenRequest { audience, expiration_seconds } in &driver_spec.token_requests {
             let audiences = if audience.is_empty() { &[] } else { std::slice::from_ref(audience) };
-            let token = objects.token(pod, audiences, *expiration_seconds).await;
+            let token = self.objects.token(pod, audiences, *expiration_seconds).await;
             let token = token.map_err(|failure| failure.context("failed to get service account token attributes"))?;
             let expiry = format!("{:.0}", token.expires_at);
             tokens.insert(audience.clone(), json!({"token": &*token.value, "expirationTimestamp": expiry}));
@@ -229,8 +236,8 @@ impl Volumes {
         let Some(reference) = reference else { return Ok(Strings::new()) };
         let [namespace, name] = [&reference.namespace, &reference.name].map(|part| part.as_deref().unwrap_or_default());
         let doing = format!("failed to find the secret {name} in the namespace {namespace}");
-        let path = format!("/api/v1/namespaces/{}/secrets/{}", escape(namespace), escape(name));
-        let secret = self.api.get(&path).await.map_err(|failure| failure.context(&doing))?;
+        let secret = cluster::read::<serde_json::Value>(&*self.objects, ObjectKey::Secret { namespace, name }).await;
+        let secret = secret.map_err(|failure| failure.context(&doing))?;
         let secret = secret.ok_or_else(|| Failure::failed(format_args!("{doing}: secrets {name:?} not found")))?;
         let data = secret["data"].as_object().into_iter().flatten();
         data.map(|(key, value)| {

@@ -6,19 +6,20 @@ use std::{
     time::Duration,
 };
 
-use keelet_api_client::escape;
-use keelet_model::{Failure, items};
+use keelet_model::{
+    Failure, items,
+    objects::{ObjectKey, Verb},
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Volumes,
+    Reconciler,
     driver::{DriverClient, check_topology},
 };
-use crate::{cluster, tasks::Backoff};
+use crate::{cluster, tasks::Retries};
 
-const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 const NODE_IDS: &str = "csi.volume.kubernetes.io/nodeid";
 
 /// After a start, a driver that is listed keeps its entry for this long without registering.
@@ -46,11 +47,11 @@ struct Entry {
     allocatable: Option<Value>,
 }
 
-pub(super) async fn keep_listed(volumes: Arc<Volumes>) {
-    let (mut drivers, mut node) = (volumes.drivers.changes(), volumes.node.clone());
+pub(super) async fn keep_up_to_date(reconciler: Arc<Reconciler>) {
+    let (mut drivers, mut node) = (reconciler.drivers.changes(), reconciler.node.clone());
     let grace_ends = Instant::now() + GRACE;
     let mut seen = BTreeSet::new();
-    let mut backoff = Backoff::default();
+    let mut retries = Retries::default();
     loop {
         let uid_and_labels = match node.wait_for(Option::is_some).await {
             Ok(node) => node.as_ref().map(|node| (node.uid.clone(), node.labels.clone())),
@@ -58,16 +59,16 @@ pub(super) async fn keep_listed(volumes: Arc<Volumes>) {
         };
         let Some((uid, labels)) = uid_and_labels else { return };
         drivers.mark_unchanged();
-        let registered = volumes.drivers.all();
+        let registered = reconciler.drivers.all();
         seen.extend(registered.keys().cloned());
         let in_grace = Instant::now() < grace_ends;
         let is_awaited = |name: &str| in_grace && !seen.contains(name);
-        let outcome = list(&volumes, &uid, &labels, &registered, &is_awaited).await;
+        let outcome = list(&reconciler, &uid, &labels, &registered, &is_awaited).await;
         let due = async {
             match outcome {
-                Err(failure) => backoff.pause("update the CSINode", &failure).await,
+                Err(failure) => retries.after_failure("update the CSINode", &failure).await,
                 Ok(some_are_awaited) => {
-                    backoff = Backoff::default();
+                    retries = Retries::default();
                     if some_are_awaited { sleep_until(grace_ends).await } else { std::future::pending().await }
                 }
             }
@@ -84,15 +85,15 @@ pub(super) async fn keep_listed(volumes: Arc<Volumes>) {
 
 /// Returns whether an entry was kept for a driver that is awaited.
 async fn list(
-    volumes: &Volumes,
+    reconciler: &Reconciler,
     node_uid: &str,
     labels: &BTreeMap<String, String>,
     registered: &BTreeMap<String, Arc<DriverClient>>,
     is_awaited: &(dyn Fn(&str) -> bool + Sync),
 ) -> Result<bool, Failure> {
-    let (api, name) = (&*volumes.api, &volumes.node_name);
-    let path = format!("{CSI_NODES}/{}", escape(name));
-    let current: Option<CsiNode> = cluster::read(api, &path).await?;
+    let (objects, name) = (&*reconciler.objects, &reconciler.node_name);
+    let key = ObjectKey::CsiNode(name);
+    let current: Option<CsiNode> = cluster::read(objects, key).await?;
     let listed = current.as_ref().map(|object| items(&object.spec.drivers)).unwrap_or_default();
     let mut wanted: Vec<_> = listed.iter().filter(|entry| is_awaited(&entry.name)).cloned().collect();
     let some_are_awaited = !wanted.is_empty();
@@ -107,7 +108,7 @@ async fn list(
         });
         let topology: BTreeMap<_, _> = agreeing.flat_map(|driver| &driver.topology).collect();
         let patch = json!({"metadata": {"annotations": {NODE_IDS: ids}, "labels": topology}});
-        api.merge(&format!("/api/v1/nodes/{}", escape(name)), &patch).await?;
+        cluster::patch(objects, ObjectKey::Node(name), &patch).await?;
     }
 
     let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}]);
@@ -117,15 +118,15 @@ async fn list(
         json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": spec})
     };
     let Some(current) = &current else {
-        return api.create(CSI_NODES, &object(&wanted)).await.map(|()| some_are_awaited);
+        return objects.request(key, Verb::Create(&object(&wanted))).await.map(|_| some_are_awaited);
     };
     let unchanged: Vec<_> = listed.iter().filter(|entry| wanted.contains(entry)).cloned().collect();
     // An entry cannot be edited, only removed and added.
     if unchanged.len() < listed.len() || current.metadata.get("ownerReferences") != Some(&owners) {
-        api.merge(&path, &object(&unchanged)).await?;
+        cluster::patch(objects, key, &object(&unchanged)).await?;
     }
     if unchanged.len() < wanted.len() {
-        api.merge(&path, &object(&wanted)).await?;
+        cluster::patch(objects, key, &object(&wanted)).await?;
     }
     Ok(some_are_awaited)
 }
@@ -135,6 +136,6 @@ fn entry(name: &str, driver: &DriverClient) -> Entry {
         name: name.to_owned(),
         node_id: driver.node_id.clone(),
         topology_keys: (!driver.topology.is_empty()).then(|| driver.topology.keys().cloned().collect()),
-        allocatable: (driver.most_volumes > 0).then(|| json!({"count": driver.most_volumes})),
+        allocatable: (driver.max_volumes > 0).then(|| json!({"count": driver.max_volumes})),
     }
 }
