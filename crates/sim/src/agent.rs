@@ -89,8 +89,11 @@ impl Sim {
     }
 
     pub(crate) fn tell(&mut self, input: Input) {
-        if self.trace.is_some() && self.agent.is_some() {
-            describe(&input).into_iter().for_each(|text| self.note(format_args!("hears {text}")));
+        if self.trace.is_some()
+            && self.agent.is_some()
+            && let Some(text) = describe(&input)
+        {
+            self.note(format_args!("hears {text}"));
         }
         let now = self.clock();
         let Some(agent) = &mut self.agent else { return };
@@ -139,7 +142,10 @@ impl Sim {
     /// A watch that has been away resumes where it was, or else lists again.
     pub(crate) fn connect_api(&mut self) {
         let reachable = !self.api.down && self.setup.settings.sources.contains(&Source::Api);
-        let Some(agent) = self.agent.as_mut().filter(|_| reachable) else { return };
+        if !reachable {
+            return;
+        }
+        let Some(agent) = &mut self.agent else { return };
         let is_first = !std::mem::replace(&mut agent.has_listed_pods, true);
         if is_first || self.rng.bool() {
             self.api.unsent.clear();

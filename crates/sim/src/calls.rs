@@ -83,7 +83,8 @@ impl Sim {
         }
         *self.calls.counts.entry(name).or_default() += 1;
         if mutates(&op.work) {
-            (self.calls.last_mutation, self.steps) = (self.now, self.steps + 1);
+            self.calls.last_mutation = self.now;
+            self.steps = self.steps + 1;
         }
         self.judge_request(&op.work, name, fate);
         let delay = self.between(1..=10);
@@ -120,7 +121,8 @@ impl Sim {
     pub(crate) fn apply(&mut self, id: CallId) {
         let Some(mut call) = self.calls.open.remove(&id) else { return };
         if call.stage == Stage::Applied {
-            return drop(self.calls.open.insert(id, call));
+            self.calls.open.insert(id, call);
+            return;
         }
         let (name, party) = kind(&call.op.work);
         if matches!(party, Party::Host(_)) {
@@ -129,7 +131,9 @@ impl Sim {
                 !earlier.awaited && same_pod && kind(&earlier.op.work).1 == party
             };
             let earlier: Vec<_> = self.calls.open.range(..id).filter(|it| in_the_way(it.1)).map(|it| *it.0).collect();
-            earlier.into_iter().for_each(|earlier| self.apply(earlier));
+            for earlier in earlier {
+                self.apply(earlier);
+            }
         }
         let was_begun = call.stage != Stage::Sent;
         self.steps += u32::from(mutates(&call.op.work));
@@ -196,9 +200,13 @@ impl Sim {
 
     /// The other side has died, and the calls with it.
     pub(crate) fn break_calls(&mut self, which: impl Fn(Party) -> bool) {
-        let broken =
-            self.calls.open.iter_mut().filter(|(_, it)| it.stage != Stage::Applied && which(kind(&it.op.work).1));
-        let broken: Vec<_> = broken.map(|(id, call)| (call.stage = Stage::Applied, *id).1).collect();
+        let mut broken = Vec::new();
+        for (id, call) in &mut self.calls.open {
+            if call.stage != Stage::Applied && which(kind(&call.op.work).1) {
+                call.stage = Stage::Applied;
+                broken.push(*id);
+            }
+        }
         for id in broken {
             self.schedule(millis(1), Happening::Acknowledge(id, Err(Failure::unavailable("the connection was lost"))));
         }
@@ -260,7 +268,7 @@ fn kind(work: &Work) -> (&'static str, Party) {
             Probe { .. } => ("Probe", Runtime),
             StopContainer { .. } => ("StopContainer", Runtime),
             RemoveContainer(_) => ("RemoveContainer", Runtime),
-            WriteCheckpoint(_) => ("Remember", Host("files")),
+            WriteCheckpoint(_) => ("WriteCheckpoint", Host("files")),
             RemoveFiles => ("RemoveFiles", Host("files")),
             WriteStatus { .. } => ("WriteStatus", Api),
             DeleteObject(_) => ("DeleteObject", Api),
@@ -269,13 +277,13 @@ fn kind(work: &Work) -> (&'static str, Party) {
         Work::Node(action) => match action {
             EnsureCgroups(_) => ("EnsureCgroups", Host("cgroup")),
             SetPodCidrs(_) => ("SetPodCidrs", Runtime),
-            FindOrphans => ("FindLeftovers", Host("readings")),
+            FindOrphans => ("FindOrphans", Host("readings")),
             MeasureNode => ("MeasureNode", Host("readings")),
             MeasurePods { .. } => ("MeasurePods", Host("readings")),
             ListImages => ("ListImages", Runtime),
             RemoveImage(_) => ("RemoveImage", Runtime),
-            CheckpointResources { .. } => ("SaveSizes", Host("sizes")),
-            CheckpointPlacement { .. } => ("SavePlacement", Host("placement")),
+            CheckpointResources { .. } => ("CheckpointResources", Host("sizes")),
+            CheckpointPlacement { .. } => ("CheckpointPlacement", Host("placement")),
         },
     }
 }
@@ -323,9 +331,9 @@ fn describe_result(result: &Result<Outcome, Failure>) -> String {
         Ok(Outcome::Observed(seen)) => {
             let sandboxes =
                 seen.sandboxes.iter().map(|it| format!("{} {}", it.id, if it.ready { "up" } else { "down" }));
-            let runs =
+            let instances =
                 seen.instances.iter().map(|it| format!("{} {}/{} {:?}", it.id, it.name, it.attempt, it.state.stage()));
-            format!("[{}]", sandboxes.chain(runs).collect::<Vec<_>>().join(", "))
+            format!("[{}]", sandboxes.chain(instances).collect::<Vec<_>>().join(", "))
         }
         Ok(outcome @ (Outcome::Gone | Outcome::Probed(_) | Outcome::Orphans(_))) => format!("{outcome:?}"),
         Ok(_) => "ok".into(),

@@ -62,12 +62,15 @@ impl Sim {
                     in_use: runtime.images_in_use(),
                 };
             }
-            NodeAction::RemoveImage(id) => drop(runtime.images.remove(id)),
+            NodeAction::RemoveImage(id) => {
+                runtime.images.remove(id);
+            }
             NodeAction::CheckpointResources { allocated, actuated } => {
                 host.sizes = (allocated.clone(), actuated.clone())
             }
             NodeAction::CheckpointPlacement { cpus, devices, .. } => {
-                (host.cpu_checkpoint, host.device_ledger) = (Some(cpus.clone()), devices.clone());
+                host.cpu_checkpoint = Some(cpus.clone());
+                host.device_ledger = devices.clone();
             }
             NodeAction::EnsureCgroups(_) | NodeAction::SetPodCidrs(_) => {}
         }
@@ -78,14 +81,20 @@ impl Sim {
         let (uid, wall) = (pod.uid(), self.wall());
         let Self { host, api, .. } = self;
         match action {
-            PodAction::EnsureCgroup(_) => drop(host.cgroups.insert(uid.clone())),
+            PodAction::EnsureCgroup(_) => {
+                host.cgroups.insert(uid.clone());
+            }
             PodAction::RemoveCgroup => {
                 host.cgroups.remove(uid);
                 let inside: Vec<_> = self.runtime.processes_of(uid).map(|each| each.instance.id.clone()).collect();
-                inside.iter().for_each(|id| self.exit(id, 137));
+                for id in &inside {
+                    self.exit(id, 137);
+                }
                 let inside = self.runtime.sandboxes.iter().filter(|each| each.pod.uid() == uid);
                 let inside: Vec<_> = inside.map(|each| each.shown.id.clone()).collect();
-                inside.iter().for_each(|id| self.runtime.kill_sandbox(id));
+                for id in &inside {
+                    self.runtime.kill_sandbox(id);
+                }
             }
             PodAction::SetUpVolume { name } => {
                 host.directories.insert(uid.clone());
@@ -93,12 +102,16 @@ impl Sim {
                 let volume = Volume::Path { path: name.into(), read_only: false, relabel: false, group: None };
                 return Ok(Turn::Ended(Outcome::Volume(volume)));
             }
-            PodAction::TearDownVolumes => drop(host.mounts.remove(uid)),
+            PodAction::TearDownVolumes => {
+                host.mounts.remove(uid);
+            }
             PodAction::PrepareClaims(_) => {
                 host.claims.insert(uid.clone());
                 return Ok(Turn::Ended(Outcome::Claims(Default::default())));
             }
-            PodAction::UnprepareClaims => drop(host.claims.remove(uid)),
+            PodAction::UnprepareClaims => {
+                host.claims.remove(uid);
+            }
             PodAction::ChooseDevices(..) | PodAction::AllocateDevices(..) if host.plugin_down => {
                 return Err(Failure::unavailable("the device plugin is away"));
             }

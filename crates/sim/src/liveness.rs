@@ -74,7 +74,7 @@ impl Sim {
         let gone =
             |what, uid: &PodUid| ensure(wanted.iter().any(|it| it.uid() == uid), Promise::NothingIsLeft, uid, what);
         self.runtime.sandboxes.iter().try_for_each(|each| gone("its sandbox is left", each.pod.uid()))?;
-        self.host.orphans().iter().try_for_each(|uid| gone("its folder, cgroup or claim is left", uid))?;
+        self.host.orphans().iter().try_for_each(|uid| gone("its directory, cgroup or claim is left", uid))?;
         agent.core.placer().pods().iter().try_for_each(|uid| gone("it holds CPUs or devices", uid))?;
         self.host.sizes.0.keys().try_for_each(|uid| gone("its size is in the checkpoint", uid))?;
         agent.core.summaries(self.clock()).iter().try_for_each(|each| gone("its record is left", &each.uid))?;
@@ -134,7 +134,7 @@ impl Sim {
                 (Role::Init | Role::Ephemeral, _) | (_, RestartPolicy::Never) => true,
                 (_, RestartPolicy::OnFailure) => ended.exit_code == 0,
             };
-            return is_done.then_some(()).ok_or("is not restarted");
+            return if is_done { Ok(()) } else { Err("is not restarted") };
         };
         let is_deferred = items(&status.conditions).iter().any(|each| each.type_ == "PodResizePending");
         let cpu = |size: &Option<api::ResourceRequirements>| resources::request(size.as_ref(), CPU);

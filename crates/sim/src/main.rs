@@ -29,7 +29,9 @@ fn run(first: u64, end: u64, threads: usize) -> bool {
     let began = Instant::now();
     let failures = keelet_sim::run_seeds(first..end, threads);
     let mut by_promise = BTreeMap::<_, Vec<_>>::new();
-    failures.iter().for_each(|failure| by_promise.entry(failure.1.promise).or_default().push(failure));
+    for failure in &failures {
+        by_promise.entry(failure.1.promise).or_default().push(failure);
+    }
     for (promise, failures) in by_promise {
         println!("{promise:?}: {} seeds", failures.len());
         failures.iter().take(SHOWN).for_each(|(seed, violation)| println!("  seed {seed}: {}", violation.how));

@@ -28,7 +28,7 @@ const LASTING_FAILURES: [&str; 12] = [
     "Probe",
     "TearDownVolumes",
     "RemoveCgroup",
-    "Remember",
+    "WriteCheckpoint",
     "WriteStatus",
 ];
 
@@ -64,7 +64,8 @@ fn play(seed: u64, traced: bool) -> Sim {
         Setup { static_cpus: dice.one_in(4), audited: seed.is_multiple_of(AUDIT_PERIOD), ..Setup::default() };
     setup.flavour = dice.pick([Flavour::Containerd, Flavour::Containerd, Flavour::Docker]);
     // Short waits keep a run short, and let a call time out while its pod is still busy.
-    (setup.settings.runtime_timeout, setup.settings.longest_crash_back_off) = (seconds(5), seconds(15));
+    setup.settings.runtime_timeout = seconds(5);
+    setup.settings.longest_crash_back_off = seconds(15);
     setup.settings.images.min_age = seconds(1);
     if dice.one_in(12) {
         setup.settings.sources.remove(&Source::Api);

@@ -88,11 +88,11 @@ pub(crate) struct Case {
     /// Someone else has removed records of it from the runtime.
     pub(crate) pruned: bool,
     /// An agent has ended before its checkpoint of the pod was safely on disk.
-    pub(crate) memo_lost: bool,
-    memo_troubled: bool,
+    pub(crate) checkpoint_lost: bool,
+    checkpoint_troubled: bool,
     /// The checkpoint that the agent last tried to write, and whether one has ended with its checkpoint perhaps behind.
-    latest_memo: Option<PodCheckpoint>,
-    memo_unwritten: bool,
+    latest_checkpoint: Option<PodCheckpoint>,
+    checkpoint_unwritten: bool,
     /// The node has decided to evict it, and has since signalled one of its processes.
     evicted: bool,
     signalled: bool,
@@ -123,7 +123,7 @@ impl fmt::Display for Violation {
 impl Case {
     /// Whether the node itself may have lost every trace of a run.
     fn is_forgotten(&self) -> bool {
-        self.pruned && (self.memo_lost || self.memo_unwritten)
+        self.pruned && (self.checkpoint_lost || self.checkpoint_unwritten)
     }
 }
 
@@ -163,11 +163,11 @@ impl Sim {
         let in_turn =
             role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
 
-        let Case { pasts, reborn, reimaged, may_be_stopped, pruned, memo_lost, late_write, .. } =
+        let Case { pasts, reborn, reimaged, may_be_stopped, pruned, checkpoint_lost, late_write, .. } =
             self.referee.case(uid);
         let past = pasts.entry(name.clone()).or_default();
         // With the runtime's record pruned, the checkpoint lost and the API server not told, nothing says that it ran.
-        let traceless = *pruned && *memo_lost && past.unreported;
+        let traceless = *pruned && *checkpoint_lost && past.unreported;
         let may_run = match (role, pod.restart_policy()) {
             _ if *reborn || traceless => true,
             (Role::Sidecar, _) => true,
@@ -217,8 +217,8 @@ impl Sim {
             Work::Pod(pod, action) => {
                 let case = self.referee.case(pod.uid());
                 if let PodAction::WriteCheckpoint(checkpoint) = action {
-                    case.latest_memo = Some(checkpoint.clone());
-                    case.memo_troubled |= fate != Fate::Normal;
+                    case.latest_checkpoint = Some(checkpoint.clone());
+                    case.checkpoint_troubled |= fate != Fate::Normal;
                 }
                 // A hook that fails costs its container.
                 case.may_be_stopped |= matches!(action, PodAction::Hook { .. }) && fate != Fate::Normal;
@@ -247,7 +247,7 @@ impl Sim {
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
                 self.judge_kill(pod, |each| each.instance.sandbox == *id);
-                // An eviction frees the disk even if its verdict could not be written, and then leaves no trace.
+                // An eviction frees the disk even if its termination could not be written, and then leaves no trace.
                 let is_recorded =
                     self.host.pod_checkpoints.get(pod.uid()).is_some_and(PodCheckpoint::must_outlast_reboot);
                 let case = self.referee.case(pod.uid());
@@ -317,7 +317,7 @@ impl Sim {
     fn judge_status(&mut self, pod: &Pod, object: &ObjectRef, new: &api::PodStatus) {
         let Some(old) = self.api.get(&object.uid).map(|object| &object.status) else { return };
         let Some(case) = self.referee.cases.get(pod.uid()) else { return };
-        // A static pod's runs are not recalled from its mirror, which anyone can delete.
+        // A static pod's runs are not recovered from its mirror, which anyone can delete.
         let forgotten = pod.is_static() && (case.reborn || case.is_forgotten());
         let pairs = || container_statuses(old).filter_map(|old| Some((old, container_status(new, &old.name)?)));
         let runs_on = |status| self.process_of(status).is_some_and(|process| !process.sick);
@@ -352,7 +352,8 @@ impl Sim {
         let Some(pod) = agent.core.view(&uid).map(|view| view.pod) else { return };
         let case = self.referee.case(&uid);
         let Milestone::Rejected { reason } = milestone else {
-            (case.may_be_stopped, case.evicted) = (true, !pod.is_static());
+            case.may_be_stopped = true;
+            case.evicted = !pod.is_static();
             case.reborn |= pod.is_static();
             return;
         };
@@ -372,11 +373,11 @@ impl Sim {
         for (uid, case) in &mut self.referee.cases {
             let status = self.api.get(uid).map(|object| &*object.status);
             let checkpoint = self.host.pod_checkpoints.get(uid);
-            case.memo_unwritten |=
-                case.memo_troubled || case.latest_memo.take().is_some_and(|it| Some(&it) != checkpoint);
-            // A verdict that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
+            case.checkpoint_unwritten |=
+                case.checkpoint_troubled || case.latest_checkpoint.take().is_some_and(|it| Some(&it) != checkpoint);
+            // A termination that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
             case.evicted &=
-                checkpoint.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.memo_troubled);
+                checkpoint.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.checkpoint_troubled);
             for (name, past) in &mut case.pasts {
                 let reported = status.and_then(|status| container_status(status, name));
                 past.unreported |= reported.is_none_or(|reported| reported.container_id.is_none());

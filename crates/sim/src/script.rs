@@ -33,7 +33,8 @@ impl Sim {
     fn remove_manifest(&mut self, name: &str) {
         for pod in self.host.manifests.extract_if(.., |pod| pod.name() == name) {
             let case = self.referee.case(pod.uid());
-            (case.may_be_stopped, case.reborn) = (true, true);
+            case.may_be_stopped = true;
+            case.reborn = true;
         }
         self.read_manifests();
     }
@@ -71,7 +72,9 @@ impl Sim {
         case.reimaged |= text.contains("image=");
         case.may_be_stopped |= case.reimaged || pod.containers().any(|(_, each)| each.resize_policy.is_some());
         self.api.update(pod.uid(), |object, _| {
-            object.spec.iter_mut().for_each(|pod| spec::amend(pod, text));
+            if let Some(pod) = &mut object.spec {
+                spec::amend(pod, text);
+            }
             object.metadata.generation = object.metadata.generation.map(|generation| generation + 1);
         });
     }
@@ -105,12 +108,15 @@ impl Sim {
         // The process of a container that was being started may have run, with nothing recorded.
         for id in self.starting_containers() {
             if self.rng.bool() && self.spawn(&id, true).is_ok() {
-                let _ = self.runtime.change(&id, |it| (it.alive, it.instance.state) = (false, InstanceState::Created));
+                let _ = self.runtime.change(&id, |it| {
+                    it.alive = false;
+                    it.instance.state = InstanceState::Created;
+                });
             }
         }
         self.runtime.lose_power(self.wall());
         for uid in self.host.lose_power(|| self.rng.bool()) {
-            self.referee.case(&uid).memo_lost = true;
+            self.referee.case(&uid).checkpoint_lost = true;
         }
         self.schedule(seconds(1), Happening::Run(Self::start_agent));
         self.stop_runtime(seconds(1) + runtime_lag);
@@ -130,7 +136,8 @@ impl Sim {
         let known = self.agent.iter().flat_map(|agent| agent.core.views()).map(|view| view.pod);
         for pod in known.chain(self.wanted()) {
             let case = self.referee.case(pod.uid());
-            (case.may_be_stopped, case.reborn) = (true, pod.is_static());
+            case.may_be_stopped = true;
+            case.reborn = pod.is_static();
         }
         self.tell(Input::Shutdown(true));
         self.schedule(LONGEST_INHIBITION, Happening::Run(Self::power_off));
@@ -205,7 +212,9 @@ impl Sim {
     /// The kernel kills one of the pod's processes.
     pub fn kill_process(&mut self, name: &str) {
         let victim = self.runtime.processes().filter(|each| each.pod.name() == name).last();
-        victim.map(|each| each.instance.id.clone()).into_iter().for_each(|id| self.exit(&id, 137));
+        if let Some(id) = victim.map(|each| each.instance.id.clone()) {
+            self.exit(&id, 137);
+        }
     }
 
     /// The runtime no longer knows whether one of the pod's containers runs.
@@ -227,7 +236,9 @@ impl Sim {
             each.is_dead() && runtime.containers.iter().all(|container| container.instance.sandbox != each.shown.id)
         });
         pruned.extend(dead.map(|each| each.pod.uid().clone()));
-        pruned.iter().for_each(|uid| self.referee.case(uid).pruned = true);
+        for uid in &pruned {
+            self.referee.case(uid).pruned = true;
+        }
         runtime.changed.extend(pruned);
     }
 
@@ -252,7 +263,9 @@ impl Sim {
     /// Ends every fault and outage.
     pub fn heal(&mut self) {
         self.note(format_args!("> all trouble ends"));
-        (self.fault_rate, self.host.other_memory, self.host.other_disk) = (0, 0, 0);
+        self.fault_rate = 0;
+        self.host.other_memory = 0;
+        self.host.other_disk = 0;
         self.calls.rules.clear();
         self.start_runtime();
         self.start_api();

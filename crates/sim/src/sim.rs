@@ -201,7 +201,9 @@ impl Sim {
     /// Passes the world's changes on to the agent's watch and monitor.
     fn send_news(&mut self) {
         if !self.api.down {
-            std::mem::take(&mut self.api.unsent).into_iter().for_each(|update| self.watch(update));
+            for update in std::mem::take(&mut self.api.unsent) {
+                self.watch(update);
+            }
         }
         while let Some(uid) = self.runtime.changed.pop() {
             if self.runtime.flavour == Flavour::Docker {

@@ -88,7 +88,9 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
             _ => panic!("a pod cannot have {key:?}"),
         }
     }
-    parts.for_each(|part| amend(&mut spec, part));
+    for part in parts {
+        amend(&mut spec, part);
+    }
     api::Pod { metadata, spec: Some(spec), status: None }
 }
 
@@ -112,7 +114,9 @@ pub(crate) fn amend(spec: &mut api::PodSpec, text: &str) {
         list.push(api::Container { name: name.into(), image, restart_policy, volume_mounts, ..Default::default() });
     }
     let container = list.iter_mut().find(|each| each.name == name).expect("it was just added");
-    words.for_each(|word| set(container, word));
+    for word in words {
+        set(container, word);
+    }
 }
 
 fn set(container: &mut api::Container, word: &str) {

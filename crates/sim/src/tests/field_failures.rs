@@ -136,7 +136,7 @@ fn reboot_with_a_finished_pod(sim: &mut Sim) {
 }
 
 #[test]
-fn after_a_reboot_finished_pods_hold_nothing_and_running_ones_are_not_judged_again() {
+fn after_a_reboot_finished_pods_hold_nothing_and_running_ones_are_not_admitted_again() {
     crashing_everywhere(|sim| {
         reboot_with_a_finished_pod(sim);
         sim.run("late | main cpu=1");

@@ -118,7 +118,7 @@ fn exits_are_seen_promptly_without_events() {
 #[test]
 fn a_checkpoint_whose_write_seemed_to_fail_is_written_again() {
     undisturbed(|sim| {
-        sim.decree("SaveSizes", "", Fate::FailsAfterwards);
+        sim.decree("CheckpointResources", "", Fate::FailsAfterwards);
         sim.run("web | main cpu=1");
         sim.pass(seconds(1));
         sim.delete("web");
@@ -131,7 +131,7 @@ fn the_size_of_a_pod_that_left_no_other_trace_is_forgotten() {
     undisturbed(|sim| {
         sim.run("web | main cpu=1");
         sim.pass(seconds(1));
-        sim.decree("SaveSizes", "", Fate::Fails("no space left on device"));
+        sim.decree("CheckpointResources", "", Fate::Fails("no space left on device"));
         sim.delete("web");
         sim.pass(seconds(2));
         sim.crash(seconds(1));

@@ -91,7 +91,9 @@ fn disk_pressure_costs_unused_images_before_pods() {
 #[test]
 fn image_collection_stops_at_the_low_threshold() {
     crashing_everywhere(|sim| {
-        ["one", "two", "three"].into_iter().for_each(|name| drop(sim.runtime.pull(name)));
+        for name in ["one", "two", "three"] {
+            sim.runtime.pull(name);
+        }
         sim.run("web | main");
         sim.use_disk(6000);
         sim.until(seconds(250), |sim| sim.runtime.images.len() == 4);

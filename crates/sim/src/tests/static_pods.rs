@@ -45,7 +45,9 @@ fn a_static_pod_whose_past_is_lost_gets_a_mirror_that_can_show_it() {
         sim.shows("setup", "Running, main/0 running ready, once/0 exit 0");
         sim.prune();
         sim.crash(millis(50));
-        std::mem::take(&mut sim.host.pod_checkpoints).keys().for_each(|uid| sim.referee.case(uid).memo_lost = true);
+        for uid in std::mem::take(&mut sim.host.pod_checkpoints).keys() {
+            sim.referee.case(uid).checkpoint_lost = true;
+        }
         sim.shows("setup", "Running, main/0 running ready, once/0 running ready");
     });
 }
@@ -53,7 +55,7 @@ fn a_static_pod_whose_past_is_lost_gets_a_mirror_that_can_show_it() {
 #[test]
 fn an_init_container_of_which_nothing_is_left_is_reported_as_completed() {
     undisturbed(|sim| {
-        sim.decree("Remember", "etcd", Fate::Fails("read-only file system"));
+        sim.decree("WriteCheckpoint", "etcd", Fate::Fails("read-only file system"));
         sim.write_manifest("etcd | init runs=0 | main");
         sim.shows("etcd", "Running");
         sim.prune();

@@ -57,7 +57,8 @@ impl Api {
         }
         self.version += 1;
         object.metadata.uid = Some(format!("{name}-{}", self.version));
-        (object.metadata.resource_version, object.metadata.generation) = (Some(self.version.to_string()), Some(1));
+        object.metadata.resource_version = Some(self.version.to_string());
+        object.metadata.generation = Some(1);
         let status = Box::new(api::PodStatus { phase: Some("Pending".into()), ..Default::default() });
         let object = ApiPod { pod: Pod::new(object).expect("a valid pod"), status };
         self.unsent.push(PodUpdate::Changed(object.clone()));

@@ -23,7 +23,7 @@ pub(crate) struct Host {
     pub(crate) directories: BTreeSet<PodUid>,
     pub(crate) pod_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     /// What is sure to be on the disk after a power cut.
-    synced_memos: BTreeMap<PodUid, PodCheckpoint>,
+    synced_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     pub(crate) sizes: (ResourcesByPod, ResourcesByPod),
     pub(crate) cpu_checkpoint: Option<String>,
     pub(crate) device_ledger: DeviceLedger,
@@ -41,14 +41,14 @@ impl Host {
         self.directories.insert(uid.clone());
         self.pod_checkpoints.insert(uid.clone(), checkpoint.clone());
         if checkpoint.must_outlast_reboot() {
-            self.synced_memos.insert(uid.clone(), checkpoint.clone());
+            self.synced_checkpoints.insert(uid.clone(), checkpoint.clone());
         }
     }
 
     pub(crate) fn remove_files(&mut self, uid: &PodUid) {
         self.directories.remove(uid);
         self.pod_checkpoints.remove(uid);
-        self.synced_memos.remove(uid);
+        self.synced_checkpoints.remove(uid);
     }
 
     /// The kernel may have written an unsynced checkpoint out by itself: `flushed` says for each. Returns those that are
@@ -58,10 +58,10 @@ impl Host {
         self.cgroups.clear();
         let lost = self
             .pod_checkpoints
-            .extract_if(.., |uid, checkpoint| self.synced_memos.get(uid) != Some(checkpoint) && !flushed());
+            .extract_if(.., |uid, checkpoint| self.synced_checkpoints.get(uid) != Some(checkpoint) && !flushed());
         let lost: Vec<_> = lost.map(|(uid, _)| uid).collect();
         self.pod_checkpoints
-            .extend(lost.iter().filter_map(|uid| Some((uid.clone(), self.synced_memos.get(uid)?.clone()))));
+            .extend(lost.iter().filter_map(|uid| Some((uid.clone(), self.synced_checkpoints.get(uid)?.clone()))));
         lost
     }
 

@@ -154,7 +154,9 @@ impl Runtime {
         self.ids += 1;
         let address = Ipv4Addr::from(0x0a00_0000 + self.ids);
         let sandbox = self.sandbox(id).ok_or_else(|| not_found(id))?;
-        (sandbox.making, sandbox.networked, sandbox.shown.ready) = (false, true, true);
+        sandbox.making = false;
+        sandbox.networked = true;
+        sandbox.shown.ready = true;
         sandbox.shown.ips.extend((!sandbox.shown.host_network).then_some(std::net::IpAddr::V4(address)));
         let uid = sandbox.pod.uid().clone();
         self.changed.push(uid);
@@ -173,10 +175,13 @@ impl Runtime {
     pub(crate) fn stop_sandbox(&mut self, id: &SandboxId, now: Timestamp) {
         let inside: Vec<_> =
             self.containers.iter().filter(|c| c.instance.sandbox == *id).map(|c| c.instance.id.clone()).collect();
-        inside.iter().for_each(|id| self.kill(id, now));
+        for id in &inside {
+            self.kill(id, now);
+        }
         self.kill_sandbox(id);
         if let Some(sandbox) = self.sandbox(id) {
-            (sandbox.networked, sandbox.shown.ips) = (false, Vec::new());
+            sandbox.networked = false;
+            sandbox.shown.ips = Vec::new();
         }
     }
 
@@ -248,10 +253,12 @@ impl Runtime {
         let sandbox = self.container(id).ok_or_else(|| not_found(id))?.instance.sandbox.clone();
         let works = works && self.sandbox(&sandbox).is_some_and(|sandbox| sandbox.shown.ready);
         self.change(id, |container| {
-            (container.starting, container.alive, container.instance.started_at) = (false, works, works.then_some(now));
+            container.starting = false;
+            container.alive = works;
+            container.instance.started_at = works.then_some(now);
             container.instance.state = if works { InstanceState::Running } else { exited(128, "StartError", now) };
         })?;
-        works.then_some(()).ok_or_else(|| Failure::failed("failed to create the container's task"))
+        if works { Ok(()) } else { Err(Failure::failed("failed to create the container's task")) }
     }
 
     /// The process ends. A runtime that has lost track of it does not notice.
@@ -262,7 +269,11 @@ impl Runtime {
             container.instance.state = exited(code, if code == 0 { "Completed" } else { "Error" }, now);
             let Container { pod, instance, .. } = &*container;
             let (uid, sandbox, name) = (pod.uid().clone(), instance.sandbox.clone(), instance.name.clone());
-            self.sandbox(&sandbox).filter(|_| code == 0).into_iter().for_each(|it| it.initialized.push(name.clone()));
+            if code == 0
+                && let Some(sandbox) = self.sandbox(&sandbox)
+            {
+                sandbox.initialized.push(name);
+            }
             self.changed.push(uid);
         }
     }
@@ -270,7 +281,8 @@ impl Runtime {
     /// One that was never started stays as it is.
     pub(crate) fn kill(&mut self, id: &ContainerId, now: Timestamp) {
         if let Some(container) = self.container(id).filter(|container| container.instance.state.may_be_running()) {
-            (container.alive, container.instance.state) = (true, InstanceState::Running);
+            container.alive = true;
+            container.instance.state = InstanceState::Running;
             self.exit(id, 137, now);
         }
     }
@@ -307,17 +319,23 @@ impl Runtime {
     pub(crate) fn die(&mut self) {
         self.down = true;
         self.containers.retain(|each| !each.making);
-        self.containers.iter_mut().for_each(|each| each.starting = false);
+        for each in &mut self.containers {
+            each.starting = false;
+        }
         for sandbox in self.sandboxes.iter_mut().filter(|each| each.making) {
-            (sandbox.making, sandbox.networked) = (false, true);
+            sandbox.making = false;
+            sandbox.networked = true;
         }
     }
 
     pub(crate) fn lose_power(&mut self, now: Timestamp) {
         self.die();
-        self.sandboxes.iter_mut().for_each(|each| each.shown.ready = false);
+        for each in &mut self.sandboxes {
+            each.shown.ready = false;
+        }
         for container in self.containers.iter_mut().filter(|each| each.instance.state.may_be_running()) {
-            (container.alive, container.instance.state) = (false, exited(255, "Unknown", now));
+            container.alive = false;
+            container.instance.state = exited(255, "Unknown", now);
         }
     }
 }
