@@ -14,9 +14,10 @@ impl Core {
         self.records.iter().filter(|record| record.origin != Origin::Nameless).map(view)
     }
 
-    /// The pods that were admitted and have not finished.
+    /// The pods that were admitted, have not finished, and are still in their source. One that was deleted by force is
+    /// left out, as its replacement may have the same name.
     pub fn views_under_way(&self) -> impl Iterator<Item = PodView> {
-        self.records.iter().filter(|record| record.lifecycle().is_under_way()).map(view)
+        self.records.iter().filter(|record| record.holds_resources()).map(view)
     }
 
     /// The pod with this UID.

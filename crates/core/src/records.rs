@@ -39,6 +39,7 @@ struct Standing {
     seen: bool,
     may_run: bool,
     holds_resources: bool,
+    needs_drivers: bool,
     has_api_object: bool,
     resize_revision: u32,
 }
@@ -56,6 +57,7 @@ impl PodRecord {
             seen: self.freshness.seen,
             may_run: self.may_run(),
             holds_resources: self.holds_resources(),
+            needs_drivers: self.needs_drivers(),
             has_api_object: self.api_object.is_some(),
             resize_revision: self.resizing.revision,
         }

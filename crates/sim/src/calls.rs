@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use keelet_core::{Input, NodeAction, Op, OpId, Outcome, PodAction, Work};
-use keelet_model::{ContainerId, Failure, Pod, SandboxId, api, text::duration};
+use keelet_model::{ContainerId, Failure, Peer, Pod, SandboxId, api, text::duration};
 
 use crate::{Sim, millis, sim::Happening, world::api::container_statuses};
 
@@ -58,7 +58,7 @@ pub(crate) struct Calls {
     open: BTreeMap<CallId, Call>,
     issued: CallId,
     /// The fates that a script has decreed, by the name of the call and of the pod.
-    pub(crate) rules: Vec<(&'static str, &'static str, Fate)>,
+    pub(crate) rules: Vec<(&'static str, String, Fate)>,
     pub(crate) counts: BTreeMap<&'static str, u32>,
     /// When the core last asked for anything to be changed.
     pub(crate) last_mutation: Duration,
@@ -75,7 +75,7 @@ impl Sim {
         self.calls.issued += 1;
         let (id, (name, _)) = (self.calls.issued, kind(&op.work));
         let pod = pod_of(&op.work).map_or("", Pod::name);
-        let rule = self.calls.rules.iter().find(|rule| (rule.0, rule.1) == (name, pod));
+        let rule = self.calls.rules.iter().find(|rule| rule.0 == name && rule.1 == pod);
         let fate = rule.map(|rule| rule.2).unwrap_or_else(|| self.draw_fate(&op));
         if self.trace.is_some() && (name != "MeasureNode" || fate != Fate::Normal) {
             let fate = if fate == Fate::Normal { String::new() } else { format!(" [{fate:?}]") };
@@ -138,8 +138,12 @@ impl Sim {
         let was_begun = call.stage != Stage::Sent;
         self.steps += u32::from(mutates(&call.op.work));
         let result = match call.fate {
-            _ if party == Party::Runtime && self.runtime.down => Some(Err(Failure::unavailable("the runtime is away"))),
-            _ if party == Party::Api && self.api.down => Some(Err(Failure::unavailable("the API server is away"))),
+            _ if party == Party::Runtime && self.runtime.down => {
+                Some(Err(Failure::away(Peer::Runtime, "the runtime is away")))
+            }
+            _ if party == Party::Api && self.api.down => {
+                Some(Err(Failure::away(Peer::ApiServer, "the API server is away")))
+            }
             Fate::Fails(message) if name != "StartContainer" => Some(Err(Failure::failed(message))),
             Fate::NotFound => Some(Ok(Outcome::Done)),
             _ => self.execute(id, &mut call),
@@ -204,11 +208,12 @@ impl Sim {
         for (id, call) in &mut self.calls.open {
             if call.stage != Stage::Applied && which(kind(&call.op.work).1) {
                 call.stage = Stage::Applied;
-                broken.push(*id);
+                broken.push((*id, kind(&call.op.work).1));
             }
         }
-        for id in broken {
-            self.schedule(millis(1), Happening::Acknowledge(id, Err(Failure::unavailable("the connection was lost"))));
+        for (id, party) in broken {
+            let peer = if party == Party::Runtime { Peer::Runtime } else { Peer::Agent };
+            self.schedule(millis(1), Happening::Acknowledge(id, Err(Failure::away(peer, "the connection was lost"))));
         }
     }
 

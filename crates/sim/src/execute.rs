@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keelet_core::{ContainerTarget, NodeAction, Outcome, PodAction, Work};
 use keelet_model::{
-    ContainerId, Failure, Pod,
+    ContainerId, Failure, Peer, Pod,
     launch::{Grants, Volume},
     observation::InstanceState,
     probe::ProbeResult,
@@ -113,7 +113,7 @@ impl Sim {
                 host.claims.remove(uid);
             }
             PodAction::ChooseDevices(..) | PodAction::AllocateDevices(..) if host.plugin_down => {
-                return Err(Failure::unavailable("the device plugin is away"));
+                return Err(Failure::away(Peer::DevicePlugin, "the device plugin is away"));
             }
             PodAction::ChooseDevices(_, choice) => {
                 let preferred = choice.available.iter().rev().take(choice.count).cloned().collect();

@@ -8,11 +8,13 @@ use std::{
 };
 
 use fastrand::Rng;
-use keelet_model::{Source, resources::CPU};
+use keelet_model::{Quantity, Source, resources::CPU};
 
 use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds};
 
-const API_PODS: [&str; 3] = ["a", "b", "c"];
+/// One seed in so many runs a crowd of up to `MOST_PODS`, which takes some twenty times as long as the usual four.
+const CROWD_PERIOD: u64 = 128;
+const MOST_PODS: usize = 30;
 /// One seed in so many has its statuses audited.
 const AUDIT_PERIOD: u64 = 16;
 const STATIC_POD: &str = "s";
@@ -70,13 +72,21 @@ fn play(seed: u64, traced: bool) -> Sim {
     if dice.one_in(12) {
         setup.settings.sources.remove(&Source::Api);
     }
+    let is_crowded = seed % CROWD_PERIOD == 1;
+    let api_pods = if is_crowded { dice.0.usize(8..MOST_PODS) } else { 3 };
+    if is_crowded {
+        setup.settings.allocatable.insert(CPU.into(), Quantity::from_units(24));
+    }
     let (flavour, static_cpus) = (setup.flavour, setup.static_cpus);
     let mut sim = Sim::new(setup, dice.0.u64(..), traced);
     sim.note(format_args!("seed {seed}: {flavour:?}, static CPUs: {static_cpus}"));
     sim.fault_rate = dice.pick([0, 20, 60, 200]);
-    let mut workload = Workload { manifests: [dice.pod(STATIC_POD), dice.pod(STATIC_POD)], dice };
+    let mut workload = Workload { manifests: [dice.pod(STATIC_POD), dice.pod(STATIC_POD)], api_pods, dice };
+    if is_crowded {
+        workload.add_crowd(&mut sim);
+    }
     workload.add_pod(&mut sim);
-    for _ in 0..workload.dice.0.u32(2..10) {
+    for _ in 0..workload.dice.0.u32(2..if is_crowded { 40 } else { 10 }) {
         let most = workload.dice.pick([30, 300, 300, 3000, 12_000]);
         let pause = millis(workload.dice.0.u64(..most));
         sim.pass(pause);
@@ -93,6 +103,8 @@ struct Workload {
     dice: Dice,
     /// Two versions of the static pod, so that an earlier one can come back.
     manifests: [String; 2],
+    /// How many names the API server's pods choose from.
+    api_pods: usize,
 }
 
 impl Workload {
@@ -100,8 +112,18 @@ impl Workload {
         if self.dice.one_in(3) || !sim.setup.settings.sources.contains(&Source::Api) {
             sim.write_manifest(&self.manifests[self.dice.0.usize(..2)]);
         } else {
-            let name = self.dice.pick(API_PODS);
-            sim.create(&self.dice.pod(name));
+            let number = self.dice.0.usize(..self.api_pods);
+            sim.create(&self.dice.pod(&format!("p{number}")));
+        }
+    }
+
+    fn add_crowd(&mut self, sim: &mut Sim) {
+        if !sim.setup.settings.sources.contains(&Source::Api) {
+            return;
+        }
+        for number in 0..self.api_pods {
+            sim.create(&self.dice.pod(&format!("p{number}")));
+            sim.pass(millis(self.dice.pick([0, 0, 20, 300])));
         }
     }
 
@@ -149,11 +171,10 @@ impl Workload {
                 None => return,
             })),
             22..25 => {
-                let name = API_PODS.into_iter().find(|each| *each == name).unwrap_or(STATIC_POD);
                 let call = dice.pick(LASTING_FAILURES);
                 sim.decree(
                     call,
-                    name,
+                    &name,
                     if call == "RemoveSandbox" { Fate::NotFound } else { Fate::Fails("it is stuck") },
                 );
             }

@@ -3,6 +3,8 @@
 //! The referee knows the truth, and the core only what it was told. Where no agent could know, the exception is stated
 //! here, beside the promise, and the world is left as harsh as it is.
 
+mod order;
+
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use keelet_core::{Milestone, NodeAction, PodAction, PodCheckpoint, Work};
@@ -28,6 +30,7 @@ use crate::{
 
 /// A pod may make a burst of calls of one kind, and after that one in each period.
 const BURST: u32 = 100;
+const BURST_PER_CONTAINER: u32 = 5;
 const CALL_PERIOD: Duration = millis(400);
 
 /// `docs/guarantees.md` spells each of these out.
@@ -45,6 +48,10 @@ pub enum Promise {
     EvictedPodsFail,
     NothingReleasedInUse,
     NothingGivenTwice,
+    DevicesPrecedeSandbox,
+    DevicesOutlastNetwork,
+    FinalPhaseFollowsRelease,
+    DriversOutlastVolumes,
     StaticVersionsNeverOverlap,
     ObjectOutlastsProcesses,
     NeededImagesStay,
@@ -71,6 +78,8 @@ pub(crate) struct Referee {
     last_subject: Option<PodUid>,
     /// A checkpoint could not be written, and pods were started all the same.
     pub(crate) checkpoint_failed: bool,
+    /// When each shutdown was announced.
+    pub(crate) shutdowns: Vec<Duration>,
 }
 
 /// What has happened to one pod.
@@ -144,6 +153,11 @@ impl Sim {
         }
     }
 
+    /// The runtime cannot be asked who has which device, so only the checkpoint carries that across a restart.
+    fn devices_are_known(&self) -> bool {
+        !(self.referee.checkpoint_failed && self.agents > 1)
+    }
+
     /// A process has just started. Returns how many runs its container has had before.
     pub(crate) fn judge_process(&mut self, id: &ContainerId) -> u64 {
         let new = self.runtime.containers.iter().find(|each| each.instance.id == *id).expect("it has just started");
@@ -187,8 +201,8 @@ impl Sim {
         self.require(!finished, Promise::FinalPhaseIsFinal, &pod, format_args!("{name} starts in a finished pod"));
         self.require(!overlaps, Promise::StaticVersionsNeverOverlap, &pod, "it starts beside another version");
         self.require(provided, Promise::NothingReleasedInUse, &pod, format_args!("{name} lacks a volume or claim"));
-        // The runtime cannot be asked who has which device, so only the checkpoint carries that across a restart.
-        if !(self.referee.checkpoint_failed && self.agents > 1) {
+        self.judge_devices_taken(id);
+        if self.devices_are_known() {
             self.require(alone, Promise::NothingGivenTwice, &pod, format_args!("{name} has another's CPU or device"));
             self.require(equipped, Promise::NothingGivenTwice, &pod, format_args!("{name} lacks its devices"));
         }
@@ -215,6 +229,7 @@ impl Sim {
             }
             Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
             Work::Pod(pod, action) => {
+                self.judge_order_of_request(pod, action);
                 let case = self.referee.case(pod.uid());
                 if let PodAction::WriteCheckpoint(checkpoint) = action {
                     case.latest_checkpoint = Some(checkpoint.clone());
@@ -224,7 +239,8 @@ impl Sim {
                 case.may_be_stopped |= matches!(action, PodAction::Hook { .. }) && fate != Fate::Normal;
                 let whole_at = case.allowances.entry(name).or_default();
                 *whole_at = self.now.max(*whole_at) + CALL_PERIOD;
-                let bounded = *whole_at <= self.now + CALL_PERIOD * BURST;
+                let burst = BURST.max(BURST_PER_CONTAINER * pod.containers().count() as u32);
+                let bounded = *whole_at <= self.now + CALL_PERIOD * burst;
                 self.require(bounded, Promise::CallsAreBounded, pod, format_args!("{name} is called without end"));
             }
         }
@@ -232,6 +248,7 @@ impl Sim {
 
     /// What the core asked for is about to take effect.
     pub(crate) fn judge_effect(&mut self, pod: &Pod, action: &PodAction, call: &Call) {
+        self.judge_order_of_effect(pod, action, call);
         let runs = self.runtime.processes_of(pod.uid()).next().is_some();
         match action {
             PodAction::RunSandbox { .. } if call.stage != Stage::Sent => {

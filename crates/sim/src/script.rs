@@ -80,9 +80,9 @@ impl Sim {
     }
 
     /// From now on, every such call about the pod has this fate. A call of the node has the pod `""`.
-    pub fn decree(&mut self, call: &'static str, pod: &'static str, fate: Fate) {
+    pub fn decree(&mut self, call: &'static str, pod: &str, fate: Fate) {
         self.note(format_args!("> from now on, {call} of {pod}: {fate:?}"));
-        self.calls.rules.insert(0, (call, pod, fate));
+        self.calls.rules.insert(0, (call, pod.to_owned(), fate));
     }
 
     /// kill -9, and a new agent after `downtime`. A machine that was waiting for the agent goes down.
@@ -139,6 +139,7 @@ impl Sim {
             case.may_be_stopped = true;
             case.reborn = pod.is_static();
         }
+        self.referee.shutdowns.push(self.now);
         self.tell(Input::Shutdown(true));
         self.schedule(LONGEST_INHIBITION, Happening::Run(Self::power_off));
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelet_model::{
-    FailureKind, PodUid,
+    Peer, PodUid,
     observation::{PodListing, RuntimeUpdate},
 };
 
@@ -19,9 +19,9 @@ impl Core {
                 let is_back = was_down && self.health.runtime_problem().is_none();
                 self.records.touch_where(|record| {
                     if is_back {
-                        record.tasks.reset_backoff(|_, failure| {
-                            failure.is_some_and(|failure| failure.kind == FailureKind::Unavailable)
-                        });
+                        record
+                            .tasks
+                            .reset_backoff(|_, failure| failure.is_some_and(|failure| failure.is_away(Peer::Runtime)));
                         // Containers may have ended during the outage, so the pod is inspected before anything is done.
                         record.freshness.invalidate();
                     }

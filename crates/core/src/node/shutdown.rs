@@ -1,4 +1,6 @@
 //! Graceful node shutdown: pods are stopped group by group, lowest priority first.
+//!
+//! Drivers run in critical pods, so within its time a group also unmounts its volumes before the next is stopped.
 
 use std::time::Duration;
 
@@ -50,8 +52,9 @@ impl Core {
             let deadline = shutdown.since + *period;
             let mut busy = false;
             self.records.touch_where(|record| {
-                let is_member = record.lifecycle().is_under_way() && group_of(record) == shutdown.group;
-                busy |= is_member;
+                let in_group = group_of(record) == shutdown.group;
+                let is_member = in_group && record.lifecycle().is_under_way();
+                busy |= is_member || (in_group && record.needs_drivers());
                 let is_due =
                     is_member && record.lifecycle().ending().is_none_or(|ending| ending.deadline > deadline.max(now));
                 if is_due {

@@ -20,6 +20,10 @@ use crate::{Moment, Now, PodAction};
 /// A call that changes the pod causes hints, and is followed by an inspection anyway. Hints wait this long for it.
 const HINT_DELAY: Duration = Duration::from_millis(500);
 const IDLE_HINT_DELAY: Duration = Duration::from_secs(10);
+/// While this many changes to a pod are under way, an inspection would be overtaken by the end of one of them. So a pod
+/// of many containers is then inspected at intervals, and not after each.
+const MANY_CHANGES: usize = 4;
+const BUSY_PERIOD: Duration = Duration::from_millis(500);
 /// After a restart, all but the first few of the pods that were left running are inspected one by one, so that a new
 /// pod does not queue behind them in the runtime.
 const FIRST_FEW: u64 = 12;
@@ -41,6 +45,10 @@ pub(crate) struct Freshness {
     pub(crate) listed_live: Option<bool>,
     /// When the first inspection is due, if nothing calls for it sooner.
     turn: Moment,
+    /// When the last inspection ended.
+    inspected_at: Moment,
+    /// What an overtaken inspection found. It justifies nothing, but the next need not read all of it again.
+    discarded: Option<Box<Observation>>,
 }
 
 impl Freshness {
@@ -82,7 +90,13 @@ impl PodSync<'_> {
         if self.record.can_defer_first_inspection() && !self.outbox.due_or_wake_at(self.record.freshness.turn) {
             return;
         }
-        let known = self.record.observation.clone();
+        let changes =
+            self.record.tasks.iter().filter(|(step, task)| step.changes_runtime() && task.running_since().is_some());
+        let is_busy = changes.count() >= MANY_CHANGES;
+        if is_busy && !self.outbox.due_or_wake_at(self.record.freshness.inspected_at + BUSY_PERIOD) {
+            return;
+        }
+        let known = self.record.freshness.discarded.as_deref().unwrap_or(&self.record.observation).clone();
         if self.want(Step::Inspect, || PodAction::Inspect { known }) {
             self.record.freshness.overtaken = false;
             self.record.freshness.hinted = None;
@@ -112,9 +126,12 @@ impl PodRecord {
     }
 
     pub(crate) fn observe(&mut self, mut observation: Observation, now: Now) {
+        self.freshness.inspected_at = now.moment;
         if self.freshness.overtaken {
+            self.freshness.discarded = Some(Box::new(observation));
             return;
         }
+        self.freshness.discarded = None;
         observation.instances.sort_by_key(|instance| instance.attempt);
         observation.instances.shrink_to_fit();
         observation.sandboxes.shrink_to_fit();

@@ -17,7 +17,7 @@ pub(crate) enum Lifecycle {
     Active,
     /// No container will start again.
     Stopping(Ending),
-    /// No container runs, and the phase is decided.
+    /// No container runs, its devices and claims are free, and the phase is final.
     Stopped(Ending, Phase),
 }
 

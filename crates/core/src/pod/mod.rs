@@ -128,7 +128,7 @@ impl<'a> PodSync<'a> {
             Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => {}
             Lifecycle::Active => {
                 let provided = self.provide();
-                if let Some(sandbox) = self.keep_sandbox() {
+                if let Some(sandbox) = self.keep_sandbox(provided) {
                     self.run_containers(&sandbox, provided);
                 }
                 self.follow_resize();
@@ -136,8 +136,13 @@ impl<'a> PodSync<'a> {
                 self.garbage_collect_containers();
             }
             Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => {
-                self.stop_containers();
-                self.release();
+                let at_rest = self.stop_containers();
+                if at_rest && !self.holds_devices() {
+                    self.record.finish_stopping();
+                }
+                if at_rest || self.record.lifecycle().is_stopped() {
+                    self.release();
+                }
             }
         }
     }

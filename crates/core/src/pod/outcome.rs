@@ -1,7 +1,7 @@
 //! How a record takes in the end of an operation.
 
 use keelet_model::{
-    Failure, FailureKind, Pod, WaitingReason, event::Severity, observation::InstanceState, text::quote,
+    Failure, FailureKind, Peer, Pod, WaitingReason, event::Severity, observation::InstanceState, text::quote,
 };
 
 use super::{
@@ -30,7 +30,8 @@ impl PodSync<'_> {
             Ok(outcome) => self.succeeded(step, pod, action, outcome, now.since(started)),
             Err(failure) => {
                 // An absent runtime or API server is logged once for the node, not once for each pod.
-                if is_new_failure && failure.kind != FailureKind::Unavailable {
+                let is_outage = failure.is_away(Peer::Runtime) || failure.is_away(Peer::ApiServer);
+                if is_new_failure && !is_outage {
                     tracing::warn!(pod = %pod.full_name(), error = failure.message, "cannot {step}");
                 }
                 self.failed(step, action, &failure, now.since(started));

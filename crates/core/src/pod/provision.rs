@@ -14,9 +14,9 @@ use crate::PodAction;
 /// longer than this wait and the token together.
 const AUTHORIZER_LAG: Duration = Duration::from_millis(50);
 
-/// The volumes that some container uses. The others are not set up.
-fn used_volumes(pod: &Pod) -> impl Iterator<Item = &api::Volume> {
-    pod.volumes().iter().filter(|volume| pod.containers().any(|(_, container)| uses(container, &volume.name)))
+/// Whether some container uses the volume. Others are not set up.
+fn is_used(pod: &Pod, volume: &api::Volume) -> bool {
+    pod.containers().any(|(_, container)| uses(container, &volume.name))
 }
 
 fn uses(container: &api::Container, volume: &str) -> bool {
@@ -32,7 +32,11 @@ fn is_api_access(volume: &api::Volume) -> bool {
 impl PodRecord {
     /// Has the chosen volumes set up again, in case their content has changed.
     pub(crate) fn refresh_volumes(&mut self, which: impl Fn(&api::Volume) -> bool) {
-        let chosen = used_volumes(&self.pod).filter(|volume| volume.image.is_none() && which(volume));
+        let chosen = self
+            .pod
+            .volumes()
+            .iter()
+            .filter(|volume| volume.image.is_none() && which(volume) && is_used(&self.pod, volume));
         self.provisions.stale_volumes.extend(chosen.map(|volume| volume.name.clone()));
     }
 
@@ -46,16 +50,13 @@ impl PodRecord {
         volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
     }
 
-    /// Whether the pod has all that a sandbox should wait for. The token takes about as long as the sandbox and seldom
+    /// Whether the pod has the volumes that a sandbox waits for. The token takes about as long as the sandbox and seldom
     /// fails, so the two overlap.
-    pub(super) fn is_ready_for_sandbox(&self) -> bool {
+    pub(super) fn has_volumes_for_sandbox(&self) -> bool {
         let expected = |volume: &api::Volume| {
             is_api_access(volume) && self.tasks.failure(&Step::SetUpVolume(volume.name.clone())).is_none()
         };
-        self.provisions.cgroup.is_some()
-            && self.provisions.placed
-            && self.provisions.claims.is_some()
-            && used_volumes(&self.pod).all(|volume| !self.lacks(volume) || expected(volume))
+        self.pod.volumes().iter().all(|volume| !self.lacks(volume) || expected(volume) || !is_used(&self.pod, volume))
     }
 
     /// Whether every volume is in place but those of ephemeral containers, which hold up only their own.
@@ -67,7 +68,8 @@ impl PodRecord {
 }
 
 impl PodSync<'_> {
-    /// Says whether containers have all that they need but volumes and images.
+    /// Says whether the pod has all that it needs but volumes and images. Even the sandbox waits for this: a network
+    /// plugin may ask the pod-resources API which device to move into it.
     pub(super) fn provide(&mut self) -> bool {
         let placed = self.place();
         let claimed = self.prepare_claims();
@@ -116,14 +118,11 @@ impl PodSync<'_> {
                 );
             }
         }
-        if idle && let Some(resource) = self.placer.missing_plugin(&pod) {
-            self.wait(Wait::DevicePlugin(resource));
-            return false;
-        }
+        let missing_plugin = if idle { self.placer.missing_plugin(&pod) } else { None };
         if !self.record.provisions.placed {
             if let Err(rejection) = self.placer.admit(&pod) {
                 if idle {
-                    self.wait(Wait::Placement(rejection.message));
+                    self.wait(missing_plugin.map_or(Wait::Placement(rejection.message), Wait::DevicePlugin));
                 }
                 return false;
             }
@@ -132,7 +131,16 @@ impl PodSync<'_> {
         if !idle {
             return true;
         }
-        if let Some((holder, choice)) = self.placer.unallocated(pod.uid()) {
+        // After a reboot a device may not work until its plugin has set it up. A live sandbox shows that there was none.
+        self.record.provisions.devices_are_current |= missing_plugin.is_none() || self.record.sandbox().is_some();
+        let unallocated = self.placer.unallocated(pod.uid());
+        if let Some(resource) = missing_plugin
+            && (unallocated.is_some() || !self.record.provisions.devices_are_current)
+        {
+            self.wait(Wait::DevicePlugin(resource));
+            return false;
+        }
+        if let Some((holder, choice)) = unallocated {
             let resource = holder.resource.clone();
             if self.record.provisions.chosen.contains(&holder) {
                 let devices = self.placer.devices(&holder);
@@ -176,15 +184,17 @@ impl PodSync<'_> {
         }
         self.record.tasks.carry_on(|step| matches!(step, Step::SetUpVolume(_)));
         let pod = self.record.pod.clone();
-        for volume in used_volumes(&pod) {
+        for volume in pod.volumes() {
+            let is_due = self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name);
+            if !is_due || !is_used(&pod, volume) {
+                continue;
+            }
             if is_api_access(volume) && !self.outbox.due_or_wake_at(self.record.arrived + AUTHORIZER_LAG) {
                 continue;
             }
-            if self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name) {
-                let name = volume.name.clone();
-                if self.want(Step::SetUpVolume(name.clone()), || PodAction::SetUpVolume { name }) {
-                    self.record.provisions.stale_volumes.remove(&volume.name);
-                }
+            let name = volume.name.clone();
+            if self.want(Step::SetUpVolume(name.clone()), || PodAction::SetUpVolume { name }) {
+                self.record.provisions.stale_volumes.remove(&volume.name);
             }
         }
     }

@@ -105,6 +105,8 @@ pub(crate) struct Provisions {
     pub(crate) claims: Option<BTreeMap<String, Vec<String>>>,
     /// The pod holds its CPUs, memory and devices.
     pub(crate) placed: bool,
+    /// What the device plugins granted is known to date from this boot, so containers can restart without them.
+    pub(crate) devices_are_current: bool,
     /// The holdings about which the device plugin has been asked for its preference.
     pub(crate) chosen: BTreeSet<Holder>,
     pub(crate) images: Vec<(ImageUse, Presence)>,
@@ -181,9 +183,11 @@ impl PodRecord {
 
     /// Every container of the spec, in starting order.
     pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &api::Container, &ContainerRecord)> {
-        self.pod
-            .containers()
-            .filter_map(|(role, container)| Some((role, container, self.container_record(&container.name)?)))
+        self.pod.containers().enumerate().filter_map(|(index, (role, container))| {
+            // The records are nearly always in the spec's order, which saves a search for each.
+            let in_place = self.container_records.get(index).filter(|each| each.name == container.name);
+            Some((role, container, in_place.or_else(|| self.container_record(&container.name))?))
+        })
     }
 
     /// An instance that the runtime has lost track of counts until a stop of it has succeeded.

@@ -61,6 +61,11 @@ impl PodRecord {
         self.observation.sandboxes.iter().map(|sandbox| &sandbox.id).filter(|id| !self.stopped_sandboxes.contains(id))
     }
 
+    /// Whether it is ending, and has yet to give back something that takes a CSI or DRA driver.
+    pub(crate) fn needs_drivers(&self) -> bool {
+        self.lifecycle().ending().is_some() && !(self.released.volumes && self.released.claims)
+    }
+
     /// Whether it is ending and no source has it, so that nothing of it is to be kept.
     pub(crate) fn is_leaving(&self) -> bool {
         self.origin != Origin::Wanted && self.lifecycle().ending().is_some()
@@ -69,6 +74,7 @@ impl PodRecord {
     /// Whether nothing of the pod is left on the node.
     pub(crate) fn is_erased(&self) -> bool {
         self.is_leaving()
+            && self.lifecycle().is_stopped()
             && self.freshness.current
             && self.observation.is_empty()
             && self.released.files == Removal::Done
@@ -82,17 +88,24 @@ impl PodRecord {
 }
 
 impl PodSync<'_> {
+    /// A final phase tells the scheduler and the DRA controllers that these are free, so it waits until they are.
+    pub(super) fn holds_devices(&self) -> bool {
+        let has_claims = !self.record.released.claims && !items(&self.record.pod.spec().resource_claims).is_empty();
+        has_claims || !self.placer.holdings(self.record.uid()).is_empty()
+    }
+
+    /// Gives back what a pod held, once its containers have stopped for good.
     pub(super) fn release(&mut self) {
         let record = &*self.record;
         let providing = |step: &Step| matches!(step, Step::SetUpVolume(_) | Step::PrepareClaims | Step::EnsureCgroup);
-        if !record.lifecycle().is_stopped()
-            || record.live_instances().next().is_some()
-            || record.tasks.any_running(providing)
-        {
+        if record.live_instances().next().is_some() || record.tasks.any_running(providing) {
             return;
         }
-        self.placer.release(record.uid());
         let sandboxes_stopped = record.open_sandboxes().next().is_none() && !record.tasks.is_running(&Step::RunSandbox);
+        // A device may have been moved into the pod's network, and comes back only when that is torn down.
+        if sandboxes_stopped || self.placer.holdings(record.uid()).is_empty() {
+            self.placer.release(record.uid());
+        }
         // A pod that was found on the node has no spec to say that it had no claims.
         let spec_known = matches!(record.origin, Origin::Wanted | Origin::Withdrawn);
         self.record.released.claims |= spec_known && items(&self.record.pod.spec().resource_claims).is_empty();
@@ -102,11 +115,11 @@ impl PodSync<'_> {
         if !self.record.released.volumes {
             self.want(Step::TearDownVolumes, || PodAction::TearDownVolumes);
         }
-        if !self.record.released.claims {
-            self.want(Step::UnprepareClaims, || PodAction::UnprepareClaims);
-        }
         if !sandboxes_stopped {
             return;
+        }
+        if !self.record.released.claims {
+            self.want(Step::UnprepareClaims, || PodAction::UnprepareClaims);
         }
         if self.record.released.cgroup != Removal::Done && self.want(Step::RemoveCgroup, || PodAction::RemoveCgroup) {
             self.record.released.cgroup = Removal::Begun;

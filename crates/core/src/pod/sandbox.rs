@@ -57,7 +57,7 @@ impl PodRecord {
 
 impl PodSync<'_> {
     /// Returns the sandbox that containers can be started in.
-    pub(super) fn keep_sandbox(&mut self) -> Option<Sandbox> {
+    pub(super) fn keep_sandbox(&mut self, provided: bool) -> Option<Sandbox> {
         // A sandbox that is being made is listed as not ready, which must not be taken for dead.
         if self.record.tasks.carry_on(|step| *step == Step::RunSandbox) {
             return None;
@@ -65,7 +65,7 @@ impl PodSync<'_> {
         let current = self.record.sandbox().cloned();
         let others_stopped = self.stop_other_sandboxes(current.as_ref());
         if current.is_none() && others_stopped {
-            self.create_sandbox();
+            self.create_sandbox(provided);
         }
         current
     }
@@ -90,7 +90,7 @@ impl PodSync<'_> {
         others.is_empty() && stranded.is_empty()
     }
 
-    fn create_sandbox(&mut self) {
+    fn create_sandbox(&mut self, provided: bool) {
         if let Some(problem) = self.node.health.network_problem()
             && !self.record.pod.host_network()
         {
@@ -101,7 +101,7 @@ impl PodSync<'_> {
             self.wait(wait);
             return;
         }
-        if !self.record.is_ready_for_sandbox() {
+        if !provided || !self.record.has_volumes_for_sandbox() {
             return;
         }
         // A retry takes the same number, so the runtime refuses it if the first call is still under way.

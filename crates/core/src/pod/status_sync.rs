@@ -120,7 +120,7 @@ impl PodRecord {
     }
 
     /// Whether the pod's own object has a final phase, so that the scheduler no longer counts it.
-    pub(super) fn is_final_in_api(&self) -> bool {
+    pub(crate) fn is_final_in_api(&self) -> bool {
         (self.api_object.as_ref())
             .is_some_and(|it| Phase::final_of(&it.status).is_some() && it.object.uid == *self.uid())
     }

@@ -8,11 +8,7 @@ use keelet_model::{
     observation::{ContainerInstance, InstanceState},
 };
 
-use super::{
-    PodSync, Wait,
-    lifecycle::{Cause, Phase},
-    step::Step,
-};
+use super::{PodSync, Wait, lifecycle::Cause, step::Step};
 use crate::{Moment, PodAction};
 
 /// A process gets this long between SIGTERM and SIGKILL, even if its hook used up the grace period.
@@ -96,15 +92,15 @@ impl PodSync<'_> {
             && from_here.any(|(role, _, container_record)| role != Role::Ephemeral && container_record.live().is_some())
     }
 
-    /// Stops every container of an ending pod, and fixes its phase once none can run.
-    pub(super) fn stop_containers(&mut self) {
-        let Some(ending) = self.record.lifecycle().ending().cloned() else { return };
+    /// Stops every container of an ending pod and then its sandboxes. Says whether no container runs or can start.
+    pub(super) fn stop_containers(&mut self) -> bool {
+        let Some(ending) = self.record.lifecycle().ending().cloned() else { return false };
         // If the agent died between the kill and the checkpoint, its successor would take a clean exit for success.
         let unrecorded = matches!(ending.cause, Cause::Killed(_))
             && !self.record.pod.is_static()
             && self.record.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.termination.is_none());
         if unrecorded && !self.outbox.due_or_wake_at(ending.since + CHECKPOINT_TIMEOUT) {
-            return;
+            return false;
         }
         let live: Vec<ContainerInstance> = self.record.live_instances().cloned().collect();
         for instance in &live {
@@ -120,7 +116,7 @@ impl PodSync<'_> {
         let unstarted: Vec<ContainerInstance> =
             unstarted.filter(|instance| !self.record.stopped_sandboxes.contains(&instance.sandbox)).cloned().collect();
         if launching {
-            return;
+            return false;
         }
         for instance in &unstarted {
             self.want(Step::Remove(instance.name.clone(), instance.id.clone()), || {
@@ -129,18 +125,8 @@ impl PodSync<'_> {
         }
         if live.is_empty() {
             self.stop_sandboxes();
-            if unstarted.is_empty() && !self.record.lifecycle().is_stopped() {
-                let succeeded = self.record.containers().all(|(role, _, container_record)| {
-                    role != Role::App || container_record.exit().is_some_and(|exit| exit.code == 0)
-                });
-                let phase = match ending.cause {
-                    Cause::Reported(phase) => phase,
-                    Cause::Finished | Cause::Deleted if succeeded => Phase::Succeeded,
-                    _ => Phase::Failed,
-                };
-                self.record.finish_stopping(phase);
-            }
         }
+        live.is_empty() && unstarted.is_empty()
     }
 
     fn stop_sandboxes(&mut self) {

@@ -148,3 +148,19 @@ fn a_pod_is_released_after_a_hung_mount_is_given_up() {
         sim.until(seconds(7), |sim| sim.status("web") == "gone");
     });
 }
+
+#[test]
+fn a_pod_of_a_hundred_containers_is_not_inspected_after_each_stop() {
+    undisturbed(|sim| {
+        let containers: String = (0..100).map(|number| format!(" | main{number} lingers=60")).collect();
+        sim.run(&format!("wide{containers}"));
+        let inspections = sim.count("Inspect");
+        sim.delete("wide");
+        for id in sim.runtime.processes().map(|each| each.instance.id.clone()).collect::<Vec<_>>() {
+            sim.pass(millis(30));
+            sim.exit(&id, 0);
+        }
+        sim.until(seconds(2), |sim| sim.status("wide") == "gone" && sim.runtime.sandboxes.is_empty());
+        assert!(sim.count("Inspect") - inspections < 25, "{}", sim.count("Inspect") - inspections);
+    });
+}

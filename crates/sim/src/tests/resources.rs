@@ -181,3 +181,26 @@ fn a_cancelled_shutdown_brings_static_pods_back() {
         sim.shows("proxy", "Running, main/0 running ready");
     });
 }
+
+#[test]
+fn shutdown_unmounts_volumes_before_it_stops_critical_pods() {
+    undisturbed(|sim| {
+        sim.run("driver critical | main");
+        sim.run("app volume | main");
+        sim.decree("TearDownVolumes", "app", Fate::Delayed(seconds(3)));
+        sim.shut_down();
+        sim.pass(seconds(2));
+        assert_eq!((sim.running("app").len(), sim.running("driver").len()), (0, 1));
+        sim.until(seconds(2), |sim| sim.running("driver").is_empty());
+    });
+}
+
+#[test]
+fn what_others_add_to_the_nodes_allocatable_is_admitted() {
+    undisturbed(|sim| {
+        let allocatable = [("cpu".to_owned(), Quantity::from_units(8))].into();
+        let node = keelet_model::node::NodeObject { uid: "node".into(), allocatable, ..Default::default() };
+        sim.tell(keelet_core::Input::Node(Box::new(node)));
+        sim.run("large | main cpu=6");
+    });
+}

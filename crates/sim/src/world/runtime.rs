@@ -49,6 +49,9 @@ pub(crate) struct PodSandbox {
     pub(crate) networked: bool,
     /// The init containers that have succeeded in it.
     pub(crate) initialized: Vec<String>,
+    /// The devices of the containers that have run in it, which may have been moved into its network. `None` until one
+    /// has run.
+    pub(crate) devices: Option<Vec<String>>,
 }
 
 pub(crate) struct Container {
@@ -146,7 +149,14 @@ impl Runtime {
         let (id, host_network) = (SandboxId::new(&format!("s{}", self.ids)), pod.host_network());
         let shown = Sandbox { id: id.clone(), attempt, ready: false, created_at: now, host_network, ips: Vec::new() };
         let pod = pod.clone();
-        self.sandboxes.push(PodSandbox { pod, shown, making: true, networked: false, initialized: Vec::new() });
+        self.sandboxes.push(PodSandbox {
+            pod,
+            shown,
+            making: true,
+            networked: false,
+            initialized: Vec::new(),
+            devices: None,
+        });
         Ok(id)
     }
 

@@ -54,14 +54,16 @@ impl Core {
     pub(super) fn shortages(&self, pod: &Pod, others: &RequestTotals) -> Vec<Shortage> {
         let requests = resources::pod_requests(pod).into_iter().filter(|(_, amount)| !amount.is_zero());
         let shortage = |(resource, amount): (String, Quantity)| {
+            let advertised = self.object.as_ref().and_then(|object| object.allocatable.get(&resource)).copied();
             let capacity = if !resources::is_extended(&resource) {
-                self.settings.allocatable.get(&resource).copied().unwrap_or_default()
+                // The scheduler goes by the Node, where a controller or a webhook may have added to keelet's figures.
+                self.settings.allocatable.get(&resource).copied().max(advertised).unwrap_or_default()
             } else if self.placer.is_device_resource(&resource) {
                 // Devices are handed out one by one, which is the better check.
                 return None;
             } else {
                 // One that the node does not list is managed for the whole cluster.
-                *self.object.as_ref()?.allocatable.get(&resource)?
+                advertised?
             };
             let used = others.held(&resource, |_| true);
             Some(Shortage { requested: count(&resource, amount), used, capacity: count(&resource, capacity), resource })

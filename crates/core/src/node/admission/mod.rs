@@ -156,8 +156,9 @@ impl Core {
 
     fn object_to(&mut self, uid: &PodUid, termination: Termination) -> Option<Wait> {
         let may_yield = |other: &PodRecord| {
-            (other.holds_resources() && !other.freshness.seen)
-                || (other.origin != Origin::Wanted && self.placer.holds(other.uid()))
+            // The scheduler may have stopped counting these, though their CPUs and devices are not back yet.
+            let is_over = other.origin != Origin::Wanted || other.is_final_in_api();
+            (other.holds_resources() && !other.freshness.seen) || (is_over && self.placer.holds(other.uid()))
         };
         let delay = if self.records.iter().any(may_yield) { UNCERTAIN_REJECTION_DELAY } else { REJECTION_DELAY };
         let since = self.records.get_mut(uid)?.refuse(self.outbox.moment());

@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use keelet_model::Role;
+
 use super::PodRecord;
 use crate::{
     Moment,
@@ -52,11 +54,18 @@ impl PodRecord {
         }
     }
 
-    /// From `Stopping` to `Stopped`: no container runs or can start.
-    pub(crate) fn finish_stopping(&mut self, phase: Phase) {
-        if let Lifecycle::Stopping(ending) = &self.lifecycle {
-            self.enter(Lifecycle::Stopped(ending.clone(), phase));
-        }
+    /// From `Stopping` to `Stopped`, which decides the final phase. No container may run or be able to start.
+    pub(crate) fn finish_stopping(&mut self) {
+        let Lifecycle::Stopping(ending) = &self.lifecycle else { return };
+        let succeeded = self.containers().all(|(role, _, container_record)| {
+            role != Role::App || container_record.exit().is_some_and(|exit| exit.code == 0)
+        });
+        let phase = match ending.cause {
+            Cause::Reported(phase) => phase,
+            Cause::Finished | Cause::Deleted if succeeded => Phase::Succeeded,
+            _ => Phase::Failed,
+        };
+        self.enter(Lifecycle::Stopped(ending.clone(), phase));
     }
 
     fn enter(&mut self, next: Lifecycle) {
