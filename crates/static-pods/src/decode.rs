@@ -1,7 +1,7 @@
 //! From the bytes of a manifest to pods that are ready to run on this node.
 
 use keelet_model::{Pod, Source, Timestamp, annotation, api};
-use keelet_yaml::Outline;
+use keelet_yaml::{Document, Outline};
 use serde_json::Value;
 
 use crate::{
@@ -36,26 +36,35 @@ pub(crate) struct Decoder<'a> {
 impl Decoder<'_> {
     /// One error refuses the whole document.
     pub(crate) fn decode(&self, bytes: &[u8]) -> (Option<Vec<StaticPod>>, Vec<Problem>) {
-        let document = match keelet_yaml::parse(bytes) {
+        let Document { value: document, outline, second_document } = match keelet_yaml::read(bytes) {
             Ok(document) => document,
             Err(error) => {
                 return (None, vec![Problem { line: error.line(), ..Problem::error(self.origin, error.cause()) }]);
             }
         };
-        let (outline, mut findings) = (Outline::of(bytes), Findings::default());
-        outline.repeated().iter().for_each(|path| findings.warning(path, "is written twice: the last one counts"));
+        let mut findings = Findings::default();
+        for path in outline.repeated() {
+            findings.warning(path, "is written twice: the last one counts");
+        }
+        // The kubelet takes this for the sign of JSON, whose numbers reach the quantity parser as they were written.
         let spellings = bytes.trim_ascii_start().starts_with(b"{").then_some(&outline);
-        let pods = (self.split(document, &mut findings).into_iter())
-            .map(|(path, pod)| self.pod(pod, &path, spellings, &mut findings))
-            .collect::<Option<_>>()
-            .filter(|_| !findings.has_errors());
-        (pods, findings.locate(self.origin, &outline).collect())
+        let items = self.split(document, &mut findings).into_iter();
+        let pods: Option<_> = items.map(|(path, pod)| self.pod(pod, &path, spellings, &mut findings)).collect();
+        let pods = if findings.has_errors() { None } else { pods };
+        let mut problems: Vec<_> = findings.locate(self.origin, &outline).collect();
+        if second_document.is_some() {
+            let warning = Problem::warning(self.origin, keelet_yaml::SECOND_DOCUMENT);
+            problems.push(Problem { line: second_document, ..warning });
+        }
+        (pods, problems)
     }
 
     /// Each pod with its path. As for the kubelet, only a URL may serve a list.
     fn split(&self, mut document: Value, findings: &mut Findings) -> Vec<(String, Value)> {
         let lists = self.source == Source::Http;
-        match (document["apiVersion"].as_str(), document["kind"].as_str()) {
+        let mut type_field = |name| keelet_yaml::take_type_field(document.as_object_mut()?, name);
+        let (api_version, kind) = (type_field("apiVersion").unwrap_or_default(), type_field("kind").unwrap_or_default());
+        match (api_version.as_str(), kind.as_str()) {
             _ if document.is_null() => findings.error("", "is empty"),
             _ if !document.is_object() => {
                 findings.error("", "is not a manifest: it must be a map with apiVersion and kind")

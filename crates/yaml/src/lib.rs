@@ -1,87 +1,88 @@
-//! Reads YAML or JSON as Kubernetes reads it, within fixed limits. Nothing here does I/O.
+//! Reads YAML or JSON as Kubernetes reads it, within fixed limits. It owns no task or file, and may not do I/O.
 //!
-//! That means YAML 1.1: `yes` and `off` are booleans, `0644` is octal, `1_0` is ten, and anchors and `<<` work. Of a
-//! repeated key the last one counts. The text may be UTF-8 or, with a byte order mark, UTF-16.
+//! `serde-saphyr` does the reading, set to YAML 1.1: `yes` and `off` are booleans, `0644` is octal, `1_0` is ten, and
+//! anchors work. This crate adds where Kubernetes departs from the specification, and notes the line of each field.
 
 #![forbid(unsafe_code)]
 
-mod json;
+mod document;
+mod error;
+mod node;
 mod outline;
-mod scalar;
-mod text;
-mod tree;
 
+use std::borrow::Cow;
+
+pub use document::Document;
+use error::Cause;
+pub use error::Error;
 pub use outline::Outline;
-use serde_json::Value;
+use serde_json::{Map, Value};
+use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, NonFiniteFloatPolicy, Options};
 
 /// The largest input. The text that aliases copy has the same limit.
 pub const MAX_BYTES: usize = 4 << 20;
+/// The warning for [`Document::second_document`].
+pub const SECOND_DOCUMENT: &str = "a second document begins, and only the first is read";
 /// The deepest nesting of lists and maps.
 const MAX_DEPTH: usize = 100;
-/// The most keys and values, counting those that anchors and aliases copy.
+/// The most keys and values, counting those that aliases copy.
 const MAX_VALUES: usize = 200_000;
 
-/// Reads the one document in `bytes`. Empty documents around it are skipped, and nothing at all gives `Value::Null`.
+/// Reads the first document in `bytes` that is not empty.
+pub fn read(bytes: &[u8]) -> Result<Document, Error> {
+    let text = decode(bytes)?;
+    Document::first_of(serde_saphyr::from_multiple_with_options(&text, options())?, &text)
+}
+
+/// The value alone of what [`read`] gives.
 pub fn parse(bytes: &[u8]) -> Result<Value, Error> {
-    let text = text::decode(bytes)?;
-    match text.trim_start().strip_prefix('{') {
-        None => tree::read(&text),
-        // Both languages can begin so. If neither reads it, the first key tells which one was meant.
-        Some(rest) => json::read(&text).or_else(|as_json| {
-            tree::read(&text).map_err(|as_yaml| if rest.trim_start().starts_with('"') { as_json } else { as_yaml })
-        }),
-    }
+    Ok(read(bytes)?.value)
 }
 
-/// Shows the line and the cause. It never quotes the input, which can hold secrets.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}{cause}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
-pub struct Error {
-    line: Option<usize>,
-    cause: Cause,
+/// A file's text, which may be UTF-8 or, with a byte order mark, UTF-16.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::new(None, Cause::TooLarge));
+    }
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let line_of = |offset: usize| 1 + text[..offset].matches('\n').count();
+    if is_malformed {
+        return Err(Error::new(text.find(char::REPLACEMENT_CHARACTER).map(line_of), Cause::Encoding));
+    }
+    // A crash can leave a file's tail zeroed, and what is left before it can be a valid document.
+    if let Some(offset) = text.find(|c: char| c < ' ' && !matches!(c, '\t' | '\n' | '\r')) {
+        return Err(Error::new(Some(line_of(offset)), Cause::ControlCharacter));
+    }
+    Ok(text)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-enum Cause {
-    #[error("is too large: the limit is {} MiB", MAX_BYTES >> 20)]
-    TooLarge,
-    #[error("is nested too deeply: the limit is {MAX_DEPTH} levels")]
-    TooDeep,
-    #[error("is too large: with aliases expanded, the limit is {MAX_VALUES} values and {} MiB", MAX_BYTES >> 20)]
-    TooMuch,
-    #[error("is not UTF-8 or UTF-16 text")]
-    Encoding,
-    #[error("has a control character, so it is not YAML or JSON text")]
-    ControlCharacter,
-    #[error("invalid syntax: {0}")]
-    Syntax(String),
-    #[error("a second document begins, and only one is allowed")]
-    SecondDocument,
-    #[error("a key must be a string, a number or a boolean")]
-    Key,
-    #[error("'<<' takes a map or a list of maps")]
-    Merge,
-    #[error("an alias is inside its own anchor")]
-    Cycle,
-    #[error("the value does not fit its tag")]
-    Tag,
-    #[error("a number must be finite")]
-    NotFinite,
+/// Removes `apiVersion` or `kind` from an object. Kubernetes finds these two, and no others, in any letter case.
+pub fn take_type_field(object: &mut Map<String, Value>, name: &str) -> Option<Value> {
+    object.remove(name).or_else(|| {
+        let key = object.keys().find(|key| key.eq_ignore_ascii_case(name))?.clone();
+        object.remove(&key)
+    })
 }
 
-impl Error {
-    fn at(line: usize, cause: Cause) -> Self {
-        Self { line: Some(line), cause }
-    }
-
-    /// Counted from one.
-    pub fn line(&self) -> Option<usize> {
-        self.line
-    }
-
-    /// The message without the line.
-    pub fn cause(&self) -> String {
-        self.cause.to_string()
+fn options() -> Options {
+    serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_nodes: MAX_VALUES,
+            max_aliases: MAX_VALUES,
+            max_anchors: MAX_VALUES,
+            max_merge_keys: MAX_VALUES,
+            max_total_scalar_bytes: MAX_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+        legacy_octal_numbers: true,
+        emit_comments: false,
+        // A snippet would quote the input, which can hold secrets.
+        with_snippet: false,
+        // Kubernetes has rules of its own for these three, which `document` applies.
+        duplicate_keys: DuplicateKeyPolicy::PassThrough,
+        merge_keys: MergeKeyPolicy::AsOrdinary,
+        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
     }
 }
 

@@ -1,15 +1,11 @@
 //! Where each field was written, for messages that point at it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use serde_saphyr::granit_parser::{Event, ScalarStyle};
-
-use crate::{MAX_DEPTH, MAX_VALUES, text, tree::Events};
-
-/// No field of Kubernetes has a longer path. Stopping at one that does bounds the outline's size.
+/// No field of Kubernetes has a longer path. Cutting paths here bounds the outline's size.
 const LONGEST_PATH: usize = 512;
 
-/// The fields of a document by path, such as `spec.containers[0].name`. Aliases are not followed.
+/// The fields of a document by path, such as `spec.containers[0].name`.
 #[derive(Default)]
 pub struct Outline {
     places: HashMap<String, Place>,
@@ -22,19 +18,6 @@ struct Place {
 }
 
 impl Outline {
-    /// Covers the document up to its first error.
-    pub fn of(bytes: &[u8]) -> Self {
-        let mut outline = Self::default();
-        let text = text::decode(bytes).unwrap_or_default();
-        let mut events = Events::new(&text);
-        while let Ok(event) = events.next() {
-            if event == Event::StreamEnd || outline.walk(&mut events, &event, "", 0).is_none() {
-                break;
-            }
-        }
-        outline
-    }
-
     /// The line of a field or, if it was not written, of the nearest field that would hold it.
     pub fn line(&self, mut path: &str) -> Option<usize> {
         loop {
@@ -50,60 +33,34 @@ impl Outline {
         self.places.get(path)?.number.as_deref()
     }
 
-    /// The fields that were written more than once. [`crate::parse`] keeps the last value of each.
+    /// The fields that were written more than once.
     pub fn repeated(&self) -> &[String] {
         &self.repeated
     }
 
-    fn walk(&mut self, events: &mut Events<'_>, event: &Event<'_>, path: &str, depth: usize) -> Option<()> {
-        if depth > MAX_DEPTH || self.places.len() + self.repeated.len() > MAX_VALUES {
-            return None;
-        }
-        match event {
-            Event::MappingStart(..) => self.walk_map(events, path, depth + 1)?,
-            Event::SequenceStart(..) => self.walk_list(events, path, depth + 1)?,
-            Event::Scalar(text, ScalarStyle::Plain, ..) if text.parse::<f64>().is_ok() => {
-                if let Some(place) = self.places.get_mut(path) {
-                    place.number = Some(text.as_ref().into());
-                }
-            }
-            _ => {}
-        }
-        Some(())
+    /// Returns the field's path.
+    pub(crate) fn note_field(&mut self, parent: &str, key: &str, line: usize) -> String {
+        self.note(if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }, line)
     }
 
-    fn walk_list(&mut self, events: &mut Events<'_>, path: &str, depth: usize) -> Option<()> {
-        for index in 0..MAX_VALUES {
-            let event = events.next().ok()?;
-            if event == Event::SequenceEnd {
-                return Some(());
-            }
-            let path = format!("{path}[{index}]");
-            self.note(&path, events.line)?;
-            self.walk(events, &event, &path, depth)?;
-        }
-        None
+    /// Returns the item's path.
+    pub(crate) fn note_item(&mut self, parent: &str, index: usize, line: usize) -> String {
+        self.note(format!("{parent}[{index}]"), line)
     }
 
-    fn walk_map(&mut self, events: &mut Events<'_>, path: &str, depth: usize) -> Option<()> {
-        let mut keys = HashSet::new();
-        loop {
-            let key = match events.next().ok()? {
-                Event::MappingEnd => return Some(()),
-                Event::Scalar(key, ..) => key,
-                _ => return None,
-            };
-            let path = if path.is_empty() { key.to_string() } else { format!("{path}.{key}") };
-            self.note(&path, events.line)?;
-            if key != "<<" && !keys.insert(key) {
-                self.repeated.push(path.clone());
-            }
-            let event = events.next().ok()?;
-            self.walk(events, &event, &path, depth)?;
+    pub(crate) fn note_spelling(&mut self, path: &str, number: &str) {
+        if let Some(place) = self.places.get_mut(path) {
+            place.number = Some(number.into());
         }
     }
 
-    fn note(&mut self, path: &str, line: usize) -> Option<()> {
-        (path.len() <= LONGEST_PATH).then(|| drop(self.places.insert(path.to_owned(), Place { line, number: None })))
+    pub(crate) fn note_repeat(&mut self, path: &str) {
+        self.repeated.push(path.to_owned());
+    }
+
+    fn note(&mut self, mut path: String, line: usize) -> String {
+        path.truncate(path.floor_char_boundary(LONGEST_PATH));
+        self.places.insert(path.clone(), Place { line, number: None });
+        path
     }
 }

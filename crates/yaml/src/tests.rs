@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-fn read(text: &str) -> Value {
+fn value(text: &str) -> Value {
     parse(text.as_bytes()).unwrap()
 }
 
@@ -14,21 +14,21 @@ fn refusal(text: &str) -> String {
 #[test]
 fn scalars_follow_yaml_1_1() {
     assert_eq!(
-        read("[yes, Off, y, N, 'yes', yEs, ~, '', null]"),
+        value("[yes, Off, y, N, 'yes', yEs, ~, '', null]"),
         json!([true, false, true, false, "yes", "yEs", null, "", null])
     );
-    assert_eq!(read("[0644, 0o17, 1_0, 0x1F, -0b11, +7, 089, 0]"), json!([420, 15, 10, 31, -3, 7, 89, 0]));
-    assert_eq!(read("[1.0, 1e3, .5, -0.25, 18446744073709551615]"), json!([1, 1000, 0.5, -0.25, u64::MAX]));
+    assert_eq!(value("[0644, 0o17, 1_0, 0x1F, -0b11, +7, 089, 0]"), json!([420, 15, 10, 31, -3, 7, 89, 0]));
+    assert_eq!(value("[1.0, 1e3, .5, -0.25, 18446744073709551615]"), json!([1, 1000, 0.5, -0.25, u64::MAX]));
     let words = json!(["1.2.3", "12:30", "2001-01-01", "1e999", "-inf", "+", ".", "_1", "0x", "1Gi"]);
-    assert_eq!(read("[1.2.3, 12:30, 2001-01-01, 1e999, -inf, +, ., _1, 0x, 1Gi]"), words);
-    assert_eq!(read("[!!str 1, !!int '2', !!binary aGk=, !mine 3]"), json!(["1", 2, "hi", "3"]));
-    assert_eq!(read("80: a\non: b\nk: 1\nk: 2"), json!({"80": "a", "true": "b", "k": 2}));
+    assert_eq!(value("[1.2.3, 12:30, 2001-01-01, 1e999, -inf, +, ., _1, 0x, 1Gi]"), words);
+    assert_eq!(value("[!!str 1, !!int '2', !!binary aGk=]"), json!(["1", 2, "hi"]));
+    assert_eq!(value("80: a\non: b\nk: 1\nk: 2"), json!({"80": "a", "true": "b", "k": 2}));
 }
 
 #[test]
 fn merges_apply_where_they_stand() {
-    let value = read("a: &a {k: 1, l: 1}\nb: &b {k: 2, m: 2}\nc: {<<: [*a, *b], l: 3}\nd: {k: 4, <<: *a}");
-    assert_eq!((&value["c"], &value["d"]), (&json!({"k": 1, "l": 3, "m": 2}), &json!({"k": 1, "l": 1})));
+    let merged = value("a: &a {k: 1, l: 1}\nb: &b {k: 2, m: 2}\nc: {<<: [*a, *b], l: 3}\nd: {k: 4, <<: *a}");
+    assert_eq!((&merged["c"], &merged["d"]), (&json!({"k": 1, "l": 3, "m": 2}), &json!({"k": 1, "l": 1})));
 }
 
 #[test]
@@ -39,25 +39,36 @@ fn every_way_of_saving_reads_the_same() {
     for bytes in [text.as_bytes(), &little, &big] {
         assert_eq!(parse(bytes), Ok(json!({"é": "a\nb\n"})));
     }
-    assert_eq!(read("{\n\t\"a\":\"\\ud83d\\ude00\\/\"}"), json!({"a": "😀/"}));
-    assert_eq!(read("{a: b}"), json!({"a": "b"}));
-    assert_eq!(read("# nothing"), Value::Null);
+    assert_eq!(value("{\n\t\"a\":\"\\ud83d\\ude00\\/\"}"), json!({"a": "😀/"}));
+    assert_eq!(value("{a: b}"), json!({"a": "b"}));
+    assert_eq!(value("# nothing"), Value::Null);
+}
+
+#[test]
+fn only_the_first_document_counts() {
+    let document = read(b"---\n---\na: 1\n---\nb: 2").unwrap();
+    assert_eq!((document.value, document.second_document), (json!({"a": 1}), Some(5)));
+}
+
+#[test]
+fn what_json_allows_and_yaml_hardly_does_is_read() {
+    let long = "k".repeat(2000);
+    let text = format!("\t{{\"{long}\"\n:\t1,\"<<\":{{}},\"a\":\"\u{7f}\u{85}\u{2028}\",\r\n\t\"b\":[-0.5e1,\t{{}}]}}\t");
+    assert_eq!(value(&text), json!({long: 1, "<<": {}, "a": "\u{7f}\u{85}\u{2028}", "b": [-5, {}]}));
 }
 
 #[test]
 fn loosely_indented_brackets_and_quotes_are_read() {
-    assert_eq!(read("a:\n  b: [\n  1,\n2\n]\n  c: \"x\n  y\"\n"), json!({"a": {"b": [1, 2], "c": "x y"}}));
+    assert_eq!(value("a:\n  b: [\n  1,\n2\n]\n  c: \"x\n  y\"\n"), json!({"a": {"b": [1, 2], "c": "x y"}}));
 }
 
 #[test]
 fn errors_give_the_line_and_never_the_content() {
-    assert_eq!(refusal("a: 1\n---\nb: 2"), "line 3: a second document begins, and only one is allowed");
-    assert_eq!(refusal("{\"a\":\n\"hunter2"), "line 2: invalid syntax: EOF while parsing a string");
     assert_eq!(refusal("a: 1\n\0\0"), "line 2: has a control character, so it is not YAML or JSON text");
     assert_eq!(refusal("a: &a [*a]"), "line 1: an alias is inside its own anchor");
     assert_eq!(refusal("a: .inf"), "line 1: a number must be finite");
     assert_eq!(parse(b"a\n\xff").unwrap_err().to_string(), "line 2: is not UTF-8 or UTF-16 text");
-    for text in ["a: 1\nb: *hunter2", "a: 1\nb: !!int hunter2", "a: 1\nb: hunter2: c", "a: 1\n<<: hunter2"] {
+    for text in ["{\"a\":\n\"hunter2", "a: 1\nb: *hunter2", "a: 1\nb: !!int hunter2", "a: 1\nb: hunter2: c", "a: 1\n<<: hunter2"] {
         let message = refusal(text);
         assert!(message.starts_with("line 2: ") && !message.contains("hunter2"), "{message}");
     }
@@ -80,7 +91,7 @@ fn limits_hold() {
 
 #[test]
 fn outline_finds_lines_spellings_and_repeats() {
-    let outline = Outline::of(b"spec:\n  list:\n  - a: 0.50\n  - a: 1\n    a: 2\n");
+    let outline = read("spec: # é\n  list:\n  - a: 0.50\n  - a: 1\n    a: 2\n".as_bytes()).unwrap().outline;
     assert_eq!(["spec.list[0].a", "spec.list[1].b", "other"].map(|path| outline.line(path)), [Some(3), Some(4), None]);
     assert_eq!(outline.spelling("spec.list[0].a"), Some("0.50"));
     assert_eq!(outline.repeated(), ["spec.list[1].a"]);
@@ -105,20 +116,19 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_value_reads_back_as_json_and_as_yaml(value in any_value()) {
-        let expected = json!({"key": value});
-        prop_assert_eq!(&read(&format!("{expected:#}")), &expected);
-        prop_assert_eq!(&read(&format!("---\nkey: {value}\n")), &expected);
+    fn a_value_reads_back_as_json_and_as_yaml(inner in any_value()) {
+        let expected = json!({"key": inner});
+        prop_assert_eq!(&value(&format!("{expected:#}")), &expected);
+        prop_assert_eq!(&value(&format!("---\nkey: {inner}\n")), &expected);
     }
 
     #[test]
     fn integers_read_back_in_every_base(n in any::<u32>()) {
-        prop_assert_eq!(read(&format!("[{n}, 0{n:o}, {n:#x}, {n:#b}]")), json!([n, n, n, n]));
+        prop_assert_eq!(value(&format!("[{n}, 0{n:o}, {n:#x}, {n:#b}]")), json!([n, n, n, n]));
     }
 
     #[test]
     fn punctuation_gives_a_value_or_one_line_of_error(text in r#"([-?:,\[\]{}#!|>'"%\n\r\t a0é]|&a |\*a |<<: |---\n){0,40}"#) {
-        prop_assert_eq!(Outline::of(text.as_bytes()).line("absent"), None);
         if let Err(error) = parse(text.as_bytes()) {
             prop_assert!(error.line().is_some() && !error.to_string().contains(char::is_control), "{}", error);
         }

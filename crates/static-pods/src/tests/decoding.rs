@@ -66,6 +66,7 @@ fn spelling_does_not_change_the_pod() {
     let uid = decode(PLAIN).0[0].uid().clone();
     for saved in [
         PLAIN.replace('\n', "\r\n").into_bytes(),
+        PLAIN.replace("apiVersion", "apiversion").replace("kind", "Kind").into_bytes(),
         format!("\u{feff}# généré\n---\n{PLAIN}---\n").into_bytes(),
         format!("\u{feff}{PLAIN}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         serde_json::to_vec_pretty(&keelet_yaml::parse(PLAIN.as_bytes()).unwrap()).unwrap(),
@@ -75,6 +76,13 @@ fn spelling_does_not_change_the_pod() {
         let (pods, problems) = decode(saved);
         assert_eq!((pods[0].uid(), problems), (&uid, vec![]));
     }
+}
+
+#[test]
+fn a_second_document_is_ignored_with_a_warning() {
+    let (pods, problems) = decode(format!("{PLAIN}---\nkind: Service\n"));
+    assert_eq!(pods[0].uid(), decode(PLAIN).0[0].uid());
+    assert_eq!(problems, ["web.yaml: line 10: a second document begins, and only the first is read"]);
 }
 
 #[test]
