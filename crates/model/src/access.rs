@@ -17,6 +17,7 @@ pub trait Reviews: Send + Sync {
     async fn review_access(&self, user: &User, verb: &str, node: &str, subresource: &str) -> Result<bool, Failure>;
 }
 
+/// A caller of the node API, as authentication names it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct User {
@@ -27,6 +28,7 @@ pub struct User {
     pub extra: BTreeMap<String, Vec<String>>,
 }
 
+/// Which of the node's two certificates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Certificate {
     Client,

@@ -5,8 +5,10 @@
 use crate::{PodName, PodUid, Source, Timestamp};
 use serde::{Deserialize, Serialize};
 
+/// Where the agent listens.
 pub const SOCKET: &str = "/run/keelet/control.sock";
 
+/// One for each command of `keeletctl` that asks the agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Request {
@@ -16,6 +18,7 @@ pub enum Request {
     Top,
 }
 
+/// The agent's answer to a [`Request`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Reply {
@@ -27,6 +30,7 @@ pub enum Reply {
     Error(String),
 }
 
+/// One row of `keeletctl pods`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodSummary {
@@ -44,6 +48,7 @@ pub struct PodSummary {
     pub waiting_for: Vec<Waiting>,
 }
 
+/// One thing that a pod is waiting for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Waiting {
@@ -59,6 +64,7 @@ pub struct Waiting {
     pub advice: Option<String>,
 }
 
+/// What `keeletctl explain` shows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
@@ -72,6 +78,7 @@ pub struct Explanation {
     pub incidents: Vec<Incident>,
 }
 
+/// One step of a pod's start or stop, and how long it took.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Span {
@@ -83,6 +90,7 @@ pub struct Span {
     pub tries: u32,
 }
 
+/// How the latest try of a step went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum SpanOutcome {
@@ -91,6 +99,7 @@ pub enum SpanOutcome {
     Running,
 }
 
+/// Something that went wrong with a container, with its repeats counted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Incident {
@@ -101,6 +110,7 @@ pub struct Incident {
     pub count: u32,
 }
 
+/// One frame of `keeletctl top`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Top {
@@ -116,6 +126,7 @@ pub struct Top {
     pub pods: Vec<(PodSummary, Option<Sample>)>,
 }
 
+/// What the node or a pod uses at one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sample {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{PodUid, launch::Grants};
 
+/// One device that a plugin offers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Device {
     pub healthy: bool,
@@ -28,6 +29,7 @@ pub struct Holder {
     pub resource: String,
 }
 
+/// The devices that a [`Holder`] has been given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Holding {
     /// The NUMA nodes of each device, by its id.

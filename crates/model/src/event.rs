@@ -2,6 +2,7 @@
 
 use crate::{PodName, PodUid};
 
+/// One occurrence of an event.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Event {
     pub subject: Subject,
@@ -10,6 +11,7 @@ pub struct Event {
     pub message: String,
 }
 
+/// The event's `involvedObject`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Subject {
     Node,
@@ -21,6 +23,7 @@ pub enum Subject {
     },
 }
 
+/// The event's `type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Severity {
     Normal,
@@ -28,10 +31,12 @@ pub enum Severity {
 }
 
 impl Event {
+    /// An event on the Node object.
     pub fn about_node(severity: Severity, reason: &str, message: impl Into<String>) -> Self {
         Self { subject: Subject::Node, severity, reason: reason.to_owned(), message: message.into() }
     }
 
+    /// An event on a pod as a whole.
     pub fn about_pod(pod: &crate::Pod, severity: Severity, reason: &str, message: impl Into<String>) -> Self {
         let subject = Subject::Pod { uid: pod.uid().clone(), name: pod.full_name().clone(), field_path: None };
         Self { subject, severity, reason: reason.to_owned(), message: message.into() }

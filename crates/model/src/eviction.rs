@@ -8,6 +8,7 @@ use crate::{
     usage::{Filesystem, NodeUsage, Supply},
 };
 
+/// One entry of `evictionHard` or `evictionSoft`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Threshold {
     pub signal: Signal,
@@ -30,6 +31,7 @@ pub enum Signal {
     Pids,
 }
 
+/// A quantity, or a share of the capacity.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Amount {
     Exact(Quantity),
@@ -38,6 +40,7 @@ pub enum Amount {
 }
 
 impl Amount {
+    /// The amount in bytes, inodes or processes, given how many there are in all.
     pub fn of(self, capacity: u64) -> u64 {
         match self {
             Self::Exact(quantity) => quantity.bytes(),
@@ -46,6 +49,7 @@ impl Amount {
     }
 }
 
+/// The node conditions that eviction sets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Pressure {
     Memory,
@@ -54,8 +58,10 @@ pub enum Pressure {
 }
 
 impl Pressure {
+    /// In the order of the Node's conditions.
     pub const ALL: [Self; 3] = [Self::Memory, Self::Disk, Self::Pid];
 
+    /// The condition with the kubelet's reason and message.
     pub fn condition(self, status: bool) -> Condition {
         let (kind, reason, state) = match (self, status) {
             (Self::Memory, true) => ("MemoryPressure", "KubeletHasInsufficientMemory", "insufficient memory available"),
@@ -83,6 +89,7 @@ impl Signal {
         }
     }
 
+    /// The condition that is set when a threshold on this signal is crossed.
     pub fn pressure(self) -> Pressure {
         match self {
             Self::Memory | Self::AllocatableMemory => Pressure::Memory,
@@ -91,10 +98,12 @@ impl Signal {
         }
     }
 
+    /// Whether it counts inodes rather than bytes.
     pub fn counts_inodes(self) -> bool {
         matches!(self, Self::NodeFsInodes | Self::ImageFsInodes)
     }
 
+    /// The resource that an eviction message says the node was low on.
     pub fn resource(self) -> &'static str {
         match self.pressure() {
             Pressure::Memory => "memory",
@@ -117,10 +126,12 @@ impl Signal {
         self.filesystem(usage).is_some_and(|own| filesystem.is_none_or(|other| other.device == own.device))
     }
 
+    /// Whether removing images would raise the signal.
     pub fn is_eased_by_images(self, usage: &NodeUsage) -> bool {
         self.watches(usage.image_fs, usage)
     }
 
+    /// The reading behind the signal. `None` if it could not be measured.
     pub fn supply(self, usage: &NodeUsage) -> Option<Supply> {
         match self {
             Self::Memory => usage.memory,
@@ -136,7 +147,10 @@ impl Threshold {
     /// Once crossed, it stays so until the minimum reclaim has been won back as well.
     pub fn is_crossed(&self, usage: &NodeUsage, was_crossed: bool) -> bool {
         self.signal.supply(usage).is_some_and(|Supply { available, capacity }| {
-            let margin = self.minimum_reclaim.filter(|_| was_crossed).map_or(0, |amount| amount.of(capacity));
+            let margin = match self.minimum_reclaim {
+ Some(amount) if was_crossed => amount.of(capacity),
+ _ => 0,
+ };
             available < self.below.of(capacity).saturating_add(margin)
         })
     }

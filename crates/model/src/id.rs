@@ -11,6 +11,7 @@ macro_rules! identifier {
         pub struct $name(Arc<str>);
 
         impl $name {
+            /// The id as text.
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -38,11 +39,13 @@ identifier! {
     ContainerId
 }
 
+/// Text that is not safe as a [`PodUid`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a pod UID: it takes 1 to 128 letters, digits, '-', '_' or '.', and cannot begin with '.'")]
 pub struct InvalidUid(String);
 
 impl PodUid {
+    /// Checks that `text` is safe in a path and in a unit name.
     pub fn new(text: &str) -> Result<Self, InvalidUid> {
         let harmless = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
         if harmless && (1..=128).contains(&text.len()) && !text.starts_with('.') {
@@ -62,12 +65,14 @@ impl TryFrom<String> for PodUid {
 }
 
 impl SandboxId {
+    /// Takes the runtime's word for it.
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }
 }
 
 impl ContainerId {
+    /// Takes the runtime's word for it.
     pub fn new(text: &str) -> Self {
         Self(text.into())
     }

@@ -10,6 +10,7 @@ use async_trait::async_trait;
 
 use crate::{ContainerId, Failure, PodUid, SandboxId, observation::Image};
 
+/// The arguments with which one container instance is created.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ContainerLaunch {
     /// The container's name in the pod's spec.
@@ -81,6 +82,7 @@ pub struct Placement {
     pub exclusive: bool,
 }
 
+/// A mount that a device plugin asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GrantedMount {
     pub host_path: String,
@@ -88,6 +90,7 @@ pub struct GrantedMount {
     pub read_only: bool,
 }
 
+/// A device node that a device plugin asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct GrantedDevice {
     pub host_path: String,
@@ -109,6 +112,7 @@ pub struct SubPath<'a> {
     pub sub_path: &'a str,
 }
 
+/// What the runtime client needs from the volume manager.
 #[async_trait]
 pub trait SubPaths: Send + Sync {
     /// Pins the part of the volume, creating it if need be, and returns the path to hand to the runtime.

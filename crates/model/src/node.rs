@@ -71,6 +71,7 @@ pub struct ObjectRef {
 }
 
 impl ObjectRef {
+    /// The object that `pod` was read from.
     pub fn of(pod: &Pod) -> Self {
         Self { name: pod.full_name().clone(), uid: pod.uid().clone() }
     }

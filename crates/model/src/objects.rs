@@ -96,6 +96,7 @@ pub struct ServiceLink {
     pub ports: Box<[ServicePort]>,
 }
 
+/// One port of a [`ServiceLink`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePort {
     /// Empty if it has none.

@@ -13,6 +13,7 @@ pub struct Observation {
     pub instances: Vec<ContainerInstance>,
 }
 
+/// One pod sandbox in the runtime.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sandbox {
     pub id: SandboxId,
@@ -50,6 +51,7 @@ pub struct ContainerInstance {
     pub user: Option<api::ContainerUser>,
 }
 
+/// The CRI's container state.
 #[derive(Clone, Debug, PartialEq)]
 pub enum InstanceState {
     Created,
@@ -59,6 +61,7 @@ pub enum InstanceState {
     Unknown,
 }
 
+/// How a container instance ended.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Exit {
     pub code: i32,
@@ -69,6 +72,7 @@ pub struct Exit {
     pub finished_at: Option<Timestamp>,
 }
 
+/// The parts of a container's spec that stopping it needs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StopSpec {
     pub grace: Option<Duration>,
@@ -94,7 +98,7 @@ pub struct PodListing {
     pub instances: BTreeMap<ContainerId, Stage>,
 }
 
-/// A [`InstanceState`] without its details.
+/// An [`InstanceState`] without its details.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Created,
@@ -114,6 +118,7 @@ pub enum RuntimeUpdate {
     Listed(BTreeMap<PodUid, PodListing>),
 }
 
+/// The result of the runtime's `Status` call.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RuntimeHealth {
     /// The runtime does not answer, or says that it is not ready. The text names its endpoint and the cause.
@@ -121,6 +126,7 @@ pub enum RuntimeHealth {
     Up(RuntimeInfo),
 }
 
+/// What a runtime that is up says of itself.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RuntimeInfo {
     /// `containerd`, `cri-o`, `docker`: the prefix of container ids in a pod's status.
@@ -135,6 +141,7 @@ pub struct RuntimeInfo {
     pub features: Option<api::NodeFeatures>,
 }
 
+/// An image in the runtime's store.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
     pub id: String,
@@ -148,10 +155,12 @@ pub struct Image {
 }
 
 impl Observation {
+    /// Whether the runtime has nothing of the pod.
     pub fn is_empty(&self) -> bool {
         self.sandboxes.is_empty() && self.instances.is_empty()
     }
 
+    /// What a listing would show if nothing had changed since.
     pub fn listing(&self) -> PodListing {
         PodListing {
             sandboxes: self.sandboxes.iter().map(|sandbox| (sandbox.id.clone(), sandbox.ready)).collect(),
@@ -174,6 +183,7 @@ impl Observation {
 }
 
 impl InstanceState {
+    /// The state without its details.
     pub fn stage(&self) -> Stage {
         match self {
             Self::Created => Stage::Created,
@@ -183,6 +193,7 @@ impl InstanceState {
         }
     }
 
+    /// Whether it runs, or the runtime cannot say.
     pub fn may_be_running(&self) -> bool {
         matches!(self, Self::Running | Self::Unknown)
     }

@@ -8,9 +8,13 @@ use crate::{InvalidUid, PodName, PodUid, api, items, meta::ObjectMeta};
 
 /// The annotations through which the kubelet records where a pod came from.
 pub mod annotation {
+    /// `api`, `file` or `http`.
     pub const SOURCE: &str = "kubernetes.io/config.source";
+    /// When the agent first saw the pod.
     pub const SEEN: &str = "kubernetes.io/config.seen";
+    /// A static pod's UID.
     pub const HASH: &str = "kubernetes.io/config.hash";
+    /// On a mirror pod, the UID of its static pod.
     pub const MIRROR: &str = "kubernetes.io/config.mirror";
 }
 
@@ -31,6 +35,7 @@ struct Parts {
     ephemeral: Vec<api::Container>,
 }
 
+/// Where a pod's spec comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
@@ -49,6 +54,7 @@ pub enum Role {
     Ephemeral,
 }
 
+/// When a container that has exited is started again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RestartPolicy {
     Always,
@@ -56,6 +62,7 @@ pub enum RestartPolicy {
     Never,
 }
 
+/// Why an API object cannot be made a [`Pod`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidPod {
     #[error("metadata.uid: {0}")]
@@ -85,47 +92,61 @@ impl Pod {
         }));
         check_component("metadata.namespace", pod.namespace())?;
         check_component("metadata.name", pod.name())?;
-        pod.containers().try_for_each(|(_, container)| check_component("spec.containers[].name", &container.name))?;
-        pod.volumes().iter().try_for_each(|volume| check_component("spec.volumes[].name", &volume.name))?;
+        for (_, container) in pod.containers() {
+            check_component("spec.containers[].name", &container.name)?;
+        }
+        for volume in pod.volumes() {
+            check_component("spec.volumes[].name", &volume.name)?;
+        }
         Ok(pod)
     }
 
+    /// `metadata.uid`
     pub fn uid(&self) -> &PodUid {
         &self.0.uid
     }
 
+    /// The namespace and the name.
     pub fn full_name(&self) -> &PodName {
         &self.0.name
     }
 
+    /// `metadata.name`
     pub fn name(&self) -> &str {
         &self.0.name.name
     }
 
+    /// `metadata.namespace`
     pub fn namespace(&self) -> &str {
         &self.0.name.namespace
     }
 
+    /// The metadata, without `managedFields`.
     pub fn meta(&self) -> &ObjectMeta {
         &self.0.meta
     }
 
+    /// The spec, as it was given.
     pub fn spec(&self) -> &api::PodSpec {
         &self.0.spec
     }
 
+    /// The pod as an API object, with this status.
     pub fn to_object(&self, status: Option<api::PodStatus>) -> api::Pod {
         api::Pod { metadata: self.0.meta.clone(), spec: Some(self.0.spec.clone()), status }
     }
 
+    /// The value of one annotation.
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.0.meta.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
+    /// Where the pod comes from, by its annotation.
     pub fn source(&self) -> Source {
         Source::from_annotation(self.annotation(annotation::SOURCE))
     }
 
+    /// Whether it comes from a file or a URL.
     pub fn is_static(&self) -> bool {
         self.source() != Source::Api
     }
@@ -135,6 +156,7 @@ impl Pod {
         self.annotation(annotation::MIRROR)
     }
 
+    /// `spec.priority`, or zero.
     pub fn priority(&self) -> i32 {
         self.0.spec.priority.unwrap_or_default()
     }
@@ -144,14 +166,17 @@ impl Pod {
         self.is_static() || self.priority() >= CRITICAL_PRIORITY
     }
 
+    /// Whether it is critical and has the class `system-node-critical`.
     pub fn is_node_critical(&self) -> bool {
         self.is_critical() && self.0.spec.priority_class_name.as_deref() == Some("system-node-critical")
     }
 
+    /// `spec.hostNetwork`
     pub fn host_network(&self) -> bool {
         self.0.spec.host_network == Some(true)
     }
 
+    /// `spec.restartPolicy`, which is `Always` by default.
     pub fn restart_policy(&self) -> RestartPolicy {
         match self.0.spec.restart_policy.as_deref() {
             Some("Never") => RestartPolicy::Never,
@@ -160,10 +185,12 @@ impl Pod {
         }
     }
 
+    /// `spec.terminationGracePeriodSeconds`, which is 30 s by default.
     pub fn termination_grace(&self) -> Duration {
         Duration::from_secs(self.0.spec.termination_grace_period_seconds.unwrap_or(30).max(0).unsigned_abs())
     }
 
+    /// `spec.volumes`
     pub fn volumes(&self) -> &[api::Volume] {
         items(&self.0.spec.volumes)
     }
@@ -178,6 +205,7 @@ impl Pod {
         init.chain(apps).chain(self.0.ephemeral.iter().map(|container| (Role::Ephemeral, container)))
     }
 
+    /// The container of this name, whatever its role.
     pub fn container(&self, name: &str) -> Option<(Role, &api::Container)> {
         self.containers().find(|(_, container)| container.name == name)
     }
@@ -196,6 +224,7 @@ impl fmt::Debug for Pod {
 }
 
 impl Source {
+    /// Reads [`annotation::SOURCE`]. A pod without it is an API pod.
     pub fn from_annotation(value: Option<&str>) -> Self {
         match value {
             Some("file") => Self::File,
@@ -204,6 +233,7 @@ impl Source {
         }
     }
 
+    /// The value for [`annotation::SOURCE`].
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Api => "api",
@@ -222,12 +252,17 @@ fn check_component(field: &'static str, value: &str) -> Result<(), InvalidPod> {
 
 /// A deserialized list has room for at least four elements, and these elements are kilobytes each.
 fn shrink(spec: &mut api::PodSpec) {
+    fn shrink_list<T>(list: &mut Option<Vec<T>>) {
+        if let Some(list) = list {
+            list.shrink_to_fit();
+        }
+    }
     spec.containers.shrink_to_fit();
-    spec.init_containers.iter_mut().for_each(Vec::shrink_to_fit);
-    spec.volumes.iter_mut().for_each(Vec::shrink_to_fit);
+    shrink_list(&mut spec.init_containers);
+    shrink_list(&mut spec.volumes);
     for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
-        container.env.iter_mut().for_each(Vec::shrink_to_fit);
-        container.volume_mounts.iter_mut().for_each(Vec::shrink_to_fit);
+        shrink_list(&mut container.env);
+        shrink_list(&mut container.volume_mounts);
     }
 }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::api;
 
+/// Which of a container's three probes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum ProbeKind {
     Startup,
@@ -22,8 +23,10 @@ pub enum ProbeResult {
 }
 
 impl ProbeKind {
+    /// The startup probe first, since the others wait for it.
     pub const ALL: [Self; 3] = [Self::Startup, Self::Liveness, Self::Readiness];
 
+    /// The container's probe of this kind, if it has one.
     pub fn of(self, container: &api::Container) -> Option<&api::Probe> {
         match self {
             Self::Startup => container.startup_probe.as_ref(),
@@ -32,6 +35,7 @@ impl ProbeKind {
         }
     }
 
+    /// As events spell it.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Startup => "Startup",

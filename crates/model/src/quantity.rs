@@ -19,6 +19,7 @@ pub struct Quantity {
     format: Format,
 }
 
+/// The notation that a quantity was written in, and is shown in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
     /// `500m`, `12k`
@@ -30,21 +31,26 @@ pub enum Format {
     Exponent,
 }
 
+/// Text that is not a quantity.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a quantity such as 250m, 1.5, 64Mi or 2G")]
 pub struct InvalidQuantity(String);
 
 impl Quantity {
+    /// Nothing.
     pub const ZERO: Self = Self { nanos: 0, format: Format::Decimal };
 
+    /// A whole number, shown in decimal.
     pub fn from_units(units: i64) -> Self {
         Self { nanos: i128::from(units) * NANO, format: Format::Decimal }
     }
 
+    /// Thousandths, shown in decimal.
     pub fn from_millis(millis: i64) -> Self {
         Self { nanos: i128::from(millis) * 1_000_000, format: Format::Decimal }
     }
 
+    /// A number of bytes, shown with a binary suffix.
     pub fn from_bytes(bytes: u64) -> Self {
         Self { nanos: (i128::from(bytes) * NANO).min(LARGEST), format: Format::Binary }
     }
@@ -64,14 +70,17 @@ impl Quantity {
         self.units().max(0).unsigned_abs()
     }
 
+    /// Whether it is exactly zero.
     pub fn is_zero(self) -> bool {
         self.nanos == 0
     }
 
+    /// The notation that it is shown in.
     pub fn format(self) -> Format {
         self.format
     }
 
+    /// The canonical text, as API objects hold it.
     pub fn to_api(self) -> ApiQuantity {
         ApiQuantity(self.to_string())
     }
@@ -112,7 +121,8 @@ fn parse(text: &str) -> Option<Quantity> {
     let mut scale = power_of_ten + 9 + i64::try_from(dropped.len()).ok()? - i64::try_from(fraction.len()).ok()?;
     for _ in 0..power_of_1024 {
         while nanos > u128::MAX / 1024 {
-            (nanos, scale) = (nanos.div_ceil(10), scale + 1);
+            nanos = nanos.div_ceil(10);
+ scale += 1;
         }
         nanos *= 1024;
     }
@@ -159,7 +169,9 @@ fn reduce(mut number: i128, base: i128, suffixes: &[&'static str]) -> (i128, i32
         if number % base != 0 {
             break;
         }
-        (number, steps, chosen) = (number / base, steps + 1, suffix);
+        number /= base;
+ steps += 1;
+ chosen = suffix;
     }
     (number, steps, chosen)
 }

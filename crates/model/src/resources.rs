@@ -6,17 +6,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ApiQuantity, Pod, Quantity, Role, api};
 
+/// In cores.
 pub const CPU: &str = "cpu";
+/// In bytes.
 pub const MEMORY: &str = "memory";
+/// In bytes: writable layers, logs and local volumes.
 pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+/// How many pods a node takes.
 pub const PODS: &str = "pods";
+/// Process ids, which can be reserved but not requested.
 pub const PID: &str = "pid";
+/// The page size follows, as in `hugepages-2Mi`.
 pub const HUGEPAGES_PREFIX: &str = "hugepages-";
 
 /// Amounts by resource name.
 pub type Resources = BTreeMap<String, Quantity>;
+/// [`Resources`] as API objects hold them.
 pub type ApiResources = BTreeMap<String, ApiQuantity>;
 
+/// A pod's quality of service class, from the first to be evicted to the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum QosClass {
     BestEffort,
@@ -35,6 +43,7 @@ pub struct CgroupLimits {
     pub hugepages: BTreeMap<u64, u64>,
 }
 
+/// How much CPU time a cgroup may use in each period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CpuQuota {
     pub quota_us: u64,
@@ -42,6 +51,7 @@ pub struct CpuQuota {
 }
 
 impl QosClass {
+    /// The class that the requests and limits of CPU and memory give the pod.
     pub fn of(pod: &Pod) -> Self {
         let scopes: Vec<_> = match pod_level(pod) {
             Some(whole_pod) => vec![Some(whole_pod)],
@@ -60,6 +70,7 @@ impl QosClass {
         }
     }
 
+    /// As `status.qosClass` spells it.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::BestEffort => "BestEffort",
@@ -102,14 +113,17 @@ pub fn limit(requirements: Option<&api::ResourceRequirements>, name: &str) -> Qu
     amount(requirements.and_then(|each| each.limits.as_ref()), name)
 }
 
+/// Reads a list that has passed validation.
 pub fn from_api(list: Option<&ApiResources>) -> Resources {
     list.into_iter().flatten().map(|(name, amount)| (name.clone(), Quantity::of(amount))).collect()
 }
 
+/// Writes each amount in its canonical form.
 pub fn to_api(resources: &Resources) -> ApiResources {
     resources.iter().map(|(name, amount)| (name.clone(), amount.to_api())).collect()
 }
 
+/// Adds `more` to `total`, name by name.
 pub fn add(total: &mut Resources, more: &Resources) {
     for (name, amount) in more {
         let sum = total.entry(name.clone()).or_default();

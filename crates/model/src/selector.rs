@@ -6,11 +6,12 @@ use crate::{api, items};
 
 /// Whether any term matches the node. Without its `name`, `matchFields` is passed over.
 pub fn selects(selector: &api::NodeSelector, name: Option<&String>, labels: &BTreeMap<String, String>) -> bool {
+    let node_field = |field: &api::NodeSelectorRequirement| if field.key == "metadata.name" { name } else { None };
     selector.node_selector_terms.iter().any(|term| {
         let (expressions, fields) = (items(&term.match_expressions), items(&term.match_fields));
         !(expressions.is_empty() && fields.is_empty())
             && expressions.iter().all(|expression| holds(expression, labels.get(&expression.key)))
-            && fields.iter().all(|field| name.is_none() || holds(field, name.filter(|_| field.key == "metadata.name")))
+            && (name.is_none() || fields.iter().all(|field| holds(field, node_field(field))))
     })
 }
 

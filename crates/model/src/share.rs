@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+/// What the pod-resources API lists for one container.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Share {
     pub cpus: BTreeSet<u32>,
@@ -24,6 +25,7 @@ pub struct MemoryBlock {
     pub bytes: u64,
 }
 
+/// One device of a [`Share`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ListedDevice {
     pub resource: String,

@@ -4,6 +4,7 @@ use async_trait::async_trait;
 
 use crate::{Failure, Pod, PodUid, api, launch::Volume};
 
+/// The two ways in which a pod names a CSI volume.
 #[derive(Clone, Copy, Debug)]
 pub enum CsiSource<'a> {
     /// A bound claim whose volume has `spec.csi`.
@@ -15,6 +16,7 @@ pub enum CsiSource<'a> {
     Inline(&'a api::CSIVolumeSource),
 }
 
+/// A CSI volume that is in place for a pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Published {
     pub volume: Volume,

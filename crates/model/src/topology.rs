@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+/// The CPUs and NUMA nodes of a machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     /// The logical CPUs that are online, by number.
@@ -21,6 +22,7 @@ pub struct Cpu {
     pub l3_cache: u32,
 }
 
+/// The memory of one NUMA node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NumaNode {
     /// Huge pages included.

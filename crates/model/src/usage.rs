@@ -17,12 +17,14 @@ pub struct NodeUsage {
     pub pids: Option<Supply>,
 }
 
+/// How much of something is left, and how much there is in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Supply {
     pub available: u64,
     pub capacity: u64,
 }
 
+/// One reading of a filesystem.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Filesystem {
     /// Equal for two readings of the same filesystem.
@@ -34,6 +36,7 @@ pub struct Filesystem {
     pub inodes: Option<Supply>,
 }
 
+/// What one pod uses of the resources that it can be evicted for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodUsage {
     pub working_set_bytes: Option<u64>,
@@ -46,6 +49,7 @@ pub struct PodUsage {
     pub memory_volumes: BTreeMap<String, DiskUsage>,
 }
 
+/// What one container takes up on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ContainerUsage {
     pub writable_layer: Option<DiskUsage>,
@@ -59,6 +63,7 @@ pub struct DiskUsage {
     pub inodes: u64,
 }
 
+/// The result of the runtime's `ImageFsInfo` call.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuntimeFilesystems {
     pub images: Option<RuntimeFilesystem>,
@@ -66,6 +71,7 @@ pub struct RuntimeFilesystems {
     pub containers: Option<RuntimeFilesystem>,
 }
 
+/// One filesystem on which the runtime keeps its files.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RuntimeFilesystem {
     pub mount_point: PathBuf,
@@ -81,6 +87,7 @@ impl PodUsage {
 }
 
 impl ContainerUsage {
+    /// The writable layer and the logs together.
     pub fn total(&self) -> DiskUsage {
         self.writable_layer.into_iter().chain(self.logs).sum()
     }

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 
 use crate::{Pod, PodName, PodUid, api, launch::Volume, observation::Observation};
 
+/// One pod as the core has it at one moment.
 #[derive(Clone, Debug)]
 pub struct PodView {
     pub pod: Pod,
@@ -17,6 +18,7 @@ pub struct PodView {
     pub volumes: BTreeMap<String, Volume>,
 }
 
+/// How the node API and the statistics ask the core for pods.
 #[async_trait]
 pub trait PodDirectory: Send + Sync {
     /// Every pod that the node has a record of, terminating and finished ones too.
