@@ -8,18 +8,22 @@ mod server;
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
+use keelet_model::release::KubeletVersion;
 use serde_json::Value;
 
-use crate::{Error, config::*, gates, kind, values::Values};
+use crate::{Error, Gates, bad_value::BadValue, config::*, gates, kind, values::Values};
 
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
+const NAMESPACED_SYSCTLS: [&str; 5] = ["kernel.sem", "kernel.shm", "kernel.msg", "fs.mqueue.", "net."];
 
-pub(crate) fn config(values: &Values) -> Result<Config, Error> {
+pub(crate) fn config(version: KubeletVersion, values: &Values) -> Result<Config, Error> {
     gates::check(values)?;
+    let gates = Gates::new(values);
     let directory = |key| values.path(key).ok_or_else(|| values.error(key, "must not be empty"));
     let reserved = reserved::reserved(values)?;
     let eviction = eviction::eviction(values, reserved.enforce_on_pods)?;
     Ok(Config {
+        version,
         root_dir: directory("root-dir")?,
         pod_logs_dir: directory("podLogsDir")?,
         cert_dir: directory("cert-dir")?,
@@ -38,14 +42,14 @@ pub(crate) fn config(values: &Values) -> Result<Config, Error> {
         shutdown: shutdown(values)?,
         server: server::server(values)?,
         features: Features {
-            container_checkpoints: gates::is_on(values, "ContainerCheckpoint"),
-            exec_probe_timeout: gates::is_on(values, "ExecProbeTimeout"),
-            fine_grained_authorization: gates::is_on(values, "KubeletFineGrainedAuthz"),
-            image_volumes: gates::is_on(values, "ImageVolume"),
-            pressure_stats: gates::is_on(values, "KubeletPSI"),
-            split_log_streams: gates::is_on(values, "PodLogsQuerySplitStreams"),
-            static_pod_api_references: !gates::is_on(values, "PreventStaticPodAPIReferences"),
+            container_checkpoints: gates.is_on("ContainerCheckpoint"),
+            exec_probe_timeout: gates.is_on("ExecProbeTimeout"),
+            fine_grained_authorization: gates.is_on("KubeletFineGrainedAuthz"),
+            pressure_stats: gates.is_on("KubeletPSI"),
+            split_log_streams: gates.is_on("PodLogsQuerySplitStreams"),
+            static_pod_api_references: !gates.is_on("PreventStaticPodAPIReferences"),
         },
+        gates,
         configz: values.configz(),
     })
 }
@@ -106,10 +110,9 @@ fn pods(values: &Values) -> Result<Pods, Error> {
     values.require(ids.is_multiple_of(65536), "userNamespaces.idsPerPod", "must be a multiple of 65536")?;
     let sysctls = values.list("allowedUnsafeSysctls");
     for sysctl in &sysctls {
-        let (dotted, spaces) =
-            (sysctl.replace('/', "."), ["kernel.sem", "kernel.shm", "kernel.msg", "fs.mqueue.", "net."]);
+        let dotted = sysctl.replace('/', ".");
         let cause = format!("{sysctl:?} is not known to be namespaced, so a pod would set it for the whole node");
-        values.require(spaces.iter().any(|prefix| dotted.starts_with(prefix)), "allowedUnsafeSysctls", &cause)?;
+        values.require(NAMESPACED_SYSCTLS.iter().any(|prefix| dotted.starts_with(prefix)), "allowedUnsafeSysctls", &cause)?;
     }
     Ok(Pods {
         max: values.count("maxPods"),
@@ -129,8 +132,11 @@ fn pods(values: &Values) -> Result<Pods, Error> {
 /// The kubelet starts in spite of a bad address, so a node that has one must survive the swap.
 fn addresses(values: &Values, key: &str, texts: Vec<&str>) -> Vec<IpAddr> {
     let parse = |text: &str| {
-        let warn = |_: &_| values.warn(key, &format!("{text:?} is not an IP address, and is ignored."));
-        text.trim().parse().inspect_err(warn).ok()
+        let address = kind::ip(text.trim());
+        if address.is_none() {
+            values.warn(key, format_args!("{text:?} is not an IP address, and is ignored."));
+        }
+        address
     };
     texts.into_iter().filter_map(parse).collect()
 }
@@ -160,8 +166,8 @@ fn runtime(values: &Values) -> Result<Runtime, Error> {
 /// Two paths that are of use only together.
 fn both(values: &Values, first: &str, second: &str) -> Result<Option<(PathBuf, PathBuf)>, Error> {
     match (values.path(first), values.path(second)) {
-        (Some(_), None) => Err(values.error(first, &format!("needs {second} too"))),
-        (None, Some(_)) => Err(values.error(second, &format!("needs {first} too"))),
+        (Some(_), None) => Err(values.error(first, format!("needs {second} too"))),
+        (None, Some(_)) => Err(values.error(second, format!("needs {first} too"))),
         (first, second) => Ok(first.zip(second)),
     }
 }
@@ -231,7 +237,7 @@ fn shutdown(values: &Values) -> Result<Vec<ShutdownStage>, Error> {
         let [priority, seconds] = fields(values, BY_PRIORITY, record, ["priority", "shutdownGracePeriodSeconds"]);
         let (priority, seconds) = whole::<i32>(priority)
             .zip(whole::<u32>(seconds))
-            .ok_or_else(|| values.error(BY_PRIORITY, &kind::mismatch("a priority and a number of seconds", record)))?;
+            .ok_or_else(|| values.error(BY_PRIORITY, BadValue::mismatch("a priority and a number of seconds", record)))?;
         stages.push(ShutdownStage { priority, grace: Duration::from_secs(seconds.into()) });
     }
     stages.sort_unstable();
@@ -241,7 +247,7 @@ fn shutdown(values: &Values) -> Result<Vec<ShutdownStage>, Error> {
 /// The named fields of one item of the list `key`. Any others are warned about.
 fn fields<'a, const N: usize>(values: &Values, key: &str, record: &'a Value, names: [&str; N]) -> [&'a Value; N] {
     for (name, _) in record.as_object().into_iter().flatten().filter(|(name, _)| !names.contains(&name.as_str())) {
-        values.warn(key, &format!("{name} is not one of its fields, and is ignored."));
+        values.warn(key, format!("{name} is not one of its fields, and is ignored."));
     }
     names.map(|name| record.get(name).unwrap_or(&Value::Null))
 }

@@ -9,10 +9,15 @@ use std::{
 };
 
 pub use keelet_model::eviction::{Amount, Signal, Threshold};
-use keelet_model::{api, resources::Resources};
+use keelet_model::{api, release::KubeletVersion, resources::Resources};
 
+use crate::Gates;
+
+/// All that the flags and files say, with the release's defaults filled in.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
+    /// The kubelet that keelet stands in for. Its release decides the defaults.
+    pub version: KubeletVersion,
     pub root_dir: PathBuf,
     pub pod_logs_dir: PathBuf,
     pub cert_dir: PathBuf,
@@ -34,6 +39,7 @@ pub struct Config {
     /// From the lowest priority up. Empty if the machine's shutdown is not delayed.
     pub shutdown: Vec<ShutdownStage>,
     pub features: Features,
+    pub gates: Gates,
     /// The whole JSON body of `/configz`.
     pub configz: String,
 }
@@ -53,6 +59,7 @@ pub struct Process {
     pub iptables_chains: bool,
 }
 
+/// How the API server is reached.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cluster {
     pub kubeconfig: PathBuf,
@@ -70,6 +77,7 @@ pub struct Rate {
     pub burst: u32,
 }
 
+/// What the Node object is registered and reported with.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     /// Trimmed and in lower case.
@@ -88,6 +96,7 @@ pub struct Node {
     pub max_images: Option<usize>,
 }
 
+/// The node's API: its ports, and who may call what.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Server {
     /// Each is `None` where it is switched off.
@@ -109,6 +118,7 @@ pub struct Server {
     pub volume_stats_period: Option<Duration>,
 }
 
+/// The TLS of the HTTPS port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tls {
     /// The certificate and its key.
@@ -121,12 +131,14 @@ pub struct Tls {
     pub cipher_suites: Vec<String>,
 }
 
+/// Who decides what a caller of the node's API may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Authorization {
     AlwaysAllow,
     Webhook { allowed_ttl: Duration, denied_ttl: Duration },
 }
 
+/// Where static pods come from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StaticPods {
     pub path: Option<PathBuf>,
@@ -146,6 +158,7 @@ impl fmt::Debug for Headers {
     }
 }
 
+/// Limits and defaults that hold for every pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pods {
     pub max: u32,
@@ -162,6 +175,7 @@ pub struct Pods {
     pub ids_per_user_namespace: u32,
 }
 
+/// How the container runtime is reached, and how images are pulled.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Runtime {
     pub socket: PathBuf,
@@ -174,12 +188,14 @@ pub struct Runtime {
     pub credential_providers: Option<CredentialProviders>,
 }
 
+/// The image credential providers' configuration and programs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CredentialProviders {
     pub config: PathBuf,
     pub bin_dir: PathBuf,
 }
 
+/// Where pods' cgroups are made, and what they enforce.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cgroups {
     /// The driver to use if the runtime names none: systemd, or else cgroupfs.
@@ -196,6 +212,7 @@ pub struct Cgroups {
     pub runtime: Option<String>,
 }
 
+/// What is kept back from pods.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Reserved {
     pub kube: Reservation,
@@ -208,6 +225,7 @@ pub struct Reserved {
     pub qos_memory_percent: Option<u8>,
 }
 
+/// `kubeReserved` or `systemReserved`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Reservation {
     /// Any of `cpu`, `memory`, `ephemeral-storage` and `pid`.
@@ -215,12 +233,14 @@ pub struct Reservation {
     pub enforcement: Option<Enforcement>,
 }
 
+/// The cgroup that is held to a reservation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Enforcement {
     pub cgroup: String,
     pub cpu_only: bool,
 }
 
+/// When pods are evicted.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Eviction {
     /// The hard ones first.
@@ -231,6 +251,7 @@ pub struct Eviction {
     pub local_storage_isolation: bool,
 }
 
+/// Garbage collection of images and dead containers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Collection {
     /// 100 turns collection by disk use off.
@@ -243,6 +264,7 @@ pub struct Collection {
     pub max_dead_per_container: Option<usize>,
 }
 
+/// When a container's log is rotated, and how many files are kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LogRotation {
     pub max_bytes: u64,
@@ -264,7 +286,6 @@ pub struct Features {
     pub container_checkpoints: bool,
     pub exec_probe_timeout: bool,
     pub fine_grained_authorization: bool,
-    pub image_volumes: bool,
     pub pressure_stats: bool,
     pub split_log_streams: bool,
     pub static_pod_api_references: bool,

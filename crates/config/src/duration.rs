@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use keelet_model::text;
 
-pub(crate) fn parse(text: &str) -> Result<i64, String> {
-    nanoseconds(text).ok_or_else(|| format!("{text:?} is not a duration such as 500ms, 10s or 1h30m"))
+use crate::bad_value::BadValue;
+
+pub(crate) fn parse(text: &str) -> Result<i64, BadValue> {
+    nanoseconds(text).ok_or_else(|| BadValue::unreadable(text, "a duration such as 500ms, 10s or 1h30m"))
 }
 
 pub(crate) fn format(nanos: i64) -> String {

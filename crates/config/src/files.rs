@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     Error,
+    bad_value::BadValue,
     kind::{self, Kind},
     table::LEGACY_DEFAULTS,
     values::{Origin, SourcedValue, Values},
@@ -76,7 +77,7 @@ fn find_drop_ins(directory: &Path, found: &mut Vec<PathBuf>) -> Result<(), Error
     let list = || -> io::Result<Vec<_>> {
         fs::read_dir(directory)?.map(|entry| entry.and_then(|it| Ok((it.path(), it.file_type()?.is_dir())))).collect()
     };
-    let mut entries = list().map_err(|cause| Error::new(&directory.to_string_lossy(), &cause.to_string()))?;
+    let mut entries = list().map_err(|cause| Error::new(&directory.to_string_lossy(), cause))?;
     entries.sort_unstable();
     for (path, is_dir) in entries {
         if is_dir {
@@ -93,16 +94,20 @@ fn read(values: &mut Values, path: &Path, role: Role<'_>) -> Result<(), Error> {
     let fail = |cause: &str| Error::new(&name, cause);
     let mut bytes = Vec::new();
     let outcome = File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes));
-    outcome.map_err(|cause| fail(&cause.to_string()))?;
-    let mut fields = match keelet_yaml::parse(&bytes).map_err(|cause| fail(&cause.to_string()))? {
+    outcome.map_err(|cause| Error::new(&name, cause))?;
+    let document = keelet_yaml::read(&bytes).map_err(|cause| Error::new(&name, cause))?;
+    if let Some(line) = document.second_document {
+        values.warn_at(&name, format_args!("line {line}: {}.", keelet_yaml::SECOND_DOCUMENT));
+    }
+    let mut fields = match document.value {
         Value::Object(fields) => fields,
         Value::Null => return Err(fail("is empty")),
         _ => return Err(fail("is not a KubeletConfiguration")),
     };
     for (field, wanted) in HEADER {
-        match fields.remove(field) {
+        match keelet_yaml::take_type_field(&mut fields, field) {
             Some(found) if found == wanted => {}
-            Some(found) => return Err(fail(&format!("{field}: {}", kind::mismatch(wanted, &found)))),
+            Some(found) => return Err(fail(&format!("{field}: {}", BadValue::mismatch(wanted, &found)))),
             None => return Err(fail(&format!("{field}: is missing; it must be {wanted}"))),
         }
     }
@@ -123,12 +128,14 @@ impl Document<'_> {
             // The table's dots are nesting, so a dotted key in a file matches nothing.
             let plain = !name.is_empty() && !name.contains('.');
             if plain && let Some(slot) = values.slots.iter_mut().find(|slot| slot.setting.field == field) {
-                self.set(slot, value).map_err(|cause| Error::new(&place, &cause))?;
+                self.set(slot, value).map_err(|cause| Error::new(&place, cause))?;
             } else if plain && values.slots.iter_mut().any(|slot| within(&slot)) {
                 match value {
                     Value::Object(inner) => self.apply(values, &group, inner)?,
-                    Value::Null => values.slots.iter_mut().filter(within).for_each(SourcedValue::reset),
-                    other => return Err(Error::new(&place, &kind::mismatch("a map", &other))),
+                    Value::Null => {
+ for slot in values.slots.iter_mut().filter(within) { slot.reset(); }
+ }
+                    other => return Err(Error::new(&place, BadValue::mismatch("a map", &other))),
                 }
             } else {
                 values.warn_at(&place, "is not a field of KubeletConfiguration, and is ignored.");
@@ -137,7 +144,7 @@ impl Document<'_> {
         Ok(())
     }
 
-    fn set(&self, slot: &mut SourcedValue, value: Value) -> Result<(), String> {
+    fn set(&self, slot: &mut SourcedValue, value: Value) -> Result<(), BadValue> {
         let kind = slot.setting.kind;
         let value = if value.is_null() { value } else { kind.read_field(value)? };
         let is_zero =

@@ -34,7 +34,7 @@ pub(crate) fn parse(args: Vec<OsString>, values: &Values) -> Result<Request, Err
         }
         let (name, attached) = split(&arg)?;
         let fail = |cause: &str| Error::new(&format!("--{name}"), cause);
-        let switch = || attached.map_or(Ok(true), kind::boolean).map_err(|cause| fail(&cause));
+        let switch = || attached.map_or(Ok(true), kind::boolean).map_err(|cause| fail(&cause.to_string()));
         match (name.as_str(), attached) {
             ("help", _) => help = switch()?,
             ("version", Some("raw")) => version = true,
@@ -48,7 +48,7 @@ pub(crate) fn parse(args: Vec<OsString>, values: &Values) -> Result<Request, Err
                     None if setting.kind == Kind::Bool => "true".to_owned(),
                     None => args.next().ok_or_else(|| fail("needs a value"))??,
                 };
-                flags.add(setting, setting.kind.read_flag(&text).map_err(|cause| fail(&cause))?);
+                flags.add(setting, setting.kind.read_flag(&text).map_err(|cause| fail(&cause.to_string()))?);
             }
         }
     }
@@ -93,7 +93,7 @@ impl Flags {
     /// A flag replaces the whole of the files' value, except that feature gates merge.
     pub(crate) fn apply(self, values: &mut Values) {
         if self.sets_version {
-            values.warn_at("--version", "is ignored. keelet always reports its own version.");
+            values.warn_at("--version", "is ignored. keelet reports the version that it is set to.");
         }
         for (setting, value) in self.given {
             let Some(slot) = values.slot_mut(setting.key()) else { continue };

@@ -1,72 +1,176 @@
-//! Feature gates. `gates.txt` has all that the kubelet knows, and the lists here say what keelet does about them.
+//! Feature gates. `gates.txt` has upstream's gates and their defaults in each release, and `gate_support.txt` says what
+//! keelet does about them.
+
+use std::collections::BTreeMap;
+
+use keelet_model::release::Release;
 
 use crate::{Error, table, values::Values};
 
 const KEY: &str = "featureGates";
-
-/// A change to any gate that is neither here nor refused is ignored with a warning.
-pub(crate) const HONOURED: [(&str, &str); 19] = [
-    ("CPUManagerPolicyAlphaOptions", "Allows nothing: the alpha options are refused."),
-    ("CPUManagerPolicyBetaOptions", "Allows the beta options of the static CPU policy."),
-    ("ContainerCheckpoint", "The node's API checkpoints containers."),
-    ("CustomCPUCFSQuotaPeriod", "Allows cpuCFSQuotaPeriod."),
-    ("ExecProbeTimeout", "Exec probes fail at their timeout."),
-    ("GracefulNodeShutdown", "Allows shutdownGracePeriod."),
-    ("GracefulNodeShutdownBasedOnPodPriority", "Allows shutdownGracePeriodByPodPriority."),
-    ("ImageMaximumGCAge", "Allows imageMaximumGCAge."),
-    ("ImageVolume", "Pods may mount images."),
-    ("KubeletCrashLoopBackOffMax", "Allows crashLoopBackOff.maxContainerRestartPeriod."),
-    ("KubeletFineGrainedAuthz", "/pods, /healthz and /configz have subresources of their own."),
-    ("KubeletPSI", "Statistics include pressure stall information."),
-    ("LoggingBetaOptions", "Allows the JSON log format."),
-    ("PodLogsQuerySplitStreams", "A log request may ask for stdout or stderr alone."),
-    ("PreventStaticPodAPIReferences", "Static pods that refer to API objects are refused."),
-    ("QOSReserved", "qosReserved takes effect."),
-    ("RotateKubeletServerCertificate", "Allows serverTLSBootstrap."),
-    ("TopologyManagerPolicyAlphaOptions", "Allows nothing: there are no alpha options."),
-    ("TopologyManagerPolicyBetaOptions", "Allows nothing: there are no beta options."),
+const UPSTREAM: &str = include_str!("gates.txt");
+const SUPPORT: &str = include_str!("gate_support.txt");
+/// These switch every gate of a stage that is not itself named.
+const WHOLE_STAGES: [(&str, Stage); 2] = [("AllAlpha", Stage::Alpha), ("AllBeta", Stage::Beta)];
+/// The features that a kubelet lists in the Node's `status.declaredFeatures`, sorted. Each has the name of its gate.
+const DECLARED: [&str; 4] = [
+    "ExtendWebSocketsToKubelet",
+    "InPlacePodLevelResourcesVerticalScaling",
+    "InPlacePodVerticalScalingInitContainers",
+    "RestartAllContainersOnContainerExits",
 ];
 
-/// Gates that are off by default, and that promise a protection which keelet does not give.
-pub(crate) const REFUSED: [(&str, &str); 1] =
-    [("KubeletEnsureSecretPulledImages", "Pods could use images that other pods' credentials pulled.")];
+/// The state of every feature gate: as it was given, or else as it is by default in the release.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gates {
+    release: Release,
+    given: BTreeMap<String, bool>,
+}
 
-/// The gate's default, and the gate that switches its whole stage, if one does.
-pub(crate) fn find(name: &str) -> Option<(bool, Option<&'static str>)> {
-    if matches!(name, "AllAlpha" | "AllBeta") {
-        return Some((false, None));
+impl Gates {
+    pub(crate) fn new(values: &Values) -> Self {
+        let given = values.entries(KEY).filter_map(|(name, value)| Some((name.to_owned(), value.as_bool()?)));
+        Self { release: values.release, given: given.collect() }
     }
-    let (heading, _) = table::rows(include_str!("gates.txt")).find(|(_, row)| row.split(' ').any(|it| it == name))?;
-    let (stage, default) = heading.split_once(' ')?;
-    let whole_stage = match stage {
-        "alpha" => Some("AllAlpha"),
-        "beta" => Some("AllBeta"),
-        _ => None,
-    };
-    Some((default == "true", whole_stage))
+
+    /// Whether the gate is on. One that the release does not have yet is off, and one that it has dropped keeps its
+    /// last default.
+    pub fn is_on(&self, name: &str) -> bool {
+        debug_assert!(Gate::find(name).is_some(), "{name} is not in gates.txt");
+        let spec = Gate::find(name).and_then(|gate| gate.in_release(self.release));
+        let whole_stage = WHOLE_STAGES.iter().find(|(_, stage)| spec.is_some_and(|spec| spec.stage == *stage));
+        let given = self.given.get(name).or_else(|| self.given.get(whole_stage?.0));
+        given.copied().unwrap_or(spec.is_some_and(|spec| spec.is_on))
+    }
+
+    /// The gates that are on, and that keelet does not implement.
+    pub fn missing(&self) -> Vec<&'static str> {
+        let missing = supports().filter(|row| row.support == GateSupport::Missing).map(|row| row.name);
+        missing.filter(|name| self.is_on(name)).collect()
+    }
+
+    /// The value of the Node's `status.declaredFeatures`: those that are on, and that keelet implements.
+    pub fn declared_features(&self) -> Vec<&'static str> {
+        let is_implemented = |name: &str| support(name).is_some_and(|support| support != GateSupport::Missing);
+        DECLARED.into_iter().filter(|name| self.is_on(name) && is_implemented(name)).collect()
+    }
 }
 
-pub(crate) fn is_on(values: &Values, name: &str) -> bool {
-    let given = |name: &str| values.get(KEY).get(name)?.as_bool();
-    let (default, whole_stage) = find(name).unwrap_or_default();
-    given(name).or_else(|| given(whole_stage?)).unwrap_or(default)
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Alpha,
+    Beta,
+    /// GA or deprecated.
+    Settled,
 }
 
-/// Refuses the setting `key` if it is `used` while its gate is off.
+/// A gate's stage and default in one release.
+#[derive(Clone, Copy)]
+pub(crate) struct Spec {
+    stage: Stage,
+    pub(crate) is_on: bool,
+}
+
+/// A row of `gates.txt`.
+#[derive(Clone, Copy)]
+pub(crate) struct Gate {
+    pub(crate) name: &'static str,
+    /// A code for each release, from the oldest on, and then the mark `node`.
+    pub(crate) cells: &'static str,
+}
+
+impl Gate {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        table::rows(UPSTREAM).filter_map(|(_, row)| row.split_once(' ')).map(|(name, cells)| Self { name, cells })
+    }
+
+    pub(crate) fn find(name: &str) -> Option<Self> {
+        Self::all().find(|gate| gate.name == name)
+    }
+
+    /// As in the latest release, up to this one, that has the gate.
+    pub(crate) fn in_release(self, release: Release) -> Option<Spec> {
+        let columns = Release::supported().zip(self.cells.split(' '));
+        let (_, code) = columns.filter(|(column, code)| *column <= release && *code != "-").last()?;
+        let stage = match code {
+            "a" | "A" => Stage::Alpha,
+            "b" | "B" => Stage::Beta,
+            _ => Stage::Settled,
+        };
+        Some(Spec { stage, is_on: code.contains(char::is_uppercase) })
+    }
+
+    pub(crate) fn is_on_by_default(self, release: Release) -> bool {
+        self.in_release(release).is_some_and(|spec| spec.is_on)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum GateSupport {
+    Honoured,
+    Always,
+    Missing,
+}
+
+/// A row of `gate_support.txt`.
+pub(crate) struct SupportRow {
+    pub(crate) name: &'static str,
+    pub(crate) support: GateSupport,
+    #[cfg(test)]
+    pub(crate) about: &'static str,
+}
+
+pub(crate) fn supports() -> impl Iterator<Item = SupportRow> {
+    table::rows(SUPPORT).filter_map(|(_, row)| {
+        let mut cells = row.split(" | ");
+        let name = cells.next()?;
+        let support = match cells.next()? {
+            "honoured" => GateSupport::Honoured,
+            "always" => GateSupport::Always,
+            "missing" => GateSupport::Missing,
+            _ => return None,
+        };
+        Some(SupportRow {
+            name,
+            support,
+            #[cfg(test)]
+            about: cells.next()?,
+        })
+    })
+}
+
+fn support(name: &str) -> Option<GateSupport> {
+    supports().find(|row| row.name == name).map(|row| row.support)
+}
+
+/// Refuses the setting `key` if it is `used` while its gate is off. A gate that a later release turns on counts as on
+/// unless it is switched off by name, so that a file written for that release is taken.
 pub(crate) fn allow(values: &Values, used: bool, key: &str, gate: &str) -> Result<(), Error> {
-    values.require(!used || is_on(values, gate), key, &format!("needs the feature gate {gate}"))
+    let gates = Gates::new(values);
+    let is_on_later = Gate::find(gate).is_some_and(|gate| {
+        !gate.is_on_by_default(values.release) && gate.is_on_by_default(Release::NEWEST)
+    });
+    let allowed = gates.is_on(gate) || (is_on_later && !gates.given.contains_key(gate));
+    values.require(!used || allowed, key, format_args!("needs the feature gate {gate}"))
 }
 
+/// Refuses a name that no release knows, and warns about each given value that has no effect.
 pub(crate) fn check(values: &Values) -> Result<(), Error> {
-    for (name, reason) in REFUSED {
-        values.require(!is_on(values, name), KEY, &format!("{name} is not supported. {reason}"))?;
-    }
-    for (name, value) in values.entries(KEY) {
-        let (default, _) = find(name).ok_or_else(|| values.error(KEY, &format!("unrecognized feature gate {name}")))?;
-        if matches!(name, "AllAlpha" | "AllBeta") {
-            values.warn(KEY, &format!("{name}={value} switches only the gates that keelet honours."));
-        } else if *value != default && !HONOURED.iter().any(|(honoured, _)| *honoured == name) {
-            values.warn(KEY, &format!("{name}={value} is ignored. keelet behaves as with {default}."));
+    for (name, value) in Gates::new(values).given {
+        if WHOLE_STAGES.iter().any(|(whole_stage, _)| *whole_stage == name) {
+            values.warn(KEY, format_args!("{name}={value} switches only the gates that keelet honours."));
+            continue;
+        }
+        let gate =
+            Gate::find(&name).ok_or_else(|| values.error(KEY, format_args!("unrecognized feature gate {name}")))?;
+        let behaviour = match support(&name) {
+            Some(GateSupport::Honoured) => value,
+            Some(GateSupport::Always) => true,
+            Some(GateSupport::Missing) => false,
+            None => gate.is_on_by_default(values.release),
+        };
+        if value != behaviour {
+            values.warn(KEY, format_args!("{name}={value} is ignored. keelet behaves as with {behaviour}."));
         }
     }
     Ok(())

@@ -2,16 +2,17 @@
 
 use std::fmt::Write;
 
-use keelet_model::{KUBERNETES_VERSION, VERSION};
+use keelet_model::{VERSION, release::KubeletVersion};
 
 use crate::{
+    RELEASE_FILE, RELEASE_VARIABLE,
     kind::Kind,
     table::{self, LEGACY_DEFAULTS, Support},
 };
 
-pub(crate) fn usage() -> String {
+pub(crate) fn usage(version: KubeletVersion) -> String {
     let mut text = format!(
-        "keelet {VERSION} runs a Kubernetes node's pods, in place of the kubelet ({KUBERNETES_VERSION}).
+        "keelet {VERSION} runs a Kubernetes node's pods, in place of the kubelet ({version}).
 
 Usage:
   keelet [flags]
@@ -20,6 +21,7 @@ Example:
   keelet --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf
 
 Flags win over --config-dir, which wins over --config.
+${RELEASE_VARIABLE}, or else {RELEASE_FILE}, names the Kubernetes release to follow.
 
   -h, --help
         Print this and exit.
@@ -28,7 +30,7 @@ Flags win over --config-dir, which wins over --config.
 "
     );
     let mut section = "";
-    for setting in table::settings().filter(|setting| !setting.flag.is_empty()) {
+    for setting in table::settings(version.release).filter(|setting| !setting.flag.is_empty()) {
         if section != setting.section {
             section = setting.section;
             let _ = writeln!(text, "\n{section}:");

@@ -1,5 +1,7 @@
 //! The rows of `settings.txt`. The table stays text, which costs no relocations and no memory after start.
 
+use keelet_model::release::{Release, Releases};
+
 use crate::kind::Kind;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +18,10 @@ pub(crate) struct Setting {
     pub(crate) limits: &'static str,
     /// In a file, zero is a value of its own rather than a request for the default.
     pub(crate) keeps_zero: bool,
+    /// In the release that the row was read for.
     pub(crate) default: &'static str,
+    /// The releases whose kubelet has the setting. keelet takes it in all.
+    pub(crate) releases: Releases,
     pub(crate) support: Support,
     pub(crate) about: &'static str,
 }
@@ -38,8 +43,8 @@ pub(crate) const LEGACY_DEFAULTS: [(&str, &str); 4] = [
 
 pub(crate) const TEXT: &str = include_str!("settings.txt");
 
-pub(crate) fn settings() -> impl Iterator<Item = Setting> {
-    rows(TEXT).filter_map(|(section, row)| Setting::parse(section, row))
+pub(crate) fn settings(release: Release) -> impl Iterator<Item = Setting> {
+    rows(TEXT).filter_map(move |(section, row)| Setting::parse(section, row, release))
 }
 
 /// Each line of a table, with the `= heading` above it.
@@ -52,10 +57,23 @@ pub(crate) fn rows(table: &'static str) -> impl Iterator<Item = (&'static str, &
     })
 }
 
+/// Picks from a cell such as `false; 1.35: true`.
+fn default_in(defaults: &'static str, release: Release) -> Option<&'static str> {
+    let mut parts = defaults.split(';');
+    let mut default = parts.next()?;
+    for change in parts {
+        let (since, value) = change.split_once(':')?;
+        if since.trim().parse::<Release>().ok()? <= release {
+            default = value.trim();
+        }
+    }
+    Some(default)
+}
+
 impl Setting {
-    fn parse(section: &'static str, row: &'static str) -> Option<Self> {
+    fn parse(section: &'static str, row: &'static str, release: Release) -> Option<Self> {
         let mut cells = row.split('|').map(str::trim);
-        let (field, flag, kind, default) = (cells.next()?, cells.next()?, cells.next()?, cells.next()?);
+        let (field, flag, kind, defaults) = (cells.next()?, cells.next()?, cells.next()?, cells.next()?);
         let support = match cells.next()? {
             "yes" => Support::Honoured,
             "ignored" => Support::Ignored,
@@ -63,9 +81,20 @@ impl Setting {
             _ => return None,
         };
         let (kind, limits) = kind.split_once(' ').unwrap_or((kind, ""));
-        let (kind_name, keeps_zero, about) = (kind.trim_end_matches('!'), kind.ends_with('!'), cells.next()?);
-        let kind = Kind::named(kind_name)?;
-        Some(Self { section, field, flag, kind, kind_name, limits, keeps_zero, default, support, about })
+        let kind_name = kind.trim_end_matches('!');
+        Some(Self {
+            section,
+            field,
+            flag,
+            kind: Kind::named(kind_name)?,
+            kind_name,
+            limits,
+            keeps_zero: kind.ends_with('!'),
+            default: default_in(defaults, release)?,
+            support,
+            about: cells.next()?,
+            releases: cells.next().unwrap_or_default().parse().ok()?,
+        })
     }
 
     /// The field, or for a setting that has none, the flag.

@@ -2,14 +2,21 @@ mod distributions;
 mod layers;
 mod reference;
 mod refusals;
+mod releases;
 mod syntax;
 
 use std::fs;
 
+use keelet_model::release::KubeletVersion;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Config, Error, Invocation, Loaded, from_args};
+use crate::{Config, Error, Invocation, Loaded, from_args_as};
+
+/// Whatever release this machine has recorded.
+fn from_args<S: Into<std::ffi::OsString>>(args: impl IntoIterator<Item = S>) -> Result<Invocation, Error> {
+    from_args_as(KubeletVersion::DEFAULT, args)
+}
 
 /// A directory of configuration files. `@` in flags, errors and warnings stands for its path.
 struct Directory(TempDir);
@@ -39,7 +46,9 @@ impl Directory {
     fn load(&self, flags: &str) -> Result<Loaded, Error> {
         match from_args(flags.replace('@', self.path()).split_whitespace()) {
             Ok(Invocation::Run(mut loaded)) => {
-                loaded.warnings.iter_mut().for_each(|warning| *warning = warning.replace(self.path(), "@"));
+                for warning in &mut loaded.warnings {
+ *warning = warning.replace(self.path(), "@");
+}
                 Ok(*loaded)
             }
             Ok(other) => panic!("{other:?}"),

@@ -2,22 +2,25 @@
 
 use std::{
     cell::RefCell,
+    fmt::Display,
     net::{IpAddr, Ipv4Addr},
     path::{self, PathBuf},
     rc::Rc,
     time::Duration,
 };
 
-use keelet_model::text::printable;
+use keelet_model::{release::Release, text::printable};
 use serde_json::{Map, Value, json};
 
 use crate::{
     Error, duration,
-    kind::Kind,
+    kind::{self, Kind},
     table::{self, Setting, Support},
 };
 
 pub(crate) struct Values {
+    /// The release whose defaults these are.
+    pub(crate) release: Release,
     pub(crate) slots: Vec<SourcedValue>,
     warnings: RefCell<Vec<String>>,
 }
@@ -41,11 +44,13 @@ pub(crate) enum Origin {
 
 impl SourcedValue {
     pub(crate) fn reset(&mut self) {
-        (self.value, self.origins) = (self.default.clone(), Vec::new());
+        self.value = self.default.clone();
+        self.origins.clear();
     }
 
     pub(crate) fn clear(&mut self) {
-        (self.value, self.origins) = (Value::Null, Vec::new());
+        self.value = Value::Null;
+        self.origins.clear();
     }
 
     /// Where to look to change it.
@@ -67,11 +72,11 @@ impl SourcedValue {
 }
 
 impl Values {
-    pub(crate) fn defaults() -> Result<Self, Error> {
-        let slots = table::settings().map(|setting| {
+    pub(crate) fn defaults(release: Release) -> Result<Self, Error> {
+        let slots = table::settings(release).map(|setting| {
             let default = match setting.default {
                 "" => Value::Null,
-                text => setting.kind.read_flag(text).map_err(|cause| Error::new(setting.key(), &cause))?,
+                text => setting.kind.read_flag(text).map_err(|cause| Error::new(setting.key(), cause))?,
             };
             Ok(SourcedValue {
                 setting,
@@ -82,39 +87,43 @@ impl Values {
                 was_read: false.into(),
             })
         });
-        Ok(Self { slots: slots.collect::<Result<_, Error>>()?, warnings: RefCell::default() })
+        Ok(Self { release, slots: slots.collect::<Result<_, Error>>()?, warnings: RefCell::default() })
     }
 
     /// Checks each value by itself, and deals with those that keelet does not honour.
     pub(crate) fn check(&self) -> Result<(), Error> {
         for slot in &self.slots {
-            let Setting { kind, limits, support, about, .. } = slot.setting;
+            let Setting { kind, limits, support, about, releases, .. } = slot.setting;
+            if slot.origins.contains(&Origin::Flag) && !releases.contains(self.release) {
+                let release = self.release;
+                self.warn_at(&slot.place(), format_args!("the kubelet of {release} would not start with this flag."));
+            }
             if !slot.is_changed() {
                 continue;
             }
-            kind.check(&slot.value, limits).map_err(|cause| Error::new(&slot.place(), &cause))?;
+            kind.check(&slot.value, limits).map_err(|cause| Error::new(&slot.place(), cause))?;
             match support {
                 Support::Honoured => {}
-                Support::Ignored => self.warn_at(&slot.place(), &format!("is ignored. {about}")),
-                Support::Refused => return Err(Error::new(&slot.place(), &format!("is not supported. {about}"))),
+                Support::Ignored => self.warn_at(&slot.place(), format!("is ignored. {about}")),
+                Support::Refused => return Err(Error::new(&slot.place(), format!("is not supported. {about}"))),
             }
         }
         Ok(())
     }
 
-    pub(crate) fn error(&self, key: &str, cause: &str) -> Error {
+    pub(crate) fn error(&self, key: &str, cause: impl Display) -> Error {
         Error::new(&self.place(key), cause)
     }
 
-    pub(crate) fn require(&self, holds: bool, key: &str, cause: &str) -> Result<(), Error> {
+    pub(crate) fn require(&self, holds: bool, key: &str, cause: impl Display) -> Result<(), Error> {
         if holds { Ok(()) } else { Err(self.error(key, cause)) }
     }
 
-    pub(crate) fn warn(&self, key: &str, warning: &str) {
+    pub(crate) fn warn(&self, key: &str, warning: impl Display) {
         self.warn_at(&self.place(key), warning);
     }
 
-    pub(crate) fn warn_at(&self, place: &str, warning: &str) {
+    pub(crate) fn warn_at(&self, place: &str, warning: impl Display) {
         self.warnings.borrow_mut().push(printable(&format!("{place}: {warning}")).into_owned());
     }
 
@@ -163,7 +172,7 @@ impl Values {
     }
 
     pub(crate) fn ip(&self, key: &str) -> IpAddr {
-        self.text(key).parse().unwrap_or(Ipv4Addr::LOCALHOST.into())
+        kind::ip(self.text(key)).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// Zero if it is unset or negative.
@@ -190,13 +199,14 @@ impl Values {
     /// The body of `/configz`.
     pub(crate) fn configz(&self) -> String {
         let mut body = Value::Null;
-        for SourcedValue { setting, value, .. } in &self.slots {
-            if setting.field.is_empty() || value.is_null() {
+        for SourcedValue { setting, value, origins, .. } in &self.slots {
+            let is_known = setting.releases.contains(self.release) || !origins.is_empty();
+            if setting.field.is_empty() || value.is_null() || !is_known {
                 continue;
             }
-            let shown = match value.as_object().filter(|_| setting.kind == Kind::Headers) {
-                Some(headers) => Map::from_iter(headers.keys().map(|name| (name.clone(), json!(["<masked>"])))).into(),
-                None => value.clone(),
+            let shown = match (setting.kind, value) {
+                (Kind::Headers, Value::Object(headers)) => Map::from_iter(headers.keys().map(|name| (name.clone(), json!(["<masked>"])))).into(),
+                _ => value.clone(),
             };
             // Indexing makes an object of a null, and no field is the parent of another.
             *setting.field.split('.').fold(&mut body["kubeletconfig"], |parent, name| &mut parent[name]) = shown;
@@ -212,7 +222,9 @@ impl Values {
         let slot = self.slots.iter().find(|slot| slot.setting.key() == key);
         debug_assert!(slot.is_some(), "{key} is not in the table");
         #[cfg(test)]
-        slot.inspect(|slot| slot.was_read.set(true));
+        if let Some(slot) = slot {
+            slot.was_read.set(true);
+        }
         slot
     }
 }

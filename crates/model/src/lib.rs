@@ -1,6 +1,6 @@
 //! The vocabulary that the core and the executors share: ids, exact quantities, pods, and what is known about them.
 //!
-//! Nothing here does I/O. The traits name what one executor needs from another, so that neither depends on the other.
+//! It owns no task, channel or file, and may not do I/O. The traits name what one executor needs from another, so that neither depends on the other.
 
 #![forbid(unsafe_code)]
 
@@ -20,6 +20,7 @@ pub mod observation;
 mod pod;
 pub mod probe;
 mod quantity;
+pub mod release;
 pub mod request;
 pub mod resources;
 pub mod selector;

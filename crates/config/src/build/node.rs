@@ -6,7 +6,7 @@ use keelet_model::api::Taint;
 use serde_json::Value;
 
 use super::{addresses, fields};
-use crate::{Error, Node, kind, values::Values};
+use crate::{Error, Node, bad_value::BadValue, kind, values::Values};
 
 /// The labels in Kubernetes' own namespaces that NodeRestriction lets a node set.
 const OWN_LABELS: &str = "kubernetes.io/hostname kubernetes.io/os kubernetes.io/arch beta.kubernetes.io/os \
@@ -61,7 +61,7 @@ fn taint(values: &Values, record: &Value) -> Result<Taint, Error> {
     values.require(
         value.is_null() || value.is_string(),
         KEY,
-        &format!("value {}", kind::mismatch("a string", value)),
+        format!("value {}", BadValue::mismatch("a string", value)),
     )?;
     let [key, value, effect] = [key, value, effect].map(|each| each.as_str().unwrap_or_default());
     check_label(values, KEY, key, value)?;
@@ -81,7 +81,7 @@ fn check_label(values: &Values, setting: &str, key: &str, value: &str) -> Result
         text.len() <= 253 && !text.contains(char::is_uppercase) && text.split('.').all(|part| is_word(part, "-"))
     };
     let valid_key = key.split_once('/').map_or(is_name(key), |(domain, name)| is_domain(domain) && is_name(name));
-    values.require(valid_key, setting, &format!("{key:?} is not a key such as rack or example.com/rack"))?;
+    values.require(valid_key, setting, format!("{key:?} is not a key such as rack or example.com/rack"))?;
     let cause = format!("{key}: {value:?} must be at most 63 letters and digits, with -, _ or . between them");
     values.require(value.is_empty() || is_name(value), setting, &cause)
 }

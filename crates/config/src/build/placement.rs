@@ -9,7 +9,7 @@ use keelet_model::{
 use keelet_placement::{Alignment, CpuOptions, PlacementSettings, ReservedCpus, Scope, StaticCpus, TopologyPolicy};
 
 use super::{fields, reserved::listed_cpus, whole};
-use crate::{Amount, Error, Eviction, Reserved, Signal, gates, kind, values::Values};
+use crate::{Amount, Error, Eviction, Reserved, Signal, bad_value::BadValue, gates, kind, values::Values};
 
 const MEMORY_KEY: &str = "reservedMemory";
 
@@ -41,12 +41,12 @@ fn static_cpus(values: &Values, reserved: Quantity) -> Result<Option<StaticCpus>
             "prefer-align-cpus-by-uncorecache" => (&mut options.align_by_cache, true),
             "align-by-socket" | "distribute-cpus-across-cores" if kind::boolean(text) == Ok(false) => continue,
             "align-by-socket" | "distribute-cpus-across-cores" => {
-                return Err(values.error(KEY, &format!("the alpha option {name} is not supported")));
+                return Err(values.error(KEY, format!("the alpha option {name} is not supported")));
             }
-            _ => return Err(values.error(KEY, &format!("{name:?} is not an option"))),
+            _ => return Err(values.error(KEY, format!("{name:?} is not an option"))),
         };
         gates::allow(values, beta, KEY, "CPUManagerPolicyBetaOptions")?;
-        *option = kind::boolean(text).map_err(|cause| values.error(KEY, &format!("{name}: {cause}")))?;
+        *option = kind::boolean(text).map_err(|cause| values.error(KEY, format!("{name}: {cause}")))?;
     }
     let cause = "distribute-cpus-across-numa cannot be given with prefer-align-cpus-by-uncorecache";
     values.require(!(options.spread_over_numa && options.align_by_cache), KEY, cause)?;
@@ -63,11 +63,11 @@ fn reserved_memory(values: &Values) -> Result<BTreeMap<u32, Resources>, Error> {
     let mut by_node = BTreeMap::<u32, Resources>::new();
     for record in values.items(MEMORY_KEY) {
         let [node, limits] = fields(values, MEMORY_KEY, record, ["numaNode", "limits"]);
-        let malformed = || values.error(MEMORY_KEY, &kind::mismatch("a numaNode and its limits", record));
+        let malformed = || values.error(MEMORY_KEY, BadValue::mismatch("a numaNode and its limits", record));
         let node = whole(node).ok_or_else(malformed)?;
         for (name, amount) in limits.as_object().ok_or_else(malformed)? {
-            let fail = |cause: &str| values.error(MEMORY_KEY, &format!("NUMA node {node}: {name}: {cause}"));
-            let amount = kind::quantity(amount.to_string().trim_matches('"')).map_err(|cause| fail(&cause))?;
+            let fail = |cause: &str| values.error(MEMORY_KEY, format!("NUMA node {node}: {name}: {cause}"));
+            let amount = kind::quantity(amount.to_string().trim_matches('"')).map_err(|cause| fail(&cause.to_string()))?;
             if name != MEMORY && resources::hugepage_size(name).is_none() {
                 return Err(fail("is not memory or huge pages"));
             } else if amount <= Quantity::ZERO {
@@ -112,12 +112,12 @@ fn alignment(values: &Values) -> Result<Alignment, Error> {
     let scope = if values.text("topologyManagerScope") == "pod" { Scope::Pod } else { Scope::Container };
     let mut alignment = Alignment { policy, scope, ..Alignment::default() };
     for (name, text) in values.pairs(KEY) {
-        let fail = |cause: &str| values.error(KEY, &format!("{name}: {cause}"));
+        let fail = |cause: &str| values.error(KEY, format!("{name}: {cause}"));
         match name {
             _ if policy == TopologyPolicy::None => {
-                values.warn(KEY, &format!("{name} is ignored with the policy none."))
+                values.warn(KEY, format!("{name} is ignored with the policy none."))
             }
-            "prefer-closest-numa-nodes" => alignment.prefer_closest = kind::boolean(text).map_err(|it| fail(&it))?,
+            "prefer-closest-numa-nodes" => alignment.prefer_closest = kind::boolean(text).map_err(|it| fail(&it.to_string()))?,
             "max-allowable-numa-nodes" => {
                 let most = text.parse().ok().filter(|most| *most >= 8);
                 alignment.max_numa_nodes = most.ok_or_else(|| fail("must be a whole number, at least 8"))?;

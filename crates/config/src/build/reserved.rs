@@ -6,7 +6,7 @@ use keelet_model::{
 };
 use keelet_placement::cpu_list::{self, CpuSet};
 
-use crate::{Enforcement, Error, Reservation, Reserved, gates, kind, values::Values};
+use crate::{Enforcement, Error, Gates, Reservation, Reserved, kind, values::Values};
 
 const ENFORCE: &str = "enforceNodeAllocatable";
 
@@ -15,7 +15,7 @@ pub(super) fn reserved(values: &Values) -> Result<Reserved, Error> {
     for level in &levels {
         let known = matches!(*level, "pods" | "none")
             || matches!(level.strip_suffix("-compressible").unwrap_or(level), "kube-reserved" | "system-reserved");
-        values.require(known, ENFORCE, &format!("{level:?} is not pods, kube-reserved, system-reserved or none"))?;
+        values.require(known, ENFORCE, format!("{level:?} is not pods, kube-reserved, system-reserved or none"))?;
         values.require(*level != "none" || levels.len() == 1, ENFORCE, "none cannot be given with anything else")?;
         let possible = *level == "none" || values.is_on("cgroupsPerQOS");
         values.require(possible, "cgroupsPerQOS", "can be false only if enforceNodeAllocatable is empty")?;
@@ -42,11 +42,11 @@ pub(super) fn reserved(values: &Values) -> Result<Reserved, Error> {
 fn qos_memory_percent(values: &Values) -> Result<Option<u8>, Error> {
     let mut percent = None;
     for (name, text) in values.pairs("qosReserved") {
-        values.require(name == MEMORY, "qosReserved", &format!("{name:?} is not memory"))?;
+        values.require(name == MEMORY, "qosReserved", format!("{name:?} is not memory"))?;
         percent = text.strip_suffix('%').and_then(|number| number.parse().ok()).filter(|percent| *percent <= 100);
-        values.require(percent.is_some(), "qosReserved", &format!("memory: {text:?} is not from 0% to 100%"))?;
+        values.require(percent.is_some(), "qosReserved", format!("memory: {text:?} is not from 0% to 100%"))?;
     }
-    if percent.is_some() && !gates::is_on(values, "QOSReserved") {
+    if percent.is_some() && !Gates::new(values).is_on("QOSReserved") {
         values.warn("qosReserved", "is ignored without the feature gate QOSReserved.");
         return Ok(None);
     }
@@ -55,7 +55,7 @@ fn qos_memory_percent(values: &Values) -> Result<Option<u8>, Error> {
 
 pub(super) fn listed_cpus(values: &Values) -> Result<CpuSet, Error> {
     let text = values.text("reservedSystemCPUs");
-    let invalid = || values.error("reservedSystemCPUs", &format!("{text:?} is not a list of CPUs such as 0-1,8"));
+    let invalid = || values.error("reservedSystemCPUs", format!("{text:?} is not a list of CPUs such as 0-1,8"));
     cpu_list::parse(text).ok_or_else(invalid)
 }
 
@@ -64,16 +64,16 @@ fn reservation(values: &Values, key: &str, level: &str) -> Result<Reservation, E
     for (name, text) in values.pairs(key) {
         let cause = format!("{name:?} is not cpu, memory, ephemeral-storage or pid");
         values.require([CPU, MEMORY, EPHEMERAL_STORAGE, PID].contains(&name), key, &cause)?;
-        let amount = kind::quantity(text).map_err(|cause| values.error(key, &format!("{name}: {cause}")))?;
-        values.require(amount >= Quantity::ZERO, key, &format!("{name}: {text} is negative"))?;
+        let amount = kind::quantity(text).map_err(|cause| values.error(key, format!("{name}: {cause}")))?;
+        values.require(amount >= Quantity::ZERO, key, format!("{name}: {text} is negative"))?;
         reservation.amounts.insert(name.into(), amount);
     }
     let (levels, compressible) = (values.list(ENFORCE), format!("{level}-compressible"));
     let (whole, cpu_only) = (levels.contains(&level), levels.contains(&compressible.as_str()));
-    values.require(!(whole && cpu_only), ENFORCE, &format!("{level} cannot be given with {compressible}"))?;
+    values.require(!(whole && cpu_only), ENFORCE, format!("{level} cannot be given with {compressible}"))?;
     let cgroup = values.optional(&format!("{key}Cgroup"));
     if whole || cpu_only {
-        let cgroup = cgroup.ok_or_else(|| values.error(ENFORCE, &format!("{level} needs {key}Cgroup")))?;
+        let cgroup = cgroup.ok_or_else(|| values.error(ENFORCE, format!("{level} needs {key}Cgroup")))?;
         reservation.enforcement = Some(Enforcement { cgroup, cpu_only });
     }
     Ok(reservation)

@@ -23,7 +23,7 @@ pub(super) fn server(values: &Values) -> Result<Server, Error> {
     let tls = tls(values)?;
     let (tokens, webhook) =
         (values.is_on("authentication.webhook.enabled"), values.text("authorization.mode") == "Webhook");
-    let https = listener("address", "port").filter(|_| values.is_on("enableServer"));
+    let https = if values.is_on("enableServer") { listener("address", "port") } else { None };
     if https.is_some() && values.path("kubeconfig").is_none() {
         values.require(!tokens, "authentication.webhook.enabled", "must be false without --kubeconfig")?;
         values.require(!webhook, "authorization.mode", "must be AlwaysAllow without --kubeconfig")?;
@@ -64,11 +64,11 @@ fn tls(values: &Values) -> Result<Tls, Error> {
         } else if is_in(WEAK) {
             weak.push(given);
         } else {
-            values.require(is_in(TLS_1_3), SUITES, &format!("{given:?} is not a cipher suite"))?;
+            values.require(is_in(TLS_1_3), SUITES, format!("{given:?} is not a cipher suite"))?;
         }
     }
     if !weak.is_empty() {
-        values.warn(SUITES, &format!("these are never offered: {}.", weak.join(", ")));
+        values.warn(SUITES, format!("these are never offered: {}.", weak.join(", ")));
     }
     // An empty list would mean every suite, which is more than was allowed.
     let none_left = cipher_suites.is_empty() && !values.items(SUITES).is_empty();

@@ -27,7 +27,7 @@ fn flags_beat_drop_ins_which_beat_the_file_which_beats_defaults() {
                              "imagefs.inodesFree": "5%", "pid.available": "9"},
         }),
     );
-    assert!(warnings.is_empty() && config.features.image_volumes && !config.features.pressure_stats);
+    assert!(warnings.is_empty() && config.gates.is_on("ImageVolume") && !config.features.pressure_stats);
 }
 
 #[test]

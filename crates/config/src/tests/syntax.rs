@@ -37,6 +37,18 @@ fn version_and_help_need_no_readable_file() {
 }
 
 #[test]
+fn what_go_takes_is_taken() {
+    let file = "apiversion: kubelet.config.k8s.io/v1beta1\nKind: KubeletConfiguration\nclusterDNS: [10.096.0.010, null]\n\
+        streamingConnectionIdleTimeout: -1s\n---\nmaxPods: 1\n";
+    let flags = "--kubeconfig=/k --config=@/c.yaml --port=0x2000 --pods-per-core=010 --max-open-files=1_000";
+    let Loaded { config, warnings } = Directory::new().write_text("c.yaml", file).load(flags).unwrap();
+    assert_shows(&config, json!({"port": 8192, "podsPerCore": 8, "maxOpenFiles": 1000, "maxPods": 110}));
+    assert_eq!(json!(config.pods.cluster_dns), json!(["10.96.0.10"]));
+    assert_eq!(config.server.stream_idle_timeout, None);
+    assert_eq!(warnings, ["@/c.yaml: line 6: a second document begins, and only the first is read."]);
+}
+
+#[test]
 fn durations_are_gos() {
     for (text, canonical) in [("0", "0s"), ("1.5h", "1h30m0s"), ("-.5s", "-500ms"), ("1m1.s1us", "1m1.000001s")] {
         assert_eq!(duration::format(duration::parse(text).unwrap()), canonical);
@@ -72,7 +84,7 @@ proptest! {
 
     #[test]
     fn any_field_starts_or_is_refused_in_one_line_that_names_it(row in any::<prop::sample::Index>(), value in any_json()) {
-        let fields: Vec<_> = table::settings().map(|it| it.field).filter(|field| !field.is_empty()).collect();
+        let fields: Vec<_> = table::settings(Default::default()).map(|it| it.field).filter(|field| !field.is_empty()).collect();
         let field = *row.get(&fields);
         if let Err(Error(text)) = load(field.rsplit('.').fold(value, |inner, name| json!({name: inner})), "") {
             prop_assert!(text.contains(field) && !text.contains('\n'), "{}", text);
@@ -81,7 +93,7 @@ proptest! {
 
     #[test]
     fn any_flag_starts_or_is_refused_in_one_line(row in any::<prop::sample::Index>(), text in "[-0-9a-c=<:;,%é\n]{0,8}") {
-        let flags: Vec<_> = table::settings().map(|it| it.flag).filter(|flag| !flag.is_empty()).collect();
+        let flags: Vec<_> = table::settings(Default::default()).map(|it| it.flag).filter(|flag| !flag.is_empty()).collect();
         if let Err(Error(text)) = from_args([format!("--{}={text}", row.get(&flags))]) {
             prop_assert!(text.contains(": ") && !text.contains('\n'), "{}", text);
         }
