@@ -19,6 +19,11 @@ fn with_container(mut container: Value) -> Value {
     json!({"containers": [container]})
 }
 
+fn with_volume(mut volume: Value) -> Value {
+    volume["name"] = "v".into();
+    json!({"volumes": [volume]})
+}
+
 fn fields_of(wanted: &[Class]) -> Vec<(&'static str, &'static str)> {
     let rows = table::rows().filter(|row| wanted.is_empty() || wanted.contains(&row.class));
     rows.flat_map(|row| row.fields().map(move |field| (row.owner, field))).collect()
@@ -43,7 +48,22 @@ fn each_unsupported_field_is_detected() {
             "stopSignal" => with_container(json!({"lifecycle": {field: "SIGHUP"}})),
             "tcpSocket" => with_container(json!({"lifecycle": {"preStop": {field: {"port": 80}}}})),
             "seLinuxChangePolicy" => json!({"securityContext": {field: "MountOption"}}),
-            _ => panic!("{owner}.{field} needs an example"),
+            "bindMountOptions" => with_container(json!({"volumeMounts": [{"name": "v", field: ["noexec"]}]})),
+            "protocol" => with_container(json!({"livenessProbe": {"httpGet": {"port": 80, field: "HTTP2"}}})),
+            _ => match owner {
+                "GRPCAction" => with_container(json!({"startupProbe": {"grpc": {"port": 80, field: "TLS"}}})),
+                "EmptyDirVolumeSource" => with_volume(json!({"emptyDir": {field: 0o700}})),
+                "ConfigMapVolumeSource" => with_volume(json!({"configMap": {field: 1}})),
+                "SecretVolumeSource" => with_volume(json!({"secret": {field: 1}})),
+                "DownwardAPIVolumeSource" => with_volume(json!({"downwardAPI": {field: 1}})),
+                "ProjectedVolumeSource" => with_volume(json!({"projected": {field: 1}})),
+                "KeyToPath" => with_volume(json!({"secret": {"items": [{field: 1}]}})),
+                "DownwardAPIVolumeFile" => with_volume(json!({"downwardAPI": {"items": [{field: 1}]}})),
+                "ServiceAccountTokenProjection" => {
+                    with_volume(json!({"projected": {"sources": [{"serviceAccountToken": {field: 1}}]}}))
+                }
+                _ => panic!("{owner}.{field} needs an example"),
+            },
         };
         let row = table::find(owner, field).unwrap();
         let [found] = &unsupported(&pod(&spec))[..] else { panic!("{owner}.{field} is not reported once") };
