@@ -16,11 +16,44 @@ const WRITER_TIMEOUT: Duration = Duration::from_secs(30);
 const NAMES: WatchMask = WatchMask::CREATE.union(WatchMask::DELETE).union(WatchMask::MOVE).union(WatchMask::MOVE_SELF);
 const CONTENT: WatchMask = NAMES.union(WatchMask::MODIFY).union(WatchMask::CLOSE_WRITE).union(WatchMask::ATTRIB);
 
+/// Adds watches, which can hang as any lookup of a path can. What cannot be watched is left to the periodic scan.
+#[derive(Clone)]
+pub(crate) struct Watches {
+    inotify: inotify::Watches,
+    added: Vec<(WatchDescriptor, PathBuf)>,
+}
+
+impl Watches {
+    /// Watches the root, and the nearest directory above it that exists.
+    pub(crate) fn add_root(&mut self, root: &Path) {
+        for directory in root.ancestors().skip(1) {
+            if self.add(directory, NAMES).is_ok() {
+                break;
+            }
+        }
+        let _ = self.add(root, CONTENT);
+    }
+
+    /// Watches the target of `path`, if that is a link to a file.
+    pub(crate) fn add_link(&mut self, path: &Path) {
+        if path.is_symlink() && path.is_file() {
+            let _ = self.add(path, CONTENT);
+        }
+    }
+
+    fn add(&mut self, path: &Path, mask: WatchMask) -> io::Result<()> {
+        self.added.push((self.inotify.add(path, mask)?, path.to_owned()));
+        Ok(())
+    }
+}
+
 pub(crate) struct Changes {
     root: PathBuf,
     inotify: AsyncFd<Inotify>,
     watched: HashMap<WatchDescriptor, PathBuf>,
-    /// Since the last scan began.
+    /// The watches that the latest scan has added.
+    renewed: HashSet<WatchDescriptor>,
+    /// The paths that have changed since the latest scan began.
     touched: HashSet<PathBuf>,
     /// Written to and not yet closed, with the time at which to stop waiting.
     open: HashMap<PathBuf, Instant>,
@@ -34,31 +67,33 @@ impl Changes {
             root: root.to_owned(),
             inotify,
             watched: HashMap::new(),
+            renewed: HashSet::new(),
             touched: HashSet::new(),
             open: HashMap::new(),
         })
     }
 
-    /// Watches the root, the nearest directory above it, and the targets of links, any of which may have been replaced.
-    /// What cannot be watched is left to the periodic scan.
-    pub(crate) fn begin_scan(&mut self) {
+    /// Any watched path may have been replaced, so each scan adds its watches anew and hands them to [`Self::follow`].
+    pub(crate) fn begin_scan(&mut self) -> Watches {
         self.drain();
         self.touched.clear();
+        self.renewed.clear();
         self.open.retain(|_, until| *until > Instant::now());
+        Watches { inotify: self.inotify.get_ref().watches(), added: Vec::new() }
+    }
 
-        let mut watches = self.inotify.get_ref().watches();
-        let mut watch = |path: &Path, mask| Some((watches.add(path, mask).ok()?, path.to_owned()));
-        let mut watched = HashMap::new();
-        watched.extend(self.root.ancestors().skip(1).find_map(|directory| watch(directory, NAMES)));
-        watched.extend(watch(&self.root, CONTENT));
-        let entries = self.root.read_dir().into_iter().flatten().flatten();
-        let links = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_symlink()));
-        watched.extend(links.filter(|link| link.path().is_file()).filter_map(|link| watch(&link.path(), CONTENT)));
-        for stale in std::mem::replace(&mut self.watched, watched).into_keys() {
-            if !self.watched.contains_key(&stale) {
-                // The kernel has already dropped the watch of a deleted file.
-                let _ = watches.remove(stale);
-            }
+    pub(crate) fn follow(&mut self, watches: Watches) {
+        for (descriptor, path) in watches.added {
+            self.renewed.insert(descriptor.clone());
+            self.watched.insert(descriptor, path);
+        }
+    }
+
+    /// Drops the watches that this scan has not added.
+    pub(crate) fn end_scan(&mut self) {
+        for (stale, _) in self.watched.extract_if(|descriptor, _| !self.renewed.contains(descriptor)) {
+            // The kernel has already dropped the watch of a deleted file.
+            let _ = self.inotify.get_ref().watches().remove(stale);
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Afterwards a field is present only if the API can tell it from an absent one, and each quantity is a valid string.
 
-use keelet_model::{Quantity, Timestamp};
+use keelet_model::{Quantity, Timestamp, release::Release};
 use keelet_yaml::Outline;
 use serde_json::{Map, Value, json};
 
@@ -14,6 +14,8 @@ use crate::{
 };
 
 pub(crate) struct Conformer<'a> {
+    /// A field that this release does not have is unknown.
+    pub release: Release,
     pub findings: &'a mut Findings,
     /// Given for JSON, where a quantity is read as it was spelled. YAML's numbers are spelled anew.
     pub spellings: Option<&'a Outline>,
@@ -37,13 +39,19 @@ impl Conformer<'_> {
             (Shape::Struct(members), Value::Object(mut given)) => {
                 let mut fitted = Map::new();
                 self.move_members(members, &mut given, &mut fitted, path);
-                given.keys().for_each(|name| self.findings.warning(&child_path(path, name), "unknown field, ignored"));
+                for name in given.keys() {
+ self.findings.warning(&child_path(path, name), "unknown field, ignored");
+}
                 defaults::for_struct(kind, &mut fitted);
                 fitted.into()
             }
             (Shape::Quantity, Value::String(text)) => self.quantity(text.trim(), path),
             (Shape::Quantity, Value::Number(number)) => {
-                let plain = number.as_f64().filter(|_| number.is_f64()).map_or(number.to_string(), |it| it.to_string());
+                // Unlike JSON's, Rust's way of printing a float has no exponent, which would change the format.
+let plain = match number.as_f64() {
+ Some(float) if number.is_f64() => float.to_string(),
+ _ => number.to_string(),
+};
                 self.quantity(self.spellings.and_then(|outline| outline.spelling(path)).unwrap_or(&plain), path)
             }
             (Shape::Int32 | Shape::Int64 | Shape::IntOrString, Value::Number(number)) => {
@@ -69,7 +77,7 @@ impl Conformer<'_> {
         fitted: &mut Map<String, Value>,
         path: &str,
     ) {
-        for member in members.iter().filter(|member| !member.json_name.starts_with('^')) {
+        for member in members.iter(self.release).filter(|member| !member.json_name.starts_with('^')) {
             if member.json_name.is_empty() {
                 if let Shape::Struct(inner) = shape(member.kind) {
                     self.move_members(inner, given, fitted, path);
@@ -121,13 +129,16 @@ fn expectation(shape: Shape) -> &'static str {
 pub(crate) fn canonicalize(value: &mut Value, kind: &'static str) {
     match (shape(kind), value) {
         (Shape::Pointer(target), value) => canonicalize(value, target),
-        (Shape::List(item), Value::Array(items)) => items.iter_mut().for_each(|value| canonicalize(value, item)),
+        (Shape::List(item), Value::Array(items)) => {
+for value in items { canonicalize(value, item); }
+}
         (Shape::Map("resource.Quantity"), Value::Object(entries)) => {
-            entries.values_mut().for_each(|value| respell(value, to_millis));
+            for value in entries.values_mut() { respell(value, to_millis); }
         }
         (Shape::Quantity, value) => respell(value, |exact| exact),
         (Shape::Struct(members), value) => {
-            for member in members.iter() {
+            // No release has dropped a field that holds a quantity.
+for member in members.iter(Release::NEWEST) {
                 if member.json_name.is_empty() {
                     canonicalize(value, member.kind);
                 } else if let Some(inner) = value.get_mut(&member.json_name) {

@@ -1,15 +1,18 @@
 //! From the bytes of a manifest to pods that are ready to run on this node.
 
-use keelet_model::{Pod, Source, Timestamp, annotation, api};
+use std::{borrow::Cow, path::Path};
+
+use keelet_model::{InvalidPod, Pod, PodName, Source, Timestamp, annotation, api};
 use keelet_yaml::{Document, Outline};
 use serde_json::Value;
 
 use crate::{
     Problem, StaticPodSettings,
+    adoption::Adoption,
     conform::{Conformer, canonicalize},
     field::{Field, child_path},
     problem::Findings,
-    references, uid, validate,
+    references, store::UidRecord, uid, validate,
 };
 
 /// A pod's objects take far more memory than their text.
@@ -20,26 +23,74 @@ const LONGEST_NAME: usize = 253;
 #[derive(Clone)]
 pub(crate) struct StaticPod {
     pub pod: Pod,
-    /// Of the manifest's meaning. It is the UID, unless the manifest sets one.
-    hash: String,
+    /// A hash of what the manifest says and where it came from. Comments, order and spelling do not count.
+    meaning: String,
+}
+
+impl StaticPod {
+    pub(crate) fn uid_record(&self) -> UidRecord {
+        UidRecord { meaning: self.meaning.clone(), uid: self.pod.uid().to_string() }
+    }
+}
+
+/// Where a manifest came from.
+#[derive(Clone, Copy)]
+pub(crate) enum Origin<'a> {
+    /// An inherited file was there when the agent started.
+    File { path: &'a Path, is_inherited: bool },
+    /// `shown` is the URL without the parts that can hold credentials.
+    Url { url: &'a str, shown: &'a str },
+}
+
+impl<'a> Origin<'a> {
+    fn source(self) -> Source {
+        match self {
+            Self::File { .. } => Source::File,
+            Self::Url { .. } => Source::Http,
+        }
+    }
+
+    /// As messages name it.
+    fn shown(self) -> Cow<'a, str> {
+        match self {
+            Self::File { path, .. } => path.to_string_lossy(),
+            Self::Url { shown, .. } => shown.into(),
+        }
+    }
+
+    /// As it goes into the UID.
+    fn hashed(self, node: &str) -> String {
+        match self {
+            Self::File { path, .. } => format!("host:{node}file:{}", path.display()),
+            Self::Url { url, .. } => format!("url:{url}"),
+        }
+    }
+}
+
+/// Why a manifest that has passed validation still makes no pod.
+#[derive(Debug, thiserror::Error)]
+enum BindError {
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Pod(#[from] InvalidPod),
 }
 
 pub(crate) struct Decoder<'a> {
     pub settings: &'a StaticPodSettings,
-    pub source: Source,
-    /// The file or the URL, as messages name it.
-    pub origin: &'a str,
+    pub origin: Origin<'a>,
     /// A pod whose meaning has not changed is taken from here.
     pub earlier: &'a [StaticPod],
 }
 
 impl Decoder<'_> {
-    /// One error refuses the whole document.
+    /// One error refuses the whole document. This blocks, since a UID depends on the pods that are on the node.
     pub(crate) fn decode(&self, bytes: &[u8]) -> (Option<Vec<StaticPod>>, Vec<Problem>) {
+        let origin = self.origin.shown();
         let Document { value: document, outline, second_document } = match keelet_yaml::read(bytes) {
             Ok(document) => document,
             Err(error) => {
-                return (None, vec![Problem { line: error.line(), ..Problem::error(self.origin, error.cause()) }]);
+                return (None, vec![Problem { line: error.line(), ..Problem::error(&origin, error.cause()) }]);
             }
         };
         let mut findings = Findings::default();
@@ -51,9 +102,9 @@ impl Decoder<'_> {
         let items = self.split(document, &mut findings).into_iter();
         let pods: Option<_> = items.map(|(path, pod)| self.pod(pod, &path, spellings, &mut findings)).collect();
         let pods = if findings.has_errors() { None } else { pods };
-        let mut problems: Vec<_> = findings.locate(self.origin, &outline).collect();
+        let mut problems: Vec<_> = findings.locate(&origin, &outline).collect();
         if second_document.is_some() {
-            let warning = Problem::warning(self.origin, keelet_yaml::SECOND_DOCUMENT);
+            let warning = Problem::warning(&origin, keelet_yaml::SECOND_DOCUMENT);
             problems.push(Problem { line: second_document, ..warning });
         }
         (pods, problems)
@@ -61,7 +112,7 @@ impl Decoder<'_> {
 
     /// Each pod with its path. As for the kubelet, only a URL may serve a list.
     fn split(&self, mut document: Value, findings: &mut Findings) -> Vec<(String, Value)> {
-        let lists = self.source == Source::Http;
+        let lists = self.origin.source() == Source::Http;
         let mut type_field = |name| keelet_yaml::take_type_field(document.as_object_mut()?, name);
         let (api_version, kind) = (type_field("apiVersion").unwrap_or_default(), type_field("kind").unwrap_or_default());
         match (api_version.as_str(), kind.as_str()) {
@@ -96,7 +147,7 @@ impl Decoder<'_> {
             return None;
         }
         let [.., status] = ["apiVersion", "kind", "status"].map(|name| pod.as_object_mut()?.remove(name));
-        let mut pod = Conformer { findings, spellings }.fit(pod, "Pod", path);
+        let mut pod = Conformer { release: self.settings.release, findings, spellings }.fit(pod, "Pod", path);
         if findings.has_errors() {
             return None;
         }
@@ -117,33 +168,44 @@ impl Decoder<'_> {
             findings.warning(&child_path(path, "metadata.uid"), cause);
         }
 
-        let hash = match self.source {
-            Source::Http => uid::of_url(&pod, &self.settings.url),
-            _ => uid::of_file(&pod, &self.settings.node_name, self.origin),
-        };
-        if let Some(unchanged) = self.earlier.iter().find(|earlier| earlier.hash == hash) {
+        let origin = self.origin.hashed(&self.settings.node_name);
+        let meaning = uid::meaning(&pod, &origin);
+        if let Some(unchanged) = self.earlier.iter().find(|earlier| earlier.meaning == meaning) {
             return Some(unchanged.clone());
         }
+        let name = PodName {
+            namespace: pod["metadata"]["namespace"].as_str().unwrap_or("default").to_owned(),
+            name: format!("{}-{}", name.text(), self.settings.node_name.to_lowercase()),
+        };
+        let inherited_file = match self.origin {
+            Origin::File { path, is_inherited: true } => Some(path),
+            _ => None,
+        };
+        let uid = match pod["metadata"]["uid"].as_str() {
+            Some(given) => given.to_owned(),
+            None => Adoption { settings: self.settings, name: name.clone(), meaning: &meaning, inherited_file }
+                .choose(|release| uid::compute(&pod, &origin, release)),
+        };
         canonicalize(&mut pod, "Pod");
-        let pod = self.bind(&pod, &hash).map_err(|cause| findings.error(path, cause)).ok()?;
-        Some(StaticPod { pod, hash })
+        let pod = self.bind(&pod, name, uid).map_err(|cause| findings.error(path, cause)).ok()?;
+        Some(StaticPod { pod, meaning })
     }
 
     /// Adds what ties the pod to this node and to its source.
-    fn bind(&self, pod: &Value, hash: &str) -> Result<Pod, Box<dyn std::error::Error>> {
+    fn bind(&self, pod: &Value, name: PodName, uid: String) -> Result<Pod, BindError> {
         let mut pod: api::Pod = serde_json::from_slice(&serde_json::to_vec(pod)?)?;
         let (meta, spec, node) = (&mut pod.metadata, pod.spec.get_or_insert_default(), &self.settings.node_name);
-        let uid = meta.uid.get_or_insert_with(|| hash.to_owned()).clone();
-        meta.name = meta.name.take().map(|name| format!("{name}-{}", node.to_lowercase()));
-        meta.namespace.get_or_insert_with(|| "default".to_owned());
+        meta.uid = Some(uid.clone());
+        meta.name = Some(name.name);
+        meta.namespace = Some(name.namespace);
         let notes = [
             (annotation::HASH, uid),
-            (annotation::SOURCE, self.source.as_str().to_owned()),
+            (annotation::SOURCE, self.origin.source().as_str().to_owned()),
             (annotation::SEEN, format!("{:.9}", Timestamp::now())),
         ];
         meta.annotations.get_or_insert_default().extend(notes.map(|(key, value)| (key.to_owned(), value)));
         spec.node_name = Some(node.clone());
-        if self.source == Source::File {
+        if self.origin.source() == Source::File {
             tolerate_no_execute(spec.tolerations.get_or_insert_default());
         }
         Ok(Pod::new(pod)?)

@@ -1,5 +1,7 @@
 //! Reads `layout.txt`, the shape of a pod. It drives the type check, the defaults and the UID.
 
+use keelet_model::release::{Release, Releases};
+
 const LAYOUT: &str = include_str!("layout.txt");
 
 #[derive(Clone, Copy)]
@@ -57,8 +59,13 @@ pub(crate) fn shape(kind: &'static str) -> Shape {
 }
 
 impl Members {
-    pub(crate) fn iter(self) -> impl Iterator<Item = Member> {
-        self.0.split(' ').filter_map(|member| {
+    /// Those that `release` has.
+    pub(crate) fn iter(self, release: Release) -> impl Iterator<Item = Member> {
+        self.0.split(' ').filter_map(move |member| {
+            let (member, releases) = member.split_once('@').unwrap_or((member, ""));
+            if !releases.parse::<Releases>().ok()?.contains(release) {
+                return None;
+            }
             let (names, kind) = member.split_once(':')?;
             if let Some((go_name, json_name)) = names.split_once('=') {
                 return Some(Member { go_name, json_name: json_name.to_owned(), kind });

@@ -1,83 +1,86 @@
 //! Static pods: turns the manifests in a directory, or at a URL, into pods.
 //!
 //! [`watch_dir`] and [`watch_url`] are one task each. Each sends its source's complete set of pods once it has read
-//! the source, and again whenever the set changes. Each ends when the channel closes.
+//! the source, and again whenever the set changes. Each ends when the channel closes. The crate owns one inotify
+//! instance and `keelet/manifests` in the root directory. It may not ask the runtime or the API server, since static
+//! pods must be known while both are down.
 
 #![forbid(unsafe_code)]
 
+mod adoption;
 mod changes;
 mod conform;
 mod decode;
 mod defaults;
 mod directory;
 mod field;
-mod last_good;
+mod files;
 mod layout;
 mod problem;
+mod publisher;
 mod references;
+mod store;
 mod uid;
 mod url;
 mod validate;
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
-pub use directory::{Loaded, load_dir, watch_dir};
-use keelet_model::{Pod, Source};
+pub use directory::{load_dir, watch_dir};
+use keelet_host::layout::RootDir;
+use keelet_model::{Pod, Source, release::Release};
 pub use problem::{Problem, Severity};
-use tokio::sync::mpsc;
-pub use url::watch_url;
+pub use url::{load_url, watch_url};
 
-/// Has no `Debug`: the URL and its headers can hold credentials.
-#[derive(Clone, Default)]
+/// A frequency of zero would keep a core busy.
+const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
+
+/// What both sources need.
+#[derive(Clone, Debug)]
 pub struct StaticPodSettings {
     pub node_name: String,
-    /// `staticPodPath`: a directory or a single file.
-    pub path: PathBuf,
-    pub file_check_frequency: Duration,
-    /// Where the last good copy of each file is kept. It is created when needed.
-    pub state_dir: PathBuf,
-    /// `staticPodURL`
-    pub url: String,
-    /// `staticPodURLHeader`
-    pub url_headers: BTreeMap<String, Vec<String>>,
-    pub http_check_frequency: Duration,
+    /// It decides which fields a manifest may have, and the UID of a pod that is not yet on the node.
+    pub release: Release,
     /// Set when the `PreventStaticPodAPIReferences` feature gate is off.
     pub allow_api_references: bool,
+    pub root_dir: RootDir,
+    /// Its directories' names tell under which UID another agent ran a pod.
+    pub pod_logs_dir: PathBuf,
+}
+
+/// `staticPodPath`
+#[derive(Clone, Debug)]
+pub struct DirectorySource {
+    /// A directory or a single file.
+    pub path: PathBuf,
+    /// How often it is read even if inotify has reported nothing.
+    pub check_frequency: Duration,
+}
+
+/// `staticPodURL`. It has no `Debug`: the URL and its headers can hold credentials.
+#[derive(Clone)]
+pub struct UrlSource {
+    /// As it was given, which is part of each pod's UID.
+    pub url: String,
+    /// Names and values.
+    pub headers: Vec<(String, String)>,
+    pub check_frequency: Duration,
 }
 
 /// All the pods of one source.
 pub type Update = (Source, Vec<Pod>);
 
-/// A frequency of zero would keep a core busy.
-const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
-
-/// Passes on only what is news.
-struct Publisher {
-    source: Source,
-    channel: mpsc::Sender<Update>,
-    sent: Option<Vec<Pod>>,
-    logged: Vec<Problem>,
+/// What one reading of a source gave.
+#[derive(Debug)]
+pub struct Loaded {
+    /// `None` if the source could not be read, which is not the same as having no pods.
+    pub pods: Option<Vec<Pod>>,
+    pub problems: Vec<Problem>,
 }
 
-impl Publisher {
-    fn new(source: Source, channel: mpsc::Sender<Update>) -> Self {
-        Self { source, channel, sent: None, logged: Vec::new() }
-    }
-
-    /// `pods` is `None` if the source could not be read.
-    async fn publish(&mut self, pods: Option<Vec<Pod>>, problems: Vec<Problem>) {
-        for problem in problems.iter().filter(|problem| !self.logged.contains(problem)) {
-            match problem.severity {
-                Severity::Error => tracing::error!("static pods: {problem}"),
-                Severity::Warning => tracing::warn!("static pods: {problem}"),
-            }
-        }
-        self.logged = problems;
-        if let Some(pods) = pods.filter(|pods| self.sent.as_ref() != Some(pods)) {
-            // The watcher notices a closed channel when it next waits.
-            let _ = self.channel.send((self.source, pods.clone())).await;
-            self.sent = Some(pods);
-        }
+impl Loaded {
+    fn unreadable(problem: Problem) -> Self {
+        Self { pods: None, problems: vec![problem] }
     }
 }
 

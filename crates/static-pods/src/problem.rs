@@ -8,10 +8,12 @@ use keelet_model::text::{printable, truncate};
 const LONGEST_TEXT: usize = 400;
 const MOST_FINDINGS: usize = 20;
 
+/// Whether a problem keeps the manifest from being used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
     /// The manifest is not used.
     Error,
+    /// The manifest is used all the same.
     Warning,
 }
 
@@ -46,8 +48,8 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: ", printable(&self.origin))?;
-        self.line.iter().try_for_each(|line| write!(f, "line {line}: "))?;
-        self.field.iter().try_for_each(|field| write!(f, "{}: ", printable(field)))?;
+        if let Some(line) = self.line { write!(f, "line {line}: ")?; }
+        if let Some(field) = &self.field { write!(f, "{}: ", printable(field))?; }
         f.write_str(&printable(&self.cause))
     }
 }

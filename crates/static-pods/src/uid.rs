@@ -1,9 +1,9 @@
-//! A static pod's UID, equal to kubelet 1.34's, so that swapping agents restarts nothing.
+//! A static pod's UID as the kubelet of a given release computes it, so that swapping agents restarts nothing.
 //!
 //! The kubelet hashes a debug print of its internal Pod type, followed by where the manifest came from. This module
 //! writes that print: `(type)` and a body for each struct member, and bare bodies inside lists, maps and pointers.
 
-use keelet_model::{Format, Quantity};
+use keelet_model::{Format, Quantity, release::Release};
 use md5::{Digest, Md5};
 use serde_json::Value;
 
@@ -14,33 +14,49 @@ const MOVED: [&str; 5] = ["hostNetwork", "hostPID", "hostIPC", "shareProcessName
 const NANO: i64 = -9;
 const MILLI: i64 = -3;
 
-/// `pod` is valid and has its defaults, and has no `kind`, `apiVersion` or `status`.
-pub(crate) fn of_file(pod: &Value, node: &str, path: &str) -> String {
-    hash(pod, &["host:", node, "file:", path])
-}
+type Hash = fn(&[u8]) -> [u8; 16];
 
-pub(crate) fn of_url(pod: &Value, url: &str) -> String {
-    hash(pod, &["url:", url])
-}
+/// The hash function of the releases from each one on.
+const HASHES: [(Release, Hash); 2] = [(Release::OLDEST, md5), (Release::new(35), fnv1a_128)];
 
-fn hash(pod: &Value, origin: &[&str]) -> String {
+/// `pod` is valid and has its defaults, and has no `kind`, `apiVersion` or `status`. `origin` names its file or URL.
+pub(crate) fn compute(pod: &Value, origin: &str, release: Release) -> String {
     let mut internal = pod.clone();
     for name in MOVED {
         if let Some(Value::Object(context)) = internal.pointer_mut("/spec/securityContext") {
             context.insert(format!("^{name}"), pod["spec"][name].clone());
         }
     }
-    let mut print = Print(Md5::new());
+    let mut print = Print { release, text: String::new() };
     print.typed(&internal, "*Pod");
-    print.write(origin);
-    hex::encode(print.0.finalize())
+    print.write(&[origin]);
+    let (_, hash) = HASHES.iter().rfind(|(first, _)| *first <= release).unwrap_or(&HASHES[0]);
+    hex::encode(hash(print.text.as_bytes()))
 }
 
-struct Print(Md5);
+/// A hash of the same pod and origin that is equal in all releases.
+pub(crate) fn meaning(pod: &Value, origin: &str) -> String {
+    hex::encode(md5(format!("{pod}{origin}").as_bytes()))
+}
+
+fn md5(bytes: &[u8]) -> [u8; 16] {
+    Md5::digest(bytes).into()
+}
+
+pub(crate) fn fnv1a_128(bytes: &[u8]) -> [u8; 16] {
+    const OFFSET_BASIS: u128 = 0x6c62_272e_07bb_0142_62b8_2175_6295_c58d;
+    const PRIME: u128 = (1 << 88) + 0x13b;
+    bytes.iter().fold(OFFSET_BASIS, |hash, byte| (hash ^ u128::from(*byte)).wrapping_mul(PRIME)).to_be_bytes()
+}
+
+struct Print {
+    release: Release,
+    text: String,
+}
 
 impl Print {
     fn write(&mut self, parts: &[&str]) {
-        parts.iter().for_each(|part| self.0.update(part));
+        self.text.extend(parts.iter().copied());
     }
 
     fn typed(&mut self, value: &Value, kind: &'static str) {
@@ -71,7 +87,7 @@ impl Print {
                 });
             }
             Shape::Struct(members) => {
-                self.each(["{", "}"], members.iter().filter(|member| !member.go_name.is_empty()), |print, member| {
+                self.each(["{", "}"], members.iter(self.release).filter(|member| !member.go_name.is_empty()), |print, member| {
                     print.write(&[member.go_name, ":"]);
                     print.typed(
                         if member.json_name.is_empty() { value } else { &value[&member.json_name] },

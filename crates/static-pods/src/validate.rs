@@ -33,7 +33,7 @@ const SPEC: Rules = &[
     ("nodeSelector", Labels),
     ("readinessGates.*.conditionType", QualifiedName),
     ("tolerations.*.key", QualifiedName),
-    ("tolerations.*.operator", OneOf("Equal|Exists")),
+    ("tolerations.*.operator", OneOf("Equal|Exists|Lt|Gt")),
     ("tolerations.*.effect", OneOf("NoSchedule|PreferNoSchedule|NoExecute")),
     ("ephemeralContainers.*", Forbidden("cannot be set on a static pod")),
     ("schedulingGates.*", Forbidden("cannot be set on a pod that has a node")),
@@ -91,7 +91,7 @@ struct Check<'a>(&'a mut Findings);
 impl Check<'_> {
     fn apply(&mut self, field: &Field<'_>, rules: Rules) {
         for (pattern, rule) in rules {
-            field.find(pattern).iter().for_each(|found| rule.check(found, self.0));
+            for found in field.find(pattern) { rule.check(&found, self.0); }
         }
     }
 
@@ -127,7 +127,7 @@ impl Check<'_> {
         self.resources(&spec.get("resources"));
         self.unique(&spec.find("securityContext.sysctls.*.name"));
         self.unique(&spec.find("volumes.*.name"));
-        spec.find("volumes.*").iter().for_each(|volume| self.volume(volume));
+        for volume in spec.find("volumes.*") { self.volume(&volume); }
         self.containers(spec);
 
         let nameservers = spec.get("dnsConfig").get("nameservers");

@@ -5,15 +5,22 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::decode::Decoder;
+use crate::{
+ decode::{Decoder, Origin},
+ layout::{Shape, shape},
+};
 
-fn decode_as(settings: &StaticPodSettings, source: Source, origin: &str, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
-    let (pods, problems) = Decoder { settings, source, origin, earlier: &[] }.decode(bytes);
+fn decode_as(settings: &StaticPodSettings, origin: Origin<'_>, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
+    let (pods, problems) = Decoder { settings, origin, earlier: &[] }.decode(bytes);
     (pods.into_iter().flatten().map(|each| each.pod).collect(), problems.iter().map(Problem::to_string).collect())
 }
 
+fn file(path: &str) -> Origin<'_> {
+ Origin::File { path: Path::new(path), is_inherited: false }
+}
+
 fn decode(bytes: impl AsRef<[u8]>) -> (Vec<Pod>, Vec<String>) {
-    decode_as(&settings(), Source::File, "web.yaml", bytes.as_ref())
+    decode_as(&settings(), file("web.yaml"), bytes.as_ref())
 }
 
 fn testdata(name: &str) -> String {
@@ -26,7 +33,7 @@ fn uids_are_the_kubelets() {
     let recorded = testdata("uids.txt");
     let line = |name: &str| {
         let origin = format!("/etc/kubernetes/manifests/{name}");
-        let (pods, problems) = decode_as(&settings(), Source::File, &origin, testdata(name).as_bytes());
+        let (pods, problems) = decode_as(&settings(), file(&origin), testdata(name).as_bytes());
         assert_eq!(problems, [""; 0]);
         format!("{} {name}\n", pods[0].uid())
     };
@@ -34,11 +41,55 @@ fn uids_are_the_kubelets() {
 }
 
 #[test]
+fn the_hash_of_later_releases_is_fnv_1a() {
+    assert_eq!(hex::encode(crate::uid::fnv1a_128(b"abc")), "a68d622cec8b5822836dbc7977af7f3b");
+}
+
+/// A value of the layout's `kind` with every field set.
+fn full(kind: &'static str) -> Value {
+    match shape(kind) {
+        Shape::Pointer(target) => full(target),
+        Shape::List(item) => json!([full(item)]),
+        Shape::Map(item) => json!({"key": full(item)}),
+        Shape::Struct(members) => {
+            let mut object = serde_json::Map::new();
+            for member in members.iter(Release::NEWEST).filter(|member| !member.json_name.starts_with('^')) {
+                match full(member.kind) {
+                    Value::Object(inlined) if member.json_name.is_empty() => object.extend(inlined),
+                    value => object.extend([(member.json_name, value)]),
+                }
+            }
+            object.into()
+        }
+        Shape::Quantity | Shape::IntOrString | Shape::Text => json!("1"),
+        Shape::Time => json!("2025-01-31T12:00:00Z"),
+        Shape::Raw => json!({}),
+        Shape::Int32 | Shape::Int64 => json!(1),
+        Shape::Bool => json!(true),
+    }
+}
+
+#[test]
+fn every_field_of_the_layout_has_the_name_and_type_that_the_api_gives_it() {
+    let spec = full("PodSpec");
+    let typed: keelet_model::api::PodSpec = serde_json::from_value(spec.clone()).unwrap();
+    assert_eq!(serde_json::to_value(typed).unwrap(), spec);
+}
+
+#[test]
+fn a_field_is_known_from_its_release_on() {
+    let text = format!("{PLAIN}  hostnameOverride: other");
+    let of = |minor| decode_as(&StaticPodSettings { release: Release::new(minor), ..settings() }, file("f"), text.as_bytes());
+    assert_eq!(of(33).1, ["f: line 9: spec.hostnameOverride: unknown field, ignored"]);
+    assert_eq!(of(34).0[0].spec().hostname_override.as_deref(), Some("other"));
+}
+
+#[test]
 fn url_serves_a_list_whose_uids_are_the_kubelets() {
     let pod = |name| json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a:1"}]}});
     let list = json!({"apiVersion": "v1", "kind": "PodList", "items": [pod("a"), pod("b")]}).to_string();
-    let settings = StaticPodSettings { url: "http://127.0.0.1:8123/pods".into(), ..settings() };
-    let (pods, _) = decode_as(&settings, Source::Http, "url", list.as_bytes());
+    let origin = Origin::Url { url: "http://127.0.0.1:8123/pods", shown: "url" };
+    let (pods, _) = decode_as(&settings(), origin, list.as_bytes());
     let uids: Vec<_> = pods.iter().map(|pod| pod.uid().as_str()).collect();
     assert_eq!(uids, ["5c726478db92c7edac0669bfac8311cc", "e589153b97609cd615da801aee375337"]);
     assert!(pods[0].source() == Source::Http && pods[0].spec().tolerations.is_none());
@@ -126,13 +177,12 @@ fn errors_name_the_line_the_field_and_the_cause() {
 fn feature_gate_lets_references_through() {
     let lenient = StaticPodSettings { allow_api_references: true, ..settings() };
     let text = format!("{PLAIN}  imagePullSecrets: [{{name: s}}]");
-    assert_eq!((decode(&text).0.len(), decode_as(&lenient, Source::File, "f", text.as_bytes()).0.len()), (0, 1));
+    assert_eq!((decode(&text).0.len(), decode_as(&lenient, file("f"), text.as_bytes()).0.len()), (0, 1));
 }
 
 fn pointers(value: &Value, here: String, all: &mut Vec<String>) {
-    value.as_object().into_iter().flatten().for_each(|(key, inner)| pointers(inner, format!("{here}/{key}"), all));
-    (value.as_array().into_iter().flatten().enumerate())
-        .for_each(|(at, inner)| pointers(inner, format!("{here}/{at}"), all));
+    for (key, inner) in value.as_object().into_iter().flatten() { pointers(inner, format!("{here}/{key}"), all); }
+    for (index, inner) in value.as_array().into_iter().flatten().enumerate() { pointers(inner, format!("{here}/{index}"), all); }
     all.push(here);
 }
 
