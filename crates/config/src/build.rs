@@ -112,7 +112,11 @@ fn pods(values: &Values) -> Result<Pods, Error> {
     for sysctl in &sysctls {
         let dotted = sysctl.replace('/', ".");
         let cause = format!("{sysctl:?} is not known to be namespaced, so a pod would set it for the whole node");
-        values.require(NAMESPACED_SYSCTLS.iter().any(|prefix| dotted.starts_with(prefix)), "allowedUnsafeSysctls", &cause)?;
+        values.require(
+            NAMESPACED_SYSCTLS.iter().any(|prefix| dotted.starts_with(prefix)),
+            "allowedUnsafeSysctls",
+            &cause,
+        )?;
     }
     Ok(Pods {
         max: values.count("maxPods"),
@@ -235,9 +239,9 @@ fn shutdown(values: &Values) -> Result<Vec<ShutdownStage>, Error> {
     let mut stages = Vec::new();
     for record in listed {
         let [priority, seconds] = fields(values, BY_PRIORITY, record, ["priority", "shutdownGracePeriodSeconds"]);
-        let (priority, seconds) = whole::<i32>(priority)
-            .zip(whole::<u32>(seconds))
-            .ok_or_else(|| values.error(BY_PRIORITY, BadValue::mismatch("a priority and a number of seconds", record)))?;
+        let (priority, seconds) = whole::<i32>(priority).zip(whole::<u32>(seconds)).ok_or_else(|| {
+            values.error(BY_PRIORITY, BadValue::mismatch("a priority and a number of seconds", record))
+        })?;
         stages.push(ShutdownStage { priority, grace: Duration::from_secs(seconds.into()) });
     }
     stages.sort_unstable();

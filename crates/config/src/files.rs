@@ -133,8 +133,10 @@ impl Document<'_> {
                 match value {
                     Value::Object(inner) => self.apply(values, &group, inner)?,
                     Value::Null => {
- for slot in values.slots.iter_mut().filter(within) { slot.reset(); }
- }
+                        for slot in values.slots.iter_mut().filter(within) {
+                            slot.reset();
+                        }
+                    }
                     other => return Err(Error::new(&place, BadValue::mismatch("a map", &other))),
                 }
             } else {

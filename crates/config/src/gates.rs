@@ -147,9 +147,8 @@ fn support(name: &str) -> Option<GateSupport> {
 /// unless it is switched off by name, so that a file written for that release is taken.
 pub(crate) fn allow(values: &Values, used: bool, key: &str, gate: &str) -> Result<(), Error> {
     let gates = Gates::new(values);
-    let is_on_later = Gate::find(gate).is_some_and(|gate| {
-        !gate.is_on_by_default(values.release) && gate.is_on_by_default(Release::NEWEST)
-    });
+    let is_on_later = Gate::find(gate)
+        .is_some_and(|gate| !gate.is_on_by_default(values.release) && gate.is_on_by_default(Release::NEWEST));
     let allowed = gates.is_on(gate) || (is_on_later && !gates.given.contains_key(gate));
     values.require(!used || allowed, key, format_args!("needs the feature gate {gate}"))
 }

@@ -66,7 +66,9 @@ impl Kind {
         match self {
             Self::Bool => return boolean(text).map(Value::from),
             Self::Int => return integer(text).map(Value::from),
-            Self::Fraction => return text.parse::<f64>().map(Value::from).map_err(|_| BadValue::unreadable(text, "a number")),
+            Self::Fraction => {
+                return text.parse::<f64>().map(Value::from).map_err(|_| BadValue::unreadable(text, "a number"));
+            }
             Self::Duration | Self::Nanoseconds => return Ok(duration::format(duration::parse(text)?).into()),
             Self::Quantity | Self::String | Self::Choice | Self::Path | Self::Ip => return Ok(text.into()),
             Self::List | Self::Records => return Ok(parts(text, ',').map(|item| item.trim_matches('"')).collect()),
@@ -82,7 +84,8 @@ impl Kind {
             Self::Headers => {
                 for part in parts(text, ',') {
                     // The cause must not quote a header, which may be a secret.
-                    let (name, value) = pair(part, ':').map_err(|_| BadValue::Rule("each header must be Name:value"))?;
+                    let (name, value) =
+                        pair(part, ':').map_err(|_| BadValue::Rule("each header must be Name:value"))?;
                     accumulate(map.entry(name).or_insert(Value::Null), json!([value]));
                 }
             }
@@ -210,7 +213,8 @@ pub(crate) fn parts(text: &str, separator: char) -> impl Iterator<Item = &str> {
 }
 
 fn pair(text: &str, separator: char) -> Result<(&str, &str), BadValue> {
-    let (key, value) = text.split_once(separator).ok_or_else(|| BadValue::NoSeparator { text: text.to_owned(), separator })?;
+    let (key, value) =
+        text.split_once(separator).ok_or_else(|| BadValue::NoSeparator { text: text.to_owned(), separator })?;
     Ok((key.trim(), value.trim()))
 }
 

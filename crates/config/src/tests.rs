@@ -47,8 +47,8 @@ impl Directory {
         match from_args(flags.replace('@', self.path()).split_whitespace()) {
             Ok(Invocation::Run(mut loaded)) => {
                 for warning in &mut loaded.warnings {
- *warning = warning.replace(self.path(), "@");
-}
+                    *warning = warning.replace(self.path(), "@");
+                }
                 Ok(*loaded)
             }
             Ok(other) => panic!("{other:?}"),

@@ -205,7 +205,9 @@ impl Values {
                 continue;
             }
             let shown = match (setting.kind, value) {
-                (Kind::Headers, Value::Object(headers)) => Map::from_iter(headers.keys().map(|name| (name.clone(), json!(["<masked>"])))).into(),
+                (Kind::Headers, Value::Object(headers)) => {
+                    Map::from_iter(headers.keys().map(|name| (name.clone(), json!(["<masked>"])))).into()
+                }
                 _ => value.clone(),
             };
             // Indexing makes an object of a null, and no field is the parent of another.

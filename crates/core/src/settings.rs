@@ -29,8 +29,6 @@ pub struct CoreSettings {
     /// Patterns such as `net.core.*`, beside the sysctls that are safe.
     pub unsafe_sysctls: Vec<String>,
     pub apparmor: bool,
-    /// The `ImageVolume` feature gate.
-    pub image_volumes: bool,
     /// `None` if CPU limits are not enforced.
     pub cpu_quota_period: Option<Duration>,
     pub pod_pids_limit: Option<u64>,
@@ -94,7 +92,6 @@ impl Default for CoreSettings {
             dead_container_min_age: Duration::ZERO,
             unsafe_sysctls: Vec::new(),
             apparmor: false,
-            image_volumes: false,
             cpu_quota_period: Some(Duration::from_millis(100)),
             pod_pids_limit: None,
             hugepage_sizes: Vec::new(),

@@ -6,13 +6,14 @@ use keelet_core::NodeState;
 use keelet_host::cgroup::{Cgroup, CgroupManager};
 use keelet_model::control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_model::{Failure, PodName, resources::QosClass};
+use keelet_settings::AgentSettings;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
     sync::watch,
 };
 
-use crate::{settings::AgentSettings, sync_loop::CoreHandle};
+use crate::sync_loop::CoreHandle;
 
 const LONGEST_REQUEST: u64 = 4096;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -17,7 +17,6 @@ mod execute;
 mod logging;
 mod preflight;
 mod report;
-mod settings;
 mod start;
 mod sync_loop;
 
@@ -65,13 +64,13 @@ fn refuse_to_start(error: impl Display) -> ExitCode {
 
 /// Runs the agent, and says why it ended.
 fn run(Loaded { config, warnings }: Loaded) -> Result<&'static str, Failure> {
-    tracing::info!(
-        version = keelet_model::VERSION,
-        kubernetes = keelet_model::KUBERNETES_VERSION,
-        "keelet is starting"
-    );
+    tracing::info!(version = keelet_model::VERSION, kubernetes = %config.version, "keelet is starting");
     for warning in warnings {
         tracing::warn!("{warning}");
+    }
+    let missing = config.gates.missing();
+    if !missing.is_empty() {
+        tracing::warn!("these feature gates are on, and keelet does not implement them: {}", missing.join(", "));
     }
     let lock = preflight::lock(&config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(IDLE_THREAD).build();

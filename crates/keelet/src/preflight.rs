@@ -5,10 +5,10 @@ use std::path::Path;
 use keelet_config::Config;
 use keelet_host::{
     cgroup::Cgroups,
-    machine,
     process::{self, LockFile},
 };
 use keelet_model::Failure;
+use keelet_settings::AgentSettings;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) const ROOT: &str = "/";
@@ -19,18 +19,12 @@ pub(crate) fn lock(config: &Config) -> Result<Option<LockFile>, Failure> {
     config.process.lock_file.as_deref().map(acquire).transpose()
 }
 
-pub(crate) fn check_machine(config: &Config, cgroups: &Cgroups) -> Result<(), Failure> {
-    let (root, demands) = (Path::new(ROOT), &config.process);
-    let swap = machine::swap_areas(root);
-    if demands.fail_swap_on && !swap.is_empty() {
-        let areas = swap.join(", ");
-        return Err(Failure::failed(format!(
-            "failSwapOn: swap is on ({areas}); turn it off, or set failSwapOn to false"
-        )));
-    }
-    if demands.fail_cgroup_v1 && !cgroups.is_v2() {
-        return Err(Failure::failed("failCgroupV1: this machine has cgroup v1"));
-    }
+/// Checks the machine, and then sets the kernel's and the process's own limits.
+pub(crate) fn prepare_machine(settings: &AgentSettings, cgroups: &Cgroups) -> Result<(), Failure> {
+    settings.check_swap()?;
+    settings.check_cgroup_version(cgroups)?;
+    settings.check_kernel_defaults()?;
+    let (root, demands) = (&settings.host_root, &settings.config.process);
     process::apply_kernel_tunables(root, demands.protect_kernel_defaults).map_err(Failure::failed)?;
     process::set_oom_score_adj(root, demands.oom_score_adj);
     process::set_max_open_files(demands.max_open_files);

@@ -11,9 +11,7 @@ use keelet_core::{Core, Input, NodeState};
 use keelet_host::{
     blocking,
     cgroup::{CgroupDriver, CgroupManager, Cgroups},
-    logind,
-    machine::Machine,
-    process, standing,
+    logind, process, standing,
 };
 use keelet_logs::Rotator;
 use keelet_model::{
@@ -23,12 +21,12 @@ use keelet_model::{
     node::NodeReport,
     objects::Objects,
 };
-use keelet_node_status::{Capacity, NodeStatus};
-use keelet_placement::Placer;
+use keelet_node_status::NodeStatus;
 use keelet_plugins::{Plugins, Wiring};
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
 use keelet_server::{Backends, Listener, Port, Server};
+use keelet_settings::AgentSettings;
 use keelet_stats::{Metrics, Sources, Stats};
 use keelet_volumes::Volumes;
 use tokio::sync::{mpsc, watch};
@@ -40,23 +38,21 @@ use crate::{
     execute::Executor,
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
-    settings::AgentSettings,
     sync_loop::{Clock, CoreHandle, SyncLoop},
 };
 
 pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let (clock, metrics, (core, inbox)) = (Clock::start(), Metrics::default(), CoreHandle::new());
-    let settings = Arc::new(AgentSettings::new(config, Machine::read(Path::new(ROOT)).map_err(Failure::failed)?));
+    let settings = Arc::new(AgentSettings::read(config, Path::new(ROOT))?);
     let AgentSettings { config, machine, .. } = &*settings;
-    let placer = Placer::new(config.placement.clone(), machine.topology.clone()).map_err(Failure::failed)?;
+    let placer = settings.placer()?;
     let cgroups = Cgroups::new(&settings.cgroups(), CgroupDriver::from_systemd(config.cgroups.systemd))?;
-    preflight::check_machine(config, &cgroups)?;
+    preflight::prepare_machine(&settings, &cgroups)?;
     // A second agent stops here, before it has touched anything of the first one's.
     let listeners = listen(config)?;
     std::fs::create_dir_all(&config.root_dir)
         .map_err(|error| Failure::failed(error).context(config.root_dir.display()))?;
-    let disk = keelet_host::fs::filesystem(&config.root_dir).map_err(Failure::failed)?;
-    let capacity = Capacity::new(config, machine, disk.bytes.capacity)?;
+    let capacity = settings.capacity()?;
 
     let api_client =
         settings.api_client(metrics.clone()).map(ApiClient::connect).transpose().map_err(Failure::failed)?;
@@ -79,8 +75,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         assignments: Arc::new(core.clone()),
     };
     let plugins = Plugins::start(settings.plugins(), wiring).await;
-    let volume_settings = keelet_volumes::VolumeSettings { root: config.root_dir.clone(), tools: None };
-    let volumes = Volumes::new(volume_settings, objects.clone(), Some(plugins.csi.clone()));
+    let volumes = Volumes::new(settings.volumes(), objects.clone(), Some(plugins.csi.clone()));
     volumes.prepare_root().await?;
     let runtime =
         Runtime::new(settings.runtime(&cgroups, metrics.clone()), objects, Arc::new(volumes.clone()), events.clone())?;
@@ -232,16 +227,16 @@ fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
         standing::spawn_finite("the keeper of the iptables chains", process::keep_iptables_chains());
     }
     let (updates, mut updated) = mpsc::channel(1);
-    if config.static_pods.path.is_some() {
+    if let Some(source) = settings.static_pod_directory() {
         standing::spawn(
             "the watch on staticPodPath",
-            keelet_static_pods::watch_dir(settings.manifests(), updates.clone()),
+            keelet_static_pods::watch_dir(settings.static_pods(), source, updates.clone()),
         );
     }
-    if config.static_pods.url.is_some() {
+    if let Some(source) = settings.static_pod_url() {
         standing::spawn_finite(
             "the watch on staticPodURL",
-            keelet_static_pods::watch_url(settings.manifests(), updates),
+            keelet_static_pods::watch_url(settings.static_pods(), source, updates),
         );
     }
     standing::spawn_finite("the relay of static pods", async move {

@@ -1,7 +1,7 @@
 //! Whether keelet can take this node over. It asks the agent's own crates, and only through calls that change nothing.
 //!
 //! The node's traces are read first, then the runtime, then the pods' sources. So a pod that arrives meanwhile is never
-//! taken for a leak.
+//! taken for a leak. Every question has a deadline, so a dead mount or a silent server costs one check and not the report.
 
 mod cluster;
 mod kubelet;
@@ -12,12 +12,19 @@ mod sources;
 #[cfg(test)]
 mod tests;
 
-use std::{ffi::OsString, fmt::Display, path::Path, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    fmt::Display,
+    path::Path,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use keelet_api_client::Offline;
 use keelet_config::{Config, Invocation};
-use keelet_host::machine::Machine;
+use keelet_host::Bulkhead;
 use keelet_model::{Failure, Timestamp};
+use keelet_settings::AgentSettings;
 use keelet_volumes::Volumes;
 use serde::Serialize;
 
@@ -108,8 +115,15 @@ impl Report {
         self.note(check, Level::Blocker, message);
     }
 
+    /// An error is a blocker.
     fn require<T>(&mut self, check: Check, outcome: Result<T, impl Display>) -> Option<T> {
-        outcome.map_err(|error| self.block(check, error)).ok()
+        match outcome {
+            Ok(value) => Some(value),
+            Err(error) => {
+                self.block(check, error);
+                None
+            }
+        }
     }
 
     fn pass_if_silent(&mut self, check: Check, message: impl Display) {
@@ -125,51 +139,52 @@ pub(crate) async fn examine(mut flags: Vec<OsString>, run_plugin: bool) -> Resul
     }
     let (root, mut report) = (Path::new("/"), Report::default());
     if flags.is_empty() {
-        let process = kubelet::find(&root.join("proc"))?;
-        std::env::set_current_dir(&process.cwd)
-            .map_err(|error| Failure::failed(error).context(format_args!("cannot enter {}", process.cwd.display())))?;
+        let process = read("the running kubelet", || kubelet::enter(Path::new("/proc"))).await?;
         // The flags themselves are not shown: a header or a URL among them can hold a secret.
         report.pass(Check::Settings, format_args!("using the flags of {} (pid {})", process.name, process.pid));
         flags = process.flags;
     }
-    if let Some(config) = settings(flags, &mut report) {
-        examine_node(root, &config, run_plugin, &mut report).await;
+    if let Some(config) = settings(flags, &mut report).await {
+        examine_node(root, config, run_plugin, &mut report).await;
     }
     Ok(report)
 }
 
-fn settings(flags: Vec<OsString>, report: &mut Report) -> Option<Config> {
-    let Invocation::Run(loaded) = report.require(Check::Settings, keelet_config::from_args(flags))? else {
+async fn settings(flags: Vec<OsString>, report: &mut Report) -> Option<Config> {
+    let invocation = read("the configuration files", || keelet_config::from_args(flags).map_err(Failure::failed)).await;
+    let Invocation::Run(loaded) = report.require(Check::Settings, invocation)? else {
         report.block(Check::Settings, "with --help or --version, keelet would print and exit");
         return None;
     };
-    loaded.warnings.iter().for_each(|warning| report.warn(Check::Settings, warning));
+    for warning in &loaded.warnings {
+        report.warn(Check::Settings, warning);
+    }
     if loaded.warnings.is_empty() {
         report.pass(Check::Settings, "keelet honours every setting that is given");
     }
     Some(loaded.config)
 }
 
-async fn examine_node(root: &Path, config: &Config, run_plugin: bool, report: &mut Report) {
-    let Some(machine) = report.require(Check::Machine, Machine::read(root)) else { return };
-    let name = config.node.name_override.as_deref().unwrap_or(&machine.hostname);
-    node::machine(root, config, &machine, name, report);
+async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mut Report) {
+    let host_root = root.to_owned();
+    let settings = read("the machine", move || AgentSettings::read(config, &host_root)).await;
+    let Some(settings) = report.require(Check::Machine, settings).map(Arc::new) else { return };
+    node::machine(&settings, report).await;
 
-    let settings = keelet_volumes::VolumeSettings { root: config.root_dir.clone(), tools: None };
-    let volumes = Volumes::new(settings, Arc::new(Offline), None);
-    let runtime = node::runtime(config, &volumes, report).await;
-    let cgroups = node::cgroups(root, config, runtime.as_ref().map(|(_, info)| info), report);
-    let traces = Traces::read(root, config, &volumes, cgroups.as_ref(), report).await;
+    let volumes = Volumes::new(settings.volumes(), Arc::new(Offline), None);
+    let runtime = node::runtime(&settings, &volumes, report).await;
+    let cgroups = node::cgroups(&settings, runtime.as_ref().map(|(_, info)| info), report);
+    let traces = Traces::read(root, &settings.config, &volumes, cgroups.as_ref(), report).await;
     let found = match &runtime {
         Some((runtime, _)) => node::observe(runtime, report).await,
         None => None,
     };
 
     let mut wanted = Wanted::default();
-    let api = cluster::connect(config, name, run_plugin, Timestamp::now(), report);
-    cluster::list_pods(api.as_ref(), config.cluster.is_none(), &mut wanted, report).await;
-    sources::static_pods(config, name, &mut wanted, report).await;
-    pods::features(&wanted, config.features.image_volumes, report);
+    let api = cluster::connect(&settings, run_plugin, Timestamp::now(), report).await;
+    cluster::list_pods(api.as_ref(), settings.config.cluster.is_none(), &mut wanted, report).await;
+    sources::static_pods(&settings, &mut wanted, report).await;
+    pods::features(&wanted, report);
 
     let Some(found) = found else {
         report.warn(Check::Restarts, "not checked, without the runtime's pods");
@@ -180,7 +195,16 @@ async fn examine_node(root: &Path, config: &Config, run_plugin: bool, report: &m
     leaks::check(&traces, &wanted, &found, report);
 }
 
-async fn patiently<T>(question: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+async fn with_timeout<T>(question: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     let answer = tokio::time::timeout(CHECK_TIMEOUT, question).await;
     answer.unwrap_or_else(|_| Err(Failure::unknown(format_args!("no answer within {CHECK_TIMEOUT:?}"))))
+}
+
+/// Reads files on a thread of its own, which is left behind if they are on a mount that hangs.
+async fn read<T: Send + 'static>(
+    what: &str,
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    static BULKHEAD: LazyLock<Bulkhead> = LazyLock::new(|| Bulkhead::new(1, CHECK_TIMEOUT));
+    BULKHEAD.run(what, what, work).await?
 }

@@ -103,7 +103,11 @@ fn read_keys() -> io::Result<mpsc::Receiver<Key>> {
         // Any other error is a sequence that termion does not know.
         let alive =
             io::stdin().keys().take_while(|key| !key.as_ref().is_err_and(|error| error.raw_os_error().is_some()));
-        let _ = alive.flatten().try_for_each(|key| sender.blocking_send(key));
+        for key in alive.flatten() {
+            if sender.blocking_send(key).is_err() {
+                break;
+            }
+        }
     })?;
     Ok(keys)
 }

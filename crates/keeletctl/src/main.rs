@@ -1,7 +1,8 @@
 //! Shows what the agent on this node is doing, and checks whether keelet can take the node over.
 //!
 //! [`agent`] asks the agent, [`doctor`] examines the node, and [`view`] turns either's answer into [`text::Line`]s
-//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel.
+//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel. Apart
+//! from asking the agent to retry a pod, the command may change nothing on the node or in the cluster.
 
 #![forbid(unsafe_code)]
 
@@ -53,7 +54,7 @@ fn main() -> ExitCode {
 async fn run(cli: Cli) -> Result<ExitCode, Failure> {
     let (agent, output) = (Agent::new(cli.socket), Output::detect(cli.output == Some(Format::Json)));
     let namespace = cli.namespace.as_deref();
-    let listed = namespace.filter(|_| !cli.all_namespaces);
+    let listed = if cli.all_namespaces { None } else { namespace };
     match cli.command {
         Command::Pods => {
             let pods = agent.pods(listed).await?;
@@ -82,7 +83,9 @@ async fn run(cli: Cli) -> Result<ExitCode, Failure> {
                 tokio::time::sleep(SAMPLING_GAP).await;
                 board.update(agent.top(listed).await);
             }
-            board.trouble.take().map_or(Ok(()), Err)?;
+            if let Some(failure) = board.trouble.take() {
+                return Err(failure);
+            }
             output.show(&board.latest, || board.page(output.columns))?;
         }
         Command::Doctor { run_credential_plugin, flags } => {

@@ -164,7 +164,9 @@ fn no_text_or_number_from_the_agent_can_upset_a_terminal() {
         incidents: vec![Incident { at: at(0), container: evil.into(), what: evil.into(), count: 1 }],
     };
     let mut board = board(std::slice::from_ref(&summary));
-    (board.latest.node, board.latest.not_ready, board.latest.cpu_capacity_millis) = (evil.into(), Some(evil.into()), 0);
+    board.latest.node = evil.into();
+    board.latest.not_ready = Some(evil.into());
+    board.latest.cpu_capacity_millis = 0;
     let lines: [Vec<Line>; 4] = [
         pods::table(&[summary], true, at(0)),
         explain::page(&explanation, at(0), Some(1)),

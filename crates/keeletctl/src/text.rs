@@ -81,9 +81,9 @@ impl Line {
     }
 
     pub(crate) fn render(&self, colour: bool) -> String {
-        let paint = |(style, text): &(Style, String)| match style.code().filter(|_| colour && !text.is_empty()) {
-            Some(code) => format!("\x1b[{code}m{text}\x1b[0m"),
-            None => text.clone(),
+        let paint = |(style, text): &(Style, String)| match style.code() {
+            Some(code) if colour && !text.is_empty() => format!("\x1b[{code}m{text}\x1b[0m"),
+            _ => text.clone(),
         };
         self.0.iter().map(paint).collect::<String>().trim_end().to_owned()
     }
@@ -99,7 +99,9 @@ pub(crate) fn table(titles: &str, rows: impl IntoIterator<Item = Vec<Line>>) -> 
     let mut widths = vec![0; heading.len()];
     let rows: Vec<_> = iter::once(heading).chain(rows).collect();
     for row in &rows {
-        iter::zip(&mut widths, row).for_each(|(width, cell)| *width = cell.width().max(*width));
+        for (width, cell) in iter::zip(&mut widths, row) {
+            *width = cell.width().max(*width);
+        }
     }
     let join = |row| {
         iter::zip(row, &widths)

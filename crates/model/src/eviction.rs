@@ -148,9 +148,9 @@ impl Threshold {
     pub fn is_crossed(&self, usage: &NodeUsage, was_crossed: bool) -> bool {
         self.signal.supply(usage).is_some_and(|Supply { available, capacity }| {
             let margin = match self.minimum_reclaim {
- Some(amount) if was_crossed => amount.of(capacity),
- _ => 0,
- };
+                Some(amount) if was_crossed => amount.of(capacity),
+                _ => 0,
+            };
             available < self.below.of(capacity).saturating_add(margin)
         })
     }

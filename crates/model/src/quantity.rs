@@ -122,7 +122,7 @@ fn parse(text: &str) -> Option<Quantity> {
     for _ in 0..power_of_1024 {
         while nanos > u128::MAX / 1024 {
             nanos = nanos.div_ceil(10);
- scale += 1;
+            scale += 1;
         }
         nanos *= 1024;
     }
@@ -170,8 +170,8 @@ fn reduce(mut number: i128, base: i128, suffixes: &[&'static str]) -> (i128, i32
             break;
         }
         number /= base;
- steps += 1;
- chosen = suffix;
+        steps += 1;
+        chosen = suffix;
     }
     (number, steps, chosen)
 }

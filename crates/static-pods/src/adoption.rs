@@ -37,7 +37,8 @@ impl Adoption<'_> {
     pub(crate) fn choose(&self, computed: impl Fn(Release) -> String) -> String {
         let own = computed(self.settings.release);
         let records = Store::new(self.settings).uid_records();
-        let (ours, others): (Vec<&UidRecord>, Vec<_>) = records.iter().partition(|record| record.meaning == self.meaning);
+        let (ours, others): (Vec<&UidRecord>, Vec<_>) =
+            records.iter().partition(|record| record.meaning == self.meaning);
         let is_adoptable = |uid: &String| others.iter().all(|record| record.uid != *uid) && self.is_on_node(uid);
 
         let recorded = ours.iter().map(|record| record.uid.clone());

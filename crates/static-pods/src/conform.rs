@@ -40,18 +40,18 @@ impl Conformer<'_> {
                 let mut fitted = Map::new();
                 self.move_members(members, &mut given, &mut fitted, path);
                 for name in given.keys() {
- self.findings.warning(&child_path(path, name), "unknown field, ignored");
-}
+                    self.findings.warning(&child_path(path, name), "unknown field, ignored");
+                }
                 defaults::for_struct(kind, &mut fitted);
                 fitted.into()
             }
             (Shape::Quantity, Value::String(text)) => self.quantity(text.trim(), path),
             (Shape::Quantity, Value::Number(number)) => {
                 // Unlike JSON's, Rust's way of printing a float has no exponent, which would change the format.
-let plain = match number.as_f64() {
- Some(float) if number.is_f64() => float.to_string(),
- _ => number.to_string(),
-};
+                let plain = match number.as_f64() {
+                    Some(float) if number.is_f64() => float.to_string(),
+                    _ => number.to_string(),
+                };
                 self.quantity(self.spellings.and_then(|outline| outline.spelling(path)).unwrap_or(&plain), path)
             }
             (Shape::Int32 | Shape::Int64 | Shape::IntOrString, Value::Number(number)) => {
@@ -130,15 +130,19 @@ pub(crate) fn canonicalize(value: &mut Value, kind: &'static str) {
     match (shape(kind), value) {
         (Shape::Pointer(target), value) => canonicalize(value, target),
         (Shape::List(item), Value::Array(items)) => {
-for value in items { canonicalize(value, item); }
-}
+            for value in items {
+                canonicalize(value, item);
+            }
+        }
         (Shape::Map("resource.Quantity"), Value::Object(entries)) => {
-            for value in entries.values_mut() { respell(value, to_millis); }
+            for value in entries.values_mut() {
+                respell(value, to_millis);
+            }
         }
         (Shape::Quantity, value) => respell(value, |exact| exact),
         (Shape::Struct(members), value) => {
             // No release has dropped a field that holds a quantity.
-for member in members.iter(Release::NEWEST) {
+            for member in members.iter(Release::NEWEST) {
                 if member.json_name.is_empty() {
                     canonicalize(value, member.kind);
                 } else if let Some(inner) = value.get_mut(&member.json_name) {

@@ -12,7 +12,9 @@ use crate::{
     conform::{Conformer, canonicalize},
     field::{Field, child_path},
     problem::Findings,
-    references, store::UidRecord, uid, validate,
+    references,
+    store::UidRecord,
+    uid, validate,
 };
 
 /// A pod's objects take far more memory than their text.
@@ -114,7 +116,8 @@ impl Decoder<'_> {
     fn split(&self, mut document: Value, findings: &mut Findings) -> Vec<(String, Value)> {
         let lists = self.origin.source() == Source::Http;
         let mut type_field = |name| keelet_yaml::take_type_field(document.as_object_mut()?, name);
-        let (api_version, kind) = (type_field("apiVersion").unwrap_or_default(), type_field("kind").unwrap_or_default());
+        let (api_version, kind) =
+            (type_field("apiVersion").unwrap_or_default(), type_field("kind").unwrap_or_default());
         match (api_version.as_str(), kind.as_str()) {
             _ if document.is_null() => findings.error("", "is empty"),
             _ if !document.is_object() => {

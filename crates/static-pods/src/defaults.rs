@@ -82,9 +82,10 @@ fn for_spec(spec: &mut Object) {
                 fill_list(resources, "requests", limits);
             }
             if host_network {
-            for port in objects(container.get_mut("ports")) {
-                fill(port, port.get("containerPort").cloned().map(|number| ("hostPort".to_owned(), number)));
-            }}
+                for port in objects(container.get_mut("ports")) {
+                    fill(port, port.get("containerPort").cloned().map(|number| ("hostPort".to_owned(), number)));
+                }
+            }
         }
     }
     for_pod_resources(spec);

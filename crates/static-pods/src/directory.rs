@@ -157,7 +157,11 @@ impl Directory {
         content
     }
 
-    async fn call<T: Send + 'static>(&self, path: &Path, work: impl FnOnce(&Path) -> T + Send + 'static) -> io::Result<T> {
+    async fn call<T: Send + 'static>(
+        &self,
+        path: &Path,
+        work: impl FnOnce(&Path) -> T + Send + 'static,
+    ) -> io::Result<T> {
         let (subject, owned) = (path.to_string_lossy(), path.to_owned());
         Ok(self.bulkhead.run(&subject, &subject, move || work(&owned)).await?)
     }
@@ -188,7 +192,8 @@ impl Directory {
         let (mode, is_inherited) = (self.mode, !self.has_scanned);
         let load = move |path: &Path| {
             let origin = Origin::File { path, is_inherited };
-            let (pods, mut problems) = Decoder { settings: &settings, origin, earlier: earlier.as_slice() }.decode(&bytes);
+            let (pods, mut problems) =
+                Decoder { settings: &settings, origin, earlier: earlier.as_slice() }.decode(&bytes);
             let pod = pods.and_then(|mut pods| pods.pop());
             if mode == Mode::KeepCopies
                 && let Some(pod) = &pod
@@ -222,7 +227,8 @@ impl Directory {
     async fn forget_all_but(&mut self, present: &[PathBuf]) {
         let (now, known) = (Instant::now(), self.files.len());
         self.files.retain(|path, manifest| {
-            manifest.expires = if present.contains(path) { None } else { manifest.expires.or(Some(now + REMOVAL_GRACE)) };
+            manifest.expires =
+                if present.contains(path) { None } else { manifest.expires.or(Some(now + REMOVAL_GRACE)) };
             manifest.expires.is_none_or(|expires| now < expires)
         });
         if self.mode == Mode::KeepCopies && (self.files.len() < known || !self.has_scanned) {

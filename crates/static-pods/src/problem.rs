@@ -48,8 +48,12 @@ impl Problem {
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: ", printable(&self.origin))?;
-        if let Some(line) = self.line { write!(f, "line {line}: ")?; }
-        if let Some(field) = &self.field { write!(f, "{}: ", printable(field))?; }
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        if let Some(field) = &self.field {
+            write!(f, "{}: ", printable(field))?;
+        }
         f.write_str(&printable(&self.cause))
     }
 }

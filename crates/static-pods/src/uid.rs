@@ -87,13 +87,17 @@ impl Print {
                 });
             }
             Shape::Struct(members) => {
-                self.each(["{", "}"], members.iter(self.release).filter(|member| !member.go_name.is_empty()), |print, member| {
-                    print.write(&[member.go_name, ":"]);
-                    print.typed(
-                        if member.json_name.is_empty() { value } else { &value[&member.json_name] },
-                        member.kind,
-                    );
-                });
+                self.each(
+                    ["{", "}"],
+                    members.iter(self.release).filter(|member| !member.go_name.is_empty()),
+                    |print, member| {
+                        print.write(&[member.go_name, ":"]);
+                        print.typed(
+                            if member.json_name.is_empty() { value } else { &value[&member.json_name] },
+                            member.kind,
+                        );
+                    },
+                );
             }
             Shape::Quantity => self.quantity(text, NANO),
             Shape::IntOrString => {

@@ -91,7 +91,9 @@ struct Check<'a>(&'a mut Findings);
 impl Check<'_> {
     fn apply(&mut self, field: &Field<'_>, rules: Rules) {
         for (pattern, rule) in rules {
-            for found in field.find(pattern) { rule.check(&found, self.0); }
+            for found in field.find(pattern) {
+                rule.check(&found, self.0);
+            }
         }
     }
 
@@ -127,7 +129,9 @@ impl Check<'_> {
         self.resources(&spec.get("resources"));
         self.unique(&spec.find("securityContext.sysctls.*.name"));
         self.unique(&spec.find("volumes.*.name"));
-        for volume in spec.find("volumes.*") { self.volume(&volume); }
+        for volume in spec.find("volumes.*") {
+            self.volume(&volume);
+        }
         self.containers(spec);
 
         let nameservers = spec.get("dnsConfig").get("nameservers");

@@ -36,6 +36,8 @@ pub(crate) enum Cause {
     Tag,
     #[error("a number must be finite")]
     NotFinite,
+    #[error("cannot start a thread to read it: {0}")]
+    NoThread(std::io::ErrorKind),
 }
 
 impl Error {

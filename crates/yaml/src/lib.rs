@@ -10,7 +10,7 @@ mod error;
 mod node;
 mod outline;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, panic, thread};
 
 pub use document::Document;
 use error::Cause;
@@ -25,13 +25,19 @@ pub const MAX_BYTES: usize = 4 << 20;
 pub const SECOND_DOCUMENT: &str = "a second document begins, and only the first is read";
 /// The deepest nesting of lists and maps.
 const MAX_DEPTH: usize = 100;
+/// The library recurses with large frames: [`MAX_DEPTH`] levels need more than the 2 MiB of an ordinary thread.
+const STACK_BYTES: usize = 16 << 20;
 /// The most keys and values, counting those that aliases copy.
 const MAX_VALUES: usize = 200_000;
 
-/// Reads the first document in `bytes` that is not empty.
+/// Reads the first document in `bytes` that is not empty. It waits for a thread that has stack enough.
 pub fn read(bytes: &[u8]) -> Result<Document, Error> {
     let text = decode(bytes)?;
-    Document::first_of(serde_saphyr::from_multiple_with_options(&text, options())?, &text)
+    let read = || Document::first_of(serde_saphyr::from_multiple_with_options(&text, options())?, &text);
+    thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, read) {
+        Ok(reader) => reader.join().unwrap_or_else(|panic| panic::resume_unwind(panic)),
+        Err(error) => Err(Error::new(None, Cause::NoThread(error.kind()))),
+    })
 }
 
 /// The value alone of what [`read`] gives.

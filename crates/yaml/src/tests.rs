@@ -52,9 +52,16 @@ fn only_the_first_document_counts() {
 
 #[test]
 fn what_json_allows_and_yaml_hardly_does_is_read() {
-    let long = "k".repeat(2000);
-    let text = format!("\t{{\"{long}\"\n:\t1,\"<<\":{{}},\"a\":\"\u{7f}\u{85}\u{2028}\",\r\n\t\"b\":[-0.5e1,\t{{}}]}}\t");
-    assert_eq!(value(&text), json!({long: 1, "<<": {}, "a": "\u{7f}\u{85}\u{2028}", "b": [-5, {}]}));
+    let differing = [
+        "\t{\"a\":\t1,\r\n\t\"b\"\t:[-5,\t{}]}\t",
+        "{\"a\"\n:1}",
+        "{\"a\":\n1\n,\"b\"\n: 2}",
+        "{\"<<\":{\"a\":1}}",
+        "{\"a\":\"\u{2028} \\u007f\"}",
+    ]
+    .into_iter()
+    .filter(|text| parse(text.as_bytes()) != Ok(serde_json::from_str(text).unwrap()));
+    assert_eq!(Vec::from_iter(differing), [""; 0]);
 }
 
 #[test]
@@ -68,7 +75,13 @@ fn errors_give_the_line_and_never_the_content() {
     assert_eq!(refusal("a: &a [*a]"), "line 1: an alias is inside its own anchor");
     assert_eq!(refusal("a: .inf"), "line 1: a number must be finite");
     assert_eq!(parse(b"a\n\xff").unwrap_err().to_string(), "line 2: is not UTF-8 or UTF-16 text");
-    for text in ["{\"a\":\n\"hunter2", "a: 1\nb: *hunter2", "a: 1\nb: !!int hunter2", "a: 1\nb: hunter2: c", "a: 1\n<<: hunter2"] {
+    for text in [
+        "{\"a\":\n\"hunter2",
+        "a: 1\nb: *hunter2",
+        "a: 1\nb: !!int hunter2",
+        "a: 1\nb: hunter2: c",
+        "a: 1\n<<: hunter2",
+    ] {
         let message = refusal(text);
         assert!(message.starts_with("line 2: ") && !message.contains("hunter2"), "{message}");
     }

@@ -82,5 +82,7 @@ fn amount(text: &str) -> Result<Amount, BadValue> {
         };
     };
     let percent = percent.parse::<f32>().ok().filter(|percent| (0.0..=100.0).contains(percent));
-    percent.map(|percent| Amount::Fraction(percent / 100.0)).ok_or_else(|| BadValue::unreadable(text, "from 0% to 100%"))
+    percent
+        .map(|percent| Amount::Fraction(percent / 100.0))
+        .ok_or_else(|| BadValue::unreadable(text, "from 0% to 100%"))
 }

@@ -67,7 +67,8 @@ fn reserved_memory(values: &Values) -> Result<BTreeMap<u32, Resources>, Error> {
         let node = whole(node).ok_or_else(malformed)?;
         for (name, amount) in limits.as_object().ok_or_else(malformed)? {
             let fail = |cause: &str| values.error(MEMORY_KEY, format!("NUMA node {node}: {name}: {cause}"));
-            let amount = kind::quantity(amount.to_string().trim_matches('"')).map_err(|cause| fail(&cause.to_string()))?;
+            let amount =
+                kind::quantity(amount.to_string().trim_matches('"')).map_err(|cause| fail(&cause.to_string()))?;
             if name != MEMORY && resources::hugepage_size(name).is_none() {
                 return Err(fail("is not memory or huge pages"));
             } else if amount <= Quantity::ZERO {
@@ -114,10 +115,10 @@ fn alignment(values: &Values) -> Result<Alignment, Error> {
     for (name, text) in values.pairs(KEY) {
         let fail = |cause: &str| values.error(KEY, format!("{name}: {cause}"));
         match name {
-            _ if policy == TopologyPolicy::None => {
-                values.warn(KEY, format!("{name} is ignored with the policy none."))
+            _ if policy == TopologyPolicy::None => values.warn(KEY, format!("{name} is ignored with the policy none.")),
+            "prefer-closest-numa-nodes" => {
+                alignment.prefer_closest = kind::boolean(text).map_err(|it| fail(&it.to_string()))?
             }
-            "prefer-closest-numa-nodes" => alignment.prefer_closest = kind::boolean(text).map_err(|it| fail(&it.to_string()))?,
             "max-allowable-numa-nodes" => {
                 let most = text.parse().ok().filter(|most| *most >= 8);
                 alignment.max_numa_nodes = most.ok_or_else(|| fail("must be a whole number, at least 8"))?;

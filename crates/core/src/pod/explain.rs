@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keelet_model::control::{Explanation, PodSummary, Span, SpanOutcome, Waiting};
 use keelet_model::{
-    Role,
+    Role, Timestamp,
     event::Severity,
     text::{duration, truncate},
 };
@@ -94,6 +94,14 @@ impl PodRecord {
         }
     }
 
+    /// A static pod has no creation time, and arrives anew in each agent, so its oldest sandbox stands in.
+    fn created_at(&self, now: Now) -> Timestamp {
+        if let Some(created) = &self.pod.meta().creation_timestamp {
+            return created.0;
+        }
+        self.observation.sandboxes.iter().map(|sandbox| sandbox.created_at).fold(now.wall_at(self.arrived), Ord::min)
+    }
+
     pub(crate) fn summary(&self, now: Now) -> PodSummary {
         let lasting = || self.containers().filter(|(role, ..)| matches!(role, Role::Sidecar | Role::App));
         PodSummary {
@@ -107,7 +115,7 @@ impl PodRecord {
             restarts: lasting()
                 .filter_map(|(_, _, container_record)| container_record.latest.as_ref())
                 .fold(0, |sum, instance| instance.attempt.saturating_add(sum)),
-            since: self.pod.meta().creation_timestamp.as_ref().map_or(now.wall_at(self.arrived), |time| time.0),
+            since: self.created_at(now),
             waiting_for: self.waiting_for(now),
         }
     }

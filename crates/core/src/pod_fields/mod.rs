@@ -83,7 +83,11 @@ fn check_volume(volume: &api::Volume, mut report: impl FnMut(&str, &str)) {
             report_if(key_has_user(&source.items), "KeyToPath", "projected.sources.secret.items.user");
         }
         if let Some(source) = &projection.downward_api {
-            report_if(file_has_user(&source.items), "DownwardAPIVolumeFile", "projected.sources.downwardAPI.items.user");
+            report_if(
+                file_has_user(&source.items),
+                "DownwardAPIVolumeFile",
+                "projected.sources.downwardAPI.items.user",
+            );
         }
         if let Some(source) = &projection.service_account_token {
             let path = "projected.sources.serviceAccountToken.user";

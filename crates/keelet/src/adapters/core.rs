@@ -14,9 +14,10 @@ use keelet_model::{
 };
 use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report, ServingCertificate};
+use keelet_settings::AgentSettings;
 use keelet_stats::{Metrics, Stats};
 
-use crate::{logging, settings::AgentSettings, sync_loop::CoreHandle};
+use crate::{logging, sync_loop::CoreHandle};
 
 pub(crate) struct Reports {
     pub(crate) core: CoreHandle,

@@ -1,11 +1,12 @@
 //! The node's credentials, and what the API server has for it.
 
 use keelet_api_client::{ApiClient, ApiClientSettings, CredentialKind, Description, describe_credentials, escape};
-use keelet_config::Config;
 use keelet_model::{Failure, Pod, Source, Timestamp, api, items};
+use keelet_settings::AgentSettings;
+use keelet_stats::Metrics;
 use serde::Deserialize;
 
-use super::{Check, Level, Report, patiently, sources::Wanted};
+use super::{Check, Level, Report, read, sources::Wanted, with_timeout};
 use crate::units::{between, count};
 
 /// A certificate that nothing renews is worth a warning this many seconds ahead.
@@ -32,49 +33,63 @@ struct ClaimSpec {
     volume_name: Option<String>,
 }
 
-/// `None` if the server cannot be asked without changing something.
-pub(super) fn connect(
-    config: &Config,
-    node: &str,
+/// Why the server cannot be asked without changing something.
+#[derive(Debug, thiserror::Error)]
+enum Obstacle {
+    #[error("the node has no certificate yet")]
+    NotBootstrapped,
+    #[error("--run-credential-plugin is not given")]
+    PluginNotAllowed,
+    #[error("the certificate has expired")]
+    Expired,
+    #[error("that would run a credential plugin which keelet does not need")]
+    NeedlessPlugin,
+    #[error(transparent)]
+    Other(#[from] Failure),
+}
+
+/// `None` on a standalone node, and if there is an [`Obstacle`].
+pub(super) async fn connect(
+    agent: &AgentSettings,
     run_plugin: bool,
     now: Timestamp,
     report: &mut Report,
 ) -> Option<Api> {
-    let own = config.cluster.as_ref()?;
-    let settings = ApiClientSettings {
-        node_name: node.into(),
-        kubeconfig: own.kubeconfig.clone(),
-        bootstrap_kubeconfig: own.bootstrap_kubeconfig.clone(),
-        cert_dir: config.cert_dir.clone(),
-        rotate_certificates: own.rotate_certificates,
-        ..ApiClientSettings::default()
+    let settings = agent.api_client(Metrics::default())?;
+    let credentials = report.require(Check::Credentials, describe(settings.clone()).await)?;
+    let (level, verdict) = check_credentials(&credentials, settings.rotate_certificates, now);
+    report.note(Check::Credentials, level, format_args!("{}: {verdict}", settings.kubeconfig.display()));
+    let connected = match credentials.kind {
+        CredentialKind::Bootstrap => Err(Obstacle::NotBootstrapped),
+        CredentialKind::ExecPlugin(_) if !run_plugin => Err(Obstacle::PluginNotAllowed),
+        _ if level == Level::Blocker => Err(Obstacle::Expired),
+        _ => connect_passively(settings, &credentials).await,
     };
-    let credentials = report.require(Check::Credentials, describe_credentials(&settings))?;
-    let (level, verdict) = judge(&credentials, own.rotate_certificates, now);
-    report.note(Check::Credentials, level, format_args!("{}: {verdict}", own.kubeconfig.display()));
-    let obstacle = match credentials.kind {
-        CredentialKind::Bootstrap => Some("the node has no certificate yet".into()),
-        CredentialKind::ExecPlugin(_) if !run_plugin => Some("--run-credential-plugin is not given".into()),
-        _ if level == Level::Blocker => Some("the certificate has expired".into()),
-        _ => None,
-    };
-    // Without rotation and bootstrapping, a connection neither writes a file nor requests a certificate.
-    let passive = ApiClientSettings { bootstrap_kubeconfig: None, rotate_certificates: false, ..settings };
-    let cluster = obstacle.map_or_else(|| connect_passively(passive, &credentials), Err);
-    let skipped = |why: String| report.warn(Check::Api, format_args!("{} was not asked: {why}", credentials.server));
-    Some(Api { cluster: cluster.map_err(skipped).ok()?, credentials })
-}
-
-/// A passive connection has only the kubeconfig's own credentials, which may not be those that keelet would use.
-fn connect_passively(settings: ApiClientSettings, of_agent: &Description) -> Result<ApiClient, String> {
-    let own = describe_credentials(&settings).map_err(|error| error.to_string())?;
-    if matches!(own.kind, CredentialKind::ExecPlugin(_)) && own.kind != of_agent.kind {
-        return Err("that would run a credential plugin which keelet does not need".into());
+    match connected {
+        Ok(cluster) => Some(Api { cluster, credentials }),
+        Err(why) => {
+            report.warn(Check::Api, format_args!("{} was not asked: {why}", credentials.server));
+            None
+        }
     }
-    ApiClient::connect(settings).map_err(|error| error.to_string())
 }
 
-pub(super) fn judge(credentials: &Description, rotates: bool, now: Timestamp) -> (Level, String) {
+async fn describe(settings: ApiClientSettings) -> Result<Description, Failure> {
+    read("the kubeconfig", move || describe_credentials(&settings).map_err(Failure::failed)).await
+}
+
+/// Without rotation and bootstrapping, a connection neither writes a file nor requests a certificate. It then has only
+/// the kubeconfig's own credentials, which may not be those that keelet would use.
+async fn connect_passively(settings: ApiClientSettings, of_agent: &Description) -> Result<ApiClient, Obstacle> {
+    let settings = ApiClientSettings { bootstrap_kubeconfig: None, rotate_certificates: false, ..settings };
+    let own = describe(settings.clone()).await?;
+    if matches!(own.kind, CredentialKind::ExecPlugin(_)) && own.kind != of_agent.kind {
+        return Err(Obstacle::NeedlessPlugin);
+    }
+    Ok(ApiClient::connect(settings).map_err(Failure::failed)?)
+}
+
+pub(super) fn check_credentials(credentials: &Description, rotates: bool, now: Timestamp) -> (Level, String) {
     match (&credentials.kind, credentials.certificate_expiry) {
         (CredentialKind::Bootstrap, _) => {
             (Level::Warning, "keelet would first request a certificate with the bootstrap kubeconfig".into())
@@ -96,13 +111,13 @@ pub(super) fn judge(credentials: &Description, rotates: bool, now: Timestamp) ->
 
 pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut Wanted, report: &mut Report) {
     if standalone {
-        wanted.heard.insert(Source::Api);
+        wanted.synced.insert(Source::Api);
         return report.pass(Check::Api, "there is no --kubeconfig, so keelet would run static pods only");
     }
     let Some(Api { cluster, credentials }) = api else { return };
     let server = &credentials.server;
     let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", escape(cluster.node_name()));
-    let listed = patiently(cluster.get::<List>(&path)).await;
+    let listed = with_timeout(cluster.get::<List>(&path)).await;
     let objects = match listed.and_then(|list| list.ok_or_else(|| Failure::failed("it serves no pods"))) {
         Ok(list) => list.items.unwrap_or_default(),
         Err(failure)
@@ -117,14 +132,16 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
         }
     };
     report.pass(Check::Api, format_args!("{server} lists {} on this node", count(objects.len(), "pod")));
-    wanted.heard.insert(Source::Api);
+    wanted.synced.insert(Source::Api);
     for object in objects {
         let phase = object.status.as_ref().and_then(|status| status.phase.as_deref());
         let finished = matches!(phase, Some("Succeeded" | "Failed"));
         let name = object.metadata.name.clone().unwrap_or_default();
         match Pod::new(object) {
             Ok(pod) if pod.mirror_of().is_some() => {}
-            Ok(pod) if finished => drop(wanted.finished.insert(pod.uid().clone())),
+            Ok(pod) if finished => {
+                wanted.finished.insert(pod.uid().clone());
+            }
             Ok(pod) => {
                 check_claims(cluster, &pod, report).await;
                 wanted.pods.push(pod);
@@ -142,7 +159,7 @@ async fn check_claims(cluster: &ApiClient, pod: &Pod, report: &mut Report) {
             (None, None) => continue,
         };
         let subject = format!("{}: claim {claim}", pod.full_name());
-        match patiently(unsupported_backing(cluster, pod.namespace(), &claim)).await {
+        match with_timeout(unsupported_backing(cluster, pod.namespace(), &claim)).await {
             Ok(None) => {}
             Ok(Some(kind)) => {
                 report.block(Check::Features, format_args!("{subject}: keelet cannot mount {kind} volumes"))

@@ -19,6 +19,14 @@ pub(super) struct Process {
     pub(super) cwd: PathBuf,
 }
 
+/// Finds the agent and enters its working directory, where the relative paths in its flags start.
+pub(super) fn enter(proc: &Path) -> Result<Process, Failure> {
+    let process = find(proc)?;
+    std::env::set_current_dir(&process.cwd)
+        .map_err(|error| Failure::failed(error).context(format_args!("cannot enter {}", process.cwd.display())))?;
+    Ok(process)
+}
+
 pub(super) fn find(proc: &Path) -> Result<Process, Failure> {
     let entries = fs::read_dir(proc).map_err(|error| Failure::failed(error).context(proc.display()))?;
     let pids = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -36,13 +44,16 @@ pub(super) fn find(proc: &Path) -> Result<Process, Failure> {
 /// Anyone can name a process `kubelet`, and a pod can run a nested one. Neither may choose what root reads.
 fn agent(proc: &Path, pid: u32) -> Option<Process> {
     let directory = proc.join(pid.to_string());
+    // Reading a command line waits for the process's memory, which a pod on a dead mount can hold for ever.
+    let status = fs::read_to_string(directory.join("status")).ok()?;
+    let is_root = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().all(|id| id == "0");
+    let namespace = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
+    if !is_root || namespace(&directory) != namespace(&proc.join("self")) {
+        return None;
+    }
     let command = fs::read(directory.join("cmdline")).ok()?;
     let mut words = command.strip_suffix(&[0]).unwrap_or(&command).split(|byte| *byte == 0).map(OsStr::from_bytes);
     let program = Path::new(words.next()?).file_name()?;
     let name = ["kubelet", "keelet"].into_iter().find(|name| program == *name)?;
-    let status = fs::read_to_string(directory.join("status")).ok()?;
-    let is_root = status.lines().find_map(|line| line.strip_prefix("Uid:"))?.split_whitespace().all(|id| id == "0");
-    let namespace = |process: &Path| fs::read_link(process.join("ns/pid")).ok();
-    let is_ours = is_root && namespace(&directory) == namespace(&proc.join("self"));
-    is_ours.then(|| Process { pid, name, flags: words.map(Into::into).collect(), cwd: directory.join("cwd") })
+    Some(Process { pid, name, flags: words.map(Into::into).collect(), cwd: directory.join("cwd") })
 }

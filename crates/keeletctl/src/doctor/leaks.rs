@@ -7,11 +7,11 @@ use std::{
 };
 
 use keelet_config::Config;
-use keelet_host::{cgroup::Cgroups, mount::MountTable};
+use keelet_host::{cgroup::Cgroups, layout::RootDir, mount::MountTable};
 use keelet_model::{Failure, PodUid, Source, resources::QosClass};
 use keelet_volumes::Volumes;
 
-use super::{Check, Report, node::Found, patiently, pods::is_running, sources::Wanted};
+use super::{Check, Report, node::Found, pods::is_running, read, sources::Wanted, with_timeout};
 use crate::units::count;
 
 /// The runtimes' ids have this many hex digits.
@@ -36,18 +36,22 @@ impl Traces {
         report: &mut Report,
     ) -> Self {
         let mut traces = Self::default();
-        if let Some(cgroups) = cgroups.filter(|_| config.cgroups.per_qos) {
-            let listed = patiently(cgroups.pod_uids()).await;
+        if config.cgroups.per_qos
+            && let Some(cgroups) = cgroups
+        {
+            let listed = with_timeout(cgroups.pod_uids()).await;
             traces.cgroups = report
                 .require(Check::Cgroups, listed.map_err(|failure| failure.context("cannot list the pods' cgroups")));
             traces.scopes = traces.cgroups.iter().flatten().flat_map(|uid| children(root, cgroups, uid)).collect();
             traces.scopes.extend(transient_scopes(root));
         }
-        match patiently(volumes.pod_uids()).await {
+        match with_timeout(volumes.pod_uids()).await {
             Ok(uids) => traces.directories.extend(uids.into_iter().map(|uid| (uid.clone(), volumes.pod_dir(&uid)))),
-            Err(failure) => report.warn(Check::Leaks, failure.context("pod folders were not checked")),
+            Err(failure) => report.warn(Check::Leaks, failure.context("pod directories were not checked")),
         }
-        match (MountTable::read(), config.root_dir.join("pods").canonicalize()) {
+        let pods = RootDir::new(&config.root_dir).pods();
+        let pods = read("the pods' directory", move || pods.canonicalize().map_err(Failure::failed)).await;
+        match (MountTable::read(), pods) {
             (Ok(table), Ok(pods)) => traces.mounts = mounts_by_pod(&table, &pods),
             (Ok(_), Err(_)) => {}
             (Err(error), _) => report.warn(Check::Leaks, Failure::failed(error).context("mounts were not checked")),
@@ -107,7 +111,7 @@ pub(super) fn check(traces: &Traces, wanted: &Wanted, found: &Found, report: &mu
             _ if wanted.has(uid) => false,
             // A static pod that still runs is reported as a restart.
             Some((_, source)) => {
-                wanted.heard.contains(source) && (*source == Source::Api || !seen.is_some_and(is_running))
+                wanted.synced.contains(source) && (*source == Source::Api || !seen.is_some_and(is_running))
             }
             None => wanted.is_complete(),
         };
@@ -128,7 +132,8 @@ pub(super) fn check(traces: &Traces, wanted: &Wanted, found: &Found, report: &mu
         report.warn(Check::Leaks, format_args!("cgroup {scope} belongs to no container that the runtime knows"));
     }
     let caveat = wanted.caveat();
-    report.pass_if_silent(Check::Leaks, format_args!("no leaked sandbox, slice, scope, mount or pod folder{caveat}"));
+    report
+        .pass_if_silent(Check::Leaks, format_args!("no leaked sandbox, slice, scope, mount or pod directory{caveat}"));
 }
 
 fn remains(uid: &PodUid, traces: &Traces, found: &Found) -> Vec<String> {
@@ -141,7 +146,7 @@ fn remains(uid: &PodUid, traces: &Traces, found: &Found) -> Vec<String> {
         remains.push("its cgroup or slice".into());
     }
     remains.extend(traces.mounts.get(uid).into_iter().flatten().map(|point| format!("the mount {}", point.display())));
-    remains.extend(traces.directories.get(uid).map(|directory| format!("the folder {}", directory.display())));
+    remains.extend(traces.directories.get(uid).map(|directory| format!("the directory {}", directory.display())));
     remains
 }
 

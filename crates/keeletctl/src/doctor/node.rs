@@ -1,36 +1,32 @@
 //! The machine, its runtime and its cgroups.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc};
 
 use keelet_api_client::Offline;
-use keelet_config::Config;
 use keelet_host::{
-    cgroup::{self, CgroupDriver, Cgroups},
-    machine::{self, Machine},
-    process,
+    cgroup::{CgroupDriver, Cgroups},
+    machine::Machine,
 };
 use keelet_model::{
     PodUid,
     observation::{Observation, RuntimeHealth, RuntimeInfo},
 };
-use keelet_runtime::{CredentialProviderPaths, Runtime};
+use keelet_runtime::{Runtime, RuntimeSettings};
+use keelet_settings::AgentSettings;
 use keelet_volumes::Volumes;
 
-use super::{CHECK_TIMEOUT, Check, Report, patiently};
+use super::{CHECK_TIMEOUT, Check, Report, read, with_timeout};
 
 /// All that the runtime holds, by pod.
 pub(super) type Found = BTreeMap<PodUid, Observation>;
 
-pub(super) fn machine(root: &Path, config: &Config, machine: &Machine, name: &str, report: &mut Report) {
-    let swap = machine::swap_areas(root);
-    if config.process.fail_swap_on && !swap.is_empty() {
-        report.block(Check::Machine, format_args!("failSwapOn is set, and swap is on: {}", swap.join(", ")));
-    }
-    if config.process.protect_kernel_defaults {
-        // Told to protect the defaults, it only compares.
-        report.require(Check::Machine, process::apply_kernel_tunables(root, true));
-    }
-    let Machine { os_image, kernel_version, architecture, .. } = machine;
+pub(super) async fn machine(settings: &Arc<AgentSettings>, report: &mut Report) {
+    report.require(Check::Machine, settings.check_swap());
+    report.require(Check::Machine, settings.check_kernel_defaults());
+    report.require(Check::Machine, settings.placer());
+    let shared = settings.clone();
+    report.require(Check::Machine, read("the root directory's filesystem", move || shared.capacity()).await);
+    let (name, Machine { os_image, kernel_version, architecture, .. }) = (&settings.node_name, &settings.machine);
     report.pass_if_silent(
         Check::Machine,
         format_args!("node {name}: {os_image}, Linux {kernel_version}, {architecture}"),
@@ -38,21 +34,17 @@ pub(super) fn machine(root: &Path, config: &Config, machine: &Machine, name: &st
 }
 
 /// `None` if it does not serve.
-pub(super) async fn runtime(config: &Config, volumes: &Volumes, report: &mut Report) -> Option<(Runtime, RuntimeInfo)> {
-    let own = &config.runtime;
+pub(super) async fn runtime(
+    settings: &AgentSettings,
+    volumes: &Volumes,
+    report: &mut Report,
+) -> Option<(Runtime, RuntimeInfo)> {
+    let own = &settings.config.runtime;
     let [endpoint, images] = [&own.socket, &own.image_socket].map(|socket| format!("unix://{}", socket.display()));
-    let providers = own.credential_providers.clone();
-    let settings = keelet_runtime::RuntimeSettings {
-        endpoint: endpoint.clone(),
-        image_endpoint: Some(images.clone()),
-        request_timeout: CHECK_TIMEOUT,
-        root_dir: config.root_dir.clone(),
-        pod_logs_dir: config.pod_logs_dir.clone(),
-        credential_providers: providers.map(|it| CredentialProviderPaths { config: it.config, bin_dir: it.bin_dir }),
-        ..keelet_runtime::RuntimeSettings::default()
-    };
-    let runtime = Runtime::new(settings, Arc::new(Offline), Arc::new(volumes.clone()), Arc::new(drop));
-    let runtime = report.require(Check::Runtime, runtime)?;
+    let settings = RuntimeSettings { request_timeout: CHECK_TIMEOUT, ..settings.runtime_connection() };
+    let sub_paths = Arc::new(volumes.clone());
+    let new = move || Runtime::new(settings, Arc::new(Offline), sub_paths, Arc::new(drop));
+    let runtime = report.require(Check::Runtime, read("the credential providers' configuration", new).await)?;
     let info = match runtime.health().await {
         RuntimeHealth::Up(info) => info,
         RuntimeHealth::Down(why) => {
@@ -61,7 +53,7 @@ pub(super) async fn runtime(config: &Config, volumes: &Volumes, report: &mut Rep
         }
     };
     report.pass(Check::Runtime, format_args!("{} {} at {endpoint}", info.name, info.version));
-    let stores = patiently(runtime.image_filesystems()).await;
+    let stores = with_timeout(runtime.image_filesystems()).await;
     report
         .require(Check::Runtime, stores.map_err(|failure| failure.context(format_args!("image service at {images}"))));
     match &info.network_problem {
@@ -71,22 +63,13 @@ pub(super) async fn runtime(config: &Config, volumes: &Volumes, report: &mut Rep
     Some((runtime, info))
 }
 
-pub(super) fn cgroups(
-    root: &Path,
-    config: &Config,
-    info: Option<&RuntimeInfo>,
-    report: &mut Report,
-) -> Option<Cgroups> {
+pub(super) fn cgroups(settings: &AgentSettings, info: Option<&RuntimeInfo>, report: &mut Report) -> Option<Cgroups> {
     let name = |systemd| if systemd { "systemd" } else { "cgroupfs" };
-    let (own, of_runtime) = (&config.cgroups, info.and_then(|info| info.systemd_cgroups));
+    let (own, of_runtime) = (&settings.config.cgroups, info.and_then(|info| info.systemd_cgroups));
     let systemd = of_runtime.unwrap_or(own.systemd);
-    let settings =
-        cgroup::CgroupSettings { host_root: root.into(), cgroup_root: own.root.clone(), per_qos: own.per_qos };
-    let driver = if systemd { CgroupDriver::Systemd } else { CgroupDriver::Cgroupfs };
-    let cgroups = report.require(Check::Cgroups, Cgroups::new(&settings, driver))?;
-    if config.process.fail_cgroup_v1 && !cgroups.is_v2() {
-        report.block(Check::Cgroups, "failCgroupV1 is set, and the machine has cgroup v1");
-    }
+    let cgroups = Cgroups::new(&settings.cgroups(), CgroupDriver::from_systemd(systemd));
+    let cgroups = report.require(Check::Cgroups, cgroups)?;
+    report.require(Check::Cgroups, settings.check_cgroup_version(&cgroups));
     let version = if cgroups.is_v2() { 2 } else { 1 };
     let chooser = if of_runtime.is_some() { "the runtime" } else { "cgroupDriver" };
     report.pass_if_silent(
@@ -106,7 +89,7 @@ pub(super) async fn observe(runtime: &Runtime, report: &mut Report) -> Option<Fo
     let listed = runtime.list().await.map_err(|failure| failure.context("cannot list the pods"));
     let mut found = Found::new();
     for uid in report.require(Check::Runtime, listed)?.into_keys() {
-        let seen = runtime.inspect(&uid, &Observation::default()).await;
+        let seen = with_timeout(runtime.inspect(&uid, &Observation::default())).await;
         let seen = seen.map_err(|failure| failure.context(format_args!("cannot inspect pod {uid}")));
         found.insert(uid, report.require(Check::Runtime, seen)?);
     }

@@ -5,7 +5,7 @@ use keelet_model::{Pod, Source, hash::container_hash, observation::Observation};
 use super::{Check, Report, node::Found, sources::Wanted};
 use crate::units::count;
 
-pub(super) fn features(wanted: &Wanted, image_volumes: bool, report: &mut Report) {
+pub(super) fn features(wanted: &Wanted, report: &mut Report) {
     for pod in &wanted.pods {
         let name = pod.full_name();
         for keelet_core::pod_fields::Unsupported { field, refuse, why } in keelet_core::pod_fields::unsupported(pod) {
@@ -16,10 +16,6 @@ pub(super) fn features(wanted: &Wanted, image_volumes: bool, report: &mut Report
             }
         }
         for volume in pod.volumes() {
-            if volume.image.is_some() && !image_volumes {
-                let why = "it needs the feature gate ImageVolume";
-                report.block(Check::Features, format_args!("{name}: keelet refuses volume {}: {why}", volume.name));
-            }
             if let Some(kind) = keelet_volumes::unsupported_kind(volume) {
                 report.block(
                     Check::Features,
@@ -39,7 +35,7 @@ pub(super) fn restarts(wanted: &Wanted, found: &Found, report: &mut Report) {
     }
     for (uid, seen) in found.iter().filter(|(uid, seen)| !wanted.has(uid) && is_running(seen)) {
         let Some((name, source)) = &seen.owner else { continue };
-        if *source == Source::Api || !wanted.heard.contains(source) {
+        if *source == Source::Api || !wanted.synced.contains(source) {
             continue;
         }
         match wanted.pods.iter().find(|pod| pod.is_static() && pod.full_name() == name).map(Pod::uid) {

@@ -77,17 +77,17 @@ fn shown(report: &Report) -> String {
     render(&view::report::page(report, None), false)
 }
 
-fn judged(wanted: &Wanted, traces: &Traces, found: &Found) -> Report {
+fn examined(wanted: &Wanted, traces: &Traces, found: &Found) -> Report {
     let mut report = Report::default();
     leaks::check(traces, wanted, found, &mut report);
     leaks::misplaced_cgroups(traces, found, &mut report);
     pods::restarts(wanted, found, &mut report);
-    pods::features(wanted, false, &mut report);
+    pods::features(wanted, &mut report);
     report
 }
 
 fn all_of(pods: Vec<Pod>) -> Wanted {
-    Wanted { pods, heard: [Source::Api, Source::File, Source::Http].into(), ..Wanted::default() }
+    Wanted { pods, synced: [Source::Api, Source::File, Source::Http].into(), ..Wanted::default() }
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn each_kind_of_trouble_with_pods_is_named() {
         directories: [(uid("orphan"), "/k/pods/orphan".into())].into(),
         mounts: leaks::mounts_by_pod(&table, Path::new("/k/pods")),
     };
-    assert_snapshot!("doctor", render(&view::report::page(&judged(&wanted, &traces, &found), Some(100)), false));
+    assert_snapshot!("doctor", render(&view::report::page(&examined(&wanted, &traces, &found), Some(100)), false));
 }
 
 #[test]
@@ -126,17 +126,17 @@ fn a_sound_node_passes_and_an_unread_source_accuses_no_pod() {
     let found = Found::from([(uid("p"), running("p", Source::Api, container_hash(&pod.spec().containers[0])))]);
     let mut traces = Traces { cgroups: Some([uid("p")].into()), ..Traces::default() };
     let wanted = all_of(vec![pod]);
-    let report = judged(&wanted, &traces, &found);
+    let report = examined(&wanted, &traces, &found);
     assert!(shown(&report).contains("keep 1 running container and") && shown(&report).ends_with("0 warnings.\n"));
 
     traces.directories.insert(uid("pending"), PathBuf::new());
-    let report = judged(&Wanted::default(), &traces, &found);
+    let report = examined(&Wanted::default(), &traces, &found);
     assert!(
         report.findings.iter().all(|finding| finding.level == Level::Ok && finding.message.contains("leaving out"))
     );
 
     traces.cgroups = Some([].into());
-    assert!(judged(&wanted, &traces, &found).blocked);
+    assert!(examined(&wanted, &traces, &found).blocked);
 }
 
 #[test]
@@ -144,7 +144,7 @@ fn only_an_expired_certificate_blocks() {
     let level = |days: i64, rotates| {
         let certificate_expiry = Timestamp::from_second(days * 86_400).ok();
         let credentials = Description { server: String::new(), kind: CredentialKind::Certificate, certificate_expiry };
-        cluster::judge(&credentials, rotates, Timestamp::UNIX_EPOCH).0
+        cluster::check_credentials(&credentials, rotates, Timestamp::UNIX_EPOCH).0
     };
     assert_eq!(
         [level(-1, true), level(5, false), level(5, true), level(90, false)],
@@ -226,9 +226,9 @@ async fn an_examination_reads_every_source_and_writes_nothing() {
     let flags = flags.replace('@', root.to_str().unwrap());
 
     let (before, mut report) = (files(root), Report::default());
-    let config = settings(flags.split_whitespace().map(Into::into).collect(), &mut report).unwrap();
+    let config = settings(flags.split_whitespace().map(Into::into).collect(), &mut report).await.unwrap();
     tokio::select! {
-        () = examine_node(root, &config, false, &mut report) => {}
+        () = examine_node(root, config, false, &mut report) => {}
         () = serve_api(listener) => {}
     }
     assert_eq!(files(root), before);
@@ -236,12 +236,13 @@ async fn an_examination_reads_every_source_and_writes_nothing() {
     assert!(has(Level::Blocker, "/absent.sock") && has(Level::Blocker, "awsElasticBlockStore"), "{}", shown(&report));
     assert!(has(Level::Warning, "hairpin") && has(Level::Warning, "b.yaml"), "{}", shown(&report));
     assert!(has(Level::Ok, "1 static pod") && has(Level::Ok, "cgroup v2"), "{}", shown(&report));
+    assert!(has(Level::Blocker, "is more than the machine has"), "{}", shown(&report));
     assert!(!shown(&report).contains("hunter2"));
 }
 
-#[test]
-fn a_setting_that_keelet_refuses_blocks() {
+#[tokio::test]
+async fn a_setting_that_keelet_refuses_blocks() {
     let mut report = Report::default();
-    assert!(settings(vec!["--runonce".into()], &mut report).is_none() && report.blocked);
+    assert!(settings(vec!["--runonce".into()], &mut report).await.is_none() && report.blocked);
     assert!(shown(&report).contains("runonce"));
 }

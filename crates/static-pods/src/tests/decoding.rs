@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
- decode::{Decoder, Origin},
- layout::{Shape, shape},
+    decode::{Decoder, Origin},
+    layout::{Shape, shape},
 };
 
 fn decode_as(settings: &StaticPodSettings, origin: Origin<'_>, bytes: &[u8]) -> (Vec<Pod>, Vec<String>) {
@@ -16,7 +16,7 @@ fn decode_as(settings: &StaticPodSettings, origin: Origin<'_>, bytes: &[u8]) -> 
 }
 
 fn file(path: &str) -> Origin<'_> {
- Origin::File { path: Path::new(path), is_inherited: false }
+    Origin::File { path: Path::new(path), is_inherited: false }
 }
 
 fn decode(bytes: impl AsRef<[u8]>) -> (Vec<Pod>, Vec<String>) {
@@ -79,7 +79,9 @@ fn every_field_of_the_layout_has_the_name_and_type_that_the_api_gives_it() {
 #[test]
 fn a_field_is_known_from_its_release_on() {
     let text = format!("{PLAIN}  hostnameOverride: other");
-    let of = |minor| decode_as(&StaticPodSettings { release: Release::new(minor), ..settings() }, file("f"), text.as_bytes());
+    let of = |minor| {
+        decode_as(&StaticPodSettings { release: Release::new(minor), ..settings() }, file("f"), text.as_bytes())
+    };
     assert_eq!(of(33).1, ["f: line 9: spec.hostnameOverride: unknown field, ignored"]);
     assert_eq!(of(34).0[0].spec().hostname_override.as_deref(), Some("other"));
 }
@@ -181,8 +183,12 @@ fn feature_gate_lets_references_through() {
 }
 
 fn pointers(value: &Value, here: String, all: &mut Vec<String>) {
-    for (key, inner) in value.as_object().into_iter().flatten() { pointers(inner, format!("{here}/{key}"), all); }
-    for (index, inner) in value.as_array().into_iter().flatten().enumerate() { pointers(inner, format!("{here}/{index}"), all); }
+    for (key, inner) in value.as_object().into_iter().flatten() {
+        pointers(inner, format!("{here}/{key}"), all);
+    }
+    for (index, inner) in value.as_array().into_iter().flatten().enumerate() {
+        pointers(inner, format!("{here}/{index}"), all);
+    }
     all.push(here);
 }
 

@@ -37,7 +37,9 @@ impl Rule {
     pub(super) fn check(self, field: &Field<'_>, findings: &mut Findings) {
         match self {
             Self::Has(names) => {
-for member in names.split('|').map(|name| field.get(name)).filter(|member| !member.is_set()) { findings.error(&member.path, "is required"); }
+                for member in names.split('|').map(|name| field.get(name)).filter(|member| !member.is_set()) {
+                    findings.error(&member.path, "is required");
+                }
             }
             Self::ExactlyOne(names) if field.find(names).len() != 1 => {
                 findings.error(&field.path, format_args!("must have exactly one of {}", names.replace('|', ", ")));

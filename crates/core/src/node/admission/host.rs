@@ -25,17 +25,9 @@ pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<Termination>
         let unsupported = crate::pod_fields::unsupported(pod).into_iter().find(|unsupported| unsupported.refuse)?;
         Some(Termination::rejection("UnsupportedField", format!("{}: {}", unsupported.field, unsupported.why)))
     };
-    let gated = || {
-        let volume = pod.volumes().iter().find(|volume| volume.image.is_some() && !settings.image_volumes)?;
-        Some(Termination::rejection(
-            "UnsupportedField",
-            format!("volume {}: the node's ImageVolume feature gate is off", quote(&volume.name)),
-        ))
-    };
     other_os(pod)
         .or_else(|| forbidden_sysctl(pod, &settings.unsafe_sysctls))
         .or_else(|| lacks_apparmor(pod, settings))
-        .or_else(gated)
         .or_else(unsupported)
 }
 

@@ -148,5 +148,6 @@ fn mount_status(node: &NodeView<'_>, mount: &api::VolumeMount) -> api::VolumeMou
         mount_path: mount.mount_path.clone(),
         read_only,
         recursive_read_only: read_only.map(|_| if recursive { "Enabled" } else { "Disabled" }.into()),
+        volume_status: None,
     }
 }

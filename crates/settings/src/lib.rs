@@ -1,42 +1,61 @@
-//! The configuration, as each part of the agent takes it.
+//! The configuration as each part of the agent takes it, and the checks that the agent starts with.
+//!
+//! The agent and `keeletctl doctor` both come through here, so that the doctor judges what the agent would do. It owns
+//! no task, channel or file. It reads the machine with blocking calls, and may change nothing on it.
 
-use std::{collections::BTreeMap, net::IpAddr, path::Path, sync::Arc, time::Duration};
+#![forbid(unsafe_code)]
+
+mod checks;
+
+use std::{
+    net::IpAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use keelet_api_client::Registration;
 use keelet_config::{Authorization, Config};
 use keelet_core::{EvictionSettings, ImageSettings};
 use keelet_host::{
     cgroup,
+    layout::RootDir,
     machine::{AddressSettings, Machine},
 };
 use keelet_model::{
-    Source,
+    Failure, Source,
     resources::{CPU, MEMORY, Resources},
 };
 use keelet_runtime::{CredentialProviderPaths, Swap};
+use keelet_static_pods::{DirectorySource, StaticPodSettings, UrlSource};
 use keelet_stats::Metrics;
-
-use crate::preflight::ROOT;
 
 /// Device plugins look here whatever the root directory is.
 const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
 /// However seldom volumes are measured for the statistics, a pod's storage limits are checked this often.
 const LONGEST_STORAGE_CHECK: Duration = Duration::from_secs(20);
 
-pub(crate) struct AgentSettings {
-    pub(crate) config: Config,
-    pub(crate) machine: Machine,
-    pub(crate) node_name: String,
+/// The configuration, and the machine that it is for.
+pub struct AgentSettings {
+    pub config: Config,
+    pub machine: Machine,
+    /// `--hostname-override`, or else the host name.
+    pub node_name: String,
+    /// Where `/proc` and `/sys` are: `/`, except in tests.
+    pub host_root: PathBuf,
 }
 
 impl AgentSettings {
-    pub(crate) fn new(config: Config, machine: Machine) -> Self {
+    /// Reads the machine under `host_root`.
+    pub fn read(config: Config, host_root: &Path) -> Result<Self, Failure> {
+        let machine = Machine::read(host_root).map_err(Failure::failed)?;
         let node_name = config.node.name_override.clone().unwrap_or_else(|| machine.hostname.clone());
-        Self { config, machine, node_name }
+        Ok(Self { config, machine, node_name, host_root: host_root.into() })
     }
 
-    pub(crate) fn core(&self, allocatable: Resources) -> keelet_core::CoreSettings {
-        let Self { config, machine, node_name } = self;
+    /// For the core.
+    pub fn core(&self, allocatable: Resources) -> keelet_core::CoreSettings {
+        let Self { config, machine, node_name, .. } = self;
         let (eviction, collection) = (&config.eviction, &config.collection);
         let sources = [
             config.cluster.as_ref().map(|_| Source::Api),
@@ -61,7 +80,6 @@ impl AgentSettings {
             dead_container_min_age: collection.container_min_age,
             unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
             apparmor: machine.apparmor,
-            image_volumes: config.features.image_volumes,
             cpu_quota_period: config.cgroups.cpu_quota_period,
             pod_pids_limit: config.cgroups.pod_pids_limit,
             hugepage_sizes: machine.hugepages.keys().copied().collect(),
@@ -84,12 +102,18 @@ impl AgentSettings {
         }
     }
 
-    pub(crate) fn cgroups(&self) -> cgroup::CgroupSettings {
+    /// For the cgroup manager.
+    pub fn cgroups(&self) -> cgroup::CgroupSettings {
         let cgroups = &self.config.cgroups;
-        cgroup::CgroupSettings { host_root: ROOT.into(), cgroup_root: cgroups.root.clone(), per_qos: cgroups.per_qos }
+        cgroup::CgroupSettings {
+            host_root: self.host_root.clone(),
+            cgroup_root: cgroups.root.clone(),
+            per_qos: cgroups.per_qos,
+        }
     }
 
-    pub(crate) fn api_client(&self, metrics: Metrics) -> Option<keelet_api_client::ApiClientSettings> {
+    /// For the API client. `None` on a standalone node.
+    pub fn api_client(&self, metrics: Metrics) -> Option<keelet_api_client::ApiClientSettings> {
         let cluster = self.config.cluster.as_ref()?;
         let renewals = metrics.clone();
         Some(keelet_api_client::ApiClientSettings {
@@ -105,7 +129,8 @@ impl AgentSettings {
         })
     }
 
-    pub(crate) fn registration(&self) -> Registration {
+    /// What the Node object is created and kept with.
+    pub fn registration(&self) -> Registration {
         let node = &self.config.node;
         let given: Vec<_> = node.ips.iter().filter(|ip| !ip.is_unspecified()).map(IpAddr::to_string).collect();
         Registration {
@@ -117,13 +142,15 @@ impl AgentSettings {
             controller_attach_detach: node.controller_attaches,
             external_cloud_provider: node.external_cloud_provider,
             provided_node_ip: (!given.is_empty()).then(|| given.join(",")),
-            reset_extended_resources: !Path::new(DEVICE_PLUGINS).join("kubelet_internal_checkpoint").exists(),
+            reset_extended_resources: keelet_host::fs::entries(Path::new(DEVICE_PLUGINS))
+                .is_ok_and(|entries| entries.is_empty()),
             report_frequency: node.status_report_frequency,
             lease_duration: node.lease_duration,
         }
     }
 
-    pub(crate) fn addresses(&self) -> AddressSettings {
+    /// For choosing the node's addresses.
+    pub fn addresses(&self) -> AddressSettings {
         let node = &self.config.node;
         AddressSettings {
             node_ips: node.ips.clone(),
@@ -132,17 +159,27 @@ impl AgentSettings {
         }
     }
 
-    pub(crate) fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::RuntimeSettings {
-        let Self { config, machine, .. } = self;
-        let (runtime, pods) = (&config.runtime, &config.pods);
+    /// The part of [`Self::runtime`] that is enough to ask the runtime what it has.
+    pub fn runtime_connection(&self) -> keelet_runtime::RuntimeSettings {
+        let runtime = &self.config.runtime;
         let endpoint = |socket: &Path| format!("unix://{}", socket.display());
-        let defaults = keelet_runtime::RuntimeSettings::default();
         keelet_runtime::RuntimeSettings {
             endpoint: endpoint(&runtime.socket),
             image_endpoint: (runtime.image_socket != runtime.socket).then(|| endpoint(&runtime.image_socket)),
             request_timeout: runtime.request_timeout,
-            root_dir: config.root_dir.clone(),
-            pod_logs_dir: config.pod_logs_dir.clone(),
+            root_dir: self.config.root_dir.clone(),
+            pod_logs_dir: self.config.pod_logs_dir.clone(),
+            credential_providers: (runtime.credential_providers.clone())
+                .map(|paths| CredentialProviderPaths { config: paths.config, bin_dir: paths.bin_dir }),
+            ..keelet_runtime::RuntimeSettings::default()
+        }
+    }
+
+    /// For the CRI client.
+    pub fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::RuntimeSettings {
+        let Self { config, machine, .. } = self;
+        let (runtime, pods, defaults) = (&config.runtime, &config.pods, self.runtime_connection());
+        keelet_runtime::RuntimeSettings {
             node_ips: config.node.ips.clone(),
             cluster_dns: pods.cluster_dns.clone(),
             cluster_domain: pods.cluster_domain.clone().unwrap_or_default(),
@@ -166,8 +203,6 @@ impl AgentSettings {
             max_parallel_pulls: runtime.max_parallel_pulls,
             registry_pull_qps: runtime.pull_rate.map_or(0, |rate| rate.per_second),
             registry_burst: runtime.pull_rate.map_or(0, |rate| rate.burst),
-            credential_providers: (runtime.credential_providers.clone())
-                .map(|paths| CredentialProviderPaths { config: paths.config, bin_dir: paths.bin_dir }),
             observer: Some(Arc::new(move |operation, took, succeeded| match operation {
                 keelet_runtime::FULL_LISTING => metrics.relisted(took),
                 _ => metrics.runtime_operation(operation, took, !succeeded),
@@ -176,26 +211,37 @@ impl AgentSettings {
         }
     }
 
-    pub(crate) fn manifests(&self) -> keelet_static_pods::StaticPodSettings {
-        let pods = &self.config.static_pods;
-        let mut url_headers = BTreeMap::<_, Vec<_>>::new();
-        pods.url_headers
-            .0
-            .iter()
-            .for_each(|(name, value)| url_headers.entry(name.clone()).or_default().push(value.clone()));
-        keelet_static_pods::StaticPodSettings {
+    /// For the volume manager.
+    pub fn volumes(&self) -> keelet_volumes::VolumeSettings {
+        keelet_volumes::VolumeSettings { root: self.config.root_dir.clone(), tools: None }
+    }
+
+    /// For both sources of static pods.
+    pub fn static_pods(&self) -> StaticPodSettings {
+        StaticPodSettings {
             node_name: self.node_name.clone(),
-            path: pods.path.clone().unwrap_or_default(),
-            file_check_frequency: pods.file_check_frequency,
-            state_dir: self.config.root_dir.join("keelet/manifests"),
-            url: pods.url.clone().unwrap_or_default(),
-            url_headers,
-            http_check_frequency: pods.http_check_frequency,
+            release: self.config.version.release,
             allow_api_references: self.config.features.static_pod_api_references,
+            root_dir: RootDir::new(&self.config.root_dir),
+            pod_logs_dir: self.config.pod_logs_dir.clone(),
         }
     }
 
-    pub(crate) fn plugins(&self) -> keelet_plugins::PluginSettings {
+    /// `None` without `staticPodPath`.
+    pub fn static_pod_directory(&self) -> Option<DirectorySource> {
+        let pods = &self.config.static_pods;
+        Some(DirectorySource { path: pods.path.clone()?, check_frequency: pods.file_check_frequency })
+    }
+
+    /// `None` without `staticPodURL`.
+    pub fn static_pod_url(&self) -> Option<UrlSource> {
+        let pods = &self.config.static_pods;
+        let headers = pods.url_headers.0.clone();
+        Some(UrlSource { url: pods.url.clone()?, headers, check_frequency: pods.http_check_frequency })
+    }
+
+    /// For the plugin managers.
+    pub fn plugins(&self) -> keelet_plugins::PluginSettings {
         keelet_plugins::PluginSettings {
             node_name: self.node_name.clone(),
             root_dir: self.config.root_dir.clone(),
@@ -204,11 +250,12 @@ impl AgentSettings {
         }
     }
 
-    pub(crate) fn stats(&self) -> keelet_stats::StatsSettings {
+    /// For the statistics.
+    pub fn stats(&self) -> keelet_stats::StatsSettings {
         let config = &self.config;
         keelet_stats::StatsSettings {
             node_name: self.node_name.clone(),
-            host_root: ROOT.into(),
+            host_root: self.host_root.clone(),
             root_dir: config.root_dir.clone(),
             pod_logs_dir: config.pod_logs_dir.clone(),
             volume_stats_period: config.server.volume_stats_period.unwrap_or_default(),
@@ -217,7 +264,8 @@ impl AgentSettings {
         }
     }
 
-    pub(crate) fn rotation(&self) -> Option<keelet_logs::RotationSettings> {
+    /// `None` if container logs are never rotated.
+    pub fn rotation(&self) -> Option<keelet_logs::RotationSettings> {
         self.config.log_rotation.map(|rotation| keelet_logs::RotationSettings {
             max_size: rotation.max_bytes,
             max_files: rotation.max_files,
@@ -226,7 +274,8 @@ impl AgentSettings {
         })
     }
 
-    pub(crate) fn server(&self) -> keelet_server::ServerSettings {
+    /// For the node's API.
+    pub fn server(&self) -> keelet_server::ServerSettings {
         let (server, features) = (&self.config.server, self.config.features);
         keelet_server::ServerSettings {
             node_name: self.node_name.clone(),
