@@ -187,6 +187,9 @@ impl NodeStatusUpdater<'_> {
 
     async fn write(&mut self, report: NodeReport) -> Result<(), Failure> {
         let Some(node) = self.node.clone() else { return Ok(()) };
+        if self.announced.conditions.is_empty() {
+            self.announced.conditions = status::already_announced(&node);
+        }
         let previous = self.sent.as_ref().map(|sent| &sent.report);
         let patch = json!({
             "metadata": self.registration.reconciled(self.api_client.node_name(), previous.is_none()),

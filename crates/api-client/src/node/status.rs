@@ -80,6 +80,12 @@ pub(super) fn transitions(before: &NodeReport, after: &NodeReport) -> impl Itera
     })
 }
 
+/// What needs no event from an agent that has just started: a Node that is Ready has been so all along.
+pub(super) fn already_announced(node: &Node) -> Vec<Condition> {
+    let ready = node.status.conditions.iter().filter(|its| its.r#type == "Ready" && its.status == word(true));
+    ready.map(|_| Condition { kind: "Ready", status: true, reason: "KubeletReady", message: String::new() }).collect()
+}
+
 fn common(report: &NodeReport, node: &Node, now: Timestamp) -> Value {
     let now = format!("{now:.0}");
     let condition = |ours: &Condition| {
@@ -108,10 +114,9 @@ fn word(status: bool) -> &'static str {
     if status { "True" } else { "False" }
 }
 
-/// `None` to leave them alone. A cloud provider's are only ever preceded by the address that the operator gave.
+/// `None` to leave them alone. With a cloud provider, the node's own stand only while the Node has none.
 fn addresses<'a>(report: &'a NodeReport, node: &Node, registration: &Registration) -> Option<&'a [api::NodeAddress]> {
-    let ours = !registration.external_cloud_provider
-        || (node.status.addresses.is_empty() && registration.provided_node_ip.is_some());
+    let ours = !registration.external_cloud_provider || node.status.addresses.is_empty();
     (ours && !report.addresses.is_empty()).then_some(&report.addresses)
 }
 
@@ -161,5 +166,27 @@ mod tests {
         );
         assert_eq!((patch.get("volumesInUse"), patch.get("addresses")), (None, None));
         assert_eq!(transitions(&previous, &report).collect::<Vec<_>>(), ["NodeReady", "NodeHasNoDiskPressure"]);
+    }
+
+    #[test]
+    fn a_node_that_was_ready_under_the_last_agent_is_not_announced_again() {
+        let ready = Condition { kind: "Ready", status: true, reason: "R", message: String::new() };
+        let report = NodeReport { conditions: vec![ready], ..NodeReport::default() };
+        for (stored, events) in [("True", 0), ("Unknown", 1)] {
+            let node = json!({"status": {"conditions": [{"type": "Ready", "status": stored}]}});
+            let conditions = already_announced(&serde_json::from_value(node).unwrap());
+            assert_eq!(transitions(&NodeReport { conditions, ..NodeReport::default() }, &report).count(), events);
+        }
+    }
+
+    #[test]
+    fn a_cloud_node_writes_its_own_addresses_only_while_it_has_none() {
+        let own = vec![api::NodeAddress { type_: "InternalIP".into(), address: "10.0.0.1".into() }];
+        let report = NodeReport { addresses: own.clone(), ..NodeReport::default() };
+        let registration = Registration { external_cloud_provider: true, ..Registration::default() };
+        let mut node = Node::default();
+        assert_eq!(addresses(&report, &node, &registration), Some(&own[..]));
+        node.status.addresses = vec![api::NodeAddress::default()];
+        assert_eq!(addresses(&report, &node, &registration), None);
     }
 }
