@@ -23,6 +23,7 @@ use rustix::{
 };
 
 use self::walk::{Child, Directory, Visitor};
+use crate::mount::MountTable;
 
 /// Replaces the file in one step, so that a reader or a crash finds the old content or the new. It is on the disk when
 /// this returns. The directory must exist. `mode` is applied exactly, whatever the umask.
@@ -102,11 +103,22 @@ pub fn filesystem(path: &Path) -> io::Result<Filesystem> {
     let found = rustix::fs::statvfs(path).map_err(fail)?;
     let bytes = |blocks: u64| blocks.saturating_mul(found.f_frsize);
     Ok(Filesystem {
-        device: rustix::fs::stat(path).map_err(fail)?.st_dev,
+        device: device(path).map_err(cannot("find the device of", path))?,
         bytes: Supply { available: bytes(found.f_bavail), capacity: bytes(found.f_blocks) },
         used_bytes: bytes(found.f_blocks.saturating_sub(found.f_bfree)),
         inodes: (found.f_files > 0).then_some(Supply { available: found.f_ffree, capacity: found.f_files }),
     })
+}
+
+/// The same for all paths on one filesystem. On btrfs `st_dev` is not, since each subvolume has its own.
+fn device(path: &Path) -> io::Result<u64> {
+    const BTRFS_SUPER_MAGIC: u32 = 0x9123_683e;
+    if rustix::fs::statfs(path)?.f_type as u32 == BTRFS_SUPER_MAGIC
+        && let Some(mount) = MountTable::read()?.containing(&path.canonicalize()?)
+    {
+        return Ok(makedev(mount.device.0, mount.device.1));
+    }
+    Ok(rustix::fs::stat(path)?.st_dev)
 }
 
 /// For `map_err`. Keeps the error's kind, and says what could not be done to which path.
