@@ -33,7 +33,8 @@ impl Health {
         match health {
             RuntimeHealth::Up(info) => {
                 self.first_up.get_or_insert(now);
-                (self.info, self.down) = (Some(info), None);
+                self.info = Some(info);
+                self.down = None;
             }
             RuntimeHealth::Down(why) => self.down = Some((why, self.down.as_ref().map_or(now, |(_, since)| *since))),
         }
@@ -80,6 +81,7 @@ impl Core {
                 && (&reported.device_capacity, &reported.device_allocatable) == (&device_capacity, &device_allocatable)
         });
         if !same {
+            log_changes(self.node.reported.as_ref().map_or(&[], |reported| &reported.conditions), &conditions);
             let (runtime, images) = (self.health.info.clone(), self.node.images.reported.clone());
             let state = NodeState { conditions, runtime, images, device_capacity, device_allocatable };
             self.node.reported = Some(state.clone());
@@ -94,15 +96,38 @@ impl Core {
         {
             problems.push(format!("container runtime is down: {why}"));
         }
-        problems.extend(self.health.network_problem().map(|why| format!("container runtime network not ready: {why}")));
-        let cgroups = self.node.tasks.failure(&NodeTask::EnsureCgroups).filter(|_| !self.health.cgroups_ready);
-        problems.extend(cgroups.map(|failure| format!("cannot set up the node's cgroups: {failure}")));
-        problems.extend(self.node.shutdown.as_ref().map(|_| "node is shutting down".to_owned()));
+        if let Some(why) = self.health.network_problem() {
+            problems.push(format!("container runtime network not ready: {why}"));
+        }
+        if !self.health.cgroups_ready
+            && let Some(failure) = self.node.tasks.failure(&NodeTask::EnsureCgroups)
+        {
+            problems.push(format!("cannot set up the node's cgroups: {failure}"));
+        }
+        if self.node.shutdown.is_some() {
+            problems.push("node is shutting down".to_owned());
+        }
         if problems.is_empty() {
             let message = "kubelet is posting ready status".into();
             Condition { kind: "Ready", status: true, reason: "KubeletReady", message }
         } else {
             Condition { kind: "Ready", status: false, reason: "KubeletNotReady", message: problems.join(", ") }
+        }
+    }
+}
+
+/// Logs each condition whose status has changed. At start only Ready and the pressures that are present are news.
+fn log_changes(before: &[Condition], after: &[Condition]) {
+    for Condition { kind, status, reason, message } in after {
+        let was = before.iter().find(|condition| condition.kind == *kind).map(|condition| condition.status);
+        let is_ready = *kind == "Ready";
+        if was == Some(*status) || (was.is_none() && !is_ready && !status) {
+            continue;
+        }
+        if *status == is_ready {
+            tracing::info!(condition = kind, status, reason, "a node condition changed: {message}");
+        } else {
+            tracing::warn!(condition = kind, status, reason, "a node condition changed: {message}");
         }
     }
 }

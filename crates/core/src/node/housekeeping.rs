@@ -53,7 +53,8 @@ impl Housekeeping {
 }
 
 impl Node {
-    /// A disk that is full does not keep pods from starting.
+    /// Whether the placer's state has been written. A write that failed counts, so that a full disk does not keep pods
+    /// from starting.
     pub(crate) fn has_saved(&self, placer: &Placer) -> bool {
         self.housekeeping.tried_placement == Some(placer.revision())
     }
@@ -92,7 +93,8 @@ impl Core {
         let housekeeping = &mut self.node.housekeeping;
         match action {
             NodeAction::EnsureCgroups(classes) if succeeded => {
-                (housekeeping.classes, self.health.cgroups_ready) = (classes, true);
+                housekeeping.classes = classes;
+                self.health.cgroups_ready = true;
                 self.records.mark_contingent();
             }
             NodeAction::SetPodCidrs(cidrs) if succeeded => housekeeping.pod_cidrs = cidrs,
@@ -100,11 +102,12 @@ impl Core {
                 housekeeping.saved_resources = Some((allocated, actuated))
             }
             NodeAction::CheckpointResources { .. } => {
-                (housekeeping.saved_resources, housekeeping.resources_are_stale) = (None, true)
+                housekeeping.saved_resources = None;
+                housekeeping.resources_are_stale = true;
             }
             NodeAction::CheckpointPlacement { revision, .. } => {
-                (housekeeping.tried_placement, housekeeping.saved_placement) =
-                    (Some(revision), succeeded.then_some(revision));
+                housekeeping.tried_placement = Some(revision);
+                housekeeping.saved_placement = succeeded.then_some(revision);
                 self.records.mark_contingent();
             }
             _ => {}
@@ -113,7 +116,9 @@ impl Core {
 
     pub(super) fn on_orphans_found(&mut self, uids: &BTreeSet<PodUid>) {
         self.node.housekeeping.search_at = self.outbox.moment() + SEARCH_PERIOD;
-        uids.iter().for_each(|uid| self.discover(uid));
+        for uid in uids {
+            self.discover(uid);
+        }
     }
 
     pub(crate) fn on_device_update(&mut self, update: DeviceUpdate) {
@@ -186,7 +191,7 @@ impl Core {
         });
     }
 
-    /// The kubelet restarts containers whose sizes it does not find, so these are kept for the day it comes back.
+    /// The kubelet restarts containers whose sizes it does not find, so these are kept for a swap back to it.
     fn checkpoint_resources(&mut self) {
         let busy = self.node.tasks.is_running(&NodeTask::CheckpointResources)
             || self.node.tasks.wait_out_backoff(&NodeTask::CheckpointResources, &mut self.outbox);
@@ -203,15 +208,17 @@ impl Core {
                 .filter(|record| record.holds_resources())
                 .map(|record| (record.uid().clone(), of(record)));
             let mut sizes: ResourcesByPod = own.chain(unclaimed.clone()).collect();
-            sizes.values_mut().for_each(|size| size.retain(|_, resources| *resources != Default::default()));
+            for size in sizes.values_mut() {
+                size.retain(|_, resources| *resources != Default::default());
+            }
             sizes.retain(|_, size| !size.is_empty());
             sizes
         };
         let allocated = sizes(&self.recovery.allocated, |record| resources_of(&record.pod));
         let actuated = sizes(&self.recovery.actuated, PodRecord::actuated_resources);
         let period = SAVE_PERIOD.max(SAVE_PERIOD_PER_POD * u32::try_from(self.records.len()).unwrap_or(u32::MAX));
-        (self.node.housekeeping.resources_are_stale, self.node.housekeeping.save_at) =
-            (false, self.outbox.moment() + period);
+        self.node.housekeeping.resources_are_stale = false;
+        self.node.housekeeping.save_at = self.outbox.moment() + period;
         if self
             .node
             .housekeeping

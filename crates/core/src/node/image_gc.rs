@@ -63,7 +63,8 @@ impl Images {
     }
 
     pub(super) fn begin_reclaim(&mut self) {
-        (self.reclaim, self.list_at) = (Reclaim::Listing, Moment::default());
+        self.reclaim = Reclaim::Listing;
+        self.list_at = Moment::default();
     }
 
     pub(super) fn give_up_reclaim(&mut self) {
@@ -122,7 +123,9 @@ impl Core {
             self.outbox.event(Event::about_node(Severity::Warning, "FreeDiskSpaceFailed", message));
         }
         state.reclaim = if state.reclaim == Reclaim::Listing { Reclaim::Removing } else { Reclaim::Idle };
-        (state.known, state.to_remove, state.list_at) = (Some(known), to_remove, now + LIST_PERIOD);
+        state.known = Some(known);
+        state.to_remove = to_remove;
+        state.list_at = now + LIST_PERIOD;
 
         images.sort_by_key(|image| (Reverse(image.size_bytes), image.id.clone()));
         let listed = images.into_iter().take(self.settings.images.reported).map(|image| api::ContainerImage {
@@ -135,7 +138,9 @@ impl Core {
     /// One that could not be removed is considered again at the next listing.
     pub(super) fn image_removed(&mut self, id: &str, succeeded: bool) {
         let removed = self.node.images.to_remove.pop_if(|(each, _)| each == id);
-        if let Some((_, reason)) = removed.filter(|_| succeeded) {
+        if let Some((_, reason)) = removed
+            && succeeded
+        {
             tracing::info!(image = id, reason, "removed an unused image");
             self.outbox.push(Effect::Milestone(Milestone::ImageCollected { reason }));
             self.node.images.expect_change(self.outbox.moment());
