@@ -11,6 +11,7 @@ use keelet_model::{
     observation::{Observation, RuntimeInfo},
     probe::ProbeKind,
     resources::{CgroupLimits, QosClass, Resources},
+    view::PodView,
 };
 
 use crate::{PodCheckpoint, ResourcesByPod};
@@ -143,9 +144,9 @@ pub enum NodeAction {
     FindOrphans,
     /// Yields `NodeUsage`.
     MeasureNode,
-    /// Yields `PodUsage`.
+    /// Yields `PodUsage`: with `disk` the pods' local storage, and otherwise their memory and processes.
     MeasurePods {
-        pods: Vec<PodUid>,
+        pods: Vec<PodView>,
         disk: bool,
     },
     /// Yields `Images`.

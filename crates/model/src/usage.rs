@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
+use crate::Timestamp;
+
 /// The readings behind the eviction signals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct NodeUsage {
@@ -47,6 +49,10 @@ pub struct PodUsage {
     pub local_volumes: BTreeMap<String, DiskUsage>,
     /// The `emptyDir` volumes in memory, by name. They count against their own `sizeLimit` only.
     pub memory_volumes: BTreeMap<String, DiskUsage>,
+    /// Some writable layer could not be measured, so the pod may use more than `containers` says.
+    pub layers_unknown: bool,
+    /// The same for its logs and volumes.
+    pub files_unknown: bool,
 }
 
 /// What one container takes up on disk.
@@ -54,6 +60,26 @@ pub struct PodUsage {
 pub struct ContainerUsage {
     pub writable_layer: Option<DiskUsage>,
     pub logs: Option<DiskUsage>,
+    /// Only a running container counts against limits.
+    pub is_running: bool,
+}
+
+/// What the runtime says that a container uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ContainerStats {
+    pub writable_layer: Option<DiskUsage>,
+    /// When the runtime read the CPU and memory.
+    pub measured_at: Option<Timestamp>,
+    /// A running total.
+    pub cpu_nanos: Option<u64>,
+    /// The current rate, where the runtime works it out.
+    pub nano_cores: Option<u64>,
+    pub working_set_bytes: Option<u64>,
+    pub available_bytes: Option<u64>,
+    pub usage_bytes: Option<u64>,
+    pub rss_bytes: Option<u64>,
+    pub page_faults: Option<u64>,
+    pub major_page_faults: Option<u64>,
 }
 
 /// What some files take up.
@@ -80,9 +106,10 @@ pub struct RuntimeFilesystem {
 }
 
 impl PodUsage {
-    /// What counts against the pod's `ephemeral-storage`: writable layers, logs and local volumes.
+    /// What counts against the pod's `ephemeral-storage`: running containers' layers and logs, and local volumes.
     pub fn ephemeral_storage(&self) -> DiskUsage {
-        self.containers.values().map(ContainerUsage::total).chain(self.local_volumes.values().copied()).sum()
+        let running = self.containers.values().filter(|container| container.is_running);
+        running.map(ContainerUsage::total).chain(self.local_volumes.values().copied()).sum()
     }
 }
 

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelet_model::{
     ContainerId, Failure, Pod, WaitingReason,
     observation::Image,
-    usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
+    usage::{ContainerStats, DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
 };
 
 use self::reference::Reference;
@@ -69,12 +69,11 @@ impl Runtime {
         Ok(RuntimeFilesystems { images, containers })
     }
 
-    /// The size of each container's writable layer, as the runtime last measured it.
-    pub async fn container_disk_usage(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure> {
+    /// What each container uses, as the runtime last measured it.
+    pub async fn container_stats(&self) -> Result<BTreeMap<ContainerId, ContainerStats>, Failure> {
         let request = cri::ListContainerStatsRequest { filter: Some(cri::Empty {}) };
         let reply: cri::ListContainerStatsResponse = self.0.runtime.call(rpc::LIST_STATS, &request).await?;
-        let layer = |it: cri::ContainerStats| Some((ContainerId::new(&it.attributes?.id), usage(&it.writable_layer?)));
-        Ok(reply.stats.into_iter().filter_map(layer).collect())
+        Ok(reply.stats.into_iter().filter_map(container_stats).collect())
     }
 
     async fn image_status(&self, spec: cri::ImageSpec) -> Result<Option<Image>, Failure> {
@@ -104,6 +103,25 @@ fn image(image: cri::Image) -> Image {
         uid: image.uid.map(|uid| uid.value),
         username: image.username,
     }
+}
+
+fn container_stats(stats: cri::ContainerStats) -> Option<(ContainerId, ContainerStats)> {
+    let (cpu, memory) = (stats.cpu.unwrap_or_default(), stats.memory.unwrap_or_default());
+    let value = |figure: Option<cri::UInt64Value>| figure.map(|figure| figure.value);
+    let measured_at = [cpu.timestamp, memory.timestamp].into_iter().find(|nanos| *nanos > 0);
+    let figures = ContainerStats {
+        writable_layer: stats.writable_layer.as_ref().map(usage),
+        measured_at: measured_at.and_then(|nanos| keelet_model::Timestamp::from_nanosecond(nanos.into()).ok()),
+        cpu_nanos: value(cpu.usage_core_nano_seconds),
+        nano_cores: value(cpu.usage_nano_cores),
+        working_set_bytes: value(memory.working_set_bytes),
+        available_bytes: value(memory.available_bytes),
+        usage_bytes: value(memory.usage_bytes),
+        rss_bytes: value(memory.rss_bytes),
+        page_faults: value(memory.page_faults),
+        major_page_faults: value(memory.major_page_faults),
+    };
+    Some((ContainerId::new(&stats.attributes?.id), figures))
 }
 
 fn usage(filesystem: &cri::FilesystemUsage) -> DiskUsage {

@@ -15,7 +15,7 @@ use crate::{
     calls::{Call, CallId, Stage},
     millis, seconds,
     sim::Happening,
-    world::{host::pod_usage, runtime::Container},
+    world::runtime::Container,
 };
 
 /// How far one turn has brought a call.
@@ -54,7 +54,9 @@ impl Sim {
             NodeAction::FindOrphans => return Outcome::Orphans(host.orphans()),
             NodeAction::MeasureNode => return Outcome::NodeUsage(Box::new(host.node_usage(runtime))),
             NodeAction::MeasurePods { pods, .. } => {
-                return Outcome::PodUsage(pods.iter().map(|uid| (uid.clone(), pod_usage(runtime, uid))).collect());
+                let measure =
+                    |view: &keelet_model::view::PodView| (view.pod.uid().clone(), host.pod_usage(runtime, &view.pod));
+                return Outcome::PodUsage(pods.iter().map(measure).collect());
             }
             NodeAction::ListImages => {
                 return Outcome::Images {

@@ -261,6 +261,18 @@ impl Sim {
                     it.instance.state == InstanceState::Created && it.instance.started_at.is_some()
                 };
                 self.referee.case(pod.uid()).pruned |= self.runtime.container(id).is_some_and(hides_a_run);
+                // A full disk costs a finished pod its containers even if the API server cannot be told first.
+                let is_short = self.reported.conditions.iter().any(|it| it.kind == "DiskPressure" && it.status);
+                let is_unreported = self.api.get(pod.uid()).is_some_and(|object| !is_final(&object.status));
+                let name = self.runtime.container(id).map(|it| it.instance.name.clone());
+                let runs_of_it = self
+                    .runtime
+                    .containers
+                    .iter()
+                    .filter(|it| it.pod.uid() == pod.uid() && Some(&it.instance.name) == name.as_ref());
+                let is_reclaimed =
+                    matches!(action, PodAction::RemoveContainer(_)) && is_short && !runs && runs_of_it.count() == 1;
+                self.referee.case(pod.uid()).pruned |= is_reclaimed && is_unreported;
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
                 self.judge_kill(pod, |each| each.instance.sandbox == *id);

@@ -38,7 +38,7 @@ impl Stats {
     pub async fn agent_metrics(&self) -> Result<String, Failure> {
         let pods = self.pods().await;
         self.measure_volumes(&pods, true).await;
-        self.blocking(move |node| {
+        self.read("/metrics", move |node| {
             let mut text = Text::default();
             node.sources.metrics.write_agent(&mut text);
             node.write_identity(&mut text);
@@ -52,7 +52,7 @@ impl Stats {
 
     /// `/metrics/probes`
     pub async fn probe_metrics(&self) -> Result<String, Failure> {
-        self.blocking(|node| node.with_start_time(node.sources.metrics.probes())).await
+        self.read("/metrics/probes", |node| node.with_start_time(node.sources.metrics.probes())).await
     }
 }
 

@@ -15,8 +15,9 @@ use keelet_model::{Failure, Pod, Timestamp, observation::ContainerInstance, reso
 
 use crate::{
     Node, Stats,
-    disks::{Disks, LOCATION_AGE},
+    disks::Disks,
     pods::created,
+    runtime::LOCATION_AGE,
     text::{Family, Labels, NO_LABELS, Text, gauge, seconds},
 };
 
@@ -49,12 +50,12 @@ struct Network {
 impl Stats {
     /// `/metrics/cadvisor`
     pub async fn cadvisor_metrics(&self) -> Result<String, Failure> {
-        let runtime = self.runtime_filesystems(LOCATION_AGE).await;
+        let disks = self.disks(&self.runtime_filesystems(LOCATION_AGE).await).await;
         let pods = self.pods().await;
-        self.blocking(move |node| {
+        self.read("/metrics/cadvisor", move |node| {
             let (rows, networks) = node.read_cgroups(pods);
             let mut text = Text::default();
-            node.write_machine(&mut text, &node.disks(&runtime));
+            node.write_machine(&mut text, &disks);
             write_cgroups(&mut text, &rows);
             node.write_devices(&mut text, &rows);
             write_networks(&mut text, &networks);
@@ -76,7 +77,7 @@ impl Node {
             .filter_map(|cgroup| self.row(&cgroup, None, None, created(&cgroup)))
             .collect();
         let host = machine::interfaces(&self.settings.host_root, 1);
-        let mut networks = Vec::from_iter(host.map(|found| Network::new(labels("/", None, None, ""), found)));
+        let mut networks = Vec::from_iter(host.map(|found| Network::new(labels("/", None, "", "", ""), found)));
 
         for view in pods {
             let Some(live) = self.live_pod(&view) else { continue };
@@ -88,7 +89,9 @@ impl Node {
                     .filter_map(|(instance, it)| self.row(it, pod, Some(instance), instance.started_at)),
             );
             networks.extend(self.network(&live).map(|(cgroup, interfaces)| {
-                Network::new(labels(cgroup.path(), pod, None, live.sandbox.id.as_str()), interfaces)
+                // Dashboards ask for `image!=""` here. The CRI does not name the sandbox's image, so the app's stands in.
+                let image = view.pod.spec().containers.first().and_then(|it| it.image.as_deref()).unwrap_or("pause");
+                Network::new(labels(cgroup.path(), pod, "", image, live.sandbox.id.as_str()), interfaces)
             }));
         }
         (rows, networks)
@@ -104,7 +107,10 @@ impl Node {
         let memory = cgroup.memory()?;
         let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
         Some(Row {
-            labels: labels(cgroup.path(), pod, instance, instance.map_or("", |instance| instance.id.as_str())),
+            labels: match instance {
+                Some(instance) => labels(cgroup.path(), pod, &instance.name, &instance.image, instance.id.as_str()),
+                None => labels(cgroup.path(), pod, "", "", ""),
+            },
             cpu_nanos: cgroup.cpu_nanos(),
             unix_millis: Timestamp::now().as_millisecond(),
             started,
@@ -146,7 +152,7 @@ impl Node {
         let all = [disks.node, disks.images, disks.containers].into_iter().flatten();
         let name = |device| Labels::new(&[("device", &self.device_name(machine::device_numbers(device)))]);
         let by_device: BTreeMap<_, _> = all.map(|disk| (name(disk.device), disk)).collect();
-        let root = labels("/", None, None, "");
+        let root = labels("/", None, "", "", "");
         for (family, get) in series::FILESYSTEMS {
             for (device, value) in by_device.iter().filter_map(|(device, disk)| Some((device, get(disk)?))) {
                 text.line(family, "", [&root, device], &value, None);
@@ -198,12 +204,12 @@ impl Network {
     }
 }
 
-/// Recording rules add up the series that have an image, so only a container has one.
-fn labels(id: &str, pod: Option<&Pod>, instance: Option<&ContainerInstance>, name: &str) -> Labels {
+/// Recording rules add up the series that have an image, so a pod's cgroup must have none.
+fn labels(id: &str, pod: Option<&Pod>, container: &str, image: &str, name: &str) -> Labels {
     Labels::new(&[
-        ("container", instance.map_or("", |instance| &instance.name)),
+        ("container", container),
         ("id", id),
-        ("image", instance.map_or("", |instance| &instance.image)),
+        ("image", image),
         ("name", name),
         ("namespace", pod.map_or("", Pod::namespace)),
         ("pod", pod.map_or("", Pod::name)),

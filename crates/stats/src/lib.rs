@@ -1,7 +1,8 @@
 //! What the node and its pods use, for the Summary API, Prometheus, eviction and `keeletctl top`.
 //!
-//! Everything is read when it is asked for, on a blocking thread. No task runs in between; a request may spawn some
-//! that measure volumes, so that a volume that hangs holds up no reply. There are no channels.
+//! Everything is read when it is asked for, on threads of this crate's own. No task runs in between; a request may
+//! spawn some that measure volumes or ask the runtime, so that one which hangs holds up no reply. It owns only
+//! caches, writes no file, and may not change a pod or decide on an eviction.
 
 #![forbid(unsafe_code)]
 
@@ -12,10 +13,12 @@ mod metrics;
 mod pods;
 mod rates;
 mod resource;
+mod runtime;
 mod summary;
 #[cfg(test)]
 mod tests;
 mod text;
+mod threads;
 mod usage;
 mod volumes;
 
@@ -28,7 +31,7 @@ use keelet_host::{
 };
 use keelet_model::{
     ContainerId, Failure, PodUid,
-    usage::{DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
+    usage::{ContainerStats, RuntimeFilesystem, RuntimeFilesystems},
     view::{PodDirectory, PodView},
 };
 
@@ -58,8 +61,8 @@ pub trait Storage: Send + Sync {
     /// CRI's `ImageFsInfo`.
     async fn runtime_filesystems(&self) -> Result<RuntimeFilesystems, Failure>;
 
-    /// From CRI's `ListContainerStats`.
-    async fn writable_layers(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure>;
+    /// CRI's `ListContainerStats`.
+    async fn container_stats(&self) -> Result<BTreeMap<ContainerId, ContainerStats>, Failure>;
 
     /// `NodeGetVolumeStats` for the pod's volume of this name. `None` if the driver does not offer it.
     async fn csi_volume(&self, pod: &PodUid, volume: &str) -> Result<Option<VolumeUsage>, Failure>;
@@ -94,7 +97,9 @@ struct Node {
     sources: Sources,
     rates: rates::Rates,
     volumes: volumes::Cache,
-    runtime_disks: disks::Cache,
+    runtime: runtime::Cache,
+    slow_walks: usage::SlowWalks,
+    threads: threads::Threads,
 }
 
 impl Node {
@@ -111,7 +116,9 @@ impl Stats {
             sources,
             rates: rates::Rates::default(),
             volumes: volumes::Cache::default(),
-            runtime_disks: disks::Cache::default(),
+            runtime: runtime::Cache::default(),
+            slow_walks: usage::SlowWalks::default(),
+            threads: threads::Threads::default(),
         }))
     }
 
@@ -119,9 +126,14 @@ impl Stats {
         self.0.sources.pods.pods().await
     }
 
-    async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Node) -> T + Send + 'static) -> Result<T, Failure> {
+    /// Runs `work` on a thread. Readings of the same `subject` take turns.
+    async fn read<T: Send + 'static>(
+        &self,
+        subject: &str,
+        work: impl FnOnce(&Node) -> T + Send + 'static,
+    ) -> Result<T, Failure> {
         let node = self.0.clone();
-        let done = keelet_host::blocking(move || Ok(work(&node))).await;
-        done.map_err(|failure| failure.context("cannot gather statistics"))
+        let done = self.0.threads.readings.run(subject, subject, move || work(&node)).await;
+        done.map_err(|unfinished| Failure::from(unfinished).context("cannot gather statistics"))
     }
 }

@@ -1,6 +1,8 @@
 //! Finds the cgroups, network and logs of the pods that are running.
 
-use keelet_host::{cgroup::Cgroup, fs, machine};
+use std::path::PathBuf;
+
+use keelet_host::{cgroup::Cgroup, fs, layout, machine};
 use keelet_model::{
     Pod, Timestamp,
     observation::{ContainerInstance, InstanceState, Sandbox},
@@ -18,6 +20,8 @@ pub(crate) struct LivePod<'a> {
     pub(crate) cgroup: Option<Cgroup>,
     /// The containers that are running, each name once.
     pub(crate) containers: Vec<(&'a ContainerInstance, Cgroup)>,
+    /// Those that are running and have no cgroup on the node, as in a virtual machine. Only the runtime can measure them.
+    pub(crate) without_cgroup: Vec<&'a ContainerInstance>,
 }
 
 impl LivePod<'_> {
@@ -25,6 +29,7 @@ impl LivePod<'_> {
     pub(crate) fn total(&self, read: impl Fn(&Cgroup) -> Option<u64>) -> Option<u64> {
         match &self.cgroup {
             Some(cgroup) => read(cgroup),
+            None if !self.without_cgroup.is_empty() => None,
             None => self.containers.iter().filter_map(|(_, cgroup)| read(cgroup)).reduce(u64::saturating_add),
         }
     }
@@ -45,11 +50,14 @@ impl Node {
         let sandbox = observation.latest_sandbox()?;
         let cgroup = cgroups.pod(view.pod.uid(), QosClass::of(&view.pod));
         let instances = view.pod.containers().filter_map(|(_, container)| observation.latest_instance(&container.name));
-        let containers: Vec<_> = instances
-            .filter(|instance| instance.state == InstanceState::Running)
-            .filter_map(|instance| Some((instance, cgroups.container(cgroup.as_ref(), &instance.id)?)))
-            .collect();
-        (sandbox.ready || !containers.is_empty()).then_some(LivePod { view, sandbox, cgroup, containers })
+        let mut pod = LivePod { view, sandbox, cgroup, containers: Vec::new(), without_cgroup: Vec::new() };
+        for instance in instances.filter(|instance| instance.state == InstanceState::Running) {
+            match cgroups.container(pod.cgroup.as_ref(), &instance.id) {
+                Some(cgroup) => pod.containers.push((instance, cgroup)),
+                None => pod.without_cgroup.push(instance),
+            }
+        }
+        (sandbox.ready || !pod.containers.is_empty() || !pod.without_cgroup.is_empty()).then_some(pod)
     }
 
     /// The pod's interfaces, and the cgroup of the process through which they were seen.
@@ -63,8 +71,11 @@ impl Node {
 
     /// What the logs of all of a container's runs take up. The directory has only a few files.
     pub(crate) fn logs(&self, pod: &Pod, container: &str) -> Option<DiskUsage> {
-        let directory = format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid());
-        fs::disk_usage(&self.settings.pod_logs_dir.join(directory).join(container)).ok()
+        fs::disk_usage(&self.log_dir(pod, container)).ok()
+    }
+
+    pub(crate) fn log_dir(&self, pod: &Pod, container: &str) -> PathBuf {
+        layout::pod_log_dir(&self.settings.pod_logs_dir, pod).join(container)
     }
 
     /// The cgroups of the agent, the runtime and all pods, under the Summary API's names.

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 
 use keelet_host::cgroup::{Cgroup, Swap};
-use keelet_model::{Failure, Timestamp, view::PodView};
+use keelet_model::{Failure, Timestamp, observation::ContainerInstance, usage::ContainerStats, view::PodView};
 
 use crate::{
     Node, Stats,
+    runtime::Containers,
     text::{Family, Labels, NO_LABELS, Text, counter, gauge, seconds},
 };
 
@@ -44,6 +45,12 @@ impl Row {
         Self { labels, unix_millis: Timestamp::now().as_millisecond(), values }
     }
 
+    /// metrics-server works out rates from the timestamps, so this one is the runtime's.
+    fn reported(labels: Labels, stats: &ContainerStats) -> Self {
+        let row = Self::new(labels, stats.cpu_nanos, stats.working_set_bytes, None);
+        Self { unix_millis: stats.measured_at.map_or(row.unix_millis, Timestamp::as_millisecond), ..row }
+    }
+
     fn read(labels: Labels, cgroup: &Cgroup) -> Self {
         let memory = cgroup.memory();
         let swap = memory.and_then(|memory| cgroup.swap(&memory));
@@ -55,12 +62,13 @@ impl Stats {
     /// `/metrics/resource`
     pub async fn resource_metrics(&self) -> Result<String, Failure> {
         let pods = self.pods().await;
-        self.blocking(move |node| node.resource_metrics(&pods)).await
+        let from_runtime = self.runtime_containers_if_needed(&pods).await;
+        self.read("/metrics/resource", move |node| node.resource_metrics(&pods, &from_runtime)).await
     }
 }
 
 impl Node {
-    fn resource_metrics(&self, views: &[PodView]) -> String {
+    fn resource_metrics(&self, views: &[PodView], from_runtime: &Containers) -> String {
         let node = Row::read(Labels::default(), &self.cgroups().at("/"));
         let unreadable = node.values.iter().take(2).any(Option::is_none);
         let (mut pods, mut containers, mut text) = (Vec::new(), Vec::new(), Text::default());
@@ -76,12 +84,20 @@ impl Node {
                 Some(cgroup) => Row::read(labels, cgroup),
                 None => Row::new(labels, pod.total(Cgroup::cpu_nanos), pod.working_set_bytes(), None),
             });
-            for (instance, cgroup) in &pod.containers {
+            let mut begin = |instance: &ContainerInstance| {
                 let labels = Labels::new(&[("container", &instance.name), namespace, name]);
                 if let Some(started) = instance.started_at {
                     text.sample(&START_TIME, &labels, started.as_millisecond() as f64 / 1e3);
                 }
-                containers.push(Row::read(labels, cgroup));
+                labels
+            };
+            for (instance, cgroup) in &pod.containers {
+                containers.push(Row::read(begin(instance), cgroup));
+            }
+            for instance in &pod.without_cgroup {
+                if let Some(stats) = from_runtime.get(&instance.id) {
+                    containers.push(Row::reported(begin(instance), stats));
+                }
             }
         }
         for (families, rows) in [(&CONTAINER[..], containers), (&POD, pods), (&NODE, vec![node])] {

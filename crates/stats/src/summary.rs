@@ -8,24 +8,27 @@ use keelet_host::{
 };
 use keelet_model::{
     Failure, Timestamp,
-    usage::{ContainerUsage, DiskUsage, Filesystem},
+    observation::ContainerInstance,
+    usage::{ContainerStats, DiskUsage, Filesystem},
     view::PodView,
 };
 
 use self::wire::{Entity, Psi, Reference, Space, Time, now};
 use crate::{
     Node, RuntimeFilesystem, RuntimeFilesystems, Stats, VolumeUsage,
-    disks::{Disks, Layers, USAGE_AGE},
+    disks::Disks,
     pods::{LivePod, created},
     rates::SHORTEST_WINDOW,
+    runtime::{Containers, USAGE_AGE},
     volumes::mounted,
 };
+
+const ENDPOINT: &str = "/stats/summary";
 
 /// What the summary has beyond CPU and memory.
 struct Storage {
     runtime: RuntimeFilesystems,
     disks: Disks,
-    layers: Layers,
 }
 
 impl Stats {
@@ -34,27 +37,32 @@ impl Stats {
         self.0.rates.expire();
         if !self.0.rates.knows("/") {
             let pods = self.pods().await;
-            self.blocking(move |node| node.summary(&pods, None).map(drop)).await?.map_err(Failure::failed)?;
+            let first_reading = move |node: &Node| node.summary(&pods, &Containers::new(), None);
+            self.read(ENDPOINT, first_reading).await?.map_err(Failure::failed)?;
             tokio::time::sleep(SHORTEST_WINDOW).await;
         }
         let pods = self.pods().await;
-        let mut from_runtime = None;
-        if !only_cpu_and_memory {
+        let (containers, storage) = if only_cpu_and_memory {
+            (self.runtime_containers_if_needed(&pods).await, None)
+        } else {
             let volumes = self.measure_volumes(&pods, false);
-            from_runtime = Some(tokio::join!(self.runtime_filesystems(USAGE_AGE), self.writable_layers(), volumes));
-        }
-        let json = self.blocking(move |node| {
-            let storage =
-                from_runtime.map(|(runtime, layers, ())| Storage { disks: node.disks(&runtime), runtime, layers });
-            node.summary(&pods, storage.as_ref())
-        });
+            let (runtime, containers, ()) =
+                tokio::join!(self.runtime_filesystems(USAGE_AGE), self.runtime_containers(), volumes);
+            (containers, Some(Storage { disks: self.disks(&runtime).await, runtime }))
+        };
+        let json = self.read(ENDPOINT, move |node| node.summary(&pods, &containers, storage.as_ref()));
         json.await?.map_err(Failure::failed)
     }
 }
 
 impl Node {
     /// Each pod is written as soon as it is read, so only one is held at a time.
-    fn summary(&self, pods: &[PodView], storage: Option<&Storage>) -> serde_json::Result<Vec<u8>> {
+    fn summary(
+        &self,
+        pods: &[PodView],
+        from_runtime: &Containers,
+        storage: Option<&Storage>,
+    ) -> serde_json::Result<Vec<u8>> {
         let mut json = b"{\"node\":".to_vec();
         serde_json::to_writer(&mut json, &self.node_entity(storage))?;
         json.extend(b",\"pods\":[");
@@ -62,7 +70,7 @@ impl Node {
             if index > 0 {
                 json.push(b',');
             }
-            serde_json::to_writer(&mut json, &self.pod_entity(&pod, storage))?;
+            serde_json::to_writer(&mut json, &self.pod_entity(&pod, from_runtime, storage))?;
         }
         json.extend(b"]}");
         Ok(json)
@@ -97,19 +105,29 @@ impl Node {
         node
     }
 
-    fn pod_entity(&self, pod: &LivePod<'_>, storage: Option<&Storage>) -> Entity {
+    fn pod_entity(&self, pod: &LivePod<'_>, from_runtime: &Containers, storage: Option<&Storage>) -> Entity {
         let (view, uid, started) = (pod.view, pod.view.pod.uid().as_str(), Some(pod.sandbox.created_at));
-        let used = storage.map(|storage| self.container_disks(view, &storage.layers)).unwrap_or_default();
-        let containers = pod.containers.iter().map(|(instance, cgroup)| {
-            let used = storage.zip(used.get(&instance.name));
-            Entity {
-                name: Some(instance.name.clone()),
-                rootfs: used.and_then(|(storage, used)| files(&storage.disks.containers, used.writable_layer)),
-                logs: used.and_then(|(storage, used)| files(&storage.disks.node, used.logs)),
-                ..self.measure(cgroup, instance.id.as_str(), instance.started_at, storage.is_some())
+        let mut containers = Vec::new();
+        let mut ephemeral = Vec::new();
+        let mut add = |instance: &ContainerInstance, mut container: Entity| {
+            container.name = Some(instance.name.clone());
+            if let Some(Storage { disks, .. }) = storage {
+                let layer = from_runtime.get(&instance.id).and_then(|stats| stats.writable_layer);
+                let logs = self.logs(&view.pod, &instance.name);
+                container.rootfs = files(&disks.containers, layer);
+                container.logs = files(&disks.node, logs);
+                ephemeral.extend(layer.into_iter().chain(logs));
             }
-        });
-        let containers = Some(containers.collect());
+            containers.push(container);
+        };
+        for (instance, cgroup) in &pod.containers {
+            add(instance, self.measure(cgroup, instance.id.as_str(), instance.started_at, storage.is_some()));
+        }
+        for instance in &pod.without_cgroup {
+            if let Some(stats) = from_runtime.get(&instance.id) {
+                add(instance, self.reported(instance, stats));
+            }
+        }
         let mut entity = match &pod.cgroup {
             Some(cgroup) => self.measure(cgroup, uid, started, storage.is_some()),
             None => Entity {
@@ -123,11 +141,10 @@ impl Node {
                 ..Entity::default()
             },
         };
-        entity.containers = containers;
+        entity.containers = Some(containers);
         entity.pod_ref = Some(Reference { uid: Some(uid.to_owned()), ..reference(view, view.pod.name().to_owned()) });
         let Some(storage) = storage else { return entity };
 
-        let mut ephemeral: Vec<_> = used.values().map(ContainerUsage::total).collect();
         for volume in mounted(view) {
             let Some((time, usage)) = self.volumes.get(view, &volume) else { continue };
             if volume.is_on_node_disk() {
@@ -175,6 +192,26 @@ impl Node {
             io: with_io.then(|| psi(Resource::Io)).flatten().map(|psi| wire::Io { time: now(), psi: Some(psi) }),
             ..Entity::default()
         }
+    }
+
+    /// What the runtime says of a container that has no cgroup on the node.
+    fn reported(&self, instance: &ContainerInstance, stats: &ContainerStats) -> Entity {
+        let time = || stats.measured_at.map(Time).or_else(now);
+        let cpu = stats.cpu_nanos.map(|nanos| {
+            let own = self.cpu(instance.id.as_str(), nanos, instance.started_at);
+            wire::Cpu { time: time(), usage_nano_cores: stats.nano_cores.or(own.usage_nano_cores), ..own }
+        });
+        let memory = stats.working_set_bytes.map(|working_set| wire::Memory {
+            time: time(),
+            available_bytes: stats.available_bytes,
+            usage_bytes: stats.usage_bytes,
+            working_set_bytes: Some(working_set),
+            rss_bytes: stats.rss_bytes,
+            page_faults: stats.page_faults,
+            major_page_faults: stats.major_page_faults,
+            psi: None,
+        });
+        Entity { start_time: instance.started_at.map(Time), cpu, memory, ..Entity::default() }
     }
 
     fn cpu(&self, key: &str, nanos: u64, started: Option<Timestamp>) -> wire::Cpu {

@@ -15,6 +15,7 @@ use keelet_model::{
     observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     probe::{ProbeKind, ProbeResult},
     request::RequestLabels,
+    usage::DiskUsage,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -27,6 +28,7 @@ struct World {
     root: TempDir,
     pods: Vec<PodView>,
     driver_calls: AtomicUsize,
+    runtime_calls: AtomicUsize,
     /// The runtime is away, and the CSI driver hangs.
     broken: bool,
 }
@@ -45,13 +47,25 @@ impl PodDirectory for World {
 #[async_trait]
 impl Storage for World {
     async fn runtime_filesystems(&self) -> Result<RuntimeFilesystems, Failure> {
-        self.writable_layers().await?;
+        self.container_stats().await?;
         let images = RuntimeFilesystem { mount_point: self.root.path().to_owned(), used: LAYER };
         Ok(RuntimeFilesystems { images: Some(images), containers: None })
     }
 
-    async fn writable_layers(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure> {
-        if self.broken { Err(Failure::unavailable("away")) } else { Ok([(ContainerId::new("c1"), LAYER)].into()) }
+    async fn container_stats(&self) -> Result<BTreeMap<ContainerId, ContainerStats>, Failure> {
+        self.runtime_calls.fetch_add(1, Ordering::Relaxed);
+        if self.broken {
+            return Err(Failure::failed("away"));
+        }
+        let stats = ContainerStats {
+            writable_layer: Some(LAYER),
+            measured_at: Timestamp::from_second(1_700_000_009).ok(),
+            cpu_nanos: Some(2_000_000_000),
+            nano_cores: Some(5),
+            working_set_bytes: Some(4321),
+            ..ContainerStats::default()
+        };
+        Ok([(ContainerId::new("c1"), stats)].into())
     }
 
     async fn csi_volume(&self, _: &PodUid, _: &str) -> Result<Option<VolumeUsage>, Failure> {
@@ -73,7 +87,7 @@ fn view(root: &Path, uid: &str) -> PodView {
     let object = json!({
         "metadata": {"name": "web", "namespace": "shop", "uid": uid},
         "spec": {
-            "containers": [{"name": "main"}],
+            "containers": [{"name": "main", "image": "app"}],
             "volumes": [
                 {"name": "scratch", "emptyDir": {}},
                 {"name": "ram", "emptyDir": {"medium": "Memory"}},
@@ -144,7 +158,8 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
     }
     let host_root = root.path().to_owned();
     let pods = uids.iter().map(|uid| view(&host_root, uid)).collect();
-    let world = Arc::new(World { root, pods, driver_calls: AtomicUsize::new(0), broken });
+    let world =
+        Arc::new(World { root, pods, driver_calls: AtomicUsize::new(0), runtime_calls: AtomicUsize::new(0), broken });
     let cgroups = cgroup::CgroupSettings { host_root: host_root.clone(), cgroup_root: String::new(), per_qos: true };
     let sources = Sources {
         machine: Machine { memory_bytes: 4096, cpus: 2, ..Machine::default() },
@@ -227,13 +242,14 @@ async fn reports_keep_volume_figures_but_eviction_gets_fresh_ones() {
     assert_eq!(summary(&stats, false).await["pods"][0]["volume"][0]["inodesUsed"], 2);
     assert_eq!(world.driver_calls.load(Ordering::Relaxed), 1);
 
-    let usage = stats.pod_usage(world.pods.clone(), true).await.into_values().next().unwrap();
+    let usage = stats.pod_disk_usage(&world.pods).await.into_values().next().unwrap();
+    assert!(!usage.layers_unknown && !usage.files_unknown);
     assert_eq!((usage.local_volumes["scratch"].inodes, usage.memory_volumes["ram"].inodes), (3, 2));
     assert_eq!((usage.local_volumes.len(), usage.containers["main"].writable_layer), (1, Some(LAYER)));
-    let usage = stats.pod_usage(world.pods.clone(), false).await.into_values().next().unwrap();
+    let usage = stats.pod_cgroup_usage(world.pods.clone()).await.unwrap().into_values().next().unwrap();
     assert_eq!((usage.working_set_bytes, usage.ephemeral_storage()), (Some(700), DiskUsage::default()));
 
-    let whole = stats.node_usage().await;
+    let whole = stats.node_usage().await.unwrap();
     assert_eq!([whole.memory, whole.pods_memory, whole.pids].map(|it| it.unwrap().available), [3396, 1300, 60]);
     assert_eq!(whole.container_fs.unwrap().device, whole.node_fs.unwrap().device);
 }
@@ -247,8 +263,59 @@ async fn an_absent_runtime_and_a_hung_driver_cost_only_their_own_figures() {
         assert!(pod["containers"][0]["rootfs"].is_null() && pod["containers"][0]["logs"].is_object());
     }
     assert_eq!(world.driver_calls.load(Ordering::Relaxed), 1);
-    let whole = stats.node_usage().await;
+    let whole = stats.node_usage().await.unwrap();
     assert!(whole.image_fs.is_none() && whole.node_fs.is_some());
+    let usage = stats.pod_disk_usage(&world.pods).await.into_values().next().unwrap();
+    assert!(usage.layers_unknown && !usage.files_unknown, "a layer that was not measured is not an empty one");
+}
+
+#[tokio::test]
+async fn a_pod_whose_walk_hangs_costs_only_its_own_figures() {
+    let (stats, world) = node(&["u1", "u2"], false);
+    let mut hung = Vec::new();
+    for threads in [&stats.0.threads.volumes, &stats.0.threads.local_storage] {
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        assert!(futures::FutureExt::now_or_never(threads.run("u1", "u1", move || released.recv())).is_none());
+        hung.push(release);
+    }
+    let (found, usage) = tokio::join!(summary(&stats, false), stats.pod_disk_usage(&world.pods));
+    assert_eq!([0, 1].map(|pod| found["pods"][pod]["volume"].as_array().unwrap().len()), [1, 3]);
+    let usage: Vec<_> = usage.into_values().map(|usage| (usage.files_unknown, usage.local_volumes.len())).collect();
+    assert_eq!(usage, [(true, 0), (false, 1)]);
+}
+
+#[tokio::test]
+async fn a_container_that_has_exited_is_no_part_of_the_pods_ephemeral_storage() {
+    let (stats, world) = node(&["u1"], false);
+    let mut view = world.pods[0].clone();
+    view.observation.instances[0].state = InstanceState::Exited(keelet_model::observation::Exit {
+        code: 0,
+        reason: String::new(),
+        message: String::new(),
+        finished_at: None,
+    });
+    let usage = stats.pod_disk_usage(&[view]).await.into_values().next().unwrap();
+    assert_eq!(usage.ephemeral_storage(), usage.local_volumes["scratch"]);
+    assert_eq!(usage.containers["main"].writable_layer, Some(LAYER), "evicting the pod would still free it");
+}
+
+#[tokio::test]
+async fn the_runtime_measures_only_the_containers_that_have_no_cgroup() {
+    let (stats, world) = node(&["u1"], false);
+    stats.resource_metrics().await.unwrap();
+    assert_eq!(world.runtime_calls.load(Ordering::Relaxed), 0);
+
+    fs::remove_dir_all(world.root.path().join("sys/fs/cgroup/kubepods/besteffort/podu1/c1")).unwrap();
+    let labels = r#"{container="main",namespace="shop",pod="web"}"#;
+    let cpu = format!("container_cpu_usage_seconds_total{labels} 2 1700000009000");
+    let memory = format!("container_memory_working_set_bytes{labels} 4321");
+    assert_has(&stats.resource_metrics().await.unwrap(), &[&cpu, &memory]);
+    for only_cpu_and_memory in [true, false] {
+        let container = &summary(&stats, only_cpu_and_memory).await["pods"][0]["containers"][0];
+        assert_eq!(container["memory"]["workingSetBytes"], 4321);
+        assert_eq!(container["cpu"]["usageNanoCores"], 5);
+        assert_eq!(container["rootfs"].is_null(), only_cpu_and_memory);
+    }
 }
 
 #[tokio::test]
@@ -289,7 +356,7 @@ async fn cadvisor_series_tell_containers_from_their_pod() {
         format!(r#"container="{container}",id="{id}",image="{image}",name="{name}",namespace="shop",pod="web""#)
     };
     let [main, pod, network] =
-        [labels("main", "/c1", r#"app:\"1\""#, "c1"), labels("", "", "", ""), labels("", "/c1", "", "s1")];
+        [labels("main", "/c1", r#"app:\"1\""#, "c1"), labels("", "", "", ""), labels("", "/c1", "app", "s1")];
     assert_has(
         &text,
         &[

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -16,7 +17,7 @@ use keelet_model::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Stats, VolumeUsage};
+use crate::{Stats, VolumeUsage, threads::staggered};
 
 /// How long a reply waits for new figures before it uses the last ones.
 const MEASUREMENT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,7 +32,18 @@ pub(crate) struct Mounted<'a> {
     is_block: bool,
 }
 
+/// A pod, and its name for a volume.
 type Key = (PodUid, String);
+
+/// Some of one pod's volumes, to be measured in turn on one thread.
+struct Batch {
+    pod: PodUid,
+    /// What hangs if the batch does.
+    subject: String,
+    volumes: Vec<(Key, PathBuf)>,
+    /// The volumes share their filesystem with others, so their files are added up.
+    walk: bool,
+}
 
 #[derive(Default)]
 pub(crate) struct Cache(Mutex<BTreeMap<Key, Entry>>);
@@ -40,7 +52,7 @@ pub(crate) struct Cache(Mutex<BTreeMap<Key, Entry>>);
 struct Entry {
     figures: Option<(Timestamp, VolumeUsage)>,
     measured: Option<Instant>,
-    /// A measurement is under way, or hangs. No second one is started beside it.
+    /// Someone is waiting for a measurement, so no second one is started.
     busy: bool,
 }
 
@@ -143,25 +155,38 @@ impl Stats {
         let present: BTreeSet<_> = pods.iter().map(|view| view.pod.uid()).collect();
         self.0.volumes.0.lock().retain(|(uid, _), _| present.contains(uid));
 
-        let (mut jobs, mut walks, mut local) = (Vec::new(), Vec::new(), Vec::new());
-        for (view, volume) in pods.iter().flat_map(|view| mounted(view).map(move |volume| (view, volume))) {
-            let measurable = volume.plugin == "csi" || (volume.plugin != "host-path" && !volume.is_block);
-            let key = (view.pod.uid().clone(), volume.spec.name.clone());
-            if !measurable || (only_claims && volume.claim(view).is_none()) || !self.0.volumes.begin(&key, period) {
-                continue;
+        let mut jobs = Vec::new();
+        let mut batches = Vec::new();
+        for view in pods {
+            let pod = view.pod.uid();
+            let mut walks = Vec::new();
+            for volume in mounted(view) {
+                let measurable = volume.plugin == "csi" || (volume.plugin != "host-path" && !volume.is_block);
+                let wanted = measurable && (!only_claims || volume.claim(view).is_some());
+                let key = (pod.clone(), volume.spec.name.clone());
+                if !wanted || !self.0.volumes.begin(&key, period) {
+                    continue;
+                }
+                let path = volume.path.to_owned();
+                match volume.plugin {
+                    "csi" => jobs.push(tokio::spawn(self.clone().ask_driver(key))),
+                    // Each of these is a filesystem of its own, which can hang by itself.
+                    "nfs" | "local-volume" => {
+                        let subject = path.to_string_lossy().into_owned();
+                        batches.push(Batch { pod: pod.clone(), subject, volumes: vec![(key, path)], walk: false });
+                    }
+                    _ => walks.push((key, path)),
+                }
             }
-            let job = (key, volume.path.to_owned());
-            match volume.plugin {
-                "csi" => jobs.push(tokio::spawn(self.clone().ask_driver(job.0))),
-                // A server that is gone must not hold up the others.
-                "nfs" => jobs.push(self.measure_paths(vec![job], false)),
-                "local-volume" => local.push(job),
-                _ => walks.push(job),
+            if !walks.is_empty() {
+                batches.push(Batch { pod: pod.clone(), subject: pod.to_string(), volumes: walks, walk: true });
             }
         }
-        for (batch, walk) in [(local, false), (walks, true)].into_iter().filter(|(batch, _)| !batch.is_empty()) {
-            jobs.push(self.measure_paths(batch, walk));
-        }
+        let measurements = batches.into_iter().map(|batch| self.clone().measure_batch(batch));
+        let measurements = staggered(measurements.collect());
+        jobs.push(tokio::spawn(async {
+            measurements.await;
+        }));
         let deadline = Instant::now() + MEASUREMENT_TIMEOUT;
         for job in jobs {
             let _ = timeout_at(deadline, job).await;
@@ -176,15 +201,25 @@ impl Stats {
         self.0.volumes.finish(&key, answer.ok().and_then(Result::ok).flatten());
     }
 
-    /// With `walk`, each volume shares its filesystem, and its files are added up.
-    fn measure_paths(&self, batch: Vec<(Key, PathBuf)>, walk: bool) -> tokio::task::JoinHandle<()> {
+    /// The figures are stored as they come, so those of a walk that outlasts its deadline still arrive.
+    async fn measure_batch(self, Batch { pod, subject, volumes, walk }: Batch) {
+        let keys: Vec<_> = volumes.iter().map(|(key, _)| key.clone()).collect();
         let node = self.0.clone();
-        let measure = move |path: &Path| {
-            let files = if walk { Some(fs::disk_usage(path).ok()?) } else { None };
-            Some(VolumeUsage::of(Some(&fs::filesystem(path).ok()?), files))
+        let measure_all = move || {
+            for (key, path) in &volumes {
+                node.volumes.finish(key, measure(path, walk).ok());
+            }
         };
-        tokio::task::spawn_blocking(move || {
-            batch.iter().for_each(|(key, path)| node.volumes.finish(key, measure(path)))
-        })
+        if let Err(error) = self.0.threads.volumes.run(pod.as_str(), &subject, measure_all).await {
+            tracing::debug!(%error, %pod, "cannot measure the pod's volumes");
+            for key in &keys {
+                self.0.volumes.finish(key, None);
+            }
+        }
     }
+}
+
+fn measure(path: &Path, walk: bool) -> io::Result<VolumeUsage> {
+    let files = if walk { Some(fs::disk_usage(path)?) } else { None };
+    Ok(VolumeUsage::of(Some(&fs::filesystem(path)?), files))
 }

@@ -11,7 +11,7 @@ mod sources;
 
 use std::{fmt, time::Duration};
 
-use keelet_model::{Failure, FailureKind};
+use keelet_model::{Failure, FailureKind, eviction::Pressure};
 
 use self::{eviction::Eviction, housekeeping::Housekeeping, image_gc::Images, shutdown::Shutdown};
 use crate::{
@@ -40,8 +40,8 @@ enum NodeTask {
     SetPodCidrs,
     FindOrphans,
     MeasureNode,
-    /// To choose a pod to evict.
-    MeasureCandidates,
+    /// To choose the pod that is evicted to relieve this pressure.
+    MeasureCandidates(Pressure),
     /// To enforce pods' own storage limits.
     MeasureStorage,
     ListImages,
@@ -95,9 +95,10 @@ impl Core {
         }
         match (finished.key, action, result) {
             (NodeTask::MeasureNode, _, Ok(Outcome::NodeUsage(usage))) => self.node_measured(*usage, finished.started),
-            (NodeTask::MeasureCandidates, _, Ok(Outcome::PodUsage(usage))) => self.evict_one(&usage),
-            // A shortage is not left to grow for want of figures.
-            (NodeTask::MeasureCandidates, ..) => self.evict_one(&Default::default()),
+            (NodeTask::MeasureCandidates(pressure), _, Ok(Outcome::PodUsage(usage))) => {
+                self.candidates_measured(pressure, &usage)
+            }
+            (NodeTask::MeasureCandidates(pressure), ..) => self.candidates_measured(pressure, &Default::default()),
             (NodeTask::MeasureStorage, _, Ok(Outcome::PodUsage(usage))) => self.enforce_storage_limits(&usage),
             (_, _, Ok(Outcome::Images { images, in_use })) => self.images_listed(images, &in_use),
             (NodeTask::ListImages, ..) => self.node.images.give_up_reclaim(),
@@ -111,7 +112,7 @@ impl Core {
 impl TaskKey for NodeTask {
     fn policy(&self) -> RetryPolicy {
         let longest_retry = match self {
-            Self::EnsureCgroups | Self::MeasureNode => 5,
+            Self::EnsureCgroups | Self::MeasureNode | Self::MeasureCandidates(_) => 5,
             _ => 60,
         };
         RetryPolicy {
@@ -130,7 +131,7 @@ impl fmt::Display for NodeTask {
             Self::SetPodCidrs => "tell the runtime the pod CIDR",
             Self::FindOrphans => "look for what is left of old pods",
             Self::MeasureNode => "measure the node",
-            Self::MeasureCandidates | Self::MeasureStorage => "measure pods",
+            Self::MeasureCandidates(_) | Self::MeasureStorage => "measure pods",
             Self::ListImages => "list images",
             Self::RemoveImage(id) => return write!(f, "remove image {id}"),
             Self::CheckpointResources => "write the checkpoints of pod resources",

@@ -114,6 +114,11 @@ impl PodRecord {
         let has_run_once = self.pod.containers().any(|(role, _)| runs_once(role, policy));
         (has_run_once || checkpoint != PodCheckpoint::default()).then_some(checkpoint)
     }
+
+    /// Whether the checkpoint on disk says all that there is to say.
+    pub(super) fn is_checkpointed(&self) -> bool {
+        self.checkpoint.is_some() && self.checkpoint == self.desired_checkpoint()
+    }
 }
 
 impl PodSync<'_> {

@@ -1,7 +1,7 @@
 //! Giving back what a pod held, and collecting what is left of its dead containers.
 
 use keelet_model::{
-    SandboxId, items,
+    ContainerId, SandboxId, items,
     observation::{ContainerInstance, InstanceState},
 };
 
@@ -23,6 +23,8 @@ pub(crate) struct Released {
     pub(super) files: Removal,
     /// A sandbox was first seen as not ready, so it may have been in the making.
     pub(super) saw_unready_sandbox: bool,
+    /// The dead containers that are to go early, because the disk is full.
+    reclaimed: Vec<ContainerId>,
 }
 
 /// The removal of something that a late sandbox can bring back.
@@ -78,6 +80,29 @@ impl PodRecord {
             && self.freshness.current
             && self.observation.is_empty()
             && self.released.files == Removal::Done
+    }
+
+    /// Gives up the dead containers that the pod can do without, and says whether any of them is new.
+    ///
+    /// Those are the runs that a later one has replaced, and all of a finished pod's once its end is on record.
+    pub(crate) fn reclaim_dead_containers(&mut self) -> bool {
+        let is_on_record = self.is_final_in_api() || self.is_checkpointed();
+        let is_finished = self.lifecycle().is_stopped() && is_on_record;
+        let is_replaced = |instance: &ContainerInstance| {
+            let latest = self.container_record(&instance.name).and_then(|record| record.latest.as_ref());
+            latest.is_some_and(|latest| latest.attempt > instance.attempt)
+        };
+        let dead = self.observation.instances.iter().filter(|instance| exit_of(instance).is_some());
+        let spare: Vec<_> =
+            dead.filter(|instance| is_finished || is_replaced(instance)).map(|instance| instance.id.clone()).collect();
+        let has_more = spare.iter().any(|id| !self.released.reclaimed.contains(id));
+        self.released.reclaimed = spare;
+        has_more
+    }
+
+    /// Whether any that [`Self::reclaim_dead_containers`] gave up is still there.
+    pub(crate) fn has_reclaimed_containers(&self) -> bool {
+        self.observation.instances.iter().any(|instance| self.released.reclaimed.contains(&instance.id))
     }
 
     /// An evicted pod's writable layers and logs may be what the node is short of.
@@ -146,7 +171,7 @@ impl PodSync<'_> {
                 .is_some_and(|created| created.id == instance.id);
             match instance.state {
                 _ if record.is_live(instance) => false,
-                _ if everything => true,
+                _ if everything || record.released.reclaimed.contains(&instance.id) => true,
                 InstanceState::Created => !awaited || record.stopped_sandboxes.contains(&instance.sandbox),
                 _ => {
                     let ended = exit_of(instance).and_then(|exit| exit.finished_at).unwrap_or_default();

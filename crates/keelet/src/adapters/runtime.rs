@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use keelet_model::{
     ContainerId, Failure, PodUid, SandboxId,
     request::Stdio,
-    usage::{DiskUsage, RuntimeFilesystems},
+    usage::{ContainerStats, RuntimeFilesystems},
 };
 use keelet_plugins::Csi;
 use keelet_probes::Exec;
@@ -80,8 +80,8 @@ impl Storage for Disks {
         self.runtime.image_filesystems().await
     }
 
-    async fn writable_layers(&self) -> Result<BTreeMap<ContainerId, DiskUsage>, Failure> {
-        self.runtime.container_disk_usage().await
+    async fn container_stats(&self) -> Result<BTreeMap<ContainerId, ContainerStats>, Failure> {
+        self.runtime.container_stats().await
     }
 
     async fn csi_volume(&self, pod: &PodUid, volume: &str) -> Result<Option<VolumeUsage>, Failure> {

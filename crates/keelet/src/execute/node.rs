@@ -15,15 +15,13 @@ impl Executor {
             NodeAction::EnsureCgroups(classes) => done(self.cgroup_manager.ensure(classes)),
             NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
             NodeAction::FindOrphans => yielding(self.find_orphans(), Outcome::Orphans),
-            NodeAction::MeasureNode => {
-                yielding(async { Ok(Box::new(self.stats.node_usage().await)) }, Outcome::NodeUsage)
+            NodeAction::MeasureNode => yielding(self.stats.node_usage(), |usage| Outcome::NodeUsage(Box::new(usage))),
+            NodeAction::MeasurePods { pods, disk: true } => {
+                yielding(async { Ok(self.stats.pod_disk_usage(pods).await) }, Outcome::PodUsage)
             }
-            NodeAction::MeasurePods { pods, disk } => Box::pin(async move {
-                let uids = pods.clone();
-                let views =
-                    self.core.ask(move |core, _| uids.iter().filter_map(|uid| core.view(uid)).collect()).await?;
-                Ok(Outcome::PodUsage(self.stats.pod_usage(views, *disk).await))
-            }),
+            NodeAction::MeasurePods { pods, disk: false } => {
+                yielding(self.stats.pod_cgroup_usage(pods.clone()), Outcome::PodUsage)
+            }
             NodeAction::ListImages => Box::pin(async {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
             }),

@@ -2,6 +2,7 @@
 
 mod contract;
 mod devices;
+mod eviction;
 mod field_failures;
 mod late_calls;
 mod lifecycle;

@@ -6,6 +6,7 @@ use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
 use keelet_model::{
     Pod, PodUid,
     device::DeviceLedger,
+    observation::InstanceState,
     usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodUsage, Supply},
 };
 use keelet_placement::Placer;
@@ -34,6 +35,8 @@ pub(crate) struct Host {
     /// What is used by others than pods and images, in bytes.
     pub(crate) other_memory: u64,
     pub(crate) other_disk: u64,
+    /// The names of the pods for which there are no figures.
+    pub(crate) unmeasured: BTreeSet<String>,
 }
 
 impl Host {
@@ -85,14 +88,22 @@ impl Host {
         let memory = Some(supply(MEMORY, memory));
         NodeUsage { memory, node_fs: disk, image_fs: disk, container_fs: disk, ..Default::default() }
     }
-}
 
-pub(crate) fn pod_usage(runtime: &Runtime, uid: &PodUid) -> PodUsage {
-    let processes = || runtime.processes_of(uid);
-    let layer = |bytes| ContainerUsage { writable_layer: Some(DiskUsage { bytes, inodes: 1 }), logs: None };
-    PodUsage {
-        working_set_bytes: Some(processes().map(|each| each.program.memory).sum()),
-        containers: processes().map(|each| (each.instance.name.clone(), layer(each.program.disk))).collect(),
-        ..Default::default()
+    pub(crate) fn pod_usage(&self, runtime: &Runtime, pod: &Pod) -> PodUsage {
+        if self.unmeasured.contains(pod.name()) {
+            return PodUsage { layers_unknown: true, files_unknown: true, ..Default::default() };
+        }
+        let working_set_bytes = Some(runtime.processes_of(pod.uid()).map(|each| each.program.memory).sum());
+        let mut usage = PodUsage { working_set_bytes, ..Default::default() };
+        // They are in order of creation, so the latest of each name stays.
+        for each in runtime.containers.iter().filter(|each| each.pod.uid() == pod.uid()) {
+            let container = ContainerUsage {
+                writable_layer: Some(DiskUsage { bytes: each.program.disk, inodes: 1 }),
+                logs: None,
+                is_running: each.instance.state == InstanceState::Running,
+            };
+            usage.containers.insert(each.instance.name.clone(), container);
+        }
+        usage
     }
 }

@@ -1,12 +1,13 @@
 //! Node pressure, and the pods that are evicted to relieve it.
 
 mod rank;
+mod reclaim;
 mod storage;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use keelet_model::{
-    Pod, PodUid, Quantity,
+    Pod, PodUid,
     event::{Event, Severity},
     eviction::{Pressure, Threshold},
     items,
@@ -15,6 +16,7 @@ use keelet_model::{
     usage::{NodeUsage, PodUsage},
 };
 
+use self::reclaim::Reclaim;
 use super::NodeTask;
 use crate::{
     Core, Effect, EvictionSettings, Milestone, Moment, NodeAction,
@@ -24,12 +26,11 @@ use crate::{
     },
 };
 
+/// How often the node is measured while no threshold is crossed, and while one is.
 const CALM_PERIOD: Duration = Duration::from_secs(5);
 const PRESSED_PERIOD: Duration = Duration::from_secs(1);
 /// The least time between two measurements, however often the kernel raises the alarm.
 const ALARM_PERIOD: Duration = Duration::from_millis(100);
-/// How long after its grace period an evicted pod gets to give everything back, before the next is chosen regardless.
-const CLEAN_UP: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(super) struct Eviction {
@@ -38,30 +39,14 @@ pub(super) struct Eviction {
     measure_at: Moment,
     /// Since when each threshold has been crossed, by its index in the settings.
     crossed: BTreeMap<usize, Moment>,
+    /// When each kind of pressure was last seen. Its condition stays set for the transition period after that.
     last_pressed: BTreeMap<Pressure, Moment>,
-    reclaim: ReclaimStep,
-    /// A measurement begun before this does not show what the last relief achieved.
-    settled_at: Moment,
+    reclaim: Reclaim,
     check_storage_at: Moment,
 }
 
-/// One remedy at a time, each followed by a fresh measurement.
-#[derive(Default, PartialEq)]
-enum ReclaimStep {
-    #[default]
-    None,
-    RemovingImages,
-    /// The images have been dealt with, so a disk that is still short costs a pod.
-    ImagesRemoved,
-    Choosing,
-    Evicting {
-        victim: PodUid,
-        until: Moment,
-    },
-}
-
 impl EvictionSettings {
-    /// The most grace that a pod can have been given with this termination reason, for an agent that finds it already passed.
+    /// The longest grace period that an earlier agent can have given a pod that it ended for this reason.
     pub(crate) fn most_grace(&self, termination: &Termination) -> Duration {
         let has_soft = self.thresholds.iter().any(|threshold| threshold.grace.is_some());
         match termination.reason {
@@ -78,7 +63,7 @@ impl Eviction {
     }
 }
 
-/// A pod whose phase is decided is not: its work is done, and only its sidecars are still stopping.
+/// Critical pods are spared, and so is a pod that has done its work and only waits for its sidecars to stop.
 fn is_evictable(record: &PodRecord) -> bool {
     record.holds_resources()
         && !record.pod.is_critical()
@@ -92,20 +77,8 @@ impl Core {
     }
 
     pub(super) fn watch_pressure(&mut self) {
-        let (now, eviction) = (self.outbox.moment(), &mut self.node.eviction);
-        let next = match &eviction.reclaim {
-            ReclaimStep::RemovingImages if !self.node.images.is_reclaiming() => Some(ReclaimStep::ImagesRemoved),
-            ReclaimStep::Evicting { victim, until } => {
-                let is_emptied = |record: &PodRecord| record.released.is_complete() && record.observation.is_empty();
-                (self.records.get(victim).is_none_or(is_emptied) || *until <= now).then_some(ReclaimStep::None)
-            }
-            _ => None,
-        };
-        if let Some(next) = next {
-            (eviction.reclaim, eviction.settled_at) = (next, now);
-            eviction.measure_soon();
-        }
-        if self.outbox.due_or_wake_at(eviction.measure_at) {
+        self.follow_remedy();
+        if self.outbox.due_or_wake_at(self.node.eviction.measure_at) {
             self.want(NodeTask::MeasureNode, || NodeAction::MeasureNode);
         }
         self.check_storage_limits();
@@ -124,10 +97,10 @@ impl Core {
         let transition = self.settings.eviction.pressure_transition;
         eviction.last_pressed.retain(|_, last| *last == now || now.since(*last) < transition);
         let period = if eviction.crossed.is_empty() { CALM_PERIOD } else { PRESSED_PERIOD };
-        (eviction.usage, eviction.measured_at, eviction.measure_at) = (Some(usage), now, now + period);
-        if began >= eviction.settled_at && matches!(eviction.reclaim, ReclaimStep::None | ReclaimStep::ImagesRemoved) {
-            self.reclaim();
-        }
+        eviction.usage = Some(usage);
+        eviction.measured_at = now;
+        eviction.measure_at = now + period;
+        self.reclaim(began);
     }
 
     /// The threshold to act on: memory comes first, and a hard threshold before a soft one.
@@ -139,57 +112,8 @@ impl Core {
         due.min_by_key(|threshold| (threshold.signal.pressure(), threshold.grace.is_some(), threshold.signal))
     }
 
-    fn reclaim(&mut self) {
-        let images_removed = std::mem::take(&mut self.node.eviction.reclaim) == ReclaimStep::ImagesRemoved;
-        let Some(signal) = self.most_urgent().map(|threshold| threshold.signal) else { return };
-        let disk = signal.pressure() == Pressure::Disk;
-        if !images_removed {
-            let message = format!("Attempting to reclaim {}", signal.resource());
-            self.outbox.event(Event::about_node(Severity::Warning, "EvictionThresholdMet", message));
-        }
-        let pods = self.records.uids_where(is_evictable);
-        if !images_removed && self.node.eviction.usage.is_some_and(|usage| signal.is_eased_by_images(&usage)) {
-            self.node.images.begin_reclaim();
-            self.node.eviction.reclaim = ReclaimStep::RemovingImages;
-        } else if pods.is_empty() {
-            // Nothing can be done, so there is no hurry.
-            self.node.eviction.settled_at = self.outbox.moment() + 2 * CALM_PERIOD;
-        } else if self.want(NodeTask::MeasureCandidates, || NodeAction::MeasurePods { pods, disk }) {
-            self.node.eviction.reclaim = ReclaimStep::Choosing;
-        }
-    }
-
-    /// One that an earlier agent began may be all that it takes.
-    fn eviction_under_way(&self) -> Option<ReclaimStep> {
-        self.records.iter().filter(|record| record.lifecycle().is_under_way()).find_map(|record| {
-            record.lifecycle().termination().filter(|termination| termination.reason == TerminationReason::Evicted)?;
-            let until = record.lifecycle().ending()?.deadline + CLEAN_UP;
-            (self.outbox.moment() < until).then(|| ReclaimStep::Evicting { victim: record.uid().clone(), until })
-        })
-    }
-
-    pub(super) fn evict_one(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
-        if let Some(reclaim) = self.eviction_under_way() {
-            self.node.eviction.reclaim = reclaim;
-            return;
-        }
-        self.node.eviction.reclaim = ReclaimStep::None;
-        let (Some(threshold), Some(node)) = (self.most_urgent(), &self.node.eviction.usage) else { return };
-        let candidates = self.records.iter().filter(|record| is_evictable(record));
-        let Some(victim) = rank::first(candidates, usage, threshold.signal, node) else { return };
-        let (signal, uid) = (threshold.signal, victim.uid().clone());
-        let mut message = format!("The node was low on resource: {}. ", signal.resource());
-        if let Some(supply) = signal.supply(node) {
-            let (limit, available) =
-                (Quantity::from_bytes(threshold.below.of(supply.capacity)), Quantity::from_bytes(supply.available));
-            message += &format!("Threshold quantity: {limit}, available: {available}. ");
-        }
-        message += &rank::describe(victim, usage.get(&uid), signal, node);
-        let most = if threshold.grace.is_some() { self.settings.eviction.max_pod_grace } else { Some(Duration::ZERO) };
-        let grace = victim.pod.termination_grace().min(most.unwrap_or(Duration::MAX));
-        self.evict(&uid, Termination::disruption(TerminationReason::Evicted, message), grace, signal.name());
-        self.node.eviction.reclaim =
-            ReclaimStep::Evicting { victim: uid, until: self.outbox.moment() + grace + CLEAN_UP };
+    fn measure_pods(&self, pods: &[PodUid], disk: bool) -> NodeAction {
+        NodeAction::MeasurePods { pods: pods.iter().filter_map(|uid| self.view(uid)).collect(), disk }
     }
 
     fn evict(&mut self, uid: &PodUid, termination: Termination, grace: Duration, signal: &'static str) {
@@ -209,14 +133,16 @@ impl Core {
         self.outbox.wake_at(self.node.eviction.check_storage_at);
         let pods = self.records.uids_where(|record| is_evictable(record) && storage::has_limits(&record.pod));
         if !pods.is_empty() {
-            self.want(NodeTask::MeasureStorage, || NodeAction::MeasurePods { pods, disk: true });
+            let action = self.measure_pods(&pods, true);
+            self.want(NodeTask::MeasureStorage, || action);
         }
     }
 
     pub(super) fn enforce_storage_limits(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
+        let node = self.node.eviction.usage.unwrap_or_default();
         for (uid, usage) in usage {
             let record = self.records.get(uid).filter(|record| is_evictable(record) && record.lifecycle().is_active());
-            if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage)) {
+            if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage, &node)) {
                 self.evict(uid, Termination::new(TerminationReason::Evicted, message), Duration::ZERO, signal);
             }
         }

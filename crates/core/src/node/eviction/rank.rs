@@ -1,9 +1,9 @@
 //! Which pod goes first.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::cmp::Reverse;
 
 use keelet_model::{
-    PodUid, Quantity,
+    Quantity,
     eviction::{Pressure, Signal},
     resources::{EPHEMERAL_STORAGE, MEMORY},
     usage::{DiskUsage, NodeUsage, PodUsage},
@@ -11,23 +11,17 @@ use keelet_model::{
 
 use crate::pod::PodRecord;
 
-/// Pods that use more than they requested, then the lowest priority, then the furthest over the request. A pod that
-/// could not be measured counts as the worst of its priority. Processes cannot be requested, so there priority leads.
-pub(super) fn first<'a>(
-    candidates: impl Iterator<Item = &'a PodRecord>,
-    usage: &BTreeMap<PodUid, PodUsage>,
-    signal: Signal,
-    node: &NodeUsage,
-) -> Option<&'a PodRecord> {
-    candidates.min_by_key(|record| {
-        let used = usage.get(record.uid()).and_then(|usage| used(usage, signal, node));
-        let over = used.map_or(i128::MAX, |used| i128::from(used) - i128::from(requested(record, signal)));
+/// Of pods and what each uses: those that use more than they requested, then the lowest priority, then the furthest
+/// over the request. Processes cannot be requested, so there priority leads.
+pub(super) fn first(candidates: Vec<(&PodRecord, u64)>, signal: Signal) -> Option<(&PodRecord, u64)> {
+    candidates.into_iter().min_by_key(|(record, used)| {
+        let over = i128::from(*used) - i128::from(requested(record, signal));
         (over <= 0 && signal != Signal::Pids, record.pod.priority(), Reverse(over), Reverse(record.serial))
     })
 }
 
-pub(super) fn describe(record: &PodRecord, usage: Option<&PodUsage>, signal: Signal, node: &NodeUsage) -> String {
-    let Some(used) = usage.and_then(|usage| used(usage, signal, node)) else { return String::new() };
+/// The end of the message that an evicted pod gets.
+pub(super) fn describe(record: &PodRecord, used: u64, signal: Signal) -> String {
     if signal == Signal::Pids || signal.counts_inodes() {
         return format!("The pod was using {used} {}. ", signal.resource());
     }
@@ -40,18 +34,52 @@ fn requested(record: &PodRecord, signal: Signal) -> u64 {
     resource.and_then(|resource| record.requests.get(resource)).map_or(0, |amount| amount.bytes())
 }
 
-fn used(usage: &PodUsage, signal: Signal, node: &NodeUsage) -> Option<u64> {
+/// How much of what is short the pod's eviction would free. `None` if any part of that is unknown.
+pub(super) fn used(usage: &PodUsage, signal: Signal, node: &NodeUsage) -> Option<u64> {
     match signal.pressure() {
         Pressure::Memory => usage.working_set_bytes,
         Pressure::Pid => usage.processes,
-        // Only what lies on the filesystem that is short.
         Pressure::Disk => {
-            let containers = || usage.containers.values();
-            let layers =
-                containers().filter_map(|each| each.writable_layer).filter(|_| signal.watches(node.container_fs, node));
-            let files = containers().filter_map(|each| each.logs).chain(usage.local_volumes.values().copied());
-            let total: DiskUsage = layers.chain(files.filter(|_| signal.watches(node.node_fs, node))).sum();
+            let total = disk_usage(usage, signal, node)?;
             Some(if signal.counts_inodes() { total.inodes } else { total.bytes })
         }
+    }
+}
+
+/// Only what lies on the filesystem that is short.
+fn disk_usage(usage: &PodUsage, signal: Signal, node: &NodeUsage) -> Option<DiskUsage> {
+    let mut parts = Vec::new();
+    if signal.watches(node.container_fs, node) {
+        if usage.layers_unknown {
+            return None;
+        }
+        parts.extend(usage.containers.values().filter_map(|container| container.writable_layer));
+    }
+    if signal.watches(node.node_fs, node) {
+        if usage.files_unknown {
+            return None;
+        }
+        parts.extend(usage.containers.values().filter_map(|container| container.logs));
+        parts.extend(usage.local_volumes.values().copied());
+    }
+    Some(parts.into_iter().sum())
+}
+
+#[cfg(test)]
+mod tests {
+    use keelet_model::usage::{ContainerUsage, Filesystem};
+
+    use super::*;
+
+    #[test]
+    fn with_a_separate_image_disk_each_signal_needs_only_the_figures_of_its_own() {
+        let disk = |device| Some(Filesystem { device, ..Filesystem::default() });
+        let node = NodeUsage { node_fs: disk(1), image_fs: disk(2), container_fs: disk(2), ..NodeUsage::default() };
+        let size = |bytes| Some(DiskUsage { bytes, inodes: 1 });
+        let container = ContainerUsage { writable_layer: size(700), logs: size(30), is_running: true };
+        let known = PodUsage { containers: [("main".to_owned(), container)].into(), ..PodUsage::default() };
+        let both = |usage| [Signal::NodeFsBytes, Signal::ImageFsBytes].map(|signal| used(&usage, signal, &node));
+        assert_eq!(both(PodUsage { layers_unknown: true, ..known.clone() }), [Some(30), None]);
+        assert_eq!(both(PodUsage { files_unknown: true, ..known }), [None, Some(700)]);
     }
 }

@@ -4,7 +4,7 @@ use keelet_model::{
     Pod, Quantity, api,
     resources::{self, EPHEMERAL_STORAGE},
     text::quote,
-    usage::PodUsage,
+    usage::{NodeUsage, PodUsage},
 };
 
 fn size_limit(volume: &api::Volume) -> Option<Quantity> {
@@ -21,8 +21,9 @@ pub(super) fn has_limits(pod: &Pod) -> bool {
         || pod.containers().any(|(_, container)| container_limit(container).is_some())
 }
 
-/// The first limit that the pod exceeds: the signal that counts it, and the message.
-pub(super) fn breach(pod: &Pod, usage: &PodUsage) -> Option<(&'static str, String)> {
+/// The first limit that the pod exceeds: the signal that counts it, and the message. A figure that is missing can
+/// only hide a breach, never make one.
+pub(super) fn breach(pod: &Pod, usage: &PodUsage, node: &NodeUsage) -> Option<(&'static str, String)> {
     let volume = pod.volumes().iter().find_map(|volume| {
         let (limit, name) = (size_limit(volume)?, &volume.name);
         let used = usage.local_volumes.get(name).or(usage.memory_volumes.get(name))?;
@@ -34,12 +35,16 @@ pub(super) fn breach(pod: &Pod, usage: &PodUsage) -> Option<(&'static str, Strin
         let message = format!("Pod ephemeral local storage usage exceeds the total limit of containers {limit}. ");
         (usage.ephemeral_storage().bytes > limit.bytes()).then_some(("ephemeralpodfs.limit", message))
     };
+    // As in the kubelet, a layer on a disk of its own counts against the pod's limit, but not the container's.
+    let layers_are_elsewhere =
+        node.node_fs.zip(node.container_fs).is_some_and(|(own, other)| own.device != other.device);
     let container = || {
         pod.containers().find_map(|(_, container)| {
             let (limit, name) = (container_limit(container)?, &container.name);
             let message = format!("Container {name} exceeded its local ephemeral storage limit \"{limit}\". ");
-            (usage.containers.get(name)?.total().bytes > limit.bytes())
-                .then_some(("ephemeralcontainerfs.limit", message))
+            let used = usage.containers.get(name).filter(|used| used.is_running)?;
+            let used = if layers_are_elsewhere { used.logs.unwrap_or_default() } else { used.total() };
+            (used.bytes > limit.bytes()).then_some(("ephemeralcontainerfs.limit", message))
         })
     };
     volume.or_else(whole).or_else(container)

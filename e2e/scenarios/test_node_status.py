@@ -1,0 +1,35 @@
+"""What the Node object says, and what the log says of it."""
+
+import pytest
+
+from kubelab.tools import AGENT, REFERENCE, until
+from scenarios.test_drop_in import BRISK, start, swap
+
+
+def advertise(node, resource):
+    node.cluster.patch(f"/api/v1/nodes/{node.name}/status", {"status": {"capacity": {resource: "4"}}})
+    until(lambda: node.object()["status"]["allocatable"][resource] == "4", "the added resource")
+
+
+@pytest.mark.parametrize("old", [REFERENCE, AGENT], ids=["swap", "restart"])
+def test_a_resource_that_a_controller_advertises_outlasts_the_agent(make_node, old):
+    node = make_node(BRISK, agent=old)
+    advertise(node, "lab.example/interface")
+    node.flags.append("--max-pods=50")
+    swap(node, AGENT)
+    until(lambda: node.object()["status"]["capacity"]["pods"] == "50", "a status from the new agent")
+    assert node.object()["status"]["allocatable"]["lab.example/interface"] == "4"
+
+
+def test_a_cloud_node_that_is_told_only_the_address_family_reports_an_address(make_node):
+    node = make_node(start=False)
+    start(node, "--cloud-provider=external", "--node-ip=0.0.0.0")
+    until(lambda: node.condition("Ready") == "True", "Ready")
+    until(lambda: {"type": "InternalIP", "address": node.ip} in node.object()["status"]["addresses"], "an address", 15)
+
+
+def test_the_log_says_why_the_node_turned_unready(node):
+    before = len(node.log())
+    node.sh("rm /etc/cni/net.d/10-lab.conflist")
+    until(lambda: node.condition("Ready") == "False", "the node to turn unready")
+    until(lambda: "NetworkPluginNotReady" in node.log()[before:], "the reason in the log", 10)
