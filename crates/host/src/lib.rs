@@ -13,9 +13,11 @@ pub mod logind;
 pub mod machine;
 pub mod mount;
 pub mod process;
+pub mod selinux;
 pub mod standing;
 #[cfg(test)]
 mod testing;
+pub mod umask;
 
 use keelet_model::Failure;
 

@@ -2,6 +2,7 @@
 
 mod loop_devices;
 mod table;
+mod tree;
 
 use std::{
     ffi::CString,
@@ -20,6 +21,7 @@ use rustix::{
 pub use self::{
     loop_devices::detach_loop_devices,
     table::{Mount, MountTable},
+    tree::MountTree,
 };
 use crate::fs::{cannot, failed};
 
@@ -85,11 +87,14 @@ pub fn resize_tmpfs(point: &Path, bytes: u64) -> io::Result<()> {
     rustix::mount::mount_remount(point, restrictions(point)?, format!("size={bytes}")).map_err(cannot("resize", point))
 }
 
+/// Mounts huge pages of one size.
 pub fn hugetlbfs(target: &Path, page_bytes: u64) -> io::Result<()> {
     mount("nodev", "hugetlbfs", target, &format!("pagesize={page_bytes}"))
 }
 
 /// Removes every mount stacked at the path. One that is absent or not mounted is fine; a link is not followed.
+///
+/// This is for places where only the agent mounts. [`MountTree`] is for the others.
 pub fn unmount(point: &Path) -> io::Result<()> {
     loop {
         match rustix::mount::unmount(point, UnmountFlags::NOFOLLOW) {
@@ -100,20 +105,6 @@ pub fn unmount(point: &Path) -> io::Result<()> {
             Err(error) => return Err(cannot("unmount", point)(error)),
         }
     }
-}
-
-/// Removes all that is mounted at or beneath the path, which may be absent. Links are followed up to the last
-/// component.
-pub fn unmount_tree(path: &Path) -> io::Result<()> {
-    let Some(path) = resolve_parent(path)? else { return Ok(()) };
-    let table = MountTable::read()?;
-    let mounts = table.beneath(&path);
-    // Under a shared bind, an unmount would propagate to the tree that was bound, which is somebody else's.
-    for outer in mounts.iter().filter(|outer| outer.shared && table.beneath(&outer.point).len() > 1) {
-        rustix::mount::mount_change(&outer.point, MountPropagationFlags::PRIVATE)
-            .map_err(cannot("stop sharing the mount at", &outer.point))?;
-    }
-    mounts.iter().try_for_each(|mount| unmount(&mount.point))
 }
 
 /// Sees to it that mounts made beneath the directory propagate, binding it onto itself if need be.
@@ -132,11 +123,16 @@ pub fn ensure_shared(directory: &Path) -> io::Result<()> {
 }
 
 /// Gives this thread, and the threads and processes that it starts, mounts of their own. For tests that mount.
-#[allow(unsafe_code)]
 pub fn isolate_thread() -> io::Result<()> {
+    unshare_mounts(MountPropagationFlags::PRIVATE)
+}
+
+/// Gives this thread a copy of the mounts, and a working directory of its own. `propagation` is set on every mount.
+#[allow(unsafe_code)]
+fn unshare_mounts(propagation: MountPropagationFlags) -> io::Result<()> {
     // SAFETY: only unsharing the descriptor table can invalidate what other threads hold, and that stays shared.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-    Ok(rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+    Ok(rustix::mount::mount_change("/", propagation | MountPropagationFlags::REC)?)
 }
 
 fn is_listed(path: &Path) -> bool {
@@ -167,7 +163,7 @@ mod tests {
 
     #[test]
     fn a_bind_within_one_filesystem_is_seen_and_undone() {
-        let Ok(()) = isolate_thread() else { return };
+        isolate_thread().expect("this test mounts, and needs root");
         let dir = tempfile::tempdir().unwrap();
         let [source, target] = ["source", "tar get"].map(|name| dir.path().join(name));
         let seen = || (is_mount_point(&target).unwrap(), is_mount_root(&target).unwrap());
@@ -185,24 +181,8 @@ mod tests {
     }
 
     #[test]
-    fn unmounting_a_bound_tree_leaves_the_original() {
-        let Ok(()) = isolate_thread() else { return };
-        let dir = tempfile::tempdir().unwrap();
-        let [source, inner, target] = ["source", "source/inner", "target"].map(|name| dir.path().join(name));
-        fs::create_dir_all(&inner).unwrap();
-        fs::create_dir(&target).unwrap();
-        ensure_shared(&source).unwrap();
-        bind(&source, &target).unwrap();
-        tmpfs(&inner, None).unwrap();
-        assert!(is_mount_point(&target.join("inner")).unwrap());
-        unmount_tree(&target).unwrap();
-        assert!(!is_mount_point(&target).unwrap() && is_mount_point(&inner).unwrap());
-        unmount_tree(dir.path()).unwrap();
-    }
-
-    #[test]
     fn sharing_a_dir_keeps_its_mounts_in_sight() {
-        let Ok(()) = isolate_thread() else { return };
+        isolate_thread().expect("this test mounts, and needs root");
         let dir = tempfile::tempdir().unwrap();
         let inner = dir.path().canonicalize().unwrap().join("inner");
         fs::create_dir(&inner).unwrap();

@@ -11,17 +11,22 @@ use crate::fs::failed;
 
 const MOUNTINFO: &str = "/proc/thread-self/mountinfo";
 
+/// One line of `mountinfo`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mount {
     /// The filesystem's major and minor number.
     pub device: (u32, u32),
     /// The part of the filesystem that shows at `point`.
     pub root: PathBuf,
+    /// Where it is mounted.
     pub point: PathBuf,
+    /// Of this mount. The filesystem may be writable through another.
     pub read_only: bool,
     /// Mounts made beneath it reach its peers in other namespaces.
     pub shared: bool,
+    /// Its type, such as `ext4`.
     pub filesystem: String,
+    /// A device, or whatever the filesystem puts in its place.
     pub source: PathBuf,
     /// The filesystem's own options, such as `rw,size=8192k`.
     pub options: String,
@@ -44,6 +49,7 @@ impl MountTable {
         Self(text.split(|byte| *byte == b'\n').filter_map(parse_line).collect())
     }
 
+    /// In the kernel's order, in which a mount comes after the one that it covers.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Mount> {
         self.0.iter()
     }
