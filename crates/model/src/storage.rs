@@ -10,7 +10,7 @@ pub enum CsiSource<'a> {
     /// A bound claim whose volume has `spec.csi`.
     Persistent {
         volume: &'a api::PersistentVolume,
-        claim: &'a api::PersistentVolumeClaim,
+        claim: Option<&'a api::PersistentVolumeClaim>,
         read_only: bool,
     },
     Inline(&'a api::CSIVolumeSource),
@@ -24,14 +24,17 @@ pub struct Published {
     pub needs_ownership: bool,
 }
 
-/// Both calls can be repeated, or dropped half-way and repeated.
+/// Each call can be repeated, or dropped half-way and repeated.
 #[async_trait]
 pub trait CsiVolumes: Send + Sync {
     /// Stages and publishes the pod's volume of this name. On a volume that is in place, it republishes or expands it
     /// if that is due. The core hears when it is worth calling again.
     async fn publish(&self, pod: &Pod, name: &str, source: CsiSource<'_>) -> Result<Published, Failure>;
 
+    /// Has the core set up the pod's volumes again in a while, because an outage kept one from being refreshed.
+    fn retry_later(&self, pod: &PodUid);
+
     /// Undoes every `publish` that may have happened for the pod, going by what is on disk, and unstages the volumes
     /// that no other pod has.
-    async fn withdraw(&self, pod: &PodUid) -> Result<(), Failure>;
+    async fn unpublish(&self, pod: &PodUid) -> Result<(), Failure>;
 }

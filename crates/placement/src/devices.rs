@@ -80,12 +80,15 @@ impl Devices {
                 self.offers.insert(resource, offer);
                 changed
             }
-            DeviceUpdate::Lost { resource } => self.offers.get_mut(&resource).is_some_and(|offer| {
+            // A plugin that fails before its first list still shows, with no devices.
+            DeviceUpdate::Lost { resource } => {
+                let is_new = !self.offers.contains_key(&resource);
+                let offer = self.offers.entry(resource).or_default();
                 for device in offer.devices.values_mut() {
                     device.healthy = false;
                 }
-                std::mem::take(&mut offer.live)
-            }),
+                std::mem::take(&mut offer.live) || is_new
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! The CSI reconciler, which does the job of the kubelet's volume manager for CSI volumes.
 //!
 //! Three rules make any crash or timeout recoverable. A record reaches the disk before the call that it describes. A
-//! record goes only after the call that undoes it has succeeded. And all that is done to one volume is done under its
+//! record goes only after the call that undoes it has succeeded. And every change to one volume is made under its
 //! lock, by a task that outlives the caller.
 
 mod disk;
@@ -20,7 +20,7 @@ mod unpublish;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_host::layout::RootDir;
+use keelet_host::{layout::RootDir, standing};
 use keelet_model::{
     Failure, Peer, Pod, PodUid,
     event::EventSink,
@@ -36,7 +36,7 @@ pub use self::driver::{Usage, VolumeStats};
 use self::{
     disk::Disk,
     driver::DriverClient,
-    layout::{Layout, VolumeId},
+    layout::{Layout, PodVolume, VolumeId},
     state::ActualState,
 };
 use crate::{
@@ -59,9 +59,9 @@ struct Reconciler {
     events: EventSink,
     drivers: PluginRegistry<DriverClient>,
     wakeups: Wakeups,
-    /// Taken before a volume's lock. Unpublishing holds it alone, and so comes after every publication under way.
-    pod_locks: Locks<PodUid>,
     volume_locks: Locks<VolumeId>,
+    /// Measuring changes nothing, so it has locks of its own: a driver that hangs on it still mounts and unmounts.
+    stats_locks: Locks<PodVolume>,
     state: Mutex<ActualState>,
     in_use: watch::Sender<Option<BTreeSet<String>>>,
 }
@@ -78,14 +78,14 @@ impl Csi {
             events: wiring.events.clone(),
             drivers: PluginRegistry::new(),
             wakeups: Wakeups::new(wiring.wake.clone()),
-            pod_locks: Locks::new(),
+            stats_locks: Locks::new(),
             volume_locks: Locks::new(),
             state: Mutex::default(),
             in_use: watch::Sender::new(None),
         });
         if reconciler.reconstruct().await.is_err() {
             let reconciler = reconciler.clone();
-            tokio::spawn(async move {
+            standing::spawn_finite("the reconstruction of CSI volumes", async move {
                 let mut retries = Retries::default();
                 while let Err(failure) = reconciler.reconstruct().await {
                     retries.after_failure("find the CSI volumes on this node", &failure).await;
@@ -113,7 +113,7 @@ impl Csi {
     pub async fn volume_stats(&self, pod: &PodUid, name: &str) -> Result<Option<VolumeStats>, Failure> {
         let Some((pod_volume, volume)) = self.0.state.lock().named(pod, name) else { return Ok(None) };
         let driver = self.0.driver(&volume)?;
-        let guard = self.0.volume_locks.exclusive(&volume).await;
+        let guard = self.0.stats_locks.exclusive(&pod_volume).await;
         if self.0.state.lock().in_place(&pod_volume).is_none() {
             return Ok(None);
         }
@@ -132,7 +132,11 @@ impl CsiVolumes for Csi {
         self.0.publish(pod, name, source).await
     }
 
-    async fn withdraw(&self, pod: &PodUid) -> Result<(), Failure> {
+    fn retry_later(&self, pod: &PodUid) {
+        self.0.wakeups.after(pod, "refresh", self.0.sync_frequency);
+    }
+
+    async fn unpublish(&self, pod: &PodUid) -> Result<(), Failure> {
         self.0.unpublish(pod).await
     }
 }

@@ -3,7 +3,7 @@
 mod checkpoint;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs, io,
     os::unix::fs::FileTypeExt,
     path::{Component, Path, PathBuf},
@@ -50,6 +50,8 @@ pub struct DevicePlugins {
     checkpoint: Checkpoint,
     registry: PluginRegistry<Plugin>,
     update: UnboundedSender<DeviceUpdate>,
+    /// The resources whose latest plugin asked for `PreStartContainer`, whether it is still there or not.
+    need_pre_start: Mutex<BTreeSet<String>>,
 }
 
 struct Plugin {
@@ -62,7 +64,13 @@ struct Plugin {
 impl DevicePlugins {
     pub(crate) fn new(directory: PathBuf, update: UnboundedSender<DeviceUpdate>) -> Arc<Self> {
         let checkpoint = Checkpoint::new(directory.join("kubelet_internal_checkpoint"));
-        Arc::new(Self { directory, checkpoint, registry: PluginRegistry::new(), update })
+        Arc::new(Self {
+            directory,
+            checkpoint,
+            registry: PluginRegistry::new(),
+            update,
+            need_pre_start: Mutex::default(),
+        })
     }
 
     /// Deletes the plugins' sockets, which is their cue to register again, and serves `kubelet.sock`.
@@ -72,6 +80,8 @@ impl DevicePlugins {
                 files::remove_file(&path)?;
             }
         }
+        files::make_dir(&self.directory)?;
+        keelet_host::selinux::share_with_containers(&self.directory);
         let service = RegistrationService { plugins: self.clone(), sessions: Mutex::default() };
         grpc::listen(&self.directory.join("kubelet.sock"), Arc::new(service))
     }
@@ -104,12 +114,13 @@ impl DevicePlugins {
         answer.container_responses.into_iter().next().map(Grants::from).ok_or_else(empty)
     }
 
-    /// To be called before each start of a container that holds the devices. Most plugins ask for nothing here.
+    /// To be called before each start of a container that holds the devices. Most plugins ask for nothing here, and
+    /// their containers restart even while they are away.
     pub async fn pre_start(&self, resource: &str, ids: &[String]) -> Result<(), Failure> {
-        let plugin = self.plugin(resource)?;
-        if !plugin.options.pre_start_required {
+        if !self.need_pre_start.lock().contains(resource) {
             return Ok(());
         }
+        let plugin = self.plugin(resource)?;
         grpc::call(&plugin.socket, PRE_START, &wire::DeviceIds { ids: ids.to_vec() }, CALL_TIMEOUT)
             .await
             .map_err(|status| failure(status).context("device plugin PreStartContainer rpc failed with err"))
@@ -159,6 +170,11 @@ impl PluginHandler for DevicePlugins {
         let options = first_answer(&socket)
             .await
             .map_err(|status| failure(status).context("failed to get device plugin options"))?;
+        if options.pre_start_required {
+            self.need_pre_start.lock().insert(resource.clone());
+        } else {
+            self.need_pre_start.lock().remove(&resource);
+        }
         let plugin = Arc::new(Plugin { socket, options, devices: Mutex::default() });
         let registration = Some(self.registry.join(&resource, created, plugin.clone()));
         let endpoint = Endpoint { plugins: self, resource, plugin, registration };

@@ -46,13 +46,18 @@ pub(crate) struct Lister {
 impl Service for Lister {
     async fn answer(&self, method: &str, request: Bytes) -> Result<Replies, Status> {
         let unavailable = |failure: Failure| Status::unavailable(failure.message);
-        match method.strip_prefix("/v1.PodResourcesLister/") {
-            Some("List") => {
+        match method {
+            "/v1alpha1.PodResourcesLister/List" => {
+                let pods = self.assignments.pods().await.map_err(unavailable)?;
+                let pod_resources = pods.into_iter().map(describe_v1alpha1).collect();
+                Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources }))
+            }
+            "/v1.PodResourcesLister/List" => {
                 let pods = self.assignments.pods().await.map_err(unavailable)?;
                 let pod_resources = pods.into_iter().map(|pod| self.describe(pod)).collect();
                 Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources }))
             }
-            Some("Get") => {
+            "/v1.PodResourcesLister/Get" => {
                 let wire::GetPodResourcesRequest { pod_name, pod_namespace } = grpc::decode(request)?;
                 let mut pods = self.assignments.pods().await.map_err(unavailable)?.into_iter();
                 let pod = pods
@@ -60,7 +65,7 @@ impl Service for Lister {
                     .ok_or_else(|| Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found")))?;
                 Ok(grpc::reply(&wire::GetPodResourcesResponse { pod_resources: Some(self.describe(pod)) }))
             }
-            Some("GetAllocatableResources") => {
+            "/v1.PodResourcesLister/GetAllocatableResources" => {
                 let wire::ContainerResources { devices, cpu_ids, memory, .. } =
                     resources(self.assignments.allocatable().await.map_err(unavailable)?);
                 Ok(grpc::reply(&wire::AllocatableResourcesResponse { devices, cpu_ids, memory }))
@@ -85,6 +90,17 @@ impl Lister {
             containers: containers.collect(),
         }
     }
+}
+
+/// `v1alpha1` has `v1`'s field numbers, but knows only app containers and the ids of their devices.
+fn describe_v1alpha1(assigned: AssignedPod) -> wire::PodResources {
+    let AssignedPod { pod, mut containers, .. } = assigned;
+    let containers = pod.spec().containers.iter().map(|container| {
+        let devices = resources(containers.remove(&container.name).unwrap_or_default()).devices;
+        let devices = devices.into_iter().map(|devices| wire::ContainerDevices { topology: None, ..devices }).collect();
+        wire::ContainerResources { name: container.name.clone(), devices, ..Default::default() }
+    });
+    wire::PodResources { name: pod.name().into(), namespace: pod.namespace().into(), containers: containers.collect() }
 }
 
 fn resources(assigned: Share) -> wire::ContainerResources {

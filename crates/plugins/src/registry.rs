@@ -45,6 +45,11 @@ impl<T: Send + Sync + 'static> PluginRegistry<T> {
         self.0.subscribe()
     }
 
+    /// Wakes those who follow [`Self::changes`], for a change within a plugin.
+    pub(crate) fn announce_change(&self) {
+        self.0.send_modify(|_| {});
+    }
+
     /// Ends once a plugin of this name is registered, which may be at once.
     pub(crate) fn arrival(&self, name: &str) -> BoxFuture<'static, ()> {
         self.successor(name, None)

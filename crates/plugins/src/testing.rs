@@ -40,6 +40,8 @@ impl<F: Fn(&str, Bytes) -> Result<Replies, Status> + Send + Sync> Service for Fa
 pub(crate) struct FakeApi {
     pub(crate) objects: Mutex<BTreeMap<String, Value>>,
     pub(crate) deleted: Mutex<Vec<String>>,
+    /// A write that holds this text is refused.
+    pub(crate) invalid: Mutex<Option<&'static str>>,
     pub(crate) pods: Mutex<Vec<AssignedPod>>,
 }
 
@@ -111,6 +113,9 @@ impl Objects for FakeApi {
         let (key, mut objects) = (format!("{key:?}"), self.objects.lock());
         match verb {
             Verb::Get => {}
+            Verb::Patch(patch) if self.invalid.lock().is_some_and(|text| patch.to_string().contains(text)) => {
+                return Err(Failure::failed("invalid"));
+            }
             Verb::Create(content) | Verb::Patch(content) => merge(objects.entry(key.clone()).or_default(), content),
             Verb::Delete => self.deleted.lock().push(key.clone()),
         }

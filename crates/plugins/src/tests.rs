@@ -111,6 +111,26 @@ async fn a_csi_driver_is_listed_through_an_upgrade_until_its_last_socket_goes() 
 }
 
 #[tokio::test]
+async fn a_driver_whose_entry_is_refused_keeps_no_other_out_of_the_csi_node() {
+    let bench = Bench::new();
+    *bench.api.invalid.lock() = Some(r#""nodeID":"bad""#);
+    let drivers = ["bad", "good"].map(|id| {
+        Plugin::start(
+            bench.root().join("plugins_registry").join(id),
+            "CSIPlugin",
+            &format!("{id}.example"),
+            "1.0.0",
+            id,
+        )
+    });
+    let _plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
+    for driver in &drivers {
+        assert!(driver.status().await.plugin_registered);
+    }
+    until("listed", || bench.api.peek(CSI_NODE)["spec"]["drivers"][0]["nodeID"] == "good").await;
+}
+
+#[tokio::test]
 async fn a_plugin_that_cannot_be_registered_is_told_why() {
     let bench = Bench::new();
     let _plugins = Plugins::start(bench.settings(), bench.wiring.clone()).await;
@@ -169,6 +189,8 @@ async fn a_device_plugin_is_cued_heard_called_and_missed() {
     assert!(failure.message.ends_with("rpc error: code = Internal desc = out of order"), "{failure}");
     drop(plugin);
     assert_eq!(bench.update.recv().await, Some(DeviceUpdate::Lost { resource: "a.b/gpu".into() }));
+    assert!(plugins.devices.pre_start("a.b/gpu", &ids).await.unwrap_err().is_away(keelet_model::Peer::DevicePlugin));
+    assert_eq!(plugins.devices.pre_start("a.b/never-asked", &ids).await, Ok(()));
 }
 
 #[tokio::test]

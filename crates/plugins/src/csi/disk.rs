@@ -1,15 +1,23 @@
 //! What keelet itself puts on disk for a volume. Nothing here removes a tree: a directory that holds data stays.
 
-use std::{fs, io, os::unix::fs::symlink, path::Path, process::Command};
+use std::{
+    fs, io,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use keelet_host::{
+    Bulkhead,
     fs::cannot,
     mount::{self, MountTable},
 };
 use keelet_model::Failure;
 
-use super::layout::{Layout, PodVolume, RECORD, Staging, VolumeData};
+use super::layout::{Layout, PodVolume, RECORD, Staging, VolumeData, text};
 use crate::files::{self, make_dir, remove_empty_dir, remove_file};
 
 /// Each can be repeated.
@@ -29,13 +37,29 @@ pub(crate) trait Disk: Send + Sync {
     async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure>;
 }
 
+impl Change {
+    /// The place that it changes.
+    fn path(&self, layout: &Layout) -> PathBuf {
+        match self {
+            Self::RecordStaging(staging, _) | Self::EraseStaging(staging) => staging.path.clone(),
+            Self::RecordPodVolume(pod_volume, _)
+            | Self::Map(pod_volume)
+            | Self::Unmap(pod_volume)
+            | Self::ErasePodVolume(pod_volume) => layout.pod_volume(pod_volume),
+        }
+    }
+}
+
 pub(crate) struct HostDisk;
+
+/// Mapping and unmapping touch a device, which may be dead. Each place gets one thread.
+static THREADS: LazyLock<Bulkhead> = LazyLock::new(|| Bulkhead::new(1, Duration::from_secs(120)));
 
 #[async_trait]
 impl Disk for HostDisk {
     async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure> {
-        let layout = layout.clone();
-        keelet_host::blocking_io(move || match change {
+        let (place, layout) = (text(&change.path(layout)), layout.clone());
+        let work = move || match change {
             Change::RecordStaging(staging, record) => {
                 write(&layout.staging_record(&staging), &record)?;
                 // Unlike creating it, this does not wait for a mount that is there already.
@@ -47,8 +71,8 @@ impl Disk for HostDisk {
             Change::Unmap(pod_volume) => unmap(&layout, &pod_volume),
             Change::ErasePodVolume(pod_volume) => erase_pod_volume(&layout, &pod_volume),
             Change::EraseStaging(staging) => erase_staging(&layout, &staging),
-        })
-        .await
+        };
+        THREADS.run(&place, &place, work).await?.map_err(Failure::failed)
     }
 }
 
@@ -72,12 +96,21 @@ pub(super) fn inspect(target: &Path) -> io::Result<TargetState> {
     Ok(if vacant { TargetState::Vacant } else { TargetState::Occupied })
 }
 
-/// Whether the filesystem at the path keeps SELinux labels.
-pub(super) fn keeps_labels(path: &Path) -> bool {
-    Path::new("/sys/fs/selinux/enforce").exists()
-        && MountTable::read().is_ok_and(|table| {
-            table.containing(path).is_some_and(|mount| mount.options.split(',').any(|option| option == "seclabel"))
-        })
+/// Unstaging leads to a detach, which would pull the disk from under any other mount of the staged filesystem.
+pub(super) fn refuse_if_mounted_elsewhere(layout: &Layout, staging: &Path) -> io::Result<()> {
+    let Some(resolved) = mount::resolve_parent(staging)? else { return Ok(()) };
+    let table = MountTable::read()?;
+    // Staging directories do not count. This one shows at a second path if the root directory is a bind mount, and
+    // two volumes of one NFS export would wait for each other.
+    let within_root = staging.strip_prefix(layout.0.path()).unwrap_or(staging);
+    let is_staging = |point: &Path| point.ends_with(within_root) || point.ends_with("globalmount");
+    match table.twins(&resolved).into_iter().find(|twin| !is_staging(&twin.point)) {
+        Some(twin) => Err(io::Error::other(format!(
+            "the device mount path {staging:?} is still mounted by other references [{:?}]",
+            twin.point
+        ))),
+        None => Ok(()),
+    }
 }
 
 fn is_listed(path: &Path) -> io::Result<bool> {
@@ -128,11 +161,15 @@ fn erase_pod_volume(layout: &Layout, pod_volume: &PodVolume) -> io::Result<()> {
         remove_file(&target)?;
         return remove_file(&place);
     }
+    // This fails on a mount without asking its filesystem, which may hang.
+    remove_empty_dir(&target)?;
     // Some drivers publish a link, and leave it.
-    if target.is_symlink() { remove_file(&target) } else { remove_empty_dir(&target) }?;
+    if target.is_symlink() {
+        remove_file(&target)?;
+    }
     remove_file(&place.join(RECORD))?;
     // What else a driver kept here goes with the pod's directory.
-    drop(remove_empty_dir(&place));
+    let _ = remove_empty_dir(&place);
     Ok(())
 }
 

@@ -2,19 +2,24 @@
 
 use std::{
     collections::BTreeMap,
+    error::Error,
     path::Path,
-    sync::{Arc, Once},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicI32, Ordering},
+    },
     time::Duration,
 };
 
 use async_trait::async_trait;
 use keelet_model::{Failure, Peer};
 use prost::Message;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{
     Reconciler,
     layout::{VolumeId, text},
+    node_info,
 };
 use crate::{
     grpc::{self, Transport},
@@ -23,12 +28,18 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(120);
+/// The API server's limit.
+const LONGEST_NODE_ID: usize = 256;
+/// How long a registration waits for the API server's word on the driver's labels.
+const LABEL_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a CSIDriver that has no `nodeAllocatableUpdatePeriodSeconds` is read again, in case it has got one.
+const DRIVER_SPEC_POLL: Duration = Duration::from_secs(300);
 
 pub(super) struct DriverClient {
     pub(super) transport: Arc<dyn Transport>,
     pub(super) node_id: String,
     /// Zero for no limit.
-    pub(super) max_volumes: i32,
+    pub(super) max_volumes: AtomicI32,
     pub(super) topology: BTreeMap<String, String>,
     /// Guards the warning about those fields of its CSIDriver that have no effect.
     pub(super) warning: Once,
@@ -77,6 +88,15 @@ impl DriverClient {
         ask(&*self.transport, method, request).await
     }
 
+    /// Unpublishes or unstages. A volume that the driver does not know has nothing to be undone. If something is
+    /// mounted all the same, erasing its record fails next.
+    pub(super) async fn undo(&self, method: &str, request: &impl Message) -> Result<(), Failure> {
+        match self.call(method, request).await {
+            Err(status) if status.code() != Code::NotFound => Err(failed(method)(status)),
+            _ => Ok(()),
+        }
+    }
+
     /// Asked each time, since a driver's container can be replaced without registering again.
     pub(super) async fn capabilities(&self) -> Result<Capabilities, Failure> {
         let answer: wire::NodeGetCapabilitiesResponse =
@@ -110,6 +130,18 @@ async fn ask<A: Message + Default>(
     grpc::call(transport, &format!("/csi.v1.Node/{method}"), request, TIMEOUT).await
 }
 
+/// Whether the driver itself has said that the call failed, so that it is not still at work on it.
+pub(super) fn is_final(status: &Status) -> bool {
+    let may_be_pending =
+        [Code::Cancelled, Code::DeadlineExceeded, Code::Unavailable, Code::ResourceExhausted, Code::Aborted];
+    // Only a broken connection gives a status a source.
+    !may_be_pending.contains(&status.code()) && status.source().is_none()
+}
+
+fn max_volumes(info: &wire::NodeGetInfoResponse) -> i32 {
+    info.max_volumes_per_node.max(0).try_into().unwrap_or(i32::MAX)
+}
+
 pub(super) fn failed(method: &str) -> impl FnOnce(Status) -> Failure {
     move |status| grpc::failure(status).with_peer(Peer::CsiDriver).context(method)
 }
@@ -128,36 +160,51 @@ impl PluginHandler for Reconciler {
         if info.node_id.is_empty() {
             return Err(Failure::failed("error adding CSI driver node info: driverNodeID must not be empty"));
         }
-        let topology = info.accessible_topology.unwrap_or_default().segments;
-        if let Some(node) = &*self.node.borrow() {
-            check_topology(&topology, &node.labels)?;
+        if info.node_id.len() > LONGEST_NODE_ID {
+            return Err(Failure::failed(format_args!("the node id of driver {name} is over {LONGEST_NODE_ID} bytes")));
         }
-        let max_volumes = info.max_volumes_per_node.max(0).try_into().unwrap_or(i32::MAX);
-        let driver = DriverClient {
+        let driver = Arc::new(DriverClient {
             transport: Arc::new(endpoint),
+            max_volumes: max_volumes(&info).into(),
             node_id: info.node_id,
-            max_volumes,
-            topology,
+            topology: info.accessible_topology.unwrap_or_default().segments,
             warning: Once::new(),
-        };
-        let registration = self.drivers.join(&name, created, Arc::new(driver));
+        });
+        // Only a refusal fails the registration. If the API server is away, the labels are added when it is back.
+        let labels = self.node.borrow().as_ref().map(|node| node.labels.clone());
+        if let Some(labels) = labels
+            && let Ok(Err(failure)) =
+                tokio::time::timeout(LABEL_TIMEOUT, node_info::label_node(&self, &labels, &driver.topology)).await
+            && node_info::is_refusal(&failure)
+        {
+            return Err(failure);
+        }
+        let registration = self.drivers.join(&name, created, driver.clone());
         Ok(Box::pin(async move {
             let _registration = registration;
-            std::future::pending().await
+            loop {
+                self.refresh_max_volumes(&name, &driver).await;
+            }
         }))
     }
 }
 
-/// A driver may add labels to the Node, but not change one.
-pub(super) fn check_topology(
-    topology: &BTreeMap<String, String>,
-    labels: &BTreeMap<String, String>,
-) -> Result<(), Failure> {
-    topology.iter().try_for_each(|(key, value)| match labels.get(key) {
-        Some(label) if label != value => Err(Failure::failed(format_args!(
-            "detected topology value collision: driver reported {key:?}:{value:?} \
-             but existing label is {key:?}:{label:?}"
-        ))),
-        _ => Ok(()),
-    })
+impl Reconciler {
+    /// Waits for the CSIDriver's `nodeAllocatableUpdatePeriodSeconds`, and asks the driver for its attach limit again.
+    async fn refresh_max_volumes(&self, name: &str, driver: &DriverClient) {
+        let driver_spec = self.read_driver_spec(name).await.ok().flatten();
+        let Some(seconds) = driver_spec.and_then(|spec| spec.node_allocatable_update_period_seconds) else {
+            return tokio::time::sleep(DRIVER_SPEC_POLL).await;
+        };
+        tokio::time::sleep(Duration::from_secs(seconds.max(1))).await;
+        match ask(&*driver.transport, "NodeGetInfo", &()).await {
+            Ok(info) => {
+                let limit = max_volumes(&info);
+                if driver.max_volumes.swap(limit, Ordering::Relaxed) != limit {
+                    self.drivers.announce_change();
+                }
+            }
+            Err(status) => tracing::debug!(driver = name, "cannot refresh the attach limit: {}", status.message()),
+        }
+    }
 }

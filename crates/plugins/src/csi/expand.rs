@@ -48,7 +48,7 @@ impl Reconciler {
         let mut known_size = if known_size == 0 { claimed.bytes() } else { known_size };
         if size.bytes() > known_size {
             let (namespace, name) = (pod.namespace().to_owned(), claim.metadata.name.clone().unwrap_or_default());
-            let guard = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.exclusive(&spec.volume).await);
+            let guard = self.volume_locks.exclusive(&spec.volume).await;
             let (this, owned) = (self.clone(), spec.clone());
             let outcome = run_detached(async move {
                 let _guard = guard;

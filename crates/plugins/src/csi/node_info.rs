@@ -2,22 +2,19 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
 use keelet_model::{
-    Failure, items,
+    Failure, FailureKind,
     objects::{ObjectKey, Verb},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
-use super::{
-    Reconciler,
-    driver::{DriverClient, check_topology},
-};
+use super::{Reconciler, driver::DriverClient};
 use crate::{cluster, tasks::Retries};
 
 const NODE_IDS: &str = "csi.volume.kubernetes.io/nodeid";
@@ -83,7 +80,8 @@ pub(super) async fn keep_up_to_date(reconciler: Arc<Reconciler>) {
     }
 }
 
-/// Returns whether an entry was kept for a driver that is awaited.
+/// Returns whether an entry was kept for a driver that is awaited. If the API server refuses one driver's labels or
+/// entry, that is the error, and the other drivers have been listed.
 async fn list(
     reconciler: &Reconciler,
     node_uid: &str,
@@ -93,49 +91,89 @@ async fn list(
 ) -> Result<bool, Failure> {
     let (objects, name) = (&*reconciler.objects, &reconciler.node_name);
     let key = ObjectKey::CsiNode(name);
-    let current: Option<CsiNode> = cluster::read(objects, key).await?;
-    let listed = current.as_ref().map(|object| items(&object.spec.drivers)).unwrap_or_default();
-    let mut wanted: Vec<_> = listed.iter().filter(|entry| is_awaited(&entry.name)).cloned().collect();
-    let some_are_awaited = !wanted.is_empty();
-    wanted.extend(registered.iter().map(|(name, driver)| entry(name, driver)));
-
-    // The labels come first: a provisioner that finds a topology key looks for its label.
-    if !wanted.is_empty() || !listed.is_empty() {
-        let ids: BTreeMap<_, _> = wanted.iter().map(|entry| (&entry.name, &entry.node_id)).collect();
-        let ids = (!ids.is_empty()).then(|| json!(ids).to_string());
-        let agreeing = registered.values().filter(|driver| {
-            check_topology(&driver.topology, labels).inspect_err(|failure| tracing::warn!("{failure}")).is_ok()
-        });
-        let topology: BTreeMap<_, _> = agreeing.flat_map(|driver| &driver.topology).collect();
-        let patch = json!({"metadata": {"annotations": {NODE_IDS: ids}, "labels": topology}});
-        cluster::patch(objects, ObjectKey::Node(name), &patch).await?;
-    }
-
     let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}]);
     let object = |drivers: &[Entry]| {
         let metadata = json!({"name": name, "ownerReferences": owners});
         let spec = json!({"drivers": drivers});
         json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": spec})
     };
-    let Some(current) = &current else {
-        return objects.request(key, Verb::Create(&object(&wanted))).await.map(|_| some_are_awaited);
+    let (listed, has_metadata) = match cluster::read::<CsiNode>(objects, key).await? {
+        Some(CsiNode { metadata, spec }) => (spec.drivers.unwrap_or_default(), metadata["ownerReferences"] == owners),
+        None => {
+            objects.request(key, Verb::Create(&object(&[]))).await?;
+            (Vec::new(), true)
+        }
     };
-    let unchanged: Vec<_> = listed.iter().filter(|entry| wanted.contains(entry)).cloned().collect();
-    // An entry cannot be edited, only removed and added.
-    if unchanged.len() < listed.len() || current.metadata.get("ownerReferences") != Some(&owners) {
-        cluster::patch(objects, key, &object(&unchanged)).await?;
+    let mut wanted: Vec<_> = listed.iter().filter(|entry| is_awaited(&entry.name)).cloned().collect();
+    let mut outcome = Ok(!wanted.is_empty());
+
+    // The labels come first: a provisioner that finds a topology key looks for its label.
+    for (name, driver) in registered {
+        match label_node(reconciler, labels, &driver.topology).await {
+            Ok(()) => wanted.push(entry(name, driver)),
+            Err(failure) if is_refusal(&failure) => outcome = Err(failure.context(format_args!("driver {name}"))),
+            Err(failure) => return Err(failure),
+        }
     }
-    if unchanged.len() < wanted.len() {
-        cluster::patch(objects, key, &object(&wanted)).await?;
+    if !wanted.is_empty() || !listed.is_empty() {
+        let ids: BTreeMap<_, _> = wanted.iter().map(|entry| (&entry.name, &entry.node_id)).collect();
+        let ids = (!ids.is_empty()).then(|| json!(ids).to_string());
+        cluster::patch(objects, ObjectKey::Node(name), &json!({"metadata": {"annotations": {NODE_IDS: ids}}})).await?;
     }
-    Ok(some_are_awaited)
+
+    let (mut accepted, new): (Vec<_>, Vec<_>) = wanted.iter().cloned().partition(|entry| listed.contains(entry));
+    if has_metadata && new.is_empty() && accepted.len() == listed.len() {
+        return outcome;
+    }
+    match cluster::patch(objects, key, &object(&wanted)).await {
+        Err(failure) if is_refusal(&failure) => {}
+        patched => return patched.and(outcome),
+    }
+    // Either an entry is invalid, or it has changed in a field that cannot be edited, only removed and added.
+    cluster::patch(objects, key, &object(&accepted)).await?;
+    for entry in new {
+        let name = entry.name.clone();
+        accepted.push(entry);
+        if let Err(failure) = cluster::patch(objects, key, &object(&accepted)).await {
+            accepted.pop();
+            outcome = Err(failure.context(format_args!("driver {name}")));
+        }
+    }
+    outcome
+}
+
+/// Adds those of a driver's topology labels that the Node lacks. A driver may not change a label.
+pub(super) async fn label_node(
+    reconciler: &Reconciler,
+    labels: &BTreeMap<String, String>,
+    topology: &BTreeMap<String, String>,
+) -> Result<(), Failure> {
+    for (key, value) in topology {
+        if let Some(label) = labels.get(key).filter(|label| *label != value) {
+            return Err(Failure::failed(format_args!(
+                "detected topology value collision: driver reported {key:?}:{value:?} \
+                 but existing label is {key:?}:{label:?}"
+            )));
+        }
+    }
+    if topology.keys().any(|key| !labels.contains_key(key)) {
+        let patch = json!({"metadata": {"labels": topology}});
+        cluster::patch(&*reconciler.objects, ObjectKey::Node(&reconciler.node_name), &patch).await?;
+    }
+    Ok(())
+}
+
+/// Whether the API server has answered with an error, as opposed to being away.
+pub(super) fn is_refusal(failure: &Failure) -> bool {
+    failure.kind == FailureKind::Failed
 }
 
 fn entry(name: &str, driver: &DriverClient) -> Entry {
+    let max_volumes = driver.max_volumes.load(Ordering::Relaxed);
     Entry {
         name: name.to_owned(),
         node_id: driver.node_id.clone(),
         topology_keys: (!driver.topology.is_empty()).then(|| driver.topology.keys().cloned().collect()),
-        allocatable: (driver.max_volumes > 0).then(|| json!({"count": driver.max_volumes})),
+        allocatable: (max_volumes > 0).then(|| json!({"count": max_volumes})),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use keelet_host::selinux;
 use keelet_model::{
     Failure, Peer, Pod, PodUid,
     launch::Volume,
@@ -13,8 +14,8 @@ use serde::Deserialize;
 
 use super::{
     Reconciler,
-    disk::{self, Change},
-    driver::{Capability, DriverClient, failed},
+    disk::Change,
+    driver::{Capability, DriverClient, failed, is_final},
     layout::{Staging, VolumeData, VolumeId, text},
     spec::{Spec, Strings},
     state::InPlace,
@@ -57,7 +58,7 @@ impl Reconciler {
         if in_place.republish {
             self.wakeups.after(pod.uid(), "republish", self.sync_frequency);
         }
-        if let CsiSource::Persistent { volume, claim, .. } = source {
+        if let CsiSource::Persistent { volume, claim: Some(claim), .. } = source {
             self.expand_if_due(pod, &spec, volume, claim, in_place.size).await;
         }
         let (path, read_only) = (self.layout.target(&spec.pod_volume), spec.read_only);
@@ -93,7 +94,8 @@ impl Reconciler {
 
     async fn put_in_place(self: &Arc<Self>, pod: &Pod, spec: &Spec) -> Result<InPlace, Failure> {
         let job = self.prepare(pod, spec).await?;
-        let guard = (self.pod_locks.shared(pod.uid()).await, self.volume_locks.exclusive(&spec.volume).await);
+        self.update(|state| state.want(pod.uid(), &spec.volume));
+        let guard = self.volume_locks.exclusive(&spec.volume).await;
         let this = self.clone();
         run_detached(async move {
             let _guard = guard;
@@ -115,7 +117,7 @@ impl Reconciler {
         let stages = !spec.inline && capabilities.has(Capability::Stage);
         let staging = (stages || spec.pod_volume.block)
             .then(|| self.layout.staging(&spec.volume, &spec.pod_volume.name, spec.pod_volume.block));
-        let request = wire::NodePublishVolumeRequest {
+        let mut request = wire::NodePublishVolumeRequest {
             volume_id: spec.volume.handle.clone(),
             publish_context,
             staging_target_path: staging.as_ref().map(|staging| text(&staging.path)).unwrap_or_default(),
@@ -123,8 +125,13 @@ impl Reconciler {
             volume_capability: Some(spec.capability(&capabilities)),
             readonly: spec.read_only,
             secrets: self.secrets(spec.publish_secret.as_ref()).await?,
-            volume_context: self.volume_context(pod, spec, &driver_spec).await?,
+            volume_context: spec.volume_context(pod, &driver_spec),
         };
+        if let Some(tokens) = self.tokens(pod, &driver_spec).await? {
+            let in_secrets = driver_spec.service_account_token_in_secrets;
+            let field = if in_secrets { &mut request.secrets } else { &mut request.volume_context };
+            field.insert("csi.storage.k8s.io/serviceAccount.tokens".into(), tokens);
+        }
         let outcome = InPlace {
             needs_ownership: spec.needs_ownership(&driver_spec, &capabilities),
             keeps_labels: false,
@@ -180,50 +187,93 @@ impl Reconciler {
         ))
     }
 
+    /// The caller holds the volume's lock.
     async fn stage_and_publish(&self, job: Job) -> Result<InPlace, Failure> {
         let Job { spec, driver, request, .. } = &job;
         let Spec { pod_volume, volume, .. } = spec;
-        // Another pod may have had the lock since the first check.
+        // Another call may have had the lock since the first check.
         let earlier = self.check_pod_volume(spec)?;
-        if earlier.is_none() {
-            self.update(|state| state.publication(pod_volume, volume).driverless_since = None);
-            let record = |mode| VolumeData::new(volume, &pod_volume.name, &self.node_name, mode);
-            let unstaged = job.staging.as_ref().filter(|staging| !self.update(|state| state.staged(staging).done));
-            if let Some(staging) = unstaged {
-                self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record(""))).await?;
-            }
-            self.disk
-                .apply(&self.layout, Change::RecordPodVolume(pod_volume.clone(), record(spec.lifecycle_mode())))
-                .await?;
-            if let Some(staging) = unstaged {
-                if job.stages {
-                    self.stage(&job).await?;
+        let mut is_first_attempt = false;
+        match earlier {
+            Some(in_place) if !in_place.republish => return Ok(in_place),
+            Some(_) => {}
+            None => {
+                if let Some(staging) = &job.staging {
+                    self.stage(&job, staging).await?;
                 }
-                self.update(|state| state.staged(staging).done = true);
+                is_first_attempt = self.record_publication(spec).await?;
             }
         }
-        driver.call("NodePublishVolume", request).await.map_err(failed("NodePublishVolume"))?;
+        if let Err(status) = driver.call("NodePublishVolume", request).await {
+            // Erasing fails if the driver has left something mounted, which must then be unpublished after all.
+            let erase = Change::ErasePodVolume(pod_volume.clone());
+            if is_first_attempt && is_final(&status) && self.disk.apply(&self.layout, erase).await.is_ok() {
+                self.update(|state| state.publications.remove(pod_volume));
+            }
+            return Err(failed("NodePublishVolume")(status));
+        }
         if pod_volume.block {
             self.disk.apply(&self.layout, Change::Map(pod_volume.clone())).await?;
         }
         let in_place = match earlier {
             Some(earlier) => InPlace { keeps_labels: earlier.keeps_labels, size: earlier.size, ..job.outcome },
-            None => InPlace { keeps_labels: disk::keeps_labels(&self.layout.target(pod_volume)), ..job.outcome },
+            None => {
+                let target = self.layout.target(pod_volume);
+                let keeps_labels = keelet_host::blocking_io(move || selinux::keeps_labels(&target)).await?;
+                InPlace { keeps_labels, ..job.outcome }
+            }
         };
         self.update(|state| state.publication(pod_volume, volume).done = Some(in_place));
         Ok(in_place)
     }
 
-    async fn stage(&self, job: &Job) -> Result<(), Failure> {
+    /// Notes that the volume is about to be published, and says whether that is the first attempt.
+    ///
+    /// Until this point the pod can end without waiting for the driver. From here on it waits to be unpublished.
+    async fn record_publication(&self, spec: &Spec) -> Result<bool, Failure> {
+        let Spec { pod_volume, volume, .. } = spec;
+        let is_first_attempt = self.update(|state| {
+            if !state.wants(&pod_volume.pod, volume) {
+                return Err(Failure::failed("the pod has ended"));
+            }
+            let is_first_attempt = !state.publications.contains_key(pod_volume);
+            state.publication(pod_volume, volume).driverless_since = None;
+            Ok(is_first_attempt)
+        })?;
+        let record = VolumeData::new(volume, &pod_volume.name, &self.node_name, spec.lifecycle_mode());
+        self.disk.apply(&self.layout, Change::RecordPodVolume(pod_volume.clone(), record)).await?;
+        Ok(is_first_attempt)
+    }
+
+    /// Does nothing to a volume that is known to be staged. One that the driver refuses outright leaves no record.
+    async fn stage(&self, job: &Job, staging: &Staging) -> Result<(), Failure> {
+        let earlier = self.state.lock().stagings.get(&staging.path).map(|staged| staged.done);
+        if earlier == Some(true) {
+            return Ok(());
+        }
+        let secrets = if job.stages { self.secrets(job.spec.stage_secret.as_ref()).await? } else { Strings::new() };
+        self.update(|state| state.staged(staging).done = false);
+        let record = VolumeData::new(&staging.volume, &staging.name, &self.node_name, "");
+        self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record)).await?;
         let request = wire::NodeStageVolumeRequest {
             volume_id: job.request.volume_id.clone(),
             publish_context: job.request.publish_context.clone(),
             staging_target_path: job.request.staging_target_path.clone(),
             volume_capability: job.request.volume_capability.clone(),
-            secrets: self.secrets(job.spec.stage_secret.as_ref()).await?,
+            secrets,
             volume_context: job.spec.attributes.clone(),
         };
-        job.driver.call("NodeStageVolume", &request).await.map_err(failed("NodeStageVolume"))
+        if job.stages
+            && let Err(status) = job.driver.call("NodeStageVolume", &request).await
+        {
+            let erase = Change::EraseStaging(staging.clone());
+            if earlier.is_none() && is_final(&status) && self.disk.apply(&self.layout, erase).await.is_ok() {
+                self.update(|state| state.stagings.remove(&staging.path));
+            }
+            return Err(failed("NodeStageVolume")(status));
+        }
+        self.update(|state| state.staged(staging).done = true);
+        Ok(())
     }
 }
 

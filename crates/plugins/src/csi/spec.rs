@@ -50,7 +50,8 @@ pub(super) struct DriverSpec {
     token_requests: Vec<TokenRequest>,
     volume_lifecycle_modes: Vec<String>,
     se_linux_mount: bool,
-    node_allocatable_update_period_seconds: Option<i64>,
+    pub(super) node_allocatable_update_period_seconds: Option<u64>,
+    pub(super) service_account_token_in_secrets: bool,
 }
 
 #[derive(Deserialize)]
@@ -156,37 +157,47 @@ impl Spec {
             && !driver.has(Capability::MountGroup)
     }
 
+    /// The volume's attributes, with what the driver has asked to know of the pod.
+    pub(super) fn volume_context(&self, pod: &Pod, driver_spec: &DriverSpec) -> Strings {
+        let mut context = self.attributes.clone();
+        if driver_spec.pod_info_on_mount {
+            let info = [
+                ("pod.name", pod.name()),
+                ("pod.namespace", pod.namespace()),
+                ("pod.uid", pod.uid().as_str()),
+                ("serviceAccount.name", pod.spec().service_account_name.as_deref().unwrap_or_default()),
+                ("ephemeral", if self.inline { "true" } else { "false" }),
+            ];
+            context.extend(info.map(|(key, value)| (format!("csi.storage.k8s.io/{key}"), value.to_owned())));
+        }
+        context
+    }
+
     pub(super) fn needs_attachment(&self, driver_spec: &DriverSpec) -> bool {
         !self.inline && driver_spec.attach_required != Some(false)
     }
 }
 
-impl DriverSpec {
-    fn warn_of_ignored_fields(&self, driver: &str) {
-        let periodic = self.node_allocatable_update_period_seconds.is_some();
-        for (field, is_set) in [("seLinuxMount", self.se_linux_mount), ("nodeAllocatableUpdatePeriodSeconds", periodic)]
-        {
-            if is_set {
-                tracing::warn!("CSIDriver {driver}: spec.{field} is not implemented, and has no effect");
-            }
-        }
-    }
-}
-
 impl Reconciler {
-    /// Fails if the driver does not take this kind of volume.
-    pub(super) async fn driver_spec(&self, spec: &Spec) -> Result<DriverSpec, Failure> {
+    /// `None` if the driver has no CSIDriver object.
+    pub(super) async fn read_driver_spec(&self, driver: &str) -> Result<Option<DriverSpec>, Failure> {
         #[derive(Deserialize)]
         struct CsiDriver {
             spec: DriverSpec,
         }
+        Ok(cluster::read(&*self.objects, ObjectKey::CsiDriver(driver)).await?.map(|object: CsiDriver| object.spec))
+    }
+
+    /// Fails if the driver does not take this kind of volume.
+    pub(super) async fn driver_spec(&self, spec: &Spec) -> Result<DriverSpec, Failure> {
         let (driver, mode) = (&spec.volume.driver, spec.lifecycle_mode());
-        let driver_spec =
-            cluster::read(&*self.objects, ObjectKey::CsiDriver(driver)).await?.map(|object: CsiDriver| object.spec);
-        if let Some(driver_spec) = &driver_spec
+        let driver_spec = self.read_driver_spec(driver).await?;
+        if driver_spec.as_ref().is_some_and(|driver_spec| driver_spec.se_linux_mount)
             && let Some(registered) = self.drivers.get(driver)
         {
-            registered.warning.call_once(|| driver_spec.warn_of_ignored_fields(driver));
+            registered.warning.call_once(|| {
+                tracing::warn!("CSIDriver {driver}: spec.seLinuxMount is not implemented, and has no effect");
+            });
         }
         let modes = driver_spec.as_ref().map(|driver_spec| driver_spec.volume_lifecycle_modes.as_slice());
         let cause = match modes {
@@ -202,22 +213,8 @@ impl Reconciler {
         }
     }
 
-    /// The volume's attributes, with what the driver has asked to know of the pod.
-    pub(super) async fn volume_context(
-        &self,
-        pod: &Pod,
-        spec: &Spec,
-        driver_spec: &DriverSpec,
-    ) -> Result<Strings, Failure> {
-        let mut context = spec.attributes.clone();
-        let mut tell = |key: &str, value: &str| context.insert(format!("csi.storage.k8s.io/{key}"), value.to_owned());
-        if driver_spec.pod_info_on_mount {
-            tell("pod.name", pod.name());
-            tell("pod.namespace", pod.namespace());
-            tell("pod.uid", pod.uid().as_str());
-            tell("serviceAccount.name", pod.spec().service_account_name.as_deref().unwrap_or_default());
-            tell("ephemeral", &spec.inline.to_string());
-        }
+    /// The service account tokens that the driver has asked for, as JSON. `None` if it has asked for none.
+    pub(super) async fn tokens(&self, pod: &Pod, driver_spec: &DriverSpec) -> Result<Option<String>, Failure> {
         let mut tokens = serde_json::Map::new();
         for TokenRequest { audience, expiration_seconds } in &driver_spec.token_requests {
             let audiences = if audience.is_empty() { &[] } else { std::slice::from_ref(audience) };
@@ -226,10 +223,7 @@ impl Reconciler {
             let expiry = format!("{:.0}", token.expires_at);
             tokens.insert(audience.clone(), json!({"token": &*token.value, "expirationTimestamp": expiry}));
         }
-        if !tokens.is_empty() {
-            tell("serviceAccount.tokens", &serde_json::Value::Object(tokens).to_string());
-        }
-        Ok(context)
+        Ok((!tokens.is_empty()).then(|| serde_json::Value::Object(tokens).to_string()))
     }
 
     pub(super) async fn secrets(&self, reference: Option<&api::SecretReference>) -> Result<Strings, Failure> {

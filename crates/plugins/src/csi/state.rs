@@ -22,8 +22,9 @@ pub(super) struct ActualState {
     /// Pod volumes that hold something, but whose record cannot be read.
     pub(super) unidentified: BTreeSet<PodVolume>,
     pub(super) stagings: BTreeMap<PathBuf, Staged>,
-    /// The volumes that pods wait for or have, and that must be attached.
+    /// The desired state: the volumes that pods wait for or have.
     wanted: BTreeSet<(PodUid, VolumeId)>,
+    /// Of the volumes that are wanted or held, those that must be attached.
     attachable: BTreeSet<VolumeId>,
     /// The volumes that a task is trying to unstage.
     pub(super) unstaging: BTreeSet<VolumeId>,
@@ -90,13 +91,22 @@ impl ActualState {
         self.phase = Phase::Known;
     }
 
-    pub(super) fn want_attached(&mut self, pod: &PodUid, volume: &VolumeId) {
+    pub(super) fn want(&mut self, pod: &PodUid, volume: &VolumeId) {
         self.wanted.insert((pod.clone(), volume.clone()));
+    }
+
+    pub(super) fn wants(&self, pod: &PodUid, volume: &VolumeId) -> bool {
+        self.wanted.contains(&(pod.clone(), volume.clone()))
+    }
+
+    pub(super) fn want_attached(&mut self, pod: &PodUid, volume: &VolumeId) {
+        self.want(pod, volume);
         self.attachable.insert(volume.clone());
     }
 
-    pub(super) fn want_nothing(&mut self, pod: &PodUid) {
-        self.wanted.retain(|(uid, _)| uid != pod);
+    /// Returns the volumes that the pod wanted until now.
+    pub(super) fn want_nothing(&mut self, pod: &PodUid) -> BTreeSet<VolumeId> {
+        self.wanted.extract_if(.., |(uid, _)| uid == pod).map(|(_, volume)| volume).collect()
     }
 
     /// Forgets the attachments that nothing needs any more.

@@ -5,7 +5,7 @@ use keelet_model::{api, launch::Volume, objects::ObjectKey};
 use prost::Message;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{disk::Change, *};
 use crate::{
@@ -26,12 +26,17 @@ struct Storage {
     staged: BTreeSet<String>,
     published: BTreeMap<String, wire::NodePublishVolumeRequest>,
     calls: Vec<String>,
+    /// The methods that fail, and how.
+    errors: BTreeMap<&'static str, Code>,
     violations: Vec<&'static str>,
 }
 
 impl Model for Storage {
     fn apply(&mut self, method: &str, request: Bytes) -> Result<Vec<u8>, Status> {
         self.calls.push(method.into());
+        if let Some(code) = self.errors.get(method) {
+            return Err(Status::new(*code, "no"));
+        }
         match method {
             "NodeGetCapabilities" => {
                 let capability = |r#type: &i32| wire::NodeServiceCapability {
@@ -85,6 +90,19 @@ impl Disk for FusedDisk {
     }
 }
 
+/// Holds each call of one method until it gets a permit.
+struct Slow(Line<Storage>, &'static str, Arc<Semaphore>);
+
+#[async_trait]
+impl Transport for Slow {
+    async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
+        if method.ends_with(self.1) {
+            self.2.acquire().await.unwrap().forget();
+        }
+        self.0.exchange(method, request, timeout).await
+    }
+}
+
 struct World {
     bench: Bench,
     remote: Arc<Mutex<Remote<Storage>>>,
@@ -120,7 +138,7 @@ impl World {
     }
 
     async fn publish(&self, csi: &Csi, uid: &str) -> Result<Published, Failure> {
-        let source = CsiSource::Persistent { volume: &self.volume, claim: &self.claim, read_only: false };
+        let source = CsiSource::Persistent { volume: &self.volume, claim: Some(&self.claim), read_only: false };
         csi.publish(&named(uid), "data", source).await
     }
 
@@ -146,7 +164,7 @@ fn register(csi: &Csi, transport: impl Transport + 'static) -> Registration<Driv
     let driver = DriverClient {
         transport: Arc::new(transport),
         node_id: "id".into(),
-        max_volumes: 0,
+        max_volumes: 0.into(),
         topology: BTreeMap::new(),
         warning: std::sync::Once::new(),
     };
@@ -164,7 +182,7 @@ fn a_fault_at_any_step_unstages_nothing_early_and_leaves_nothing_behind() {
                     let (csi, _driver) = world.start(&fuse).await;
                     for (uid, arrives) in &STORY[done.get()..] {
                         if !arrives {
-                            insist(async || csi.withdraw(named(uid).uid()).await).await;
+                            insist(async || csi.unpublish(named(uid).uid()).await).await;
                         } else if !deleted {
                             insist(async || world.publish(&csi, uid).await).await;
                             assert!(
@@ -210,35 +228,67 @@ async fn a_volume_is_staged_once_attached_and_reported_and_stays_reported_across
 
     let (csi, _driver) = world.start(&Arc::default()).await;
     assert_eq!(*csi.volumes_in_use().wait_for(Option::is_some).await.unwrap(), Some(listed));
-    csi.withdraw(named("a").uid()).await.unwrap();
+    csi.unpublish(named("a").uid()).await.unwrap();
     assert_eq!(*csi.volumes_in_use().borrow(), Some(BTreeSet::new()));
     world.assert_released();
 }
 
 #[tokio::test]
 async fn unpublishing_waits_for_a_publish_whose_caller_has_gone() {
-    struct Slow(Line<Storage>, Arc<Semaphore>);
-    #[async_trait]
-    impl Transport for Slow {
-        async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
-            if method.ends_with("/NodePublishVolume") {
-                self.1.acquire().await.unwrap().forget();
-            }
-            self.0.exchange(method, request, timeout).await
-        }
-    }
     let (world, gate) = (World::unattached(json!({})), Arc::new(Semaphore::new(0)));
     let csi = world.recover(&Arc::default()).await;
-    let _driver = register(&csi, Slow(Line(world.remote.clone(), Arc::default()), gate.clone()));
+    let _driver = register(&csi, Slow(Line(world.remote.clone(), Arc::default()), "NodePublishVolume", gate.clone()));
     tokio::select! {
         _ = world.publish(&csi, "a") => unreachable!(),
-        () = until("staged", || world.calls("NodeStageVolume") == 1) => {}
+        () = until("being published", || !csi.0.state.lock().publications.is_empty()) => {}
     }
-    csi.withdraw(named("unrelated").uid()).await.unwrap();
+    csi.unpublish(named("unrelated").uid()).await.unwrap();
     let pod = named("a");
-    let (unpublished, ()) = tokio::join!(biased; csi.withdraw(pod.uid()), async { gate.add_permits(1) });
+    let (unpublished, ()) = tokio::join!(biased; csi.unpublish(pod.uid()), async { gate.add_permits(1) });
     assert_eq!((unpublished, world.calls("NodePublishVolume")), (Ok(()), 1));
     world.assert_released();
+}
+
+#[tokio::test]
+async fn a_pod_ends_while_its_volume_is_still_being_staged() {
+    let (world, gate) = (World::unattached(json!({})), Arc::new(Semaphore::new(0)));
+    let csi = world.recover(&Arc::default()).await;
+    let _driver = register(&csi, Slow(Line(world.remote.clone(), Arc::default()), "NodeStageVolume", gate.clone()));
+    tokio::select! {
+        _ = world.publish(&csi, "a") => unreachable!(),
+        () = until("being staged", || !csi.0.state.lock().stagings.is_empty()) => {}
+    }
+    csi.unpublish(named("a").uid()).await.unwrap();
+    gate.add_permits(1);
+    until("unstaged", || csi.0.state.lock().stagings.is_empty()).await;
+    assert_eq!([world.calls("NodePublishVolume"), world.calls("NodeUnstageVolume")], [0, 1]);
+    world.assert_released();
+}
+
+#[tokio::test]
+async fn a_call_is_undone_unless_the_driver_refused_it_outright() {
+    for (method, undo) in [("NodeStageVolume", "NodeUnstageVolume"), ("NodePublishVolume", "NodeUnpublishVolume")] {
+        for (code, undone) in [(Code::Internal, 0), (Code::DeadlineExceeded, 1)] {
+            let world = World::unattached(json!({}));
+            world.remote.lock().model.errors = [(method, code), (undo, Code::NotFound)].into();
+            let (csi, _driver) = world.start(&Arc::default()).await;
+            world.publish(&csi, "a").await.unwrap_err();
+            csi.unpublish(named("a").uid()).await.unwrap();
+            assert_eq!(world.calls(undo), undone, "{method} {code:?}");
+            world.assert_released();
+        }
+    }
+}
+
+#[tokio::test]
+async fn tokens_go_in_the_secrets_if_the_driver_asks_for_that() {
+    let driver = json!({"attachRequired": false, "tokenRequests": [{"audience": "vault"}], "serviceAccountTokenInSecrets": true});
+    let world = World::new(driver, json!({}));
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    world.publish(&csi, "a").await.unwrap();
+    let call = world.last_published();
+    assert!(call.secrets["csi.storage.k8s.io/serviceAccount.tokens"].contains("vault"));
+    assert_eq!(call.volume_context, BTreeMap::new());
 }
 
 #[tokio::test]
@@ -254,7 +304,7 @@ async fn read_write_once_pod_admits_one_pod_and_a_capable_driver_is_given_the_gr
         (6, "20", "noatime")
     );
     assert!(world.publish(&csi, "b").await.unwrap_err().message.contains("already in use by another pod"));
-    csi.withdraw(named("a").uid()).await.unwrap();
+    csi.unpublish(named("a").uid()).await.unwrap();
     world.publish(&csi, "b").await.unwrap();
 }
 
@@ -325,10 +375,10 @@ async fn without_a_driver_data_is_kept_and_a_bare_record_is_forgotten() {
     world.publish(&csi, "a").await.unwrap();
     drop(driver);
     let (pod, target) = (named("a"), world.last_published().target_path);
-    assert!(csi.withdraw(pod.uid()).await.unwrap_err().message.contains("not found in the list"));
+    assert!(csi.unpublish(pod.uid()).await.unwrap_err().message.contains("not found in the list"));
     assert!(Path::new(&target).join("data").exists());
     fs::remove_dir_all(&target).unwrap();
-    csi.withdraw(pod.uid()).await.unwrap();
+    csi.unpublish(pod.uid()).await.unwrap();
     assert!(!Path::new(&target).parent().unwrap().exists());
 }
 
@@ -342,7 +392,7 @@ async fn a_damaged_record_is_made_up_for_by_the_other() {
         let beside = if damage_the_pods { call.target_path } else { call.staging_target_path };
         fs::write(Path::new(&beside).with_file_name("vol_data.json"), "{").unwrap();
         let (csi, _driver) = world.start(&Arc::default()).await;
-        csi.withdraw(named("a").uid()).await.unwrap();
+        csi.unpublish(named("a").uid()).await.unwrap();
         world.assert_released();
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{
     Reconciler,
     disk::{self, Change, TargetState},
-    driver::{Capability, DriverClient, failed},
+    driver::{Capability, DriverClient},
     layout::{PodVolume, VolumeId, text},
     reconstruct,
 };
@@ -22,27 +22,31 @@ use crate::{
 const DRIVER_TIMEOUT_IF_MISSING: Duration = Duration::from_secs(5);
 /// The same when its mount has gone, as in a reboot: long enough for its pod to start.
 const DRIVER_TIMEOUT_IF_UNMOUNTED: Duration = Duration::from_secs(300);
+/// How long a pod's tear-down waits for its volumes to be unstaged. The pod no longer needs that, and it goes on
+/// afterwards. But in a shutdown the driver is stopped next.
+const UNSTAGE_WAIT: Duration = Duration::from_secs(5);
 
 impl Reconciler {
     pub(super) async fn unpublish(self: &Arc<Self>, pod: &PodUid) -> Result<(), Failure> {
-        let guard = self.pod_locks.exclusive(pod).await;
         self.wakeups.forget(pod);
         let (layout, uid) = (self.layout.clone(), pod.clone());
         let mut pod_volumes = keelet_host::blocking_io(move || reconstruct::pod(&layout, &uid)).await?;
-        self.update(|state| {
-            state.want_nothing(pod);
-            let known = state.publications.iter().filter(|(pod_volume, _)| pod_volume.pod == *pod);
-            pod_volumes
-                .extend(known.map(|(pod_volume, publication)| (pod_volume.clone(), Some(publication.volume.clone()))));
+        let mut volumes = self.update(|state| {
+            for (pod_volume, publication) in state.publications.iter().filter(|(each, _)| each.pod == *pod) {
+                pod_volumes.insert(pod_volume.clone(), Some(publication.volume.clone()));
+            }
+            state.want_nothing(pod)
         });
-        if pod_volumes.is_empty() {
+        volumes.extend(pod_volumes.values().flatten().cloned());
+        if volumes.is_empty() && pod_volumes.is_empty() {
             return Ok(());
         }
         let this = self.clone();
         run_detached(async move {
-            let _guard = guard;
-            let outcomes =
-                join_all(pod_volumes.into_iter().map(|(pod_volume, volume)| this.release(pod_volume, volume))).await;
+            let releases = pod_volumes.into_iter().map(|(pod_volume, volume)| this.release(pod_volume, volume));
+            let outcomes = join_all(releases).await;
+            let unstaged = join_all(volumes.into_iter().map(|volume| tokio::spawn(this.clone().try_unstaging(volume))));
+            let _ = tokio::time::timeout(UNSTAGE_WAIT, unstaged).await;
             outcomes.into_iter().collect()
         })
         .await
@@ -53,15 +57,18 @@ impl Reconciler {
         let _guard = self.volume_locks.exclusive(&volume).await;
         self.update(|state| state.publication(&pod_volume, &volume).done = None);
         let driver = self.drivers.get(&volume.driver);
-        if let Err(failure) = self.call_unpublish(&pod_volume, &volume).await {
+        self.unpublish_one(&pod_volume, &volume).await.map_err(|failure| {
             self.wake_on_registration(&pod_volume.pod, &volume, driver);
-            return Err(failure.context(format_args!("UnmountVolume.TearDown failed for volume {:?}", pod_volume.name)));
-        }
-        // The pod is done with the volume, whether or not this works.
+            failure.context(format_args!("UnmountVolume.TearDown failed for volume {:?}", pod_volume.name))
+        })
+    }
+
+    /// Makes one attempt, and leaves any further ones to [`Self::keep_unstaging`].
+    async fn try_unstaging(self: Arc<Self>, volume: VolumeId) {
+        let _guard = self.volume_locks.exclusive(&volume).await;
         if self.unstage(&volume).await.is_err() {
             self.keep_unstaging(&volume);
         }
-        Ok(())
     }
 
     /// With no record there is no driver to call, so this works only once nothing is mounted.
@@ -80,14 +87,14 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn call_unpublish(&self, pod_volume: &PodVolume, volume: &VolumeId) -> Result<(), Failure> {
+    async fn unpublish_one(&self, pod_volume: &PodVolume, volume: &VolumeId) -> Result<(), Failure> {
         if pod_volume.block {
             self.disk.apply(&self.layout, Change::Unmap(pod_volume.clone())).await?;
         }
         if let Some(driver) = self.driver_unless_gone(pod_volume, volume).await? {
             let target_path = text(&self.layout.target(pod_volume));
             let request = wire::NodeUnpublishVolumeRequest { volume_id: volume.handle.clone(), target_path };
-            driver.call("NodeUnpublishVolume", &request).await.map_err(failed("NodeUnpublishVolume"))?;
+            driver.undo("NodeUnpublishVolume", &request).await?;
         }
         self.disk.apply(&self.layout, Change::ErasePodVolume(pod_volume.clone())).await?;
         self.update(|state| state.publications.remove(pod_volume));
@@ -109,10 +116,8 @@ impl Reconciler {
         let target = self.layout.target(pod_volume);
         match keelet_host::blocking_io(move || disk::inspect(&target)).await? {
             TargetState::Missing => {
-                drop(
-                    tokio::time::timeout_at(since + DRIVER_TIMEOUT_IF_MISSING, self.drivers.arrival(&volume.driver))
-                        .await,
-                );
+                let arrival = self.drivers.arrival(&volume.driver);
+                let _ = tokio::time::timeout_at(since + DRIVER_TIMEOUT_IF_MISSING, arrival).await;
             }
             TargetState::Vacant if since.elapsed() >= DRIVER_TIMEOUT_IF_UNMOUNTED => {}
             TargetState::Vacant | TargetState::Occupied => return Err(absent),
@@ -129,11 +134,13 @@ impl Reconciler {
         let stagings = self.state.lock().unused_stagings(volume);
         for staging in stagings {
             let driver = self.driver(volume)?;
+            let (layout, path) = (self.layout.clone(), staging.path.clone());
+            keelet_host::blocking_io(move || disk::refuse_if_mounted_elsewhere(&layout, &path)).await?;
             self.update(|state| state.staged(&staging).done = false);
             if driver.capabilities().await?.has(Capability::Stage) {
                 let staging_target_path = text(&staging.path);
                 let request = wire::NodeUnstageVolumeRequest { volume_id: volume.handle.clone(), staging_target_path };
-                driver.call("NodeUnstageVolume", &request).await.map_err(failed("NodeUnstageVolume"))?;
+                driver.undo("NodeUnstageVolume", &request).await?;
             }
             self.disk.apply(&self.layout, Change::EraseStaging(staging.clone())).await?;
             self.update(|state| state.stagings.remove(&staging.path));
@@ -147,7 +154,7 @@ impl Reconciler {
             return;
         }
         let (this, volume) = (self.clone(), volume.clone());
-        tokio::spawn(async move {
+        keelet_host::standing::spawn_finite("the unstaging of a CSI volume", async move {
             let mut retries = Retries::default();
             loop {
                 this.drivers.arrival(&volume.driver).await;
