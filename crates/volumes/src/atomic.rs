@@ -10,6 +10,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ffi::OsString,
     fs::{self, DirEntry, OpenOptions, Permissions},
     io::{self, ErrorKind, Write},
     os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown, symlink},
@@ -66,21 +67,28 @@ impl Content {
 }
 
 /// Touches nothing if the volume has this content already. After a failure it has the old content.
-pub(crate) fn write(volume: &Path, content: &Content, ownership: Option<Ownership>) -> Result<(), Failure> {
+pub(crate) fn write(
+    volume: &Path,
+    content: &Content,
+    ownership: Option<Ownership>,
+    in_use: &[OsString],
+) -> Result<(), Failure> {
     let is_current = current(volume).is_some_and(|generation| content.is_in(&generation));
     let written = if is_current { Ok(()) } else { commit(volume, content, ownership) };
-    written.and(settle(volume).map(drop))
+    written.and(settle(volume, in_use).map(drop))
 }
 
-/// Makes the links match the committed generation and removes any other. Says whether there is one.
-pub(crate) fn settle(volume: &Path) -> Result<bool, Failure> {
+/// Makes the links match the committed generation and says whether there is one. Any other is removed, unless
+/// its name is among those `in_use`.
+pub(crate) fn settle(volume: &Path, in_use: &[OsString]) -> Result<bool, Failure> {
     let generation = current(volume);
     let names = generation.as_deref().map(files::entries).transpose()?.unwrap_or_default();
     let mut unlinked: BTreeSet<_> = names.iter().map(DirEntry::file_name).collect();
     let mut stale = Vec::new();
     for entry in files::entries(volume)? {
         let (name, path) = (entry.file_name(), entry.path());
-        let is_wanted = unlinked.remove(&name) || name == DATA || generation.as_ref() == Some(&path);
+        let is_wanted =
+            unlinked.remove(&name) || name == DATA || in_use.contains(&name) || generation.as_ref() == Some(&path);
         // Plain directories are the mount points of nested volumes.
         if !is_wanted && (is_reserved(name.as_ref()) || entry.file_type().is_ok_and(|kind| kind.is_symlink())) {
             stale.push(path);
@@ -90,7 +98,9 @@ pub(crate) fn settle(volume: &Path) -> Result<bool, Failure> {
         let link = volume.join(name);
         symlink(Path::new(DATA).join(name), &link).or_cannot("link", &link)
     });
-    stale.iter().try_for_each(|path| files::remove_tree(path))?;
+    for path in stale {
+        files::remove_tree(&path)?;
+    }
     linked.map(|()| generation.is_some())
 }
 
@@ -156,7 +166,9 @@ mod tests {
 
     fn content(pairs: &[(&str, &str)]) -> Content {
         let mut content = Content::default();
-        pairs.iter().for_each(|(path, text)| content.add(path, file(text)).unwrap());
+        for (path, text) in pairs {
+            content.add(path, file(text)).unwrap();
+        }
         content
     }
 
@@ -165,8 +177,10 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let mut generations = Vec::new();
         for pairs in [&[("a", "1"), ("d/e/b", "2")][..], &[("a", "1"), ("./d//e/b", "2")], &[("a", "1")], &[]] {
-            write(dir.path(), &content(pairs), None).unwrap();
-            pairs.iter().for_each(|(path, text)| assert_eq!(read(dir.path().join(path)), *text));
+            write(dir.path(), &content(pairs), None, &[]).unwrap();
+            for (path, text) in pairs {
+                assert_eq!(read(dir.path().join(path)), *text);
+            }
             assert_eq!(names(dir.path()).len(), pairs.len() + 2);
             generations.push(current(dir.path()).unwrap());
         }
@@ -177,7 +191,7 @@ mod tests {
     fn a_crash_on_either_side_of_the_commit_is_repaired() {
         let dir = tempfile::tempdir().unwrap();
         let volume = dir.path();
-        write(volume, &content(&[("old", "1")]), None).unwrap();
+        write(volume, &content(&[("old", "1")]), None, &[]).unwrap();
         fs::create_dir(volume.join("..half")).unwrap();
         fs::write(volume.join("..half/new"), "").unwrap();
         symlink("..half", volume.join(NEXT_DATA)).unwrap();
@@ -186,7 +200,7 @@ mod tests {
         let new = content(&[("new", "2")]);
         commit(volume, &new, None).unwrap();
         let committed = current(volume);
-        write(volume, &new, None).unwrap();
+        write(volume, &new, None, &[]).unwrap();
         assert_eq!(current(volume), committed);
         assert_eq!(names(volume)[1..], ["..data", "new"]);
         assert_eq!(fs::read_link(volume.join("new")).unwrap(), Path::new("..data/new"));
@@ -195,9 +209,9 @@ mod tests {
     #[test]
     fn a_write_that_fails_half_way_leaves_the_old_content_alone() {
         let dir = tempfile::tempdir().unwrap();
-        write(dir.path(), &content(&[("a", "old")]), None).unwrap();
+        write(dir.path(), &content(&[("a", "old")]), None, &[]).unwrap();
         let before = names(dir.path());
-        write(dir.path(), &content(&[("a", "new"), (&"z".repeat(300), "")]), None).unwrap_err();
+        write(dir.path(), &content(&[("a", "new"), (&"z".repeat(300), "")]), None, &[]).unwrap_err();
         assert_eq!((names(dir.path()), read(dir.path().join("a"))), (before, "old".into()));
     }
 

@@ -5,7 +5,7 @@ use std::{
     io::{self, ErrorKind},
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::PermissionsExt,
+        unix::fs::{FileTypeExt, PermissionsExt},
     },
     path::{Path, PathBuf},
 };
@@ -50,6 +50,15 @@ pub(crate) fn remove_tree(path: &Path) -> Result<(), Failure> {
 
 pub(crate) fn is_mounted(path: &Path) -> Result<bool, Failure> {
     mount::is_mount_root(path).map_err(Failure::failed)
+}
+
+/// Makes the directory, and says whether something is mounted on it already.
+pub(crate) fn prepare_mount_point(path: &Path) -> Result<bool, Failure> {
+    if is_mounted(path)? { Ok(true) } else { make_dirs(path).map(|()| false) }
+}
+
+pub(crate) fn is_block_device(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|found| found.file_type().is_block_device())
 }
 
 /// A directory that is absent has no entries.

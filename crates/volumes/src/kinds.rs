@@ -12,11 +12,11 @@ pub(crate) mod nfs;
 mod projected;
 mod secret;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use keelet_model::{Failure, Pod, api, items, launch::Volume};
 
-use crate::{Context, Shared, layout};
+use crate::{Context, Shared, layout, locks::Lock};
 
 /// One volume of one pod.
 #[derive(Clone, Copy)]
@@ -30,6 +30,20 @@ pub(crate) struct Request<'a> {
 impl Request<'_> {
     pub(crate) fn pod_dir(self) -> PathBuf {
         self.shared.layout.pod(self.pod.uid())
+    }
+
+    pub(crate) async fn lock(self, path: &Path) -> Lock {
+        self.shared.lock(self.pod.uid(), path).await
+    }
+
+    /// Runs a few calls that touch `path`, whose filesystem may hang. Pods that wait for one path share one thread.
+    pub(crate) async fn touch<T: Send + 'static>(
+        self,
+        path: &Path,
+        work: impl FnOnce(&Path) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let owned = path.to_owned();
+        self.shared.threads.quick.run(self.pod.uid(), path, move || work(&owned)).await
     }
 
     fn directory(self, plugin: &str, name: &str) -> PathBuf {

@@ -3,9 +3,9 @@
 use std::{
     ffi::OsStr,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
+use keelet_host::layout::RootDir;
 use keelet_model::PodUid;
 
 pub(crate) const EMPTY_DIR: &str = "kubernetes.io~empty-dir";
@@ -16,38 +16,40 @@ pub(crate) const PROJECTED: &str = "kubernetes.io~projected";
 pub(crate) const LOCAL: &str = "kubernetes.io~local-volume";
 pub(crate) const NFS: &str = "kubernetes.io~nfs";
 pub(crate) const CSI: &str = "kubernetes.io~csi";
-/// The plugins whose content ends with the pod. No other's is ever deleted.
-pub(crate) const DISPOSABLE: [&str; 5] = [EMPTY_DIR, CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+/// The plugins whose files the agent writes, and containers only read.
+pub(crate) const GENERATED: [&str; 4] = [CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
+
+/// Whether the plugin's content ends with the pod. No other's is ever deleted.
+pub(crate) fn is_disposable(plugin: &str) -> bool {
+    plugin == EMPTY_DIR || GENERATED.contains(&plugin)
+}
 
 // The parts of a pod's directory.
 pub(crate) const VOLUMES: &str = "volumes";
 pub(crate) const DEVICES: &str = "volumeDevices";
 pub(crate) const SUB_PATHS: &str = "volume-subpaths";
 pub(crate) const READY_MARKS: &str = "plugins/kubernetes.io~empty-dir";
-pub(crate) const RECORDS: &str = "plugins/keelet~volumes";
+pub(crate) const CHECKPOINTS: &str = "plugins/keelet~volumes";
 
 #[derive(Clone)]
-pub(crate) struct Layout(Arc<Path>);
+pub(crate) struct Layout(RootDir);
 
 impl Layout {
     pub(crate) fn new(root: PathBuf) -> Self {
-        Self(root.into())
+        Self(RootDir::new(root))
     }
 
-    pub(crate) fn root(&self) -> &Path {
+    pub(crate) fn root(&self) -> &RootDir {
         &self.0
     }
 
-    pub(crate) fn standing_dirs(&self) -> [PathBuf; 4] {
-        ["pods", "plugins", "plugins_registry", "pod-resources"].map(|name| self.0.join(name))
-    }
-
-    pub(crate) fn pods(&self) -> PathBuf {
-        self.0.join("pods")
-    }
-
     pub(crate) fn pod(&self, pod: &PodUid) -> PathBuf {
-        self.pods().join(pod.as_str())
+        self.0.pod(pod)
+    }
+
+    /// Whether the path is a place where a CSI driver publishes a filesystem or a device.
+    pub(crate) fn is_csi(&self, path: &Path) -> bool {
+        path.iter().any(|part| part == CSI) || path.starts_with(self.0.plugins().join("kubernetes.io/csi"))
     }
 
     pub(crate) fn volume(&self, pod: &PodUid, plugin: &str, name: &str) -> PathBuf {
@@ -56,11 +58,11 @@ impl Layout {
 
     /// Where the filesystem on a local volume's device is mounted, once for all pods.
     pub(crate) fn local_mount(&self, volume: impl AsRef<OsStr>) -> PathBuf {
-        self.0.join("plugins/kubernetes.io/local-volume/mounts").join(volume.as_ref())
+        self.0.plugins().join("kubernetes.io/local-volume/mounts").join(volume.as_ref())
     }
 
     /// Where the kubelet pins a local block volume, in a file for each pod.
     pub(crate) fn local_pins(&self, volume: &OsStr) -> PathBuf {
-        self.0.join("plugins/kubernetes.io/local-volume/volumeDevices").join(volume)
+        self.0.plugins().join("kubernetes.io/local-volume/volumeDevices").join(volume)
     }
 }

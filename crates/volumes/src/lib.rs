@@ -1,8 +1,12 @@
 //! A pod's volumes on the node, in the kubelet's layout, so that either agent can take over the other's.
 //!
-//! There are no tasks or channels, and nothing is remembered in memory: each call looks at the disk and the mounts.
-//! Blocking work outlives a caller that gives up, so it holds a lock on its path: a repeated call waits for it, and a
-//! dead server costs one thread for each volume at most.
+//! It owns what is under `pods/UID/{volumes,volume-subpaths,volumeDevices,plugins}`, but for CSI's directories, and the
+//! mounts of local devices. It has no tasks or channels and remembers nothing in memory: each call reads the disk and
+//! the mount table. It may not decide when a volume is set up or torn down, delete through a mount, or delete the
+//! content of a persistent volume.
+//!
+//! Two rules keep a dead server from holding up a pod's deletion. Work under a lock touches only the agent's own files.
+//! Work that touches any other filesystem holds none of the pod's locks, and makes nothing in the pod's directory.
 
 #![forbid(unsafe_code)]
 
@@ -18,15 +22,27 @@ mod sub_path;
 mod tear_down;
 #[cfg(test)]
 mod tests;
+mod threads;
+mod unmount;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use keelet_host::{blocking, mount};
+use keelet_host::{blocking, mount, selinux};
 use keelet_model::{Failure, Pod, PodUid, launch::Volume, objects::Objects, resources::Resources, storage::CsiVolumes};
 
 pub use self::kinds::unsupported_kind;
-use self::{command::Tools, layout::Layout, locks::Locks};
+use self::{
+    command::Tools,
+    layout::Layout,
+    locks::{Lock, Locks},
+    threads::Threads,
+};
 
+/// What volumes need of the configuration.
 #[derive(Clone, Debug)]
 pub struct VolumeSettings {
     /// `--root-dir`, absolute.
@@ -44,6 +60,7 @@ pub struct Context {
     pub node_labels: BTreeMap<String, String>,
 }
 
+/// The volumes of all pods. It is cheap to clone.
 #[derive(Clone)]
 pub struct Volumes(Arc<Shared>);
 
@@ -51,22 +68,36 @@ struct Shared {
     layout: Layout,
     tools: Tools,
     locks: Arc<Locks>,
+    threads: Threads,
     objects: Arc<dyn Objects>,
     csi: Option<Arc<dyn CsiVolumes>>,
 }
 
+impl Shared {
+    /// Waits for a lock on the path, for work on behalf of the pod.
+    async fn lock(&self, pod: &PodUid, path: &Path) -> Lock {
+        self.locks.lock(pod, path).await
+    }
+}
+
 impl Volumes {
+    /// Touches nothing. Without `csi`, CSI volumes fail.
     pub fn new(settings: VolumeSettings, objects: Arc<dyn Objects>, csi: Option<Arc<dyn CsiVolumes>>) -> Self {
         let (layout, tools) = (Layout::new(settings.root), Tools::new(settings.tools));
-        Self(Arc::new(Shared { layout, tools, locks: Arc::default(), objects, csi }))
+        Self(Arc::new(Shared { layout, tools, locks: Arc::default(), threads: Threads::default(), objects, csi }))
     }
 
     /// Makes the root directory's layout, and lets the mounts in it propagate to and from containers.
     pub async fn prepare_root(&self) -> Result<(), Failure> {
         let layout = self.0.layout.clone();
         blocking(move || {
-            layout.standing_dirs().iter().try_for_each(|directory| files::make_dirs(directory))?;
-            mount::ensure_shared(layout.root()).map_err(Failure::failed)
+            let root = layout.root();
+            for directory in [root.pods(), root.plugins(), root.plugins_registry(), root.pod_resources()] {
+                files::make_dirs(&directory)?;
+            }
+            selinux::share_with_containers(&root.plugins());
+            selinux::share_with_containers(&root.plugins_registry());
+            mount::ensure_shared(root.path()).map_err(Failure::failed)
         })
         .await
     }
@@ -85,16 +116,17 @@ impl Volumes {
     /// Refuses while anything is mounted in the directory, or files lie where a persistent volume was.
     pub async fn remove_pod_dir(&self, pod: &PodUid) -> Result<(), Failure> {
         let directory = self.pod_dir(pod);
-        self.0.locks.lock(&directory).await.run(move || tear_down::pod_dir(&directory)).await
+        self.0.lock(pod, &directory).await.run(move || tear_down::pod_dir(&directory)).await
     }
 
     /// The pods that have a directory.
     pub async fn pod_uids(&self) -> Result<Vec<PodUid>, Failure> {
-        let pods = self.0.layout.pods();
+        let pods = self.0.layout.root().pods();
         let directories = blocking(move || files::subdirectories(&pods)).await?;
         Ok(directories.iter().filter_map(|directory| PodUid::new(directory.file_name()?.to_str()?).ok()).collect())
     }
 
+    /// The pod's directory, which need not exist.
     pub fn pod_dir(&self, pod: &PodUid) -> PathBuf {
         self.0.layout.pod(pod)
     }

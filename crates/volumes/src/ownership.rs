@@ -13,6 +13,7 @@ use crate::files::{self, OrCannot};
 pub(crate) const SET_GROUP_ID: u32 = 0o2000;
 /// Each level takes two descriptors.
 const DEEPEST: usize = 1024;
+const STEPS_PER_CHECK: u64 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ownership {
@@ -44,27 +45,44 @@ impl Ownership {
 
     /// A directory changes after its content, so a root that matches means that a walk got to its end. As with the
     /// kubelet, files that refuse the change do not keep the pod from starting.
-    pub(crate) fn apply(self, root: &Path) -> Result<(), Failure> {
+    ///
+    /// `is_wanted` is asked now and then, and the walk fails once it says no.
+    pub(crate) fn apply(self, root: &Path, is_wanted: &dyn Fn() -> bool) -> Result<(), Failure> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let top = rustix::fs::open(root, flags, Mode::empty()).or_cannot("open", root)?;
         if self.trust_root && self.is_met(&rustix::fs::fstat(&top).or_cannot("inspect", root)?) {
             return Ok(());
         }
         let mut open = vec![(list(&top).or_cannot("list", root)?, top)];
-        let (mut refusals, mut last) = (0_u64, None);
+        let mut steps = 0_u64;
+        let mut refusals = 0_u64;
+        let mut last_error = None;
         while let Some((listing, directory)) = open.last_mut() {
+            steps += 1;
+            if steps.is_multiple_of(STEPS_PER_CHECK) && !is_wanted() {
+                return Err(Failure::failed("the volume is being torn down"));
+            }
             let step = match listing.next() {
                 Some(entry) => entry.and_then(|entry| self.visit(directory, entry.file_name())),
-                None => open.pop().map_or(Ok(()), |(_, directory)| self.change(&directory)).map(|()| None),
+                None => {
+                    let changed = self.change(directory);
+                    open.pop();
+                    changed.map(|()| None)
+                }
             };
-            match step {
-                Ok(Some(_)) if open.len() >= DEEPEST => (refusals, last) = (refusals + 1, Some(Errno::NAMETOOLONG)),
-                Ok(deeper) => open.extend(deeper),
-                Err(Errno::NOENT) => {}
-                Err(error) => (refusals, last) = (refusals + 1, Some(error)),
-            }
+            let error = match step {
+                Ok(Some(_)) if open.len() >= DEEPEST => Errno::NAMETOOLONG,
+                Ok(deeper) => {
+                    open.extend(deeper);
+                    continue;
+                }
+                Err(Errno::NOENT) => continue,
+                Err(error) => error,
+            };
+            refusals += 1;
+            last_error = Some(error);
         }
-        if let Some(error) = last {
+        if let Some(error) = last_error {
             tracing::warn!(volume = %files::shown(root), refusals, %error, "fsGroup could not be applied to every file");
         }
         Ok(())

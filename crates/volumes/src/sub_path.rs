@@ -4,26 +4,29 @@
 //! not trusted: it is then opened beneath the volume with no link followed, and the open file is what gets mounted.
 
 use std::{
+    ffi::OsString,
     fs::{self, File},
-    os::fd::OwnedFd,
+    io::ErrorKind,
+    os::fd::{AsFd, OwnedFd},
     path::{Component, Path, PathBuf},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
-use keelet_host::mount;
+use keelet_host::mount::{self, MountTable};
 use keelet_model::{
     Failure, WaitingReason,
     launch::{SubPath, SubPaths},
 };
 use rustix::{
-    fs::{FileType, Mode, OFlags, ResolveFlags},
+    fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, StatxFlags},
     io::{Errno, Result as Attempt},
 };
 
 use crate::{
-    Volumes,
+    Shared, Volumes,
     files::{self, OrCannot},
-    layout, tear_down,
+    layout, unmount,
 };
 
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -31,15 +34,7 @@ const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 #[async_trait]
 impl SubPaths for Volumes {
     async fn bind(&self, request: SubPath<'_>) -> Result<PathBuf, Failure> {
-        let pod = self.pod_dir(request.pod);
-        // The kubelet files a claim's binds under the persistent volume's name, which is also its directory's.
-        let inner =
-            request.volume_path.strip_prefix(pod.join(layout::VOLUMES)).ok().and_then(|rest| rest.iter().nth(1));
-        let directory = pod.join(layout::SUB_PATHS).join(inner.unwrap_or(request.volume.as_ref()));
-        let target = directory.join(request.container).join(request.index.to_string());
-        let (volume, part) = (request.volume_path.to_owned(), PathBuf::from(request.sub_path));
-        let lock = self.0.locks.lock(&target).await;
-        lock.run(move || pin(&open(&volume, &part)?, &target).map(|()| target)).await.map_err(|failure| {
+        bind(&self.0, request).await.map_err(|failure| {
             let SubPath { volume, container, .. } = request;
             failure
                 .context(format_args!(
@@ -48,6 +43,74 @@ impl SubPaths for Volumes {
                 .with_reason(WaitingReason::CreateContainerConfigError)
         })
     }
+}
+
+async fn bind(shared: &Shared, request: SubPath<'_>) -> Result<PathBuf, Failure> {
+    let pod = shared.layout.pod(request.pod);
+    // A volume in the pod's directory is at `<plugin>/<name>`, where a claim has the persistent volume's name. The
+    // kubelet files the binds under that name too.
+    let mut place = request.volume_path.strip_prefix(pod.join(layout::VOLUMES)).into_iter().flatten();
+    let plugin = place.next().unwrap_or_default();
+    let name = place.next().unwrap_or(request.volume.as_ref());
+    let target = pod.join(layout::SUB_PATHS).join(name).join(request.container).join(request.index.to_string());
+
+    // An update must not remove the file between here and the bind.
+    let is_generated = layout::GENERATED.iter().any(|generated| plugin == *generated);
+    let _no_update = if is_generated { Some(shared.lock(request.pod, request.volume_path).await) } else { None };
+    let (volume, part) = (request.volume_path.to_owned(), PathBuf::from(request.sub_path));
+    let whole = volume.join(&part);
+    let open_source = move || {
+        let file = open(&volume, &part)?;
+        Ok(Arc::new(Source { stat: rustix::fs::fstat(&file).or_cannot("inspect", &part)?, file }))
+    };
+    let source = shared.threads.quick.run(request.pod, &whole, open_source).await?;
+
+    // An earlier bind is kept only if it shows the same file: the volume may have been updated since.
+    let lock = shared.lock(request.pod, &target).await;
+    let (wanted, place) = (source.clone(), target.clone());
+    if !lock.run(move || Ok(wanted.shows_at(&place))).await? {
+        unmount::discard(shared, &lock, &target).await?;
+        let place = target.clone();
+        lock.run(move || source.make_mount_point(&place).and_then(|()| source.bind(&place))).await?;
+    }
+    Ok(target)
+}
+
+/// The file or directory that a `subPath` leads to.
+struct Source {
+    file: OwnedFd,
+    stat: Stat,
+}
+
+impl Source {
+    /// Goes by cached facts, since what is mounted at `target` may hang.
+    fn shows_at(&self, target: &Path) -> bool {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+        rustix::fs::statx(CWD, target, flags, StatxFlags::INO).is_ok_and(|found| {
+            let device = rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor);
+            (device, found.stx_ino) == (self.stat.st_dev, self.stat.st_ino)
+        })
+    }
+
+    fn make_mount_point(&self, target: &Path) -> Result<(), Failure> {
+        files::make_parent(target)?;
+        let is_dir = FileType::from_raw_mode(self.stat.st_mode).is_dir();
+        if is_dir { fs::create_dir(target) } else { File::create(target).map(drop) }.or_cannot("create", target)
+    }
+
+    fn bind(&self, target: &Path) -> Result<(), Failure> {
+        mount::bind(&files::path_of(&self.file), target).map_err(Failure::failed)
+    }
+}
+
+/// The generations of a generated volume that the binds in this directory show.
+///
+/// They outlive an update, because a container cannot start on a bind whose file has been deleted.
+pub(crate) fn bound_generations(binds: &Path) -> Result<Vec<OsString>, Failure> {
+    let Ok(binds) = binds.canonicalize() else { return Ok(Vec::new()) };
+    let table = MountTable::read().map_err(Failure::failed)?;
+    let names = table.beneath(&binds).into_iter().flat_map(|mount| mount.root.iter());
+    Ok(names.filter(|name| name.as_encoded_bytes().starts_with(b"..")).map(OsString::from).collect())
 }
 
 /// Opens the part, making the directories that are missing with the mode of the volume's root.
@@ -65,19 +128,22 @@ pub(crate) fn open(volume: &Path, part: &Path) -> Result<OwnedFd, Failure> {
     let root = rustix::fs::open(&volume, HANDLE, Mode::empty()).or_cannot("open", &volume)?;
     let mode = Mode::from_raw_mode(rustix::fs::fstat(&root).or_cannot("inspect", &volume)?.st_mode);
 
-    let whole = volume.join(part);
+    // By components, which drops a slash at the end. With one, a file would not be found.
+    let whole: PathBuf = volume.join(part).components().collect();
     let (existing, resolved) =
         whole.ancestors().find_map(|prefix| Some((prefix, prefix.canonicalize().ok()?))).ok_or_else(astray)?;
     let inside = resolved.strip_prefix(&volume).map_err(|_| astray())?;
     let mut file = open_beneath(root, inside).map_err(|_| astray())?;
     for name in whole.strip_prefix(existing).map_err(|_| astray())? {
-        let made = rustix::fs::mkdirat(&file, name, mode);
-        if made != Err(Errno::EXIST) {
-            made.or_cannot("create", part)?;
-        }
+        // A directory that exists is never changed, so a crash must not leave one that the pod cannot write to.
+        let is_new = match keelet_host::umask::make_dir_unmasked(file.as_fd(), name, mode.as_raw_mode()) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => false,
+            made => made.map(|()| true).or_cannot("create", part)?,
+        };
         let flags = HANDLE | OFlags::DIRECTORY | OFlags::NOFOLLOW;
         file = rustix::fs::openat(&file, name, flags, Mode::empty()).map_err(|_| astray())?;
-        if made.is_ok() {
+        // For the set-id bits, which `mkdir` takes from the parent alone.
+        if is_new {
             rustix::fs::chmod(files::path_of(&file), mode).or_cannot("set the mode of", part)?;
         }
     }
@@ -105,19 +171,6 @@ fn open_stepwise(root: OwnedFd, path: &Path) -> Attempt<OwnedFd> {
             Ok(file)
         }
     })
-}
-
-/// An earlier bind is kept only if it shows the same file: the volume may have been updated since.
-fn pin(source: &OwnedFd, target: &Path) -> Result<(), Failure> {
-    let wanted = rustix::fs::fstat(source).or_cannot("inspect the source of", target)?;
-    if rustix::fs::lstat(target).is_ok_and(|found| (found.st_dev, found.st_ino) == (wanted.st_dev, wanted.st_ino)) {
-        return Ok(());
-    }
-    tear_down::discard(target)?;
-    files::make_parent(target)?;
-    let is_dir = FileType::from_raw_mode(wanted.st_mode).is_dir();
-    if is_dir { fs::create_dir(target) } else { File::create(target).map(drop) }.or_cannot("create", target)?;
-    mount::bind(&files::path_of(source), target).map_err(Failure::failed)
 }
 
 #[cfg(test)]
@@ -154,6 +207,10 @@ mod tests {
         symlink("../outside", volume.join("relative")).unwrap();
         symlink("../outside/new", volume.join("dangling")).unwrap();
         symlink("loop", volume.join("loop")).unwrap();
+        fs::write(volume.join("file"), "").unwrap();
+        for part in ["file/", "./file", "file/.", "file//"] {
+            assert_eq!(place(&open(&volume, part.as_ref()).unwrap()), volume.join("file"));
+        }
         for part in ["real", "./inward/", "round"] {
             assert_eq!(place(&open(&volume, part.as_ref()).unwrap()), volume.join("real"));
         }

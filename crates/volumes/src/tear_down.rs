@@ -1,11 +1,8 @@
 //! Undoing a pod's volumes from what is on disk, whoever set them up.
 
-use std::{
-    fs,
-    io::{self, ErrorKind},
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
+use futures::future::join_all;
 use keelet_host::mount::{self, MountTable};
 use keelet_model::{Failure, PodUid};
 
@@ -14,94 +11,77 @@ use crate::{
     files::{self, OrCannot},
     kinds::{local, nfs},
     layout,
+    locks::Lock,
+    unmount::{self, remove_empty},
 };
 
-/// What takes a program or a further lock to release, and how the rest went.
-#[derive(Default)]
-struct Remaining {
-    nfs: Vec<PathBuf>,
-    local: Vec<PathBuf>,
-    failure: Option<Failure>,
+/// What a pod's directory holds.
+struct Found {
+    has_sub_paths: bool,
+    has_local_devices: bool,
+    /// Each is `volumes/<plugin>/<name>`.
+    volumes: Vec<PathBuf>,
 }
 
 /// One volume that fails does not keep the others mounted.
 pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure> {
     let directory = shared.layout.pod(pod);
-    let lock = shared.locks.lock(&directory).await;
-    let (layout, tools, uid) = (shared.layout.clone(), shared.tools.clone(), pod.clone());
-    let work = move || {
-        let mut remaining = release_simple(&directory)?;
-        remaining.failure = remaining.failure.or(local::release_devices(&layout, &tools, &uid).err());
-        Ok(remaining)
-    };
-    let Remaining { nfs, local, mut failure } = lock.run(work).await?;
-    for point in local {
-        failure = failure.or(local::release(shared, &lock, point).await.err());
+    let lock = shared.lock(pod, &directory).await;
+    let owned = directory.clone();
+    let found = lock.run(move || {
+        // This also ends any walk for `fsGroup`, which would keep its volume in use.
+        files::remove_tree(&owned.join(layout::CHECKPOINTS))?;
+        find(&owned)
+    });
+    let found = found.await?;
+    // Subpaths go first, or nothing does: each keeps its volume's filesystem in use.
+    if found.has_sub_paths {
+        unmount::discard(shared, &lock, &directory.join(layout::SUB_PATHS)).await?;
     }
-    let withdrawn = async {
+    let own = async {
+        let mut outcomes = join_all(found.volumes.iter().map(|volume| release(shared, &lock, volume))).await;
+        if found.has_local_devices {
+            outcomes.push(local::release_devices(shared, pod).await);
+        }
+        outcomes.push(unmount::discard(shared, &lock, &directory.join(layout::READY_MARKS)).await);
+        outcomes.into_iter().collect::<Result<(), _>>()
+    };
+    let csi = async {
         match &shared.csi {
-            Some(csi) => csi.withdraw(pod).await,
+            Some(csi) => csi.unpublish(pod).await,
             None => Ok(()),
         }
     };
-    let exports = futures::future::join_all(nfs.into_iter().map(|point| nfs::release(shared, &lock, point)));
-    let (exports, withdrawn) = futures::join!(exports, withdrawn);
-    failure.map(Err).into_iter().chain(exports).chain([withdrawn]).collect()
+    let (own, csi) = futures::join!(own, csi);
+    own.and(csi)
 }
 
-/// Subpaths go first, or nothing does: each keeps its volume's filesystem in use.
-fn release_simple(pod: &Path) -> Result<Remaining, Failure> {
-    let sub_paths = pod.join(layout::SUB_PATHS);
-    for volume in files::subdirectories(&sub_paths)? {
-        for container in files::subdirectories(&volume)? {
-            files::entries(&container)?.iter().try_for_each(|bind| discard(&bind.path()))?;
-        }
-    }
-    discard(&sub_paths)?;
-    files::remove_tree(&pod.join(layout::RECORDS))?;
-
-    let mut remaining = Remaining::default();
+fn find(pod: &Path) -> Result<Found, Failure> {
+    let mut volumes = Vec::new();
     for plugin in files::subdirectories(&pod.join(layout::VOLUMES))? {
-        for volume in files::subdirectories(&plugin)? {
-            match name_of(&plugin) {
-                layout::CSI => {}
-                layout::LOCAL => remaining.local.push(volume),
-                layout::NFS if files::is_mounted(&volume)? => remaining.nfs.push(volume),
-                name => {
-                    let released = if layout::DISPOSABLE.contains(&name) { discard(&volume) } else { detach(&volume) };
-                    remaining.failure = remaining.failure.or(released.err());
-                }
-            }
+        volumes.extend(files::subdirectories(&plugin)?);
+    }
+    let has_local_devices = pod.join(layout::DEVICES).join(layout::LOCAL).exists();
+    Ok(Found { has_sub_paths: pod.join(layout::SUB_PATHS).exists(), has_local_devices, volumes })
+}
+
+async fn release(shared: &Shared, lock: &Lock, volume: &Path) -> Result<(), Failure> {
+    match volume.parent().map(name_of).unwrap_or_default() {
+        layout::CSI => Ok(()),
+        layout::LOCAL => Box::pin(local::release(shared, lock, volume)).await,
+        layout::NFS => Box::pin(nfs::release(shared, lock, volume)).await,
+        plugin if layout::GENERATED.contains(&plugin) => {
+            // Nearly every pod has one of these in memory, and this way needs no mount table.
+            let path = volume.to_owned();
+            let plain = lock.run(move || mount::unmount(&path).map_err(Failure::failed).and(files::remove_tree(&path)));
+            if plain.await.is_ok() { Ok(()) } else { unmount::discard(shared, lock, volume).await }
         }
+        layout::EMPTY_DIR => unmount::discard(shared, lock, volume).await,
+        _ => unmount::detach(shared, lock, volume).await,
     }
-    remaining.failure = remaining.failure.or(files::remove_tree(&pod.join(layout::READY_MARKS)).err());
-    Ok(remaining)
 }
 
-/// Unmounts the path and deletes what is left there.
-pub(crate) fn discard(path: &Path) -> Result<(), Failure> {
-    unmount_then(path, keelet_host::fs::remove_tree)
-}
-
-pub(crate) fn unmount(point: &Path) -> Result<(), Failure> {
-    unmount_then(point, |_| Ok(()))
-}
-
-/// Unmounts the path, and removes it only if it is an empty directory.
-pub(crate) fn detach(point: &Path) -> Result<(), Failure> {
-    unmount(point)?;
-    files::unless(ErrorKind::DirectoryNotEmpty, remove_empty(point)).or_cannot("remove", point)
-}
-
-/// The mount table is read only when something turns out to be mounted further in.
-fn unmount_then(path: &Path, next: fn(&Path) -> io::Result<()>) -> Result<(), Failure> {
-    match mount::unmount(path).and_then(|()| next(path)) {
-        Err(error) if error.kind() == ErrorKind::ResourceBusy => mount::unmount_tree(path).and_then(|()| next(path)),
-        settled => settled,
-    }
-    .map_err(Failure::failed)
-}
-
+/// Removes the pod's directory, unless a mount or a persistent volume's files are in it.
 pub(crate) fn pod_dir(pod: &Path) -> Result<(), Failure> {
     let plugins = files::subdirectories(&pod.join(layout::VOLUMES))?;
     // The mount table grows with the node, and removing a tree never enters a mount. So it is read only when a volume
@@ -112,7 +92,10 @@ pub(crate) fn pod_dir(pod: &Path) -> Result<(), Failure> {
     }
     for plugin in plugins {
         let name = name_of(&plugin);
-        for volume in files::subdirectories(&plugin)?.into_iter().filter(|_| !layout::DISPOSABLE.contains(&name)) {
+        if layout::is_disposable(name) {
+            continue;
+        }
+        for volume in files::subdirectories(&plugin)? {
             // Files here were meant for a persistent volume, and may be the only copy.
             let point = if name == layout::CSI { volume.join("mount") } else { volume };
             remove_empty(&point).or_cannot("remove", &point)?;
@@ -127,10 +110,6 @@ fn refuse_if_mounted(pod: &Path) -> Result<(), Failure> {
         Some(mount) => Err(Failure::failed(format_args!("{} is still mounted", files::shown(&mount.point)))),
         None => Ok(()),
     }
-}
-
-fn remove_empty(directory: &Path) -> io::Result<()> {
-    files::unless(ErrorKind::NotFound, fs::remove_dir(directory))
 }
 
 fn name_of(plugin: &Path) -> &str {

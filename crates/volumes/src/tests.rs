@@ -1,5 +1,4 @@
-//! Whole volumes, from set-up to tear-down. Tests that mount do so in a namespace of their own, and skip if they
-//! cannot.
+//! Whole volumes, from set-up to tear-down. Tests that mount do so in a namespace of their own, and need root.
 
 mod generated;
 mod life;
@@ -66,7 +65,7 @@ pub(crate) fn names(directory: &Path) -> Vec<String> {
 struct World {
     objects: Mutex<BTreeMap<String, Value>>,
     away: Mutex<bool>,
-    withdrawn: Mutex<Vec<PodUid>>,
+    unpublished: Mutex<Vec<PodUid>>,
     root: PathBuf,
 }
 
@@ -126,6 +125,7 @@ impl Objects for World {
 #[async_trait]
 impl CsiVolumes for World {
     async fn publish(&self, pod: &Pod, name: &str, _: CsiSource<'_>) -> Result<Published, Failure> {
+        self.get::<Value>("csidriver", "d")?;
         let path = self.root.join(format!("pods/{}/volumes/kubernetes.io~csi/{name}/mount", pod.uid()));
         if !files::is_mounted(&path)? {
             files::make_dirs(&path)?;
@@ -137,8 +137,10 @@ impl CsiVolumes for World {
         })
     }
 
-    async fn withdraw(&self, pod: &PodUid) -> Result<(), Failure> {
-        self.withdrawn.lock().push(pod.clone());
+    fn retry_later(&self, _: &PodUid) {}
+
+    async fn unpublish(&self, pod: &PodUid) -> Result<(), Failure> {
+        self.unpublished.lock().push(pod.clone());
         Ok(())
     }
 }
@@ -155,15 +157,17 @@ impl Node {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let [root, real, tools] = ["root", "real", "tools"].map(|name| dir.path().join(name));
-        [&real, &tools].into_iter().for_each(|directory| fs::create_dir(directory).unwrap());
+        fs::create_dir(&real).unwrap();
+        fs::create_dir(&tools).unwrap();
         std::os::unix::fs::symlink(&real, &root).unwrap();
         let world = Arc::new(World { root: root.clone(), ..World::default() });
         let volumes = Volumes::new(VolumeSettings { root, tools: Some(tools) }, world.clone(), Some(world.clone()));
         Self { dir, world, volumes, context: Context::default() }
     }
 
-    fn mounting() -> Option<Self> {
-        mount::isolate_thread().ok().map(|()| Self::new())
+    fn mounting() -> Self {
+        mount::isolate_thread().expect("this test mounts, and needs root");
+        Self::new()
     }
 
     fn path(&self, relative: &str) -> PathBuf {
@@ -208,7 +212,9 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        let _left_to_the_namespace = mount::unmount_tree(self.dir.path());
+        for mount in MountTable::read().unwrap().beneath(self.dir.path()) {
+            let _left_to_the_namespace = mount::unmount(&mount.point);
+        }
     }
 }
 

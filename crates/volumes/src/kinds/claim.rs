@@ -3,13 +3,16 @@
 use std::{path::Path, sync::Arc};
 
 use keelet_model::{
-    Failure, FailureKind, Pod, api, items,
+    Failure, Pod, api, items,
     launch::Volume,
     storage::{CsiSource, Published},
 };
 
 use super::{Request, csi, host_path, legacy_driver, local, nfs, unsupported};
-use crate::checkpoint;
+use crate::{
+    checkpoint::{self, Recovered},
+    layout,
+};
 
 const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const MOUNT_OPTIONS_ANNOTATION: &str = "volume.beta.kubernetes.io/mount-options";
@@ -19,22 +22,43 @@ pub(super) async fn set_up(
     request: Request<'_>,
     source: Option<&api::PersistentVolumeClaimVolumeSource>,
 ) -> Result<Volume, Failure> {
+    let recovered = checkpoint::recover(request).await?;
+    if let Recovered::InPlace { volume, settled: true } = recovered {
+        return Ok(volume);
+    }
+    let published = resolve_and_publish(request, source, &recovered).await;
+    recovered.finish(request, published).await
+}
+
+async fn resolve_and_publish(
+    request: Request<'_>,
+    source: Option<&api::PersistentVolumeClaimVolumeSource>,
+    recovered: &Recovered,
+) -> Result<Published, Failure> {
     let pod = request.pod;
-    let name = source.map_or_else(|| format!("{}-{}", pod.name(), request.name), |source| source.claim_name.clone());
-    let recalled = checkpoint::recall(request).await?;
-    let (claim, volume) = match (resolve(request, &name, source.is_none(), recalled.is_some()).await, &recalled) {
-        (Ok(bound), _) => bound,
-        (Err(failure), Some(volume)) if failure.kind != FailureKind::Failed => return Ok(volume.clone()),
-        (Err(failure), _) => {
-            return Err(failure.context(format_args!("error processing PVC {}/{name}", pod.namespace())));
-        }
-    };
-    let read_only = source.is_some_and(|source| source.read_only == Some(true));
-    let mut published = publish(request, &claim, &volume, read_only, recalled.as_ref()).await?;
-    if let Volume::Path { group, .. } | Volume::Block { group, .. } = &mut published.volume {
+    let name = source.map_or_else(|| ephemeral_claim(pod, request.name), |source| source.claim_name.clone());
+    let resolved =
+        recovered.unless_slow(resolve(request, &name, source.is_none(), recovered.in_place().is_some())).await;
+    let (claim, volume) =
+        resolved.map_err(|failure| failure.context(format_args!("error processing PVC {}/{name}", pod.namespace())))?;
+    let mut published = publish(request, &claim, &volume, !is_written(pod, &name), recovered).await?;
+    if let Volume::Path { read_only, group, .. } | Volume::Block { read_only, group, .. } = &mut published.volume {
+        *read_only = source.is_some_and(|source| source.read_only == Some(true));
         *group = volume.metadata.annotations.as_ref().and_then(|all| all.get(GROUP_ANNOTATION)?.parse().ok());
     }
-    checkpoint::finish(request, published, recalled).await
+    Ok(published)
+}
+
+fn ephemeral_claim(pod: &Pod, volume: &str) -> String {
+    format!("{}-{volume}", pod.name())
+}
+
+/// A pod may name a claim in several volumes, which share one mount. That must be writable if any of them is.
+fn is_written(pod: &Pod, claim: &str) -> bool {
+    pod.volumes().iter().any(|volume| match &volume.persistent_volume_claim {
+        Some(source) => source.claim_name == claim && source.read_only != Some(true),
+        None => volume.ephemeral.is_some() && ephemeral_claim(pod, &volume.name) == claim,
+    })
 }
 
 /// A claim that is being deleted takes no new users, and serves those it has until they end.
@@ -82,11 +106,14 @@ async fn publish(
     claim: &api::PersistentVolumeClaim,
     volume: &api::PersistentVolume,
     read_only: bool,
-    in_place: Option<&Volume>,
+    recovered: &Recovered,
 ) -> Result<Published, Failure> {
+    let in_place = recovered.in_place();
     let name = volume.metadata.name.as_deref().unwrap_or_default();
-    let spec = volume.spec.as_ref().filter(|_| Path::new(name).file_name() == Some(name.as_ref()));
-    let spec = spec.ok_or_else(|| Failure::failed(format_args!("PV {name:?} is malformed")))?;
+    let spec = match &volume.spec {
+        Some(spec) if Path::new(name).file_name() == Some(name.as_ref()) => spec,
+        _ => return Err(Failure::failed(format_args!("PV {name:?} is malformed"))),
+    };
     let is_block = spec.volume_mode.as_deref() == Some("Block");
     check_use(request.pod, request.name, is_block)?;
     // As with the kubelet, labels alone decide: `matchFields` is the scheduler's to check.
@@ -102,13 +129,15 @@ async fn publish(
     let options = mount_options(volume, spec);
     match (spec, in_place) {
         (api::PersistentVolumeSpec { csi: Some(_), .. }, _) => {
-            csi::publish(request, CsiSource::Persistent { volume, claim, read_only }).await
+            csi::publish(request, recovered, name, CsiSource::Persistent { volume, claim: Some(claim), read_only })
+                .await
         }
         (_, Some(volume)) => Ok(unowned(volume.clone())),
         (api::PersistentVolumeSpec { local: Some(source), .. }, _) if is_block => {
             local::link_device(request, name, source, read_only).await.map(unowned)
         }
         (api::PersistentVolumeSpec { local: Some(source), .. }, _) => {
+            recovered.begin(request, request.directory(layout::LOCAL, name)).await?;
             local::set_up(request, name, source, read_only, options).await
         }
         _ if is_block => Err(unsupported(legacy_driver!(spec).unwrap_or("hostPath or nfs block"))),

@@ -1,8 +1,13 @@
 //! `emptyDir`: a directory that lasts as long as the pod, on disk, in memory or in huge pages.
 
-use std::{collections::BTreeSet, fs::File, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+};
 
-use keelet_host::mount;
+use keelet_host::mount::{self, MountTable};
 use keelet_model::{Failure, Pod, Quantity, api, launch::Volume, resources};
 
 use super::Request;
@@ -44,8 +49,8 @@ impl Scratch {
 
     /// Once it is ready, its mode and owner are the pod's to change.
     pub(super) fn ensure(&self) -> Result<(), Failure> {
-        let exists = self.path.is_dir();
-        if exists && (matches!(self.medium, Medium::Disk) || files::is_mounted(&self.path)?) {
+        // A container may have mounted something on the directory itself, which must not be asked anything.
+        if files::is_mounted(&self.path)? || (matches!(self.medium, Medium::Disk) && self.path.is_dir()) {
             if self.ready.exists() {
                 return Ok(());
             }
@@ -63,7 +68,9 @@ impl Scratch {
         if matches!(self.medium, Medium::Disk) {
             files::set_mode(&self.path, 0o777)?;
         }
-        self.ownership.map_or(Ok(()), |ownership| ownership.apply(&self.path))?;
+        if let Some(ownership) = self.ownership {
+            ownership.apply(&self.path, &|| true)?;
+        }
         files::make_parent(&self.ready)?;
         File::create(&self.ready).map(drop).or_cannot("create", &self.ready)
     }
@@ -71,14 +78,21 @@ impl Scratch {
     /// Follows the pod's memory limit. A volume that holds too much to shrink is still a good volume.
     fn resize(&self) {
         let Medium::Memory { bytes: Some(bytes) } = self.medium else { return };
-        let pages = |bytes: u64| bytes.div_ceil(rustix::param::page_size() as u64);
-        let resized = keelet_host::fs::filesystem(&self.path).and_then(|found| {
-            if pages(found.bytes.capacity) == pages(bytes) { Ok(()) } else { mount::resize_tmpfs(&self.path, bytes) }
-        });
-        if let Err(error) = resized {
+        if let Err(error) = resize(&self.path, bytes) {
             tracing::warn!(%error, bytes, "an emptyDir in memory keeps its size");
         }
     }
+}
+
+/// Leaves the size alone if a container has covered the memory with a mount of another kind, which may hang.
+fn resize(point: &Path, bytes: u64) -> io::Result<()> {
+    let Some(resolved) = mount::resolve_parent(point)? else { return Ok(()) };
+    if MountTable::read()?.at(&resolved).is_none_or(|mount| mount.filesystem != "tmpfs") {
+        return Ok(());
+    }
+    let pages = |bytes: u64| bytes.div_ceil(rustix::param::page_size() as u64);
+    let capacity = keelet_host::fs::filesystem(point)?.bytes.capacity;
+    if pages(capacity) == pages(bytes) { Ok(()) } else { mount::resize_tmpfs(point, bytes) }
 }
 
 pub(super) async fn set_up(request: Request<'_>, source: &api::EmptyDirVolumeSource) -> Result<Volume, Failure> {
@@ -88,7 +102,7 @@ pub(super) async fn set_up(request: Request<'_>, source: &api::EmptyDirVolumeSou
         other => Medium::HugePages { page_bytes: page_size(request.pod, other)? },
     };
     let scratch = Scratch::new(request, layout::EMPTY_DIR, medium);
-    let lock = request.shared.locks.lock(&scratch.path).await;
+    let lock = request.lock(&scratch.path).await;
     lock.run(move || {
         scratch.ensure()?;
         scratch.resize();

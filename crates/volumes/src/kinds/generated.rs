@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     atomic::{self, Content, File},
-    files, layout,
+    files, layout, sub_path,
 };
 
 /// Which keys of which ConfigMap or Secret become files.
@@ -43,7 +43,9 @@ impl<'a> Selection<'a> {
     pub(super) fn pick(self, data: &[(&str, &[u8])], missing_key: &str) -> Result<Content, Failure> {
         let mut content = Content::default();
         if self.items.is_empty() {
-            data.iter().try_for_each(|(key, bytes)| content.add(key, file(*bytes, self.default_mode)))?;
+            for (key, bytes) in data {
+                content.add(key, file(*bytes, self.default_mode))?;
+            }
         }
         for item in self.items {
             match data.iter().find(|(key, _)| *key == item.key) {
@@ -71,15 +73,19 @@ pub(super) async fn set_up(
     let medium = if plugin == layout::CONFIG_MAP { Medium::Disk } else { empty_dir::memory(request, None) };
     let scratch = Scratch::new(request, plugin, medium);
     let nested = nested_mount_points(request.pod, request.name);
-    let lock = request.shared.locks.lock(&scratch.path).await;
+    let binds = request.pod_dir().join(layout::SUB_PATHS).join(request.name);
+    let lock = request.lock(&scratch.path).await;
     lock.run(move || {
+        let in_use = sub_path::bound_generations(&binds)?;
         match content {
             Ok(content) => {
                 scratch.ensure()?;
-                nested.iter().try_for_each(|point| files::make_dirs_with(&scratch.path.join(point), 0o755))?;
-                atomic::write(&scratch.path, &content, scratch.ownership)?;
+                for point in nested {
+                    files::make_dirs_with(&scratch.path.join(point), 0o755)?;
+                }
+                atomic::write(&scratch.path, &content, scratch.ownership, &in_use)?;
             }
-            Err(failure) if failure.kind != FailureKind::Failed && atomic::settle(&scratch.path)? => {
+            Err(failure) if failure.kind != FailureKind::Failed && atomic::settle(&scratch.path, &in_use)? => {
                 tracing::debug!(volume = %scratch.path.display(), %failure, "keeping the content that is in place");
             }
             Err(failure) => return Err(failure),

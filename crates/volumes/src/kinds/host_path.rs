@@ -18,12 +18,8 @@ pub(super) async fn set_up(
     read_only: bool,
 ) -> Result<Volume, Failure> {
     let path = without_backsteps("HostPath", &source.path)?;
-    if let Some(kind) = source.type_.clone().filter(|kind| !kind.is_empty()) {
-        // The path may lie on a dead server, where the lock keeps repeated calls from each taking a thread.
-        let lock = request.shared.locks.lock(&request.directory("kubernetes.io~host-path", request.name)).await;
-        let path = path.clone();
-        lock.run(move || check(&path, &kind)).await?;
-    }
+    let kind = source.type_.clone().unwrap_or_default();
+    request.touch(&path, move |path| check(path, &kind)).await?;
     Ok(Volume::Path { path, read_only, relabel: false, group: None })
 }
 
@@ -36,6 +32,11 @@ pub(super) fn without_backsteps(field: &str, path: &str) -> Result<PathBuf, Fail
 }
 
 fn check(path: &Path, kind: &str) -> Result<(), Failure> {
+    if kind.is_empty() {
+        // Any answer will do. But the runtime would hang where this does, and could then not remove the container.
+        let _ = fs::metadata(path);
+        return Ok(());
+    }
     let (fits, noun): (fn(&FileType) -> bool, _) = match kind {
         "Directory" | "DirectoryOrCreate" => (FileType::is_dir, "directory"),
         "File" | "FileOrCreate" => (FileType::is_file, "file"),
@@ -47,7 +48,8 @@ fn check(path: &Path, kind: &str) -> Result<(), Failure> {
     let mismatch =
         || Failure::failed(format_args!("hostPath type check failed: {} is not a {noun}", files::shown(path)));
     match fs::metadata(path) {
-        Ok(found) => fits(&found.file_type()).then_some(()).ok_or_else(mismatch),
+        Ok(found) if fits(&found.file_type()) => Ok(()),
+        Ok(_) => Err(mismatch()),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(mismatch().context(error)),
         Err(_) if kind == "DirectoryOrCreate" => files::make_dirs_with(path, 0o755),
         Err(_) if kind == "FileOrCreate" => {

@@ -79,5 +79,5 @@ fn sole_user(pod: &Pod) -> Option<u32> {
     let mut users = resources::sized_containers(pod)
         .map(|(_, container)| container.security_context.as_ref().and_then(|context| context.run_as_user).or(default));
     let first = users.next()??;
-    users.all(|user| user == Some(first)).then_some(first)?.try_into().ok()
+    if users.all(|user| user == Some(first)) { first.try_into().ok() } else { None }
 }

@@ -14,7 +14,7 @@ fn with_config_map() -> Pod {
 
 #[tokio::test]
 async fn a_token_is_refreshed_and_outlasts_the_api_server_but_not_a_reboot() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     let pod = with_token(json!({}));
     node.world.put("token/serial", json!("first"));
     let path = node.set_up(&pod).await;
@@ -40,7 +40,7 @@ async fn a_token_is_refreshed_and_outlasts_the_api_server_but_not_a_reboot() {
 
 #[tokio::test]
 async fn a_token_belongs_to_those_who_will_read_it() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     for (security, expected) in [
         (json!({"runAsUser": 7}), ((7, 0), 0o600)),
         (json!({"fsGroup": 9}), ((0, 9), 0o640)),
@@ -70,7 +70,7 @@ async fn what_is_missing_is_named_and_the_old_content_stays() {
 
 #[tokio::test]
 async fn a_full_disk_keeps_the_old_content() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     mount::tmpfs(&node.path("real"), Some(1 << 16)).unwrap();
     node.world.put("configmap/c", json!({"data": {"a": "old"}}));
     let path = node.set_up(&with_config_map()).await;

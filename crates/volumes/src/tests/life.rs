@@ -18,14 +18,14 @@ async fn an_empty_dir_is_prepared_once_and_ends_with_the_pod() {
     assert_eq!(node.volumes.pod_uids().await.unwrap(), [pod.uid().clone()]);
     node.volumes.tear_down(pod.uid()).await.unwrap();
     assert!(!path.exists());
-    assert_eq!(*node.world.withdrawn.lock(), [pod.uid().clone()]);
+    assert_eq!(*node.world.unpublished.lock(), [pod.uid().clone()]);
     node.remove(&pod).await;
     node.remove(&pod).await;
 }
 
 #[tokio::test]
 async fn memory_follows_the_least_of_the_limits() {
-    let Some(mut node) = Node::mounting() else { return };
+    let mut node = Node::mounting();
     node.context.allocatable.insert("memory".into(), Quantity::from_bytes(64 << 20));
     for (limit, own, mebibytes) in [("0", "0", 64), ("16Mi", "32Mi", 16), ("48Mi", "32Mi", 32), ("1Gi", "1Gi", 64)] {
         let pod = pod(json!({"containers": [{"name": "c", "resources": {"limits": {"memory": limit}}}],
@@ -36,8 +36,8 @@ async fn memory_follows_the_least_of_the_limits() {
 
 #[tokio::test]
 async fn huge_pages_are_mounted_with_their_size() {
-    let has_pages = Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").exists();
-    let Some(node) = Node::mounting().filter(|_| has_pages) else { return };
+    assert!(Path::new("/sys/kernel/mm/hugepages/hugepages-2048kB").exists(), "this test needs 2 MiB huge pages");
+    let node = Node::mounting();
     let pod = pod(json!({"containers": [{"name": "c", "resources": {"requests": {"hugepages-2Mi": "2Mi"}}}],
         "volumes": [{"name": "v", "emptyDir": {"medium": "HugePages"}}]}));
     let mount = mount_at(&node.set_up(&pod).await);
@@ -47,7 +47,7 @@ async fn huge_pages_are_mounted_with_their_size() {
 
 #[tokio::test]
 async fn a_sub_path_keeps_its_file_until_it_is_bound_again() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     node.volumes.prepare_root().await.unwrap();
     assert!(mount_at(&node.path("root")).shared);
     let pod = pod(json!({"volumes": [{"name": "v", "configMap": {"name": "c"}}]}));
@@ -58,8 +58,9 @@ async fn a_sub_path_keeps_its_file_until_it_is_bound_again() {
     assert_eq!(bound, node.path("root/pods/uid/volume-subpaths/v/c/2"));
     node.world.put("configmap/c", json!({"data": {"key": "new"}}));
     node.set_up(&pod).await;
-    assert_eq!(read(&bound), "old");
+    assert_eq!((read(&bound), fs::metadata(&bound).unwrap().nlink()), ("old".into(), 1));
     assert_eq!(read(node.volumes.bind(request).await.unwrap()), "new");
+    assert_eq!(names(&node.set_up(&pod).await)[1..], ["..data", "key"]);
     let refusal = node.volumes.bind(SubPath { sub_path: "../v", ..request }).await.unwrap_err();
     assert_eq!(refusal.reason, Some(keelet_model::WaitingReason::CreateContainerConfigError));
     node.remove(&pod).await;
@@ -67,7 +68,7 @@ async fn a_sub_path_keeps_its_file_until_it_is_bound_again() {
 
 #[tokio::test]
 async fn nothing_is_deleted_through_a_mount() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     let (pod, precious) = (pod(json!({})), node.path("precious"));
     fs::create_dir(&precious).unwrap();
     fs::write(precious.join("canary"), "alive").unwrap();

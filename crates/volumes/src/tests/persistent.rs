@@ -19,7 +19,7 @@ fn with_export(server: &str) -> Pod {
 
 #[tokio::test]
 async fn a_local_volume_is_handed_to_the_group_and_keeps_its_data() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     let (disk, outside) = (node.path("disk"), node.path("outside"));
     fs::create_dir_all(disk.join("deep")).unwrap();
     for file in [&disk.join("deep/data"), &outside] {
@@ -86,13 +86,47 @@ async fn a_claim_that_cannot_serve_the_pod_says_why() {
 
 #[tokio::test]
 async fn a_csi_volume_is_handed_to_the_group_once_for_each_mount() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     let pod = pod(json!({"securityContext": {"fsGroup": 9}, "volumes": [{"name": "v", "csi": {"driver": "d"}}]}));
     let path = node.set_up(&pod).await;
     files::set_mode(&path, 0o700).unwrap();
     assert_eq!((owner(node.set_up(&pod).await).1, mode(&path)), (9, 0o700));
+    *node.world.away.lock() = true;
+    assert_eq!(node.set_up(&pod).await, path);
+    *node.world.away.lock() = false;
+
+    // As the kubelet leaves a pod that has started.
+    fs::remove_dir_all(node.path("root/pods/uid/plugins/keelet~volumes")).unwrap();
+    fs::create_dir_all(node.path("root/pods/uid/containers/c")).unwrap();
+    assert_eq!(mode(node.set_up(&pod).await), 0o700);
+
     mount::unmount(&path).unwrap();
     assert_eq!((owner(node.set_up(&pod).await).1, mode(&path)), (9, 0o3777));
+}
+
+#[tokio::test]
+async fn a_claim_that_is_named_twice_is_mounted_writable_if_either_name_writes() {
+    let node = Node::mounting();
+    fs::create_dir(node.path("disk")).unwrap();
+    provide(&node, json!({}), json!({"local": {"path": node.path("disk")}}));
+    let named =
+        |name, read_only| json!({"name": name, "persistentVolumeClaim": {"claimName": "p-v", "readOnly": read_only}});
+    for other_reads_only in [false, true] {
+        let pod = pod(json!({"volumes": [named("v", true), named("w", other_reads_only)]}));
+        let Ok(Volume::Path { path, read_only, relabel, .. }) = node.try_set_up(&pod).await else { panic!("no path") };
+        assert_eq!((read_only, mount_at(&path).read_only, relabel), (true, other_reads_only, !other_reads_only));
+        node.remove(&pod).await;
+    }
+}
+
+#[tokio::test]
+async fn a_checkpoint_of_the_first_release_serves_while_the_api_server_is_away() {
+    let (node, pod) = (Node::new(), claiming("uid", json!({})));
+    let file = node.path("root/pods/uid/plugins/keelet~volumes/v");
+    files::make_parent(&file).unwrap();
+    fs::write(file, r#"{"kind":"pathV1","path":"/data","readOnly":false,"relabel":false}"#).unwrap();
+    *node.world.away.lock() = true;
+    assert_eq!(node.set_up(&pod).await, Path::new("/data"));
 }
 
 #[tokio::test]
@@ -115,7 +149,7 @@ async fn nfs_goes_through_the_mount_program() {
 
 #[tokio::test]
 async fn a_mounted_export_is_adopted_and_released() {
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     let (pod, point) = (with_export("localhost"), node.path("root/pods/uid/volumes/kubernetes.io~nfs/v"));
     fs::create_dir_all(&point).unwrap();
     mount::tmpfs(&point, None).unwrap();
@@ -151,9 +185,9 @@ fn only_a_device_that_is_certainly_blank_is_formatted() {
     ] {
         let node = Node::new();
         fs::write(node.path("device"), vec![0; bytes]).unwrap();
-        [("blkid", blkid), ("fsck", "exit 1"), ("mkfs.ext4", "")]
-            .iter()
-            .for_each(|(name, script)| node.install(name, script));
+        for (name, script) in [("blkid", blkid), ("fsck", "exit 1"), ("mkfs.ext4", "")] {
+            node.install(name, script);
+        }
         let outcome =
             prepare_filesystem(&Tools::new(Some(node.path("tools"))), &node.path("device"), "ext4", read_only);
         assert_eq!((outcome.is_ok(), node.calls().get(1).map(String::as_str)), (succeeds, last_call), "{blkid}");
@@ -164,10 +198,10 @@ fn only_a_device_that_is_certainly_blank_is_formatted() {
 async fn a_device_is_linked_raw_or_mounted_until_its_last_pod_goes() {
     use rustix::fs::{CWD, FileType, Mode};
 
-    let Some(node) = Node::mounting() else { return };
+    let node = Node::mounting();
     // Number 0:0 is no device, so nothing can be read or written through it.
     let device = node.path("device");
-    let Ok(()) = rustix::fs::mknodat(CWD, &device, FileType::BlockDevice, Mode::RUSR, 0) else { return };
+    rustix::fs::mknodat(CWD, &device, FileType::BlockDevice, Mode::RUSR, 0).unwrap();
     let (first, second) = (claiming("a", json!({})), claiming("b", json!({})));
     provide(&node, json!({}), json!({"volumeMode": "Block", "local": {"path": device}}));
     let link = node.path("root/pods/a/volumeDevices/kubernetes.io~local-volume/pv");
