@@ -1,25 +1,15 @@
 //! Calls by URL path. The generic methods only encode and decode.
 
-use std::{
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
-use keelet_model::{Failure, FailureKind, Timestamp, text};
-use keelet_net::Limiter;
+use keelet_model::{Failure, Peer, Timestamp};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::{sync::watch, time};
+use tokio::time;
 
-use crate::{
-    ApiClientSettings,
-    credentials::Credentials,
-    kubeconfig::Endpoint,
-    transport::{Reply, Transport},
-};
+use crate::{ApiClientSettings, answer::Answer, credentials::Credentials, exchange::Lanes, kubeconfig::Endpoint};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// The pauses after a 403, in milliseconds. The Node authorizer learns of a pod at about the same time as the node.
@@ -35,11 +25,7 @@ pub struct ApiClient(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) settings: ApiClientSettings,
     pub(crate) credentials: Credentials,
-    transport: Transport,
-    ordinary: Limiter,
-    reviews: Limiter,
-    /// Each ordinary call holds a receiver while it is under way.
-    busy: watch::Sender<()>,
+    pub(crate) lanes: Lanes,
 }
 
 /// How the server applies a patch.
@@ -63,14 +49,19 @@ pub struct Observed<'a> {
 /// Called after each request.
 pub type Observer = Arc<dyn Fn(Observed<'_>) + Send + Sync>;
 
-/// Which rate limit a call counts against.
-#[derive(Clone, Copy)]
+/// Whom a request is for, which decides what it shares with others and what it waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Lane {
+    /// For a pod or a plugin. It counts against `kubeAPIQPS`.
     Ordinary,
-    /// Strangers can cause these, so they have a limit of their own.
+    /// For a caller of the node API. Strangers can cause these, so they have a rate limit of their own.
     Review,
-    /// For callers that pace themselves: heartbeats, watches and events.
-    Exempt,
+    /// A watch, or a page of the list before it.
+    Watch,
+    /// The event writer has its own rate limit.
+    Event,
+    /// The lease and the Node's status. They have no rate limit, and their own connection, resolver and descriptors.
+    Heartbeat,
 }
 
 pub(crate) struct Call<'a> {
@@ -78,14 +69,8 @@ pub(crate) struct Call<'a> {
     pub(crate) path: &'a str,
     pub(crate) content_type: &'static str,
     pub(crate) body: Bytes,
-    lane: Lane,
-    timeout: Duration,
-}
-
-/// The server's whole answer, whatever its code.
-pub(crate) struct Answer {
-    pub(crate) code: StatusCode,
-    body: Vec<u8>,
+    pub(crate) lane: Lane,
+    pub(crate) timeout: Duration,
 }
 
 /// Makes a name safe as one path segment or query value.
@@ -110,6 +95,7 @@ pub(crate) fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, Failu
 fn undecodable(error: serde_json::Error) -> Failure {
     let (kind, column) = (error.classify(), error.column());
     Failure::failed(format!("cannot decode the API server's answer: {kind:?} error at column {column}"))
+        .with_peer(Peer::ApiServer)
 }
 
 impl<'a> Call<'a> {
@@ -144,42 +130,9 @@ impl<'a> Call<'a> {
     }
 }
 
-impl Answer {
-    pub(crate) async fn read(mut reply: Reply) -> Result<Self, Failure> {
-        Ok(Self { code: reply.code, body: reply.rest().await? })
-    }
-
-    pub(crate) fn success(self) -> Result<Vec<u8>, Failure> {
-        if self.code.is_success() { Ok(self.body) } else { Err(self.failure()) }
-    }
-
-    /// `None` if the code is the one that the caller expects.
-    pub(crate) fn unless(self, code: StatusCode) -> Result<Option<Vec<u8>>, Failure> {
-        if self.code == code { Ok(None) } else { self.success().map(Some) }
-    }
-
-    pub(crate) fn failure(&self) -> Failure {
-        #[derive(Deserialize)]
-        struct Status {
-            message: String,
-        }
-        let kind = match self.code.as_u16() {
-            429 | 502 | 503 => FailureKind::Unavailable,
-            504 => FailureKind::Unknown,
-            _ => FailureKind::Failed,
-        };
-        match decode::<Status>(&self.body) {
-            Ok(status) => Failure::new(kind, text::printable(text::truncate(&status.message, 2048))),
-            Err(_) => Failure::new(kind, format!("the API server answered {}", self.code)),
-        }
-    }
-}
-
 impl ApiClient {
     pub(crate) fn assemble(settings: ApiClientSettings, endpoint: Endpoint, credentials: Credentials) -> Self {
-        let limiter = || Limiter::new(settings.qps, settings.burst);
-        let (ordinary, reviews, busy) = (limiter(), limiter(), watch::Sender::new(()));
-        Self(Arc::new(Shared { transport: Transport::new(endpoint), credentials, settings, ordinary, reviews, busy }))
+        Self(Arc::new(Shared { lanes: Lanes::new(&settings, endpoint), credentials, settings }))
     }
 
     /// The name of this node's Node object.
@@ -235,52 +188,16 @@ impl ApiClient {
     pub(crate) async fn call_once_authorized(&self, call: &Call<'_>) -> Result<Answer, Failure> {
         for pause in AUTHORIZER_PAUSES {
             let answer = self.call(call).await?;
-            if answer.code != StatusCode::FORBIDDEN {
+            if !answer.is(StatusCode::FORBIDDEN) {
                 return Ok(answer);
             }
             time::sleep(Duration::from_millis(pause)).await;
         }
         self.call(call).await
     }
+}
 
-    pub(crate) async fn call(&self, call: &Call<'_>) -> Result<Answer, Failure> {
-        let _busy = matches!(call.lane, Lane::Ordinary).then(|| self.0.busy.subscribe());
-        match call.lane {
-            Lane::Ordinary => self.0.ordinary.admit().await,
-            Lane::Review => self.0.reviews.admit().await,
-            Lane::Exempt => {}
-        }
-        // Boxed, so that the future of every caller stays small.
-        let exchange = Box::pin(async { Answer::read(self.open(call).await?).await });
-        time::timeout(call.timeout, exchange).await.unwrap_or_else(|_| {
-            self.0.transport.suspect();
-            Err(Failure::unknown(format!("the API server did not answer within {}", text::duration(call.timeout))))
-        })
-    }
-
-    /// Returns once the answer's head has come.
-    pub(crate) async fn open(&self, call: &Call<'_>) -> Result<Reply, Failure> {
-        let Shared { credentials, transport, settings, .. } = &*self.0;
-        let proof = credentials.current().await?;
-        let began = Instant::now();
-        let reply = transport.send(call, &proof).await;
-        let code = reply.as_ref().ok().map(|reply| reply.code.as_u16());
-        if code == Some(401) {
-            credentials.refused();
-        }
-        if let Some(observer) = &settings.observer {
-            observer(Observed {
-                verb: call.method.as_str(),
-                code,
-                host: transport.authority(),
-                duration: began.elapsed(),
-            });
-        }
-        reply
-    }
-
-    /// Waits until no ordinary call is under way.
-    pub(crate) async fn idle(&self) {
-        self.0.busy.closed().await;
-    }
+#[allow(non_upper_case_globals)]
+impl Lane {
+    pub(crate) const Exempt: Self = Self::Heartbeat;
 }

@@ -5,6 +5,7 @@ mod correlator;
 use std::{sync::Arc, time::Duration};
 
 use http::StatusCode;
+use keelet_host::standing;
 use keelet_model::{
     Failure, FailureKind, Timestamp,
     event::{Event, EventSink, Severity, Subject},
@@ -30,9 +31,9 @@ const LONGEST_MESSAGE: usize = 4096;
 /// Events come in the middle of a pod's start or stop, and wait this long to stay out of its way.
 const LINGER: Duration = Duration::from_millis(250);
 /// How long an event gives way to other calls.
-const COURTESY: Duration = Duration::from_millis(500);
+const LONGEST_YIELD: Duration = Duration::from_millis(500);
 /// How long an event waits for the server: as long as the server would keep it.
-const SHELF_LIFE: Duration = Duration::from_secs(3600);
+const EVENT_TTL: Duration = Duration::from_secs(3600);
 
 struct Queued {
     event: Event,
@@ -44,7 +45,7 @@ impl ApiClient {
     /// Starts the writer, which ends with the last clone of the sink. A rate of zero is no limit.
     pub fn events(&self, per_second: u32, burst: u32) -> EventSink {
         let (queue, queued) = mpsc::channel(QUEUE);
-        tokio::spawn(self.clone().write_events(queued, Limiter::new(per_second, burst)));
+        standing::spawn_finite("the event writer", self.clone().write_events(queued, Limiter::new(per_second, burst)));
         Arc::new(move |mut event: Event| {
             if event.message.len() > LONGEST_MESSAGE {
                 event.message = truncate(&event.message, LONGEST_MESSAGE).into();
@@ -61,8 +62,8 @@ impl ApiClient {
             let Some(series) = correlator.count(&mut event, at) else { continue };
             limiter.admit().await;
             tokio::time::sleep_until(since + LINGER).await;
-            let _ = timeout_at(since + COURTESY, self.idle()).await;
-            while since.elapsed() < SHELF_LIFE {
+            let _ = timeout_at(since + LONGEST_YIELD, self.0.lanes.idle()).await;
+            while since.elapsed() < EVENT_TTL {
                 match self.write_event(&event, series, at).await {
                     Ok(()) => retry.succeeded(),
                     // Refusals are routine: for one, a namespace that is being deleted takes no events.
@@ -98,7 +99,7 @@ impl ApiClient {
         if series.count > 1 {
             let patch = json!({"count": series.count, "lastTimestamp": last, "message": event.message});
             let path = format!("{collection}/{}", escape(&name));
-            let answer = self.call(&Call::patch(&path, PatchKind::Strategic, &patch)?.lane(Lane::Exempt)).await?;
+            let answer = self.call(&Call::patch(&path, PatchKind::Strategic, &patch)?.lane(Lane::Event)).await?;
             if answer.unless(StatusCode::NOT_FOUND)?.is_some() {
                 return Ok(());
             }
@@ -116,6 +117,6 @@ impl ApiClient {
             "reportingComponent": "kubelet",
             "reportingInstance": node,
         });
-        self.call(&Call::post(&collection, &object)?.lane(Lane::Exempt)).await?.unless(StatusCode::CONFLICT).map(drop)
+        self.call(&Call::post(&collection, &object)?.lane(Lane::Event)).await?.unless(StatusCode::CONFLICT).map(drop)
     }
 }

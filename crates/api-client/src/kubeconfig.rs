@@ -3,17 +3,21 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use keelet_net::Url;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use keelet_net::{Url, authorities::Authorities};
+use rustls::client::danger::ServerCertVerifier;
 use serde_json::{Value, json};
 
 use crate::{
     SetupError,
+    client::escape,
     credentials::{Material, Plugin, User},
     transport::{
-        proxy,
+        proxy::{self, Proxy},
         tls::{self, Trust},
     },
 };
@@ -28,9 +32,11 @@ pub(crate) struct Kubeconfig {
 #[derive(Clone)]
 pub(crate) struct Endpoint {
     pub(crate) server: Url,
-    pub(crate) proxy: Option<Url>,
+    pub(crate) proxy: Option<Proxy>,
     /// `None` for plain HTTP.
     pub(crate) trust: Option<Trust>,
+    /// The headers for `as`, `as-groups` and the like.
+    pub(crate) impersonation: HeaderMap,
 }
 
 impl Endpoint {
@@ -93,14 +99,25 @@ impl<'a> Section<'a> {
         Ok(map.map(|value| self.within(field, value)))
     }
 
-    /// The entry of `clusters`, `users` or `contexts` that a field of `referrer` names.
-    fn entry(&self, kind: &str, referrer: &Self, field: &str) -> Result<Self, SetupError> {
-        let (name, list) = (referrer.required(field)?, format!("{kind}s"));
-        let found = self.list(&list)?.iter().enumerate().rfind(|(_, entry)| entry["name"] == name);
-        let (index, entry) =
-            found.ok_or_else(|| referrer.error(field, format!("{list} has no entry named {name:?}")))?;
+    /// The entry of `clusters`, `users` or `contexts` that has this name. As in Go, an absent name is the empty one.
+    fn entry(&self, kind: &str, name: &str) -> Result<Option<Self>, SetupError> {
+        let list = format!("{kind}s");
+        let mut entries = self.list(&list)?.iter().enumerate();
+        let Some((index, entry)) = entries.rfind(|(_, entry)| entry["name"].as_str().unwrap_or_default() == name)
+        else {
+            return Ok(None);
+        };
         let entry = self.within(&format!("{list}[{index}]"), entry);
-        Ok(entry.child(kind)?.unwrap_or_else(|| entry.within(kind, &Value::Null)))
+        Ok(Some(entry.child(kind)?.unwrap_or_else(|| entry.within(kind, &Value::Null))))
+    }
+
+    /// The entry that a field of `referrer` names, which must exist.
+    fn referred_entry(&self, kind: &str, referrer: &Self, field: &str) -> Result<Self, SetupError> {
+        let name = referrer.text(field)?.unwrap_or_default();
+        self.entry(kind, name)?.ok_or_else(|| match name {
+            "" => referrer.error(field, "is required"),
+            name => referrer.error(field, format!("{kind}s has no entry named {name:?}")),
+        })
     }
 
     /// PEM that is embedded as `<field>-data`, or else in the file that `field` names.
@@ -122,12 +139,18 @@ impl Kubeconfig {
         let bytes = fs::read(file).map_err(|error| fail(&error))?;
         let document = keelet_yaml::parse(&bytes).map_err(|error| fail(&error))?;
         let root = Section { value: &document, place: String::new(), file };
-        let context = root.entry("context", &root, "current-context")?;
-        let (endpoint, cluster) = endpoint(&root.entry("cluster", &context, "cluster")?)?;
-        let user = match context.text("user")? {
-            Some(_) => user(&root.entry("user", &context, "user")?, &cluster)?,
-            None => User::default(),
+        let context = root.referred_entry("context", &root, "current-context")?;
+        let (mut endpoint, cluster) = endpoint(&root.referred_entry("cluster", &context, "cluster")?)?;
+        let name = context.text("user")?.unwrap_or_default();
+        let Some(entry) = root.entry("user", name)? else {
+            // The kubelet starts all the same, and the certificate directory may hold what the node needs.
+            if !name.is_empty() {
+                tracing::warn!("{}", context.error("user", format!("users has no entry named {name:?}")));
+            }
+            return Ok(Self { endpoint, user: User::default(), cluster });
         };
+        endpoint.impersonation = impersonation(&entry)?;
+        let user = user(&entry, &cluster)?;
         Ok(Self { endpoint, user, cluster })
     }
 
@@ -157,8 +180,9 @@ fn endpoint(cluster: &Section<'_>) -> Result<(Endpoint, Value), SetupError> {
         Some(url) => Some(Url::with_default_scheme(url, "http").map_err(|cause| cluster.error("proxy-url", cause))?),
         None => proxy::from_environment(&server)?,
     };
+    let proxy = proxy.map(Proxy::new).transpose().map_err(|cause| cluster.error("proxy-url", cause))?;
     let mut entry = cluster.value.as_object().cloned().unwrap_or_default();
-    let roots = match authority {
+    let verifier: Arc<dyn ServerCertVerifier> = match authority {
         Some(_) if insecure => {
             return Err(cluster.error("insecure-skip-tls-verify", "cannot be used with a certificate authority"));
         }
@@ -166,26 +190,55 @@ fn endpoint(cluster: &Section<'_>) -> Result<(Endpoint, Value), SetupError> {
             let pem = authority.read().map_err(SetupError)?;
             entry.remove("certificate-authority");
             entry.insert("certificate-authority-data".into(), BASE64_STANDARD.encode(&pem).into());
-            Some(keelet_net::tls::roots(&pem).ok_or_else(|| SetupError(authority.blame("holds no PEM certificate")))?)
+            Arc::new(Authorities::from_pem_lossy(&pem).map_err(|cause| SetupError(authority.blame(cause)))?)
         }
-        None if insecure || !server.is_https() => None,
-        None => Some(
-            tls::system_roots()
-                .map_err(|cause| cluster.error("certificate-authority", format!("is unset, and {cause}")))?,
-        ),
+        None if insecure || !server.is_https() => keelet_net::tls::any_server(),
+        None => tls::system_verifier()
+            .map_err(|cause| cluster.error("certificate-authority", format!("is unset, and {cause}")))?,
     };
     let (field, name) =
         cluster.text("tls-server-name")?.map_or(("server", server.host()), |name| ("tls-server-name", name));
-    let trust =
-        server.is_https().then(|| Trust::new(name, roots)).transpose().map_err(|cause| cluster.error(field, cause))?;
-    Ok((Endpoint { server, proxy, trust }, entry.into()))
+    let trust = server.is_https().then(|| Trust::new(name, verifier));
+    let trust = trust.transpose().map_err(|cause| cluster.error(field, cause))?;
+    Ok((Endpoint { server, proxy, trust, impersonation: HeaderMap::new() }, entry.into()))
+}
+
+fn impersonation(user: &Section<'_>) -> Result<HeaderMap, SetupError> {
+    let mut headers = HeaderMap::new();
+    let mut add = |field: &str, header: &str, value: Option<&str>| {
+        let name = HeaderName::try_from(format!("impersonate-{header}")).ok();
+        let value = value.and_then(|value| HeaderValue::from_str(value).ok());
+        let added = name.zip(value).and_then(|(name, value)| headers.try_append(name, value).ok());
+        added.map(drop).ok_or_else(|| user.error(field, "must be text that fits in an HTTP header"))
+    };
+    for (field, header) in [("as", "user"), ("as-uid", "uid")] {
+        if let Some(value) = user.text(field)? {
+            add(field, header, Some(value))?;
+        }
+    }
+    for group in user.list("as-groups")? {
+        add("as-groups", "group", group.as_str())?;
+    }
+    if let Some(extra) = user.child("as-user-extra")? {
+        for key in extra.value.as_object().into_iter().flat_map(|map| map.keys()) {
+            for value in extra.list(key)? {
+                add("as-user-extra", &format!("extra-{}", escape(key)), value.as_str())?;
+            }
+        }
+    }
+    if !headers.is_empty() && user.text("as")?.is_none() {
+        return Err(user.error("as", "is required with as-uid, as-groups or as-user-extra"));
+    }
+    Ok(headers)
 }
 
 fn user(user: &Section<'_>, cluster: &Value) -> Result<User, SetupError> {
-    for field in ["auth-provider", "username", "password", "as", "as-uid", "as-groups", "as-user-extra"] {
-        if user.value.get(field).is_some_and(|value| !value.is_null() && value != "") {
-            return Err(user.error(field, "is not supported: use a client certificate, a token or an exec plugin"));
-        }
+    if let Some(provider) = user.child("auth-provider")?
+        && provider.text("name")?.is_some()
+    {
+        return Err(
+            user.error("auth-provider", "is not supported: use a client certificate, a token or an exec plugin")
+        );
     }
     let pair = match (user.material("client-certificate")?, user.material("client-key")?) {
         (Some(certificate), Some(key)) => Some((certificate, key)),
@@ -196,6 +249,12 @@ fn user(user: &Section<'_>, cluster: &Value) -> Result<User, SetupError> {
         Some(path) => Some(Material::file(user.origin("tokenFile"), path)),
         None => user.text("token")?.map(|token| Material::embedded(user.origin("token"), token.into())),
     };
+    let password = user.text("password")?.unwrap_or_default();
+    let login = user.text("username")?.map(|name| BASE64_STANDARD.encode(format!("{name}:{password}")));
+    if login.is_some() && token.is_some() {
+        return Err(user.error("username", "cannot be used with a token"));
+    }
+    let login = login.map(|login| Material::embedded(user.origin("username"), login.into()));
     let plugin = user.child("exec")?.map(|exec| Plugin::new(&exec, cluster)).transpose()?;
-    Ok(User { pair, token, plugin })
+    Ok(User { pair, token, login, plugin })
 }

@@ -1,11 +1,12 @@
 //! Everything that talks to the API server: transport, credentials, watches and writes.
 //!
-//! Nothing here exits or spins because the server is away. A call fails as unavailable, and a standing job tries again
-//! about once a second.
+//! Nothing here exits or spins because the server is away. A call fails as unavailable, and a standing job backs off.
+//! It owns the certificate directory and the kubeconfig that bootstrapping writes. It may not decide anything for a pod.
 //!
 //! | task | started by | reports through |
 //! | --- | --- | --- |
 //! | one for each connection | the first call that needs it | |
+//! | one refresh of the credentials at a time | the first call that finds them due | |
 //! | client certificate bootstrap and rotation | [`ApiClient::connect`] | |
 //! | serving certificate reload or rotation | [`serving_certificate`] | a `watch` of the certificate |
 //! | the pod watch | the caller, with [`ApiClient::watch_pods`] | an `mpsc` of `PodUpdate` |
@@ -15,10 +16,12 @@
 
 #![forbid(unsafe_code)]
 
+mod answer;
 mod certificates;
 mod client;
 mod credentials;
 mod events;
+mod exchange;
 mod kubeconfig;
 mod node;
 mod objects;
@@ -27,6 +30,7 @@ mod retry;
 mod review;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod transport;
 mod watch;
 
@@ -44,6 +48,7 @@ pub use objects::{ObjectManager, Offline};
 pub use pods::Written;
 pub use watch::ObjectEvent;
 
+/// Where the credentials are, and how fast to call.
 #[derive(Clone, Default)]
 pub struct ApiClientSettings {
     pub node_name: String,

@@ -17,7 +17,8 @@ use tokio::sync::mpsc;
 
 use crate::{
     ApiClient, PatchKind,
-    client::{Answer, Call, decode, encode, escape, namespaced},
+    answer::Answer,
+    client::{Call, decode, encode, escape, namespaced},
     watch::{Change, Header},
 };
 
@@ -98,14 +99,11 @@ fn path_of(pod: &ObjectRef) -> String {
 
 /// `None` if the pod is gone, or its name now belongs to another, here or on another node.
 fn unless_gone(answer: Answer) -> Result<Option<Vec<u8>>, Failure> {
-    let says = |words: &str| answer.failure().message.contains(words);
-    let gone = match answer.code {
-        StatusCode::NOT_FOUND => true,
-        StatusCode::CONFLICT => says("UID in "),
-        StatusCode::UNPROCESSABLE_ENTITY => says("metadata.uid"),
-        StatusCode::FORBIDDEN => says("spec.nodeName set to itself"),
-        _ => false,
-    };
+    let says = |code, words: &str| answer.is(code) && answer.failure().message.contains(words);
+    let gone = answer.is(StatusCode::NOT_FOUND)
+        || says(StatusCode::CONFLICT, "UID in ")
+        || says(StatusCode::UNPROCESSABLE_ENTITY, "metadata.uid")
+        || says(StatusCode::FORBIDDEN, "spec.nodeName set to itself");
     if gone { Ok(None) } else { answer.success().map(Some) }
 }
 
@@ -118,7 +116,8 @@ struct Reader {
 impl Reader {
     fn update(&mut self, change: Change<'_>) -> Option<PodUpdate> {
         match change {
-            Change::Listing | Change::Failed(_) => self.listed = Vec::new(),
+            Change::Listing => self.listed = Vec::new(),
+            Change::Failed(_) => {}
             Change::Item(object) => {
                 let pod = self.read(object)?;
                 self.listed.push(pod);

@@ -2,49 +2,44 @@
 
 use std::time::Duration;
 
+use keelet_host::standing;
 use keelet_model::{Failure, FailureKind};
-use tokio::time::sleep;
+use keelet_retry::{Backoff, LogOnce};
 
-/// Paces and logs the failures of one standing job: each cause is logged once, then counted.
+/// Paces and logs the failures of one standing job.
 pub(crate) struct Retry {
     job: String,
-    last: Option<Failure>,
-    failures: u32,
-    delay: Duration,
+    backoff: Backoff,
+    log: LogOnce,
 }
 
 impl Retry {
-    const FIRST: Duration = Duration::from_millis(50);
-
+    /// Backs off as the kubelet does for its lease. `job` completes "cannot …".
     pub(crate) fn new(job: impl Into<String>) -> Self {
-        Self { job: job.into(), last: None, failures: 0, delay: Self::FIRST }
+        Self::with_backoff(job, Backoff::new(Duration::from_millis(200), Duration::from_secs(7)))
+    }
+
+    pub(crate) fn with_backoff(job: impl Into<String>, backoff: Backoff) -> Self {
+        Self { job: job.into(), backoff, log: LogOnce::default() }
     }
 
     /// Notes the failure and waits until the next attempt is due.
     pub(crate) async fn failed(&mut self, failure: Failure) {
-        // An absent server costs nothing to try, and one that refuses is spared.
-        let away = failure.kind == FailureKind::Unavailable;
-        let longest = Duration::from_secs(if away { 1 } else { 8 });
-        if self.last.as_ref().is_none_or(|last| last.kind != failure.kind) {
-            self.delay = Self::FIRST;
-            // The transport reports an outage, once for all jobs.
-            if away {
+        if self.log.failed(&failure) {
+            // An outage is reported where it is found, once for all jobs.
+            if failure.kind == FailureKind::Unavailable {
                 tracing::debug!("cannot {}: {failure}", self.job);
+            } else {
+                tracing::warn!("cannot {}: {failure}", self.job);
             }
         }
-        if !away && self.last.as_ref() != Some(&failure) {
-            tracing::warn!(failures = self.failures + 1, "cannot {}: {failure}", self.job);
-        }
-        self.last = Some(failure);
-        self.failures = self.failures.saturating_add(1);
-        sleep(jitter(self.delay, 0.75, 1.25)).await;
-        self.delay = longest.min(self.delay * 2);
+        self.backoff.wait().await;
     }
 
     pub(crate) fn succeeded(&mut self) {
-        if self.last.take().is_some() {
-            tracing::debug!(failures = self.failures, "able to {} again", self.job);
-            self.failures = 0;
+        if self.log.succeeded() {
+            tracing::debug!("able to {} again", self.job);
+            self.backoff.reset();
         }
     }
 }
@@ -55,13 +50,12 @@ pub(crate) fn jitter(duration: Duration, least: f64, most: f64) -> Duration {
     Duration::try_from_secs_f64(duration.as_secs_f64() * factor).unwrap_or(duration)
 }
 
-/// A task that ends with its owner.
+/// A standing task that ends with its owner.
 pub(crate) struct Task(tokio::task::AbortHandle);
 
 impl Task {
-    pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        let work: futures::future::BoxFuture<'static, ()> = Box::pin(work);
-        Self(tokio::spawn(work).abort_handle())
+    pub(crate) fn spawn(name: &'static str, work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(standing::spawn_finite(name, work))
     }
 }
 

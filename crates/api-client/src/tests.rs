@@ -3,6 +3,7 @@
 mod calls;
 mod credentials;
 mod objects;
+mod refusals;
 
 use std::{convert::Infallible, fs, path::Path, sync::Arc, time::Duration};
 
@@ -45,17 +46,24 @@ struct Server {
 struct Asked {
     /// The method and the path.
     line: String,
+    /// The client's port.
+    connection: u16,
     headers: http::HeaderMap,
     body: Value,
-    reply: oneshot::Sender<(u16, mpsc::UnboundedReceiver<Bytes>)>,
+    reply: oneshot::Sender<(http::response::Builder, mpsc::UnboundedReceiver<Bytes>)>,
 }
 
 impl Asked {
-    /// The body goes on for as long as the returned sender lives.
-    fn answer(self, code: u16, body: Value) -> mpsc::UnboundedSender<Bytes> {
+    /// Answers as the API server does, with a `kind`. The body goes on for as long as the returned sender lives.
+    fn answer(self, code: u16, mut body: Value) -> mpsc::UnboundedSender<Bytes> {
+        body["kind"] = if code < 300 { "Thing" } else { "Status" }.into();
+        self.answer_raw(Response::builder().status(code), &format!("{body}\n"))
+    }
+
+    fn answer_raw(self, head: http::response::Builder, body: &str) -> mpsc::UnboundedSender<Bytes> {
         let (more, chunks) = mpsc::unbounded_channel();
-        more.send(format!("{body}\n").into()).unwrap();
-        let _ = self.reply.send((code, chunks));
+        more.send(Bytes::copy_from_slice(body.as_bytes())).unwrap();
+        let _ = self.reply.send((head, chunks));
         more
     }
 }
@@ -63,6 +71,11 @@ impl Asked {
 impl Server {
     async fn start(protocol: &str) -> Self {
         let (chain, key) = self_signed("api.test").unwrap();
+        Self::with_certificate(protocol, chain, &key).await
+    }
+
+    /// The kubeconfig trusts all of `chain`.
+    async fn with_certificate(protocol: &str, chain: String, key: &str) -> Self {
         let pem = Material::embedded(String::new(), format!("{chain}{key}").into());
         let resolver = SingleCertAndKey::from(Identity::load(&pem, &pem).unwrap().key.clone());
         let builder = ServerConfig::builder_with_provider(provider().into()).with_safe_default_protocol_versions();
@@ -76,7 +89,7 @@ impl Server {
             "certificate-authority-data": BASE64_STANDARD.encode(chain),
         });
         let (requests, arriving) = mpsc::unbounded_channel();
-        let task = Task::spawn(async move {
+        let task = Task::spawn("the test server", async move {
             loop {
                 let (stream, _) = listener.accept().await.unwrap();
                 stream.set_nodelay(true).unwrap();
@@ -122,6 +135,7 @@ impl Server {
 }
 
 async fn serve(stream: tokio_rustls::server::TlsStream<tokio::net::TcpStream>, requests: mpsc::UnboundedSender<Asked>) {
+    let connection = stream.get_ref().0.peer_addr().unwrap().port();
     let service = service_fn(move |request: Request<Incoming>| {
         let requests = requests.clone();
         async move {
@@ -129,12 +143,12 @@ async fn serve(stream: tokio_rustls::server::TlsStream<tokio::net::TcpStream>, r
             let body = serde_json::from_slice(&body.collect().await.unwrap().to_bytes()).unwrap_or_default();
             let (reply, replied) = oneshot::channel();
             let line = format!("{} {}", head.method, head.uri.path_and_query().unwrap());
-            let _ = requests.send(Asked { line, headers: head.headers, body, reply });
-            let (code, mut chunks) = replied.await?;
+            let _ = requests.send(Asked { line, connection, headers: head.headers, body, reply });
+            let (response, mut chunks) = replied.await?;
             let frames = futures::stream::poll_fn(move |context| {
                 chunks.poll_recv(context).map(|chunk| chunk.map(|chunk| Ok::<_, Infallible>(Frame::data(chunk))))
             });
-            Ok::<_, oneshot::error::RecvError>(Response::builder().status(code).body(StreamBody::new(frames)).unwrap())
+            Ok::<_, oneshot::error::RecvError>(response.body(StreamBody::new(frames)).unwrap())
         }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());

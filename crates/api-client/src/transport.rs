@@ -2,13 +2,10 @@
 
 mod dial;
 pub(crate) mod proxy;
+mod socket;
 pub(crate) mod tls;
 
-use std::{
-    error::Error,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{error::Error, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
@@ -16,23 +13,31 @@ use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
 use keelet_model::{Failure, KUBERNETES_VERSION};
+use keelet_retry::{Backoff, LogOnce};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
-use self::dial::Sender;
+use self::{dial::Sender, socket::Sockets};
 use crate::{certificates::Identity, client::Call, credentials::Proof, kubeconfig::Endpoint};
 
 /// The most bytes of one answer, or of one event of a watch.
 pub(crate) const LARGEST_ANSWER: usize = 128 << 20;
-/// For this long after an attempt to connect has failed, callers share its failure.
-const REDIAL_PAUSE: Duration = Duration::from_millis(200);
+/// The bounds of the pause after a failure to connect, during which callers share that failure.
+const FIRST_REDIAL: Duration = Duration::from_millis(200);
+const LONGEST_REDIAL: Duration = Duration::from_secs(5);
 const SPARE_CONNECTIONS: usize = 4;
 
 pub(crate) struct Transport {
     endpoint: Endpoint,
     pool: Mutex<Pool>,
-    /// Held while connecting. It keeps the last attempt's failure.
-    dialing: tokio::sync::Mutex<Option<(Instant, Failure)>>,
+    sockets: Sockets,
+    /// Held while connecting.
+    dialing: tokio::sync::Mutex<(Backoff, LogOnce)>,
+    /// Why the last attempt to connect failed, and when the next may be made.
+    outage: Mutex<Option<(Failure, Instant)>>,
 }
 
 #[derive(Default)]
@@ -53,13 +58,24 @@ type Sent = (BoxFuture<'static, hyper::Result<Response<Incoming>>>, watch::Recei
 /// An answer whose body is still to be read.
 pub(crate) struct Reply {
     pub(crate) code: StatusCode,
+    pub(crate) retry_after: Option<Duration>,
     body: Incoming,
     connection: watch::Receiver<()>,
 }
 
 impl Transport {
     pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, pool: Mutex::default(), dialing: tokio::sync::Mutex::default() }
+        Self::with_sockets(endpoint, Sockets::default())
+    }
+
+    /// For connections that must be made even when the rest of the agent has used up the descriptors.
+    pub(crate) fn with_spare_descriptors(endpoint: Endpoint) -> Self {
+        Self::with_sockets(endpoint, Sockets::with_spare_descriptors())
+    }
+
+    fn with_sockets(endpoint: Endpoint, sockets: Sockets) -> Self {
+        let dialing = (Backoff::new(FIRST_REDIAL, LONGEST_REDIAL), LogOnce::default()).into();
+        Self { endpoint, pool: Mutex::default(), sockets, dialing, outage: Mutex::default() }
     }
 
     pub(crate) fn authority(&self) -> &str {
@@ -72,19 +88,39 @@ impl Transport {
             None => Box::pin(self.start_anew(call, proof)).await?,
         };
         let (head, body) = response.await.map_err(lost)?.into_parts();
-        Ok(Reply { code: head.status, body, connection })
+        let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Ok(Reply { code: head.status, retry_after: seconds.map(Duration::from_secs), body, connection })
     }
 
-    /// After a timeout. HTTP/1 has no pings to tell a dead connection from a quiet watch, so all such are replaced.
-    pub(crate) fn suspect(&self) {
+    /// Waits out the pause after a failure to connect, if there is one.
+    pub(crate) async fn wait_for_redial(&self) {
+        let redial_at = self.outage.lock().as_ref().map(|(_, redial_at)| *redial_at);
+        if let Some(redial_at) = redial_at {
+            sleep_until(redial_at).await;
+        }
+    }
+
+    /// Replaces the HTTP/1 connections, which have no pings to tell a dead connection from a quiet watch.
+    pub(crate) fn retire_unpinged(&self) {
         self.pool.lock().connections.retain(|connection| matches!(connection.sender, Sender::Http2(..)));
     }
 
-    fn start_pooled(&self, call: &Call<'_>, proof: &Proof) -> Result<Option<Sent>, Failure> {
+    /// Requests under way are finished. New ones get a new connection.
+    pub(crate) fn retire_all(&self) {
+        self.pool.lock().connections.clear();
+    }
+
+    /// Replaces the connections if they were made with another client certificate.
+    pub(crate) fn use_identity(&self, proof: &Proof) {
         let mut pool = self.pool.lock();
         if pool.identity != proof.identity {
             *pool = Pool { identity: proof.identity.clone(), connections: Vec::new() };
         }
+    }
+
+    fn start_pooled(&self, call: &Call<'_>, proof: &Proof) -> Result<Option<Sent>, Failure> {
+        self.use_identity(proof);
+        let mut pool = self.pool.lock();
         let mut spare = 0;
         pool.connections.retain(|connection| {
             let idle = connection.users.is_closed();
@@ -96,16 +132,20 @@ impl Transport {
     }
 
     async fn start_anew(&self, call: &Call<'_>, proof: &Proof) -> Result<Sent, Failure> {
-        let mut last = self.dialing.lock().await;
+        let (backoff, log) = &mut *self.dialing.lock().await;
         if let Some(sent) = self.start_pooled(call, proof)? {
             return Ok(sent);
         }
-        if let Some((_, failure)) = last.as_ref().filter(|(at, _)| at.elapsed() < REDIAL_PAUSE) {
+        if let Some((failure, redial_at)) = &*self.outage.lock()
+            && Instant::now() < *redial_at
+        {
             return Err(failure.clone());
         }
-        match dial::connect(&self.endpoint, proof.identity.as_deref()).await {
+        match dial::connect(&self.endpoint, &self.sockets, proof.identity.as_deref()).await {
             Ok(sender) => {
-                if last.take().is_some() {
+                *self.outage.lock() = None;
+                if log.succeeded() {
+                    backoff.reset();
                     tracing::info!("connected to the API server at {}", self.authority());
                 }
                 let mut connection = Connection { sender, users: watch::Sender::new(()) };
@@ -119,10 +159,10 @@ impl Transport {
             Err(cause) => {
                 let failure =
                     Failure::unavailable(format!("cannot reach the API server at {}: {cause}", self.authority()));
-                if last.as_ref().is_none_or(|(_, before)| *before != failure) {
+                if log.failed(&failure) {
                     tracing::warn!("{failure}");
                 }
-                *last = Some((Instant::now(), failure.clone()));
+                *self.outage.lock() = Some((failure.clone(), Instant::now() + backoff.next_delay()));
                 Err(failure)
             }
         }
@@ -147,6 +187,9 @@ impl Transport {
         }
         if let Some(authorization) = &proof.authorization {
             request = request.header(header::AUTHORIZATION, authorization);
+        }
+        for (name, value) in &self.endpoint.impersonation {
+            request = request.header(name, value);
         }
         let request = request.body(Full::new(call.body.clone()));
         let request = request.map_err(|error| Failure::failed(format!("cannot ask for {route:?}: {error}")))?;

@@ -3,7 +3,9 @@
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use http::StatusCode;
-use keelet_model::{Failure, text::printable};
+use keelet_host::standing;
+use keelet_model::Failure;
+use keelet_retry::Backoff;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::{
@@ -13,15 +15,18 @@ use tokio::{
 
 use crate::{
     ApiClient,
-    client::{Answer, Call, Lane, decode, escape},
+    answer::Status,
+    client::{Call, Lane, decode, escape},
     retry::{Retry, jitter},
-    transport::append,
+    transport::{Reply, append},
 };
 
 /// Objects in one page of a list, which bounds the memory that a list takes.
 const PAGE: usize = 200;
 /// The server ends a watch after between one and two times this.
 const WATCH_LENGTH: Duration = Duration::from_secs(300);
+/// A watch that ends sooner does not reset the back-off.
+const SHORTEST_GOOD_WATCH: Duration = Duration::from_secs(1);
 
 /// Objects are JSON without `managedFields`.
 pub(crate) enum Change<'a> {
@@ -32,7 +37,7 @@ pub(crate) enum Change<'a> {
     Listed,
     Put(&'a [u8]),
     Deleted(&'a [u8]),
-    /// The list failed, and will be tried again.
+    /// A page of the list could not be read, and will be asked for again.
     Failed(&'a Failure),
 }
 
@@ -63,9 +68,6 @@ impl<T> Clone for ObjectEvent<T> {
 pub(crate) struct Header<'a> {
     #[serde(borrow)]
     pub(crate) metadata: Metadata<'a>,
-    /// Of a `Status`.
-    code: u16,
-    message: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -100,7 +102,7 @@ impl ApiClient {
     ) -> watch::Receiver<ObjectEvent<T>> {
         let (sender, receiver) = watch::channel(ObjectEvent::Unknown);
         let (api_client, path) = (self.clone(), path.to_owned());
-        tokio::spawn(async move {
+        standing::spawn_finite("the watch of an object", async move {
             let mut sink = |object: Option<&[u8]>| match object.map(decode).transpose() {
                 Ok(object) => {
                     sender.send_replace(object.map(Arc::new).map_or(ObjectEvent::Absent, ObjectEvent::Present));
@@ -135,36 +137,43 @@ impl ApiClient {
     /// Never returns. The field selector is already escaped.
     pub(crate) async fn follow(&self, collection: &str, selector: &str, sink: Sink<'_>) {
         let query = format!("{collection}?fieldSelector={selector}");
-        let mut retry = Retry::new(format!("watch {query}"));
-        let mut place = None;
+        let mut retry = retry(format!("watch {query}"));
+        let mut version = None;
         loop {
-            if place.is_none() {
-                match Box::pin(self.list(&query, sink)).await {
-                    Ok(version) => place = Some(version),
-                    Err(failure) => {
-                        sink(Change::Failed(&failure));
-                        retry.failed(failure).await;
-                        continue;
-                    }
-                }
+            if version.is_none() {
+                version = Some(Box::pin(self.list(&query, sink)).await);
             }
             let (began, length) = (Instant::now(), jitter(WATCH_LENGTH, 1.0, 2.0));
-            let watching = Box::pin(self.watch(&query, length, &mut place, sink));
-            let outcome = timeout(length + Duration::from_secs(30), watching).await.unwrap_or(Ok(()));
-            let lasted = began.elapsed() > Duration::from_secs(1);
-            if lasted {
-                retry.succeeded();
-            }
-            match outcome {
-                Ok(()) if lasted => {}
-                Ok(()) => retry.failed(Failure::unavailable("the watch ended at once")).await,
+            let watching = Box::pin(self.watch(&query, length, &mut version, &mut retry, sink));
+            match timeout(length + Duration::from_secs(30), watching).await.unwrap_or(Ok(())) {
+                Ok(()) if began.elapsed() >= WATCH_LENGTH => {}
+                // A server that shuts down ends every node's watches at the same moment.
+                Ok(()) => retry.failed(Failure::unavailable("the watch has ended early")).await,
                 Err(failure) => retry.failed(failure).await,
             }
         }
     }
 
-    /// Returns the list's version. The read is consistent: a stale list would bring back pods that have moved on.
-    async fn list(&self, query: &str, sink: Sink<'_>) -> Result<String, Failure> {
+    /// Keeps trying until it has every page, and returns the list's version. The read is consistent: a stale list
+    /// would bring back pods that have moved on.
+    async fn list(&self, query: &str, sink: Sink<'_>) -> String {
+        let mut retry = retry(format!("list {query}"));
+        let mut token = String::new();
+        loop {
+            match self.read_page(query, &mut token, sink).await {
+                Ok(Some(version)) => return version,
+                Ok(None) => retry.succeeded(),
+                Err(failure) => {
+                    sink(Change::Failed(&failure));
+                    retry.failed(failure).await;
+                }
+            }
+        }
+    }
+
+    /// Reads the page that `token` names, the first if it is empty, and advances it. After the last page, returns the
+    /// list's version.
+    async fn read_page(&self, query: &str, token: &mut String, sink: Sink<'_>) -> Result<Option<String>, Failure> {
         #[derive(Deserialize)]
         struct Page<'a> {
             #[serde(borrow)]
@@ -172,59 +181,106 @@ impl ApiClient {
             #[serde(borrow)]
             items: Option<Vec<&'a RawValue>>,
         }
-        sink(Change::Listing);
-        let mut path = format!("{query}&limit={PAGE}");
-        loop {
-            let bytes = self.call(&Call::get(&path).lane(Lane::Exempt)).await?.success()?;
-            let Page { metadata, items } = decode(&bytes)?;
-            for item in items.unwrap_or_default() {
-                let object = item.get().as_bytes();
-                sink(Change::Item(&decode::<Header<'_>>(object).unwrap_or_default().slim(object)));
-            }
-            if metadata.r#continue.is_empty() {
-                sink(Change::Listed);
-                return Ok(metadata.resource_version);
-            }
-            path = format!("{query}&limit={PAGE}&continue={}", escape(&metadata.r#continue));
+        let path = match token.as_str() {
+            "" => format!("{query}&limit={PAGE}"),
+            token => format!("{query}&limit={PAGE}&continue={}", escape(token)),
+        };
+        let answer = self.call(&Call::get(&path).lane(Lane::Watch)).await?;
+        // The token has expired, or is not valid for this server.
+        if answer.is(StatusCode::GONE) || answer.is(StatusCode::BAD_REQUEST) {
+            token.clear();
         }
+        let bytes = answer.success()?;
+        let Page { metadata, items } = decode(&bytes)?;
+        // Some other object would pass for an empty list.
+        if metadata.resource_version.is_empty() {
+            return Err(Failure::failed("the API server's answer is not a list"));
+        }
+        if token.is_empty() {
+            sink(Change::Listing);
+        }
+        for item in items.unwrap_or_default() {
+            let object = item.get().as_bytes();
+            sink(Change::Item(&decode::<Header<'_>>(object).unwrap_or_default().slim(object)));
+        }
+        *token = metadata.r#continue;
+        if !token.is_empty() {
+            return Ok(None);
+        }
+        sink(Change::Listed);
+        Ok(Some(metadata.resource_version))
     }
 
-    /// Advances `place` with each event, and clears it if only a new list can help.
+    /// Watches until the stream ends. Advances `version` with each event, and clears it if only a new list can help.
     async fn watch(
         &self,
         query: &str,
         length: Duration,
-        place: &mut Option<String>,
+        version: &mut Option<String>,
+        retry: &mut Retry,
         sink: Sink<'_>,
     ) -> Result<(), Failure> {
-        let (version, seconds) = (escape(place.as_deref().unwrap_or_default()).to_string(), length.as_secs());
+        let (from, seconds) = (escape(version.as_deref().unwrap_or_default()).to_string(), length.as_secs());
         let path =
-            format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}");
-        let mut reply = Box::pin(self.open(&Call::get(&path))).await?;
-        if !reply.code.is_success() {
-            // The version is too old for the server, or after a restore from backup, too new.
-            if matches!(reply.code, StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT) {
-                *place = None;
-            }
-            return Err(Answer::read(reply).await?.failure());
-        }
-        let mut line = Vec::new();
-        while let Some(chunk) = reply.more().await? {
-            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                append(&mut line, piece)?;
-                if piece.ends_with(b"\n")
-                    && !deliver(&std::mem::take(&mut line), place, sink).inspect_err(|_| *place = None)?
-                {
-                    return Ok(());
+            format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
+        let call = Call::get(&path).lane(Lane::Watch);
+        let mut reply = match Box::pin(self.open_stream(&call)).await? {
+            Ok(reply) => reply,
+            Err(refusal) => {
+                // The version is too old for the server, or after a restore from backup, too new.
+                if refusal.is(StatusCode::GONE) || refusal.is(StatusCode::GATEWAY_TIMEOUT) {
+                    *version = None;
                 }
+                return Err(refusal.failure());
             }
+        };
+        let opened = Instant::now();
+        let end = read_events(&mut reply, version, sink).await;
+        if opened.elapsed() > SHORTEST_GOOD_WATCH {
+            retry.succeeded();
         }
-        Ok(())
+        let Some(status) = end? else { return Ok(()) };
+        match status.code {
+            429 | 503 => self.0.lanes.throttle(&call).pause(status.retry_after()),
+            410 => {
+                *version = None;
+                return Ok(());
+            }
+            _ => *version = None,
+        }
+        Err(status.failure())
     }
 }
 
-/// Whether the watch goes on.
-fn deliver(line: &[u8], place: &mut Option<String>, sink: Sink<'_>) -> Result<bool, Failure> {
+fn retry(job: String) -> Retry {
+    Retry::with_backoff(job, Backoff::new(Duration::from_secs(1), Duration::from_secs(16)))
+}
+
+/// Passes events on until the stream ends. Returns the error that the server has ended it with, if any.
+async fn read_events(
+    reply: &mut Reply,
+    version: &mut Option<String>,
+    sink: Sink<'_>,
+) -> Result<Option<Status>, Failure> {
+    let mut line = Vec::new();
+    while let Some(chunk) = reply.more().await? {
+        for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+            append(&mut line, piece)?;
+            if !piece.ends_with(b"\n") {
+                continue;
+            }
+            // The same version would bring the same undecodable event again.
+            let end = deliver(&std::mem::take(&mut line), version, sink).inspect_err(|_| *version = None)?;
+            if end.is_some() {
+                return Ok(end);
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// Passes one event on, or returns the error that it holds.
+fn deliver(line: &[u8], version: &mut Option<String>, sink: Sink<'_>) -> Result<Option<Status>, Failure> {
     #[derive(Deserialize)]
     struct Event<'a> {
         r#type: &'a str,
@@ -238,12 +294,8 @@ fn deliver(line: &[u8], place: &mut Option<String>, sink: Sink<'_>) -> Result<bo
         "ADDED" | "MODIFIED" => sink(Change::Put(&header.slim(object))),
         "DELETED" => sink(Change::Deleted(&header.slim(object))),
         "BOOKMARK" => {}
-        _ if matches!(header.code, 410 | 429 | 503) => {
-            *place = None;
-            return Ok(false);
-        }
-        _ => return Err(Failure::failed(printable(&header.message))),
+        _ => return decode(object).map(Some),
     }
-    *place = Some(header.metadata.resource_version);
-    Ok(true)
+    *version = Some(header.metadata.resource_version);
+    Ok(None)
 }

@@ -3,10 +3,17 @@
 //! `webpki` takes a trust anchor on faith: it reads the name and the key, and nothing else. Go also checks that the
 //! anchor is a CA, is valid now and may sign for the purpose, and clusters rely on that to retire an authority.
 
+use std::sync::Arc;
+
 use rustls::{
-    DistinguishedName,
-    crypto::WebPkiSupportedAlgorithms,
-    pki_types::{CertificateDer, TrustAnchor, UnixTime, pem::PemObject},
+    CertificateError, DigitallySignedStruct, DistinguishedName, SignatureScheme,
+    client::{
+        danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        verify_server_name,
+    },
+    crypto::{self, WebPkiSupportedAlgorithms},
+    pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime, pem::PemObject},
+    server::ParsedCertificate,
 };
 use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::{certificate::X509Certificate, x509::X509Version};
@@ -20,12 +27,20 @@ pub struct Authorities {
 
 #[derive(Debug)]
 struct Authority {
+    certificate: CertificateDer<'static>,
     anchor: TrustAnchor<'static>,
     /// In seconds since 1970.
     validity: std::ops::RangeInclusive<i64>,
     is_ca: bool,
-    signs_clients: bool,
+    for_clients: bool,
+    for_servers: bool,
     max_intermediates: Option<u32>,
+}
+
+#[derive(Clone, Copy)]
+enum Purpose {
+    Client,
+    Server,
 }
 
 /// Why a CA bundle cannot be used.
@@ -51,11 +66,15 @@ pub enum ChainError {
 impl Authorities {
     /// Reads a bundle. Text outside its `CERTIFICATE` blocks is ignored.
     pub fn from_pem(pem: &[u8]) -> Result<Self, BundleError> {
-        let mut authorities = Vec::new();
-        for (index, certificate) in CertificateDer::pem_slice_iter(pem).enumerate() {
-            let authority = certificate.map_err(Into::into).and_then(|certificate| Authority::parse(&certificate));
-            authorities.push(authority.map_err(|cause| BundleError::Malformed { position: index + 1, cause })?);
-        }
+        Self::new(parse_bundle(pem).collect::<Result<_, _>>()?)
+    }
+
+    /// As [`Self::from_pem`], but malformed certificates are left out, as a Go client leaves them out.
+    pub fn from_pem_lossy(pem: &[u8]) -> Result<Self, BundleError> {
+        Self::new(parse_bundle(pem).flatten().collect())
+    }
+
+    fn new(authorities: Vec<Authority>) -> Result<Self, BundleError> {
         if authorities.is_empty() {
             return Err(BundleError::Empty);
         }
@@ -74,6 +93,20 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), ChainError> {
+        self.verify_chain(leaf, intermediates, now, Purpose::Client)
+    }
+
+    fn verify_chain(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+        purpose: Purpose,
+    ) -> Result<(), ChainError> {
+        let usage = match purpose {
+            Purpose::Client => KeyUsage::client_auth(),
+            Purpose::Server => KeyUsage::server_auth(),
+        };
         let leaf = EndEntityCert::try_from(leaf)?;
         let mut error = ChainError::Invalid(webpki::Error::UnknownIssuer);
         // Each is tried alone, since a renewed CA has the name and key of the expired one beside it.
@@ -85,22 +118,87 @@ impl Authorities {
                 _ => Ok(()),
             };
             let anchors = std::slice::from_ref(&authority.anchor);
-            let (algorithms, usage) = (self.algorithms.all, KeyUsage::client_auth());
+            let algorithms = self.algorithms.all;
             error =
                 match leaf.verify_for_usage(algorithms, anchors, intermediates, now, usage, None, Some(&within_length))
                 {
                     Err(webpki::Error::UnknownIssuer) => continue,
                     Err(invalid) => ChainError::Invalid(invalid),
-                    Ok(_) if !authority.is_ca || !authority.signs_clients => ChainError::NotAnAuthority,
-                    Ok(_) if !authority.validity.contains(&now.as_secs().cast_signed()) => ChainError::AuthorityExpired,
-                    Ok(_) => return Ok(()),
+                    Ok(_) if !authority.is_ca => ChainError::NotAnAuthority,
+                    Ok(_) => match authority.check(purpose, now) {
+                        Ok(()) => return Ok(()),
+                        Err(unfit) => unfit,
+                    },
                 };
         }
         Err(error)
     }
 }
 
+impl ServerCertVerifier for Authorities {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        // A server's own certificate can be in the bundle, as a self-signed one must be.
+        let verified = match self.authorities.iter().find(|authority| authority.certificate == *leaf) {
+            Some(itself) => itself.check(Purpose::Server, now),
+            None => self.verify_chain(leaf, intermediates, now, Purpose::Server),
+        };
+        verified.map_err(|error| CertificateError::Other(rustls::OtherError(Arc::new(error))))?;
+        verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn parse_bundle(pem: &[u8]) -> impl Iterator<Item = Result<Authority, BundleError>> {
+    CertificateDer::pem_slice_iter(crate::tls::without_bom(pem)).enumerate().map(|(index, certificate)| {
+        let authority = certificate.map_err(Into::into).and_then(|certificate| Authority::parse(&certificate));
+        authority.map_err(|cause| BundleError::Malformed { position: index + 1, cause })
+    })
+}
+
 impl Authority {
+    fn check(&self, purpose: Purpose, now: UnixTime) -> Result<(), ChainError> {
+        let fits = match purpose {
+            Purpose::Client => self.for_clients,
+            Purpose::Server => self.for_servers,
+        };
+        if !fits {
+            return Err(ChainError::NotAnAuthority);
+        }
+        if !self.validity.contains(&now.as_secs().cast_signed()) {
+            return Err(ChainError::AuthorityExpired);
+        }
+        Ok(())
+    }
+
     fn parse(der: &CertificateDer<'_>) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let (_, certificate): (_, X509Certificate<'_>) = x509_parser::parse_x509_certificate(der)?;
         let constraints = certificate.basic_constraints()?.map(|extension| extension.value);
@@ -110,10 +208,12 @@ impl Authority {
         let purposes = certificate.extended_key_usage()?.map(|extension| extension.value);
         let validity = certificate.validity();
         Ok(Self {
+            certificate: der.clone().into_owned(),
             anchor: webpki::anchor_from_trusted_cert(der)?.to_owned(),
             validity: validity.not_before.timestamp()..=validity.not_after.timestamp(),
             is_ca: says_ca && may_sign,
-            signs_clients: purposes.is_none_or(|purposes| purposes.any || purposes.client_auth),
+            for_servers: purposes.is_none_or(|purposes| purposes.any || purposes.server_auth),
+            for_clients: purposes.is_none_or(|purposes| purposes.any || purposes.client_auth),
             max_intermediates: constraints.and_then(|constraints| constraints.path_len_constraint),
         })
     }

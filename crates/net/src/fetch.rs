@@ -21,7 +21,7 @@ use tokio_rustls::TlsConnector;
 
 use crate::{
     Url, UrlError,
-    tcp::{self, DialError, describe},
+    tcp::{DialError, Dialer, describe},
     url::split_origin,
 };
 
@@ -34,6 +34,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 /// A request, and how far to follow it.
 pub struct Get<'a> {
+    pub dialer: Dialer<'a>,
     pub url: Url,
     pub headers: HeaderMap,
     /// Called only for an `https` URL.
@@ -138,7 +139,7 @@ impl Get<'_> {
 
     /// Also tells whether the server chose HTTP/2.
     async fn connect(&self) -> Result<(Box<dyn Stream>, bool), Error> {
-        let stream = tcp::connect(&self.url.address()).await?;
+        let stream = self.dialer.connect(&self.url.address()).await?;
         if !self.url.is_https() {
             return Ok((Box::new(stream), false));
         }

@@ -1,6 +1,6 @@
-//! What keelet's clients and servers have in common: URLs, TCP, TLS, a small HTTP client, gRPC and rate limits.
+//! What keelet's clients and servers have in common: URLs, DNS, TCP, TLS, a small HTTP client, gRPC and rate limits.
 //!
-//! It owns no channel, file or lasting task: an HTTP/2 exchange has helper tasks, which end with it. It may not know
+//! It owns no channel, file or lasting task: an HTTP/2 exchange has helper tasks, and a lookup has a thread. It may not know
 //! about pods or the API server.
 
 #![forbid(unsafe_code)]
@@ -10,10 +10,12 @@ mod batched;
 pub mod fetch;
 pub mod grpc;
 mod limiter;
+mod resolver;
 pub mod tcp;
 pub mod tls;
 mod url;
 
 pub use batched::Batched;
 pub use limiter::Limiter;
+pub use resolver::Resolver;
 pub use url::{Url, UrlError};

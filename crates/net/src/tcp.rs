@@ -2,8 +2,14 @@
 
 use std::{fmt, io, time::Duration};
 
+use rustix::{
+    io::Errno,
+    process::{Resource, getrlimit},
+};
 use socket2::SockRef;
 use tokio::net::TcpStream;
+
+use crate::Resolver;
 
 /// A host and a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,19 +28,72 @@ impl fmt::Display for Address {
 
 /// Why there is no connection, in Go's words.
 #[derive(Debug, thiserror::Error)]
-#[error("dial tcp {address}: connect: {}", describe(.cause))]
-pub struct DialError {
-    address: Address,
-    cause: io::Error,
+pub enum DialError {
+    #[error("dial tcp: lookup {}: {}", .0.host, describe(.1))]
+    Lookup(Address, io::Error),
+    #[error("dial tcp {}: connect: {}", .0, describe(.1))]
+    Connect(Address, io::Error),
 }
 
-/// Dropping the stream resets the connection, so that no port or conntrack entry sits in `TIME_WAIT`.
-pub async fn connect(address: &Address) -> Result<TcpStream, DialError> {
-    let failed = |cause| DialError { address: address.clone(), cause };
-    let stream = TcpStream::connect((address.host.as_str(), address.port)).await.map_err(failed)?;
-    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).map_err(failed)?;
-    stream.set_nodelay(true).map_err(failed)?;
+impl DialError {
+    /// Whether the fault is this process's, and says nothing about the other end.
+    pub fn is_exhaustion(&self) -> bool {
+        let (Self::Lookup(_, cause) | Self::Connect(_, cause)) = self;
+        is_exhaustion(cause)
+    }
+}
+
+/// Makes connections on someone's behalf.
+#[derive(Clone, Copy)]
+pub struct Dialer<'a> {
+    pub resolver: &'a Resolver,
+    /// Whose share of the resolver's threads a lookup takes.
+    pub owner: &'a str,
+}
+
+impl Dialer<'_> {
+    /// Dropping the stream resets the connection, so that no port or conntrack entry sits in `TIME_WAIT`.
+    pub async fn connect(self, address: &Address) -> Result<TcpStream, DialError> {
+        let candidates = self.resolver.lookup(self.owner, address).await;
+        let mut errors = Vec::new();
+        for candidate in candidates.map_err(|cause| DialError::Lookup(address.clone(), cause))? {
+            match TcpStream::connect(candidate).await.and_then(configure) {
+                Ok(stream) => return Ok(stream),
+                Err(error) => errors.push(error),
+            }
+        }
+        Err(DialError::Connect(address.clone(), most_telling(errors)))
+    }
+}
+
+fn configure(stream: TcpStream) -> io::Result<TcpStream> {
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+    stream.set_nodelay(true)?;
     Ok(stream)
+}
+
+/// Of the errors for a name's addresses, the one that says most about why none was reached.
+fn most_telling(errors: Vec<io::Error>) -> io::Error {
+    let rank = |error: &io::Error| match error.kind() {
+        // It means that ports have run out, but also that the address is of a family that the node does not have.
+        io::ErrorKind::AddrNotAvailable => 2,
+        _ if is_exhaustion(error) => 0,
+        _ => 1,
+    };
+    errors.into_iter().min_by_key(rank).unwrap_or_else(|| io::Error::other("the name has no address"))
+}
+
+/// Whether the process or the node has run out of descriptors, ports, threads or memory.
+pub fn is_exhaustion(error: &io::Error) -> bool {
+    use Errno as E;
+    let shortages = [E::MFILE, E::NFILE, E::NOMEM, E::NOBUFS, E::NOSPC, E::AGAIN, E::ADDRNOTAVAIL, E::ADDRINUSE];
+    Errno::from_io_error(error).is_some_and(|errno| shortages.contains(&errno))
+}
+
+/// How many sockets one party may hold: `wanted`, or `1 / parts` of the process's descriptors if that is fewer.
+pub fn descriptor_share(wanted: usize, parts: usize) -> usize {
+    let limit = getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit).ok());
+    wanted.min(limit.unwrap_or(usize::MAX) / parts).max(1)
 }
 
 /// The root cause in the words that people search for: `connection refused`.
@@ -44,4 +103,23 @@ pub fn describe(mut error: &dyn std::error::Error) -> String {
     }
     let text = error.to_string();
     text.split_once(" (os error").map(|(words, _)| words.to_lowercase()).unwrap_or(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn own_shortage_is_told_from_the_other_ends_refusal() {
+        for (errors, is_ours) in [
+            (vec![Errno::CONNREFUSED], false),
+            (vec![Errno::ADDRNOTAVAIL], true),
+            (vec![Errno::ADDRNOTAVAIL, Errno::CONNREFUSED], false),
+            (vec![Errno::CONNREFUSED, Errno::MFILE], true),
+            (vec![], false),
+        ] {
+            let cause = most_telling(errors.iter().map(|errno| (*errno).into()).collect());
+            assert_eq!(is_exhaustion(&cause), is_ours, "{errors:?}");
+        }
+    }
 }

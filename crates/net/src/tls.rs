@@ -38,16 +38,16 @@ pub fn provider() -> CryptoProvider {
     crypto::ring::default_provider()
 }
 
-/// The authorities in a PEM bundle. `None` if it holds no certificate.
-pub fn roots(pem: &[u8]) -> Option<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten());
-    if roots.is_empty() { None } else { Some(roots) }
+/// Leaves out the byte order mark that some editors write, which would hide a PEM file's first block.
+pub fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
 /// `None` if the file cannot be read or holds no certificate. It blocks.
 pub fn roots_in(bundle: impl AsRef<Path>) -> Option<RootCertStore> {
-    roots(&std::fs::read(bundle).ok()?)
+    let (pem, mut roots) = (std::fs::read(bundle).ok()?, RootCertStore::empty());
+    roots.add_parsable_certificates(CertificateDer::pem_slice_iter(without_bom(&pem)).flatten());
+    if roots.is_empty() { None } else { Some(roots) }
 }
 
 /// The authorities that this machine's distribution trusts. It blocks.

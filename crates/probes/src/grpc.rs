@@ -3,15 +3,18 @@
 use std::time::Duration;
 
 use http::{Request, StatusCode, header};
-use keelet_model::{probe::ProbeResult, text};
+use keelet_model::{Failure, probe::ProbeResult, text};
 use keelet_net::{
     fetch::{Error, Reply, exchange_http2},
-    tcp::{self, Address},
+    tcp::{Address, Dialer},
 };
 use prost::Message;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout_at},
+};
 
-use crate::{OUTPUT_LIMIT, excerpt, user_agent};
+use crate::{OUTPUT_LIMIT, excerpt, unless_exhausted, user_agent};
 
 const CODES: &str = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists PermissionDenied \
     ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable DataLoss Unauthenticated";
@@ -30,19 +33,33 @@ struct CheckResponse {
     status: i32,
 }
 
-pub(crate) async fn probe(address: &Address, service: &str, timeout: Duration) -> ProbeResult {
-    Box::pin(check(address, service, timeout)).await.map_or_else(ProbeResult::Failed, |()| ProbeResult::Passed)
+pub(crate) async fn probe(
+    dialer: Dialer<'_>,
+    address: &Address,
+    service: &str,
+    timeout: Duration,
+) -> Result<ProbeResult, Failure> {
+    let (deadline, limit) = (Instant::now() + timeout, text::duration(timeout));
+    let checked = match timeout_at(deadline, dialer.connect(address)).await {
+        Ok(Ok(stream)) => Box::pin(check(stream, address, service, deadline, &limit)).await,
+        Ok(Err(error)) => {
+            Err(format!("error: failed to connect service at \"{address}\": {}", unless_exhausted(error)?))
+        }
+        Err(_) => {
+            Err(format!("timeout: failed to connect service \"{address}\" within {limit}: context deadline exceeded"))
+        }
+    };
+    Ok(checked.map_or_else(ProbeResult::Failed, |()| ProbeResult::Passed))
 }
 
-async fn check(address: &Address, service: &str, timeout: Duration) -> Result<(), String> {
-    let (deadline, limit) = (Instant::now() + timeout, text::duration(timeout));
-    let stream = timeout_at(deadline, tcp::connect(address))
-        .await
-        .map_err(|_| {
-            format!("timeout: failed to connect service \"{address}\" within {limit}: context deadline exceeded")
-        })?
-        .map_err(|cause| format!("error: failed to connect service at \"{address}\": {cause}"))?;
-
+/// The error is the failed probe's message.
+async fn check(
+    stream: TcpStream,
+    address: &Address,
+    service: &str,
+    deadline: Instant,
+    limit: &str,
+) -> Result<(), String> {
     let message = CheckRequest { service: service.to_owned() }.encode_to_vec();
     let length = u32::try_from(message.len()).map_err(call_failed)?;
     let request = Request::post(format!("http://{address}/grpc.health.v1.Health/Check"))

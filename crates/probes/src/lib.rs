@@ -6,6 +6,7 @@
 
 mod exec;
 mod grpc;
+mod share;
 mod socket;
 mod tls;
 mod web;
@@ -14,15 +15,24 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 pub use exec::{Exec, ExecOutcome};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult};
-use keelet_net::tcp::Address;
+use keelet_model::{ContainerId, Failure, Peer, PodUid, api, items, probe::ProbeResult};
+use keelet_net::{
+    Resolver,
+    tcp::{self, Address, DialError, Dialer},
+};
+use keelet_retry::LogOnce;
+use parking_lot::Mutex;
+
+use self::share::SocketShares;
 
 /// How much of an application's answer is kept.
 const OUTPUT_LIMIT: usize = 10 << 10;
+const SOCKETS_PER_POD: usize = 256;
 
 /// The running container that a probe or hook is about.
 #[derive(Clone, Copy)]
 pub struct ProbeTarget<'a> {
+    pub pod: &'a PodUid,
     pub container: &'a api::Container,
     pub id: &'a ContainerId,
     pub pod_ip: Option<IpAddr>,
@@ -32,26 +42,56 @@ pub struct ProbeTarget<'a> {
 #[derive(Clone)]
 pub struct Prober {
     exec: Arc<dyn Exec>,
+    resolver: Resolver,
+    sockets: Arc<SocketShares>,
+    shortage: Arc<Mutex<LogOnce>>,
 }
 
 impl Prober {
     /// `exec` runs the commands of exec probes and hooks.
     pub fn new(exec: Arc<dyn Exec>) -> Self {
-        Self { exec }
+        let sockets = Arc::new(SocketShares::new(tcp::descriptor_share(SOCKETS_PER_POD, 16)));
+        Self { exec, resolver: Resolver::default(), sockets, shortage: Arc::default() }
     }
 
-    /// Takes at most the probe's timeout, except that an exec probe relies on [`Exec`] to enforce it.
+    /// An error means that the probe could not be run, which says nothing about the application.
+    ///
+    /// Once the pod has a socket to spare, this takes at most the probe's timeout. An exec probe relies on [`Exec`] to
+    /// enforce it.
     pub async fn probe(&self, probe: &api::Probe, target: ProbeTarget<'_>) -> Result<ProbeResult, Failure> {
         let timeout = Duration::from_secs(probe.timeout_seconds.unwrap_or(1).max(1).unsigned_abs().into());
         if let Some(action) = &probe.exec {
-            exec::probe(&*self.exec, action, target, timeout).await
-        } else if let Some(action) = &probe.http_get {
-            web::probe(action, target, timeout).await
+            return exec::probe(&*self.exec, action, target, timeout).await;
+        }
+        let result = self.sockets.run(target.pod, Box::pin(self.probe_over_network(probe, target, timeout))).await;
+        // No event tells of a probe that does not count, so the log must.
+        match &result {
+            Err(failure) if failure.is_away(Peer::Agent) => {
+                if self.shortage.lock().failed("shortage") {
+                    tracing::warn!("cannot run probes, so containers keep their last results: {failure}");
+                }
+            }
+            _ => {
+                self.shortage.lock().succeeded();
+            }
+        }
+        result
+    }
+
+    async fn probe_over_network(
+        &self,
+        probe: &api::Probe,
+        target: ProbeTarget<'_>,
+        timeout: Duration,
+    ) -> Result<ProbeResult, Failure> {
+        let dialer = self.dialer(target);
+        if let Some(action) = &probe.http_get {
+            web::probe(dialer, action, target, timeout).await
         } else if let Some(action) = &probe.tcp_socket {
-            Ok(socket::probe(&target.address(action.host.as_deref(), &action.port)?, timeout).await)
+            socket::probe(dialer, &target.address(action.host.as_deref(), &action.port)?, timeout).await
         } else if let Some(action) = &probe.grpc {
             let address = target.address(None, &IntOrString::Int(action.port))?;
-            Ok(grpc::probe(&address, action.service.as_deref().unwrap_or_default(), timeout).await)
+            grpc::probe(dialer, &address, action.service.as_deref().unwrap_or_default(), timeout).await
         } else {
             Err(Failure::failed(format_args!("missing probe handler for container {:?}", target.container.name)))
         }
@@ -62,10 +102,12 @@ impl Prober {
         if let Some(action) = &handler.exec {
             exec::hook(&*self.exec, action, target).await
         } else if let Some(action) = &handler.http_get {
-            web::hook(action, target).await.map_err(|failure| {
-                let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
-                failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
-            })
+            self.sockets.run(target.pod, Box::pin(web::hook(self.dialer(target), action, target))).await.map_err(
+                |failure| {
+                    let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
+                    failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
+                },
+            )
         } else if let Some(action) = &handler.sleep {
             tokio::time::sleep(Duration::from_secs(action.seconds.max(0).unsigned_abs())).await;
             Ok(())
@@ -73,6 +115,16 @@ impl Prober {
             Err(Failure::failed("Cannot run handler: invalid handler: a hook takes exec, httpGet or sleep"))
         }
     }
+
+    fn dialer<'a>(&'a self, target: ProbeTarget<'a>) -> Dialer<'a> {
+        Dialer { resolver: &self.resolver, owner: target.pod.as_str() }
+    }
+}
+
+/// Passes on an error that the application is to blame for. The agent's own lack of descriptors, ports or memory is a
+/// failure to run the probe or hook at all.
+fn unless_exhausted(error: DialError) -> Result<DialError, Failure> {
+    if error.is_exhaustion() { Err(Failure::away(Peer::Agent, error)) } else { Ok(error) }
 }
 
 impl ProbeTarget<'_> {

@@ -35,7 +35,12 @@ async fn run(spec: Value, address: SocketAddr, is_hook: bool) -> Result<ProbeRes
         "env": [{"name": "A", "value": "old"}, {"name": "A", "value": "$(B)"}, {"name": "B", "valueFrom": {}}],
     }))
     .unwrap();
-    let target = ProbeTarget { container: &container, id: &ContainerId::new("c"), pod_ip: Some(address.ip()) };
+    let target = ProbeTarget {
+        pod: &PodUid::new("p").unwrap(),
+        container: &container,
+        id: &ContainerId::new("c"),
+        pod_ip: Some(address.ip()),
+    };
     let prober = Prober::new(Arc::new(Echo));
     if is_hook {
         return prober.hook(&from_value(spec).unwrap(), target).await.map(|()| ProbeResult::Passed);

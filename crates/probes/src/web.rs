@@ -7,24 +7,26 @@ use keelet_model::{Failure, api, items, probe::ProbeResult};
 use keelet_net::{
     Url,
     fetch::{self, Error, Get},
+    tcp::Dialer,
 };
 use tokio::time::Instant;
 
-use crate::{OUTPUT_LIMIT, ProbeTarget, excerpt, tls, user_agent};
+use crate::{OUTPUT_LIMIT, ProbeTarget, excerpt, tls, unless_exhausted, user_agent};
 
 pub(crate) async fn probe(
+    dialer: Dialer<'_>,
     action: &api::HTTPGetAction,
     target: ProbeTarget<'_>,
     timeout: Duration,
 ) -> Result<ProbeResult, Failure> {
     let url = url(action, target)?;
-    let mut get = match request(url, action, "probe") {
+    let mut get = match request(dialer, url, action, "probe") {
         Ok(get) => Get { deadline: Some(Instant::now() + timeout), ..get },
         Err(failure) => return Ok(ProbeResult::Failed(failure.message)),
     };
     let reply = match get.send().await {
         Ok(reply) => reply,
-        Err(error) => return Ok(ProbeResult::Failed(explain(&get, &error))),
+        Err(error) => return Ok(ProbeResult::Failed(explain(&get, error)?)),
     };
     // As for the kubelet, an answer that breaks off counts neither way.
     let body = reply.body.map_err(Failure::failed)?;
@@ -36,8 +38,12 @@ pub(crate) async fn probe(
 }
 
 /// Any answer will do, whatever its status.
-pub(crate) async fn hook(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<(), Failure> {
-    let mut get = request(url(action, target)?, action, "lifecycle")?;
+pub(crate) async fn hook(
+    dialer: Dialer<'_>,
+    action: &api::HTTPGetAction,
+    target: ProbeTarget<'_>,
+) -> Result<(), Failure> {
+    let mut get = request(dialer, url(action, target)?, action, "lifecycle")?;
     let mut outcome = get.send().await;
     if let Err(Error::NotTls) = outcome {
         // Hooks once ignored their scheme, and pods still rely on that.
@@ -46,7 +52,10 @@ pub(crate) async fn hook(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -
         get.headers.remove(header::AUTHORIZATION);
         outcome = get.send().await;
     }
-    outcome.map(drop).map_err(|error| Failure::failed(explain(&get, &error)))
+    match outcome {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Failure::failed(explain(&get, error)?)),
+    }
 }
 
 fn url(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<Url, Failure> {
@@ -55,7 +64,7 @@ fn url(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<Url, Fail
     Url::new(https, &address, action.path.as_deref().unwrap_or_default()).map_err(Failure::failed)
 }
 
-fn request(url: Url, action: &api::HTTPGetAction, role: &str) -> Result<Get<'static>, Failure> {
+fn request<'a>(dialer: Dialer<'a>, url: Url, action: &api::HTTPGetAction, role: &str) -> Result<Get<'a>, Failure> {
     let given = items(&action.http_headers).iter().map(|header| (header.name.as_str(), header.value.as_str()));
     let agent = user_agent(role);
     let defaults = [("user-agent", agent.as_str()), ("accept", "*/*")];
@@ -68,9 +77,14 @@ fn request(url: Url, action: &api::HTTPGetAction, role: &str) -> Result<Get<'sta
             headers.remove(name);
         }
     }
-    Ok(Get { url, headers, tls: &tls::unverified, leave_host: false, body_limit: OUTPUT_LIMIT, deadline: None })
+    Ok(Get { dialer, url, headers, tls: &tls::unverified, leave_host: false, body_limit: OUTPUT_LIMIT, deadline: None })
 }
 
-fn explain(get: &Get<'_>, error: &Error) -> String {
-    format!("Get \"{}\": {error}", get.url)
+/// The message for an error that the application is to blame for.
+fn explain(get: &Get<'_>, error: Error) -> Result<String, Failure> {
+    let error = match error {
+        Error::Dial(error) => Error::Dial(unless_exhausted(error)?),
+        other => other,
+    };
+    Ok(format!("Get \"{}\": {error}", get.url))
 }

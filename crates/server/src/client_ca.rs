@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keelet_host::Bulkhead;
 use keelet_net::authorities::Authorities;
 use keelet_retry::LogOnce;
 use parking_lot::Mutex;
@@ -28,6 +29,7 @@ type Problem = Box<dyn Error + Send + Sync>;
 pub(crate) struct ClientCa {
     path: PathBuf,
     state: Arc<Mutex<State>>,
+    reader: Bulkhead,
 }
 
 struct State {
@@ -45,13 +47,11 @@ impl ClientCa {
         let trust = Trust::read(&path).map_err(|problem| {
             StartError::setting("authentication.x509.clientCAFile", format!("{}: {problem}", path.display()))
         })?;
-        Ok(Self {
-            path,
-            state: Arc::new(Mutex::new(State { trust, read_at: Instant::now(), log: LogOnce::default() })),
-        })
+        let state = Arc::new(Mutex::new(State { trust, read_at: Instant::now(), log: LogOnce::default() }));
+        Ok(Self { path, state, reader: Bulkhead::new(1, FRESH_FOR) })
     }
 
-    /// A file that has become unreadable leaves the last good authorities in force.
+    /// A file that has become unreadable, or hangs, leaves the last good authorities in force.
     pub(crate) async fn current(&self) -> Trust {
         {
             let mut state = self.state.lock();
@@ -61,7 +61,7 @@ impl ClientCa {
             state.read_at = Instant::now();
         }
         let (path, state) = (self.path.clone(), self.state.clone());
-        let reload = tokio::task::spawn_blocking(move || {
+        let reload = self.reader.run("clientCAFile", "clientCAFile", move || {
             let read = Trust::read(&path);
             let mut state = state.lock();
             match read {

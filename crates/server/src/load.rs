@@ -10,6 +10,7 @@ use std::{
 };
 
 use http::StatusCode;
+use keelet_net::tcp::descriptor_share;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore, watch},
@@ -49,6 +50,13 @@ pub(crate) struct RequestPermit {
 
 impl LoadLimiter {
     pub(crate) fn new(port: Port, limits: Limits) -> Arc<Self> {
+        // However low `maxOpenFiles` is, callers leave most descriptors to the pods. A stream takes two or three.
+        let limits = Limits {
+            spare_connections: descriptor_share(limits.spare_connections, 32),
+            streams: descriptor_share(limits.streams, 16),
+            requests: descriptor_share(limits.requests, 32),
+            ..limits
+        };
         let [streams, requests] = [limits.streams, limits.requests].map(|count| Arc::new(Semaphore::new(count)));
         Arc::new(Self { port, limits, slots: Mutex::default(), streams, requests })
     }

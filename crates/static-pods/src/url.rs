@@ -5,8 +5,9 @@ use std::{sync::Arc, time::Duration};
 use http::{HeaderMap, StatusCode, header::AUTHORIZATION};
 use keelet_model::{Failure, Pod, Source};
 use keelet_net::{
-    Url,
+    Resolver, Url,
     fetch::{self, Get},
+    tcp::Dialer,
     tls,
 };
 use md5::{Digest, Md5};
@@ -70,6 +71,7 @@ struct Endpoint {
     shown: String,
     headers: HeaderMap,
     roots: Arc<RootCertStore>,
+    resolver: Resolver,
     /// Those of the last valid answer.
     pods: Vec<StaticPod>,
 }
@@ -84,7 +86,16 @@ impl Endpoint {
         }
         let roots = spawn_blocking(tls::system_roots).await.ok().flatten().unwrap_or_else(RootCertStore::empty);
         let shown = url.to_string().split('?').next().unwrap_or_default().to_owned();
-        Ok(Self { settings, given: source.url, url, shown, headers, roots: Arc::new(roots), pods: Vec::new() })
+        Ok(Self {
+            settings,
+            given: source.url,
+            url,
+            shown,
+            headers,
+            roots: Arc::new(roots),
+            resolver: Resolver::default(),
+            pods: Vec::new(),
+        })
     }
 
     async fn download(&self) -> Result<Vec<u8>, Problem> {
@@ -98,6 +109,7 @@ impl Endpoint {
             Ok(builder.with_root_certificates(self.roots.clone()).with_no_client_auth())
         };
         let mut get = Get {
+            dialer: Dialer { resolver: &self.resolver, owner: "staticPodURL" },
             url: self.url.clone(),
             headers: self.headers.clone(),
             tls: &tls,

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use keelet_host::blocking;
+use keelet_host::{blocking, standing};
 use keelet_model::{Failure, Timestamp, access::Certificate};
 use tokio::time::{sleep, timeout};
 
@@ -131,7 +131,8 @@ impl ApiClient {
         let credentials = Credentials::new((!bootstrapping).then_some(config.user), stored.clone());
         let api_client = Self::assemble(settings, config.endpoint, credentials);
         if rotating || bootstrapping {
-            tokio::spawn(Rotation { api_client: api_client.clone(), store, own_until }.run(stored, unwritten));
+            let rotation = Rotation { api_client: api_client.clone(), store, own_until };
+            standing::spawn_finite("the rotation of the client certificate", rotation.run(stored, unwritten));
         }
         Ok(api_client)
     }

@@ -10,7 +10,7 @@ use std::{
 
 use futures::StreamExt;
 use inotify::{Inotify, WatchMask};
-use keelet_host::blocking;
+use keelet_host::{blocking, standing};
 use keelet_model::{Failure, Timestamp, access::Certificate, node::NodeObject};
 use keelet_retry::LogOnce;
 use rcgen::{
@@ -49,7 +49,10 @@ pub fn serving_certificate(source: ServingSource) -> Result<watch::Receiver<Opti
             let store = CertificateStore::server(&api_client.0.settings.cert_dir);
             let stored = store.load();
             publisher.send_replace(stored.as_ref().map(|identity| identity.key.clone()));
-            tokio::spawn(rotate(api_client, store, stored, node, publisher));
+            standing::spawn_finite(
+                "the rotation of the serving certificate",
+                rotate(api_client, store, stored, node, publisher),
+            );
             return Ok(receiver);
         }
         ServingSource::Files { certificate, key } => {
@@ -64,7 +67,7 @@ pub fn serving_certificate(source: ServingSource) -> Result<watch::Receiver<Opti
         }
     };
     publisher.send_replace(Some(first.map_err(SetupError)?.key.clone()));
-    tokio::spawn(files.follow(publisher));
+    standing::spawn_finite("the reload of the serving certificate", files.follow(publisher));
     Ok(receiver)
 }
 

@@ -11,7 +11,8 @@ use super::{Material, Proof, User};
 use crate::{SetupError, kubeconfig::Section};
 
 const VERSIONS: [&str; 2] = ["client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1"];
-const TIMEOUT: Duration = Duration::from_secs(25);
+/// Only for a plugin that has hung. A slow one is no trouble, since calls use the old credentials meanwhile.
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub(crate) struct Plugin {
@@ -106,7 +107,7 @@ impl Plugin {
         };
         let certificate = material("clientCertificateData", status.client_certificate_data);
         let pair = certificate.zip(material("clientKeyData", status.client_key_data));
-        let user = User { pair, token: material("token", status.token), plugin: None };
+        let user = User { pair, token: material("token", status.token), ..User::default() };
         if user.pair.is_none() && user.token.is_none() {
             return Err("its output has neither a token nor a certificate with its key".into());
         }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 use keelet_model::{Failure, Timestamp};
+use keelet_retry::Backoff;
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
 
@@ -15,11 +16,15 @@ use crate::{
 };
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
+const LONGEST_RETRY: Duration = Duration::from_secs(7);
 
 /// Renews four times in each `duration`, while the Node exists. It returns only when `node_uid` closes.
 pub(super) async fn keep(api_client: &ApiClient, duration: Duration, mut node_uid: watch::Receiver<Option<String>>) {
     let duration = duration.max(Duration::from_secs(1));
-    let mut retry = Retry::new("renew the node's lease");
+    let mut retry = Retry::with_backoff(
+        "renew the node's lease",
+        Backoff::new(Duration::from_millis(200), LONGEST_RETRY.min(duration / 4)),
+    );
     loop {
         let Ok(Some(uid)) = node_uid.wait_for(Option::is_some).await.map(|uid| uid.clone()) else { return };
         match renew(api_client, duration, &uid).await {

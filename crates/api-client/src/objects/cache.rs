@@ -8,9 +8,13 @@ use std::{
 };
 
 use keelet_model::{Failure, PodUid};
+use keelet_retry::Backoff;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{sleep, timeout},
+};
 
 use crate::{
     ApiClient,
@@ -22,7 +26,7 @@ use crate::{
 const FASTEST_POLL: Duration = Duration::from_millis(500);
 const SLOWEST_AWAITED_POLL: Duration = Duration::from_secs(5);
 const DEFAULT_POLL: Duration = Duration::from_secs(60);
-/// How long a pod waits for a fresh copy of an object before it gets the cached one.
+/// How long a new pod waits for a fresh copy of an object before it gets the cached one.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How a cached object is kept up to date.
@@ -31,7 +35,7 @@ pub(super) enum Freshness {
     Watched,
     /// Read again only for a new pod, in case it was deleted and made anew.
     Immutable,
-    /// Read again on each use, and now and then.
+    /// Read again after each use, and now and then.
     Polled,
     /// Polled often, since a pod is waiting for it to change.
     Awaited,
@@ -59,6 +63,8 @@ pub(super) struct Cache {
     api_client: ApiClient,
     changed: mpsc::UnboundedSender<PodUid>,
     poll: Duration,
+    /// Each refresh that has outlasted [`REFRESH_TIMEOUT`] holds a receiver. While there is one, the server is stalled.
+    overdue: watch::Sender<()>,
     /// By path.
     entries: Mutex<HashMap<String, Arc<Entry>>>,
 }
@@ -94,7 +100,7 @@ struct Known {
 
 impl Cache {
     pub(super) fn new(api_client: ApiClient, changed: mpsc::UnboundedSender<PodUid>) -> Self {
-        Self { api_client, changed, poll: DEFAULT_POLL, entries: Mutex::default() }
+        Self { api_client, changed, poll: DEFAULT_POLL, overdue: watch::Sender::new(()), entries: Mutex::default() }
     }
 
     pub(super) fn polling_every(self, period: Duration) -> Self {
@@ -108,7 +114,7 @@ impl Cache {
             Ok((Arc::new(object) as Object, freshness))
         };
         let entry = self.entry(path, Codec { decode, while_absent: T::WHILE_ABSENT });
-        Ok(entry.read(pod).await?.and_then(|object| object.downcast().ok()))
+        Ok(entry.read(pod, &self.overdue).await?.and_then(|object| object.downcast().ok()))
     }
 
     pub(super) fn release(&self, pod: &PodUid) {
@@ -130,32 +136,53 @@ impl Cache {
 }
 
 impl Entry {
-    async fn read(self: &Arc<Self>, pod: &PodUid) -> Result<Option<Object>, Failure> {
-        let (cached, changes) = {
+    /// A pod that has had the object gets the cached copy at once, and is told if that turns out to be old.
+    async fn read(self: &Arc<Self>, pod: &PodUid, overdue: &watch::Sender<()>) -> Result<Option<Object>, Failure> {
+        let (is_newcomer, known, changes) = {
             let mut state = self.state.lock();
-            let newcomer = state.pods.insert(pod.clone());
-            if let Some(known) = &state.known {
-                let current = match known.freshness {
-                    // An object is often created just before its pod, and the watch may not have told yet.
-                    Freshness::Watched => known.object.is_some() || !newcomer,
-                    Freshness::Immutable => !newcomer,
-                    Freshness::Polled | Freshness::Awaited => false,
-                };
-                if current {
-                    return Ok(known.object.clone());
-                }
+            let known = state.known.as_ref().map(|known| (known.freshness, known.object.is_some()));
+            (state.pods.insert(pod.clone()), known, state.changes)
+        };
+        let mut outcome = Ok(());
+        match known {
+            None => {
+                let _unanswered = Unanswered(self);
+                outcome = self.fetch(changes, Some(pod)).await;
             }
-            (state.known.is_some(), state.changes)
-        };
-        let outcome = if cached {
-            tokio::time::timeout(REFRESH_TIMEOUT, self.fetch(changes, Some(pod))).await.unwrap_or(Ok(()))
-        } else {
-            let _unanswered = Unanswered(self);
-            self.fetch(changes, Some(pod)).await
-        };
+            Some((Freshness::Watched, true)) => {}
+            // An object is often created just before its pod, and neither a watch nor a poll may have told yet.
+            Some(_) if is_newcomer => self.refresh_unless_stalled(changes, overdue).await,
+            Some((Freshness::Polled | Freshness::Awaited, _)) if self.reading.try_lock().is_ok() => {
+                self.spawn_refresh(changes);
+            }
+            Some(_) => {}
+        }
         match &self.state.lock().known {
             Some(known) => Ok(known.object.clone()),
             None => outcome.map(|()| None),
+        }
+    }
+
+    async fn refresh_unless_stalled(self: &Arc<Self>, changes: u64, overdue: &watch::Sender<()>) {
+        let mut refresh = self.spawn_refresh(changes);
+        let is_stalled = overdue.receiver_count() > 0;
+        if !is_stalled && timeout(REFRESH_TIMEOUT, &mut refresh).await.is_err() {
+            let marker = overdue.subscribe();
+            tokio::spawn(async move {
+                let _ = refresh.await;
+                drop(marker);
+            });
+        }
+    }
+
+    fn spawn_refresh(self: &Arc<Self>, changes: u64) -> tokio::task::JoinHandle<()> {
+        let entry = self.clone();
+        tokio::spawn(async move { entry.refresh(changes).await })
+    }
+
+    async fn refresh(self: &Arc<Self>, changes: u64) {
+        if let Err(failure) = self.fetch(changes, None).await {
+            tracing::debug!("cannot read {}: {failure}", self.path);
         }
     }
 
@@ -197,9 +224,14 @@ impl Entry {
         let entry = Arc::downgrade(self);
         let task = match freshness {
             Freshness::Immutable => None,
-            Freshness::Watched => Some(Task::spawn(watch(entry, self.api_client.clone(), self.path.clone()))),
-            Freshness::Polled => Some(Task::spawn(poll(entry, self.poll, self.poll))),
-            Freshness::Awaited => Some(Task::spawn(poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL.min(self.poll)))),
+            Freshness::Watched => {
+                Some(Task::spawn("the watch of an object", follow(entry, self.api_client.clone(), self.path.clone())))
+            }
+            Freshness::Polled => Some(Task::spawn("the poll of an object", poll(entry, self.poll, self.poll))),
+            Freshness::Awaited => Some(Task::spawn(
+                "the poll of an object",
+                poll(entry, FASTEST_POLL, SLOWEST_AWAITED_POLL.min(self.poll)),
+            )),
         };
         state.updater = task.map(|task| (freshness, task));
     }
@@ -218,7 +250,7 @@ impl Drop for Unanswered<'_> {
     }
 }
 
-async fn watch(entry: Weak<Entry>, api_client: ApiClient, path: String) {
+async fn follow(entry: Weak<Entry>, api_client: ApiClient, path: String) {
     let mut sink = |bytes: Option<&[u8]>| {
         if let Some(Err(failure)) = entry.upgrade().map(|entry| entry.store(bytes, None)) {
             tracing::warn!("ignoring a change of {path}: {failure}");
@@ -227,14 +259,13 @@ async fn watch(entry: Weak<Entry>, api_client: ApiClient, path: String) {
     api_client.follow_one(&path, &mut sink).await;
 }
 
-async fn poll(entry: Weak<Entry>, mut pause: Duration, longest: Duration) {
+async fn poll(entry: Weak<Entry>, first: Duration, longest: Duration) {
+    let mut pauses = Backoff::new(first, longest);
     loop {
-        sleep(jitter(pause, 0.8, 1.2)).await;
-        pause = longest.min(pause.saturating_mul(2));
+        // A steady period is kept to, where a back-off would shorten it by a quarter.
+        sleep(if first == longest { jitter(first, 0.8, 1.2) } else { pauses.next_delay() }).await;
         let Some(entry) = entry.upgrade() else { return };
         let changes = entry.state.lock().changes;
-        if let Err(failure) = entry.fetch(changes, None).await {
-            tracing::debug!("cannot read {}: {failure}", entry.path);
-        }
+        entry.refresh(changes).await;
     }
 }

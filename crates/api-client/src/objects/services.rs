@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use keelet_model::{
-    Failure, Pod,
+    Failure, Peer, Pod,
     objects::{ServiceLink, ServicePort},
 };
 use serde::Deserialize;
@@ -55,7 +55,7 @@ struct Port {
 
 impl Services {
     pub(super) fn new(api_client: ApiClient) -> Self {
-        let (sender, index) = watch::channel(Err(Failure::unavailable("no answer yet")));
+        let (sender, index) = watch::channel(Err(Failure::away(Peer::ApiServer, "no answer yet")));
         let follow = async move {
             let mut listed = Index::default();
             let mut sink = |change: Change<'_>| match change {
@@ -74,7 +74,7 @@ impl Services {
             };
             api_client.follow("/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
         };
-        Self { index, _watch: Task::spawn(follow) }
+        Self { index, _watch: Task::spawn("the watch of Services", follow) }
     }
 
     pub(super) async fn of(&self, pod: &Pod) -> Result<Vec<Arc<ServiceLink>>, Failure> {

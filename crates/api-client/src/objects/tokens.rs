@@ -24,26 +24,35 @@ type Held = Arc<Mutex<HashMap<PodUid, Vec<CachedToken>>>>;
 
 pub(super) struct Tokens {
     held: Held,
+    changed: mpsc::UnboundedSender<PodUid>,
     _reminder: Task,
 }
 
-struct CachedToken {
+/// What a pod has asked for.
+#[derive(Clone, PartialEq)]
+struct TokenSpec {
     audiences: Vec<String>,
     lifetime_seconds: Option<i64>,
+}
+
+struct CachedToken {
+    spec: TokenSpec,
     token: Token,
     due: Timestamp,
+    is_being_renewed: bool,
 }
 
 impl Tokens {
     pub(super) fn new(changed: mpsc::UnboundedSender<PodUid>) -> Self {
         let held = Held::default();
-        Self { _reminder: Task::spawn(remind(held.clone(), changed)), held }
+        Self { _reminder: Task::spawn("the token reminder", remind(held.clone(), changed.clone())), held, changed }
     }
 
     pub(super) fn release(&self, pod: &PodUid) {
         self.held.lock().remove(pod);
     }
 
+    /// A token that is due but still valid is returned at once. The pod is told when its successor has come.
     pub(super) async fn get(
         &self,
         api_client: &ApiClient,
@@ -51,34 +60,45 @@ impl Tokens {
         audiences: &[String],
         lifetime_seconds: Option<i64>,
     ) -> Result<Token, Failure> {
-        let wanted =
-            |cached: &CachedToken| cached.audiences == audiences && cached.lifetime_seconds == lifetime_seconds;
-        let old = {
-            let mut held = self.held.lock();
-            match held.entry(pod.uid().clone()).or_default().iter().find(|cached| wanted(cached)) {
-                Some(cached) if Timestamp::now() < cached.due => return Ok(cached.token.clone()),
-                cached => cached.map(|cached| cached.token.clone()),
+        let (spec, now) = (TokenSpec { audiences: audiences.into(), lifetime_seconds }, Timestamp::now());
+        if let Some(cached) =
+            self.held.lock().entry(pod.uid().clone()).or_default().iter_mut().find(|each| each.spec == spec)
+            && now < cached.token.expires_at
+        {
+            if cached.due <= now && !cached.is_being_renewed {
+                cached.is_being_renewed = true;
+                let (held, changed, api_client, pod) =
+                    (self.held.clone(), self.changed.clone(), api_client.clone(), pod.clone());
+                tokio::spawn(async move {
+                    match renew(&held, &api_client, &pod, spec).await {
+                        Ok(_) => {
+                            let _ = changed.send(pod.uid().clone());
+                        }
+                        Err(failure) => tracing::debug!(pod = %pod.full_name(), "cannot renew a token: {failure}"),
+                    }
+                });
             }
-        };
-        let token = match request(api_client, pod, audiences, lifetime_seconds).await {
-            Ok(token) => token,
-            Err(failure) => return old.filter(|old| Timestamp::now() < old.expires_at).ok_or(failure),
-        };
-        // Unless the pod was released meanwhile.
-        if let Some(cached_tokens) = self.held.lock().get_mut(pod.uid()) {
-            let age = jitter(time_until(token.expires_at), 0.78, 0.8).min(OLDEST);
-            let due = Timestamp::now().checked_add(age).unwrap_or(token.expires_at);
-            cached_tokens.retain(|cached| !wanted(cached));
-            cached_tokens.reserve_exact(1);
-            cached_tokens.push(CachedToken {
-                audiences: audiences.into(),
-                lifetime_seconds,
-                token: token.clone(),
-                due,
-            });
+            return Ok(cached.token.clone());
         }
-        Ok(token)
+        renew(&self.held, api_client, pod, spec).await
     }
+}
+
+/// Asks for a token, and caches it unless the pod has been released meanwhile.
+async fn renew(held: &Held, api_client: &ApiClient, pod: &Pod, spec: TokenSpec) -> Result<Token, Failure> {
+    let issued = request(api_client, pod, &spec.audiences, spec.lifetime_seconds).await;
+    let mut held = held.lock();
+    let Some(cached_tokens) = held.get_mut(pod.uid()) else { return issued };
+    if let Some(old) = cached_tokens.iter_mut().find(|cached| cached.spec == spec) {
+        old.is_being_renewed = false;
+    }
+    let token = issued?;
+    let age = jitter(time_until(token.expires_at), 0.78, 0.8).min(OLDEST);
+    let due = Timestamp::now().checked_add(age).unwrap_or(token.expires_at);
+    cached_tokens.retain(|cached| cached.spec != spec);
+    cached_tokens.reserve_exact(1);
+    cached_tokens.push(CachedToken { spec, token: token.clone(), due, is_being_renewed: false });
+    Ok(token)
 }
 
 async fn request(

@@ -15,14 +15,17 @@ async fn passing_refusal_is_retried_and_a_lost_call_is_unavailable() {
     for protocol in ["h2", "http/1.1"] {
         let mut server = Server::start(protocol).await;
         let api_client = server.connect();
-        let (found, ()) = tokio::join!(api_client.get::<u8>("/a"), async {
+        let (found, ()) = tokio::join!(api_client.get::<Value>("/a"), async {
             server.expect("GET /a").await.answer(403, json!({}));
-            server.expect("GET /a").await.answer(200, json!(7));
+            server.expect("GET /a").await.answer(200, json!({"n": 7}));
         });
-        assert_eq!(found, Ok(Some(7)));
-        let (lost, ()) = tokio::join!(api_client.get::<u8>("/a"), async { drop(server.expect("GET /a").await) });
+        assert_eq!(found.unwrap().unwrap()["n"], 7);
+        let (lost, ()) = tokio::join!(api_client.get::<Value>("/a"), async { drop(server.expect("GET /a").await) });
         assert_eq!(lost.unwrap_err().kind, FailureKind::Unavailable);
-        assert_eq!(api_client.get::<u8>("/a/..").await.unwrap_err().message, r#""/a/.." does not name an API object"#);
+        assert_eq!(
+            api_client.get::<Value>("/a/..").await.unwrap_err().message,
+            r#""/a/.." does not name an API object"#
+        );
     }
 }
 
@@ -30,7 +33,26 @@ async fn passing_refusal_is_retried_and_a_lost_call_is_unavailable() {
 async fn server_with_another_name_is_refused() {
     let mut server = Server::start("h2").await;
     server.cluster["tls-server-name"] = "other.test".into();
-    assert!(server.connect().get::<u8>("/a").await.unwrap_err().message.contains("invalid peer certificate"));
+    assert!(server.connect().get::<Value>("/a").await.unwrap_err().message.contains("invalid peer certificate"));
+}
+
+#[tokio::test]
+async fn self_signed_server_is_its_own_authority_until_it_expires() {
+    for (last_year, name, is_trusted) in [(4000, "api.test", true), (2000, "api.test", false), (4000, "other", false)] {
+        let (mut params, key) =
+            (rcgen::CertificateParams::new([name.into()]).unwrap(), rcgen::KeyPair::generate().unwrap());
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
+        let mut server =
+            Server::with_certificate("h2", params.self_signed(&key).unwrap().pem(), &key.serialize_pem()).await;
+        let api_client = server.connect();
+        tokio::select! {
+            _ = server.expect("GET /a") => assert!(is_trusted),
+            refused = api_client.get::<Value>("/a") => {
+                assert!(!is_trusted && refused.unwrap_err().message.contains("invalid peer certificate"));
+            }
+        }
+    }
 }
 
 #[tokio::test]
@@ -60,7 +82,7 @@ async fn calls_go_through_the_proxy() {
     });
     let api_client = server.connect();
     let (found, ()) =
-        tokio::join!(api_client.get::<u8>("/a"), async { drop(server.expect("/a").await.answer(404, json!({}))) });
+        tokio::join!(api_client.get::<Value>("/a"), async { drop(server.expect("/a").await.answer(404, json!({}))) });
     assert_eq!(found, Ok(None));
     assert!(relay.await.unwrap().contains(&BASE64_STANDARD.encode("me:p@ss")));
 }
@@ -69,8 +91,8 @@ async fn calls_go_through_the_proxy() {
 async fn pod_watch_skips_a_bad_pod_resumes_and_lists_again() {
     let mut server = Server::start("h2").await;
     let (api_client, (tx, mut update)) = (server.connect(), mpsc::unbounded_channel());
-    let _watch = Task::spawn(async move { api_client.watch_pods(tx).await });
-    let page = json!({"metadata": {"continue": "x="}, "items": [{"spec": 1}]});
+    let _watch = Task::spawn("the job under test", async move { api_client.watch_pods(tx).await });
+    let page = json!({"metadata": {"resourceVersion": "5", "continue": "x="}, "items": [{"spec": 1}]});
     server.expect("/api/v1/pods?fieldSelector=spec.nodeName%3Dn&limit").await.answer(200, page);
     server.expect("continue=x%3D").await.answer(200, list("5", &[pod("a")]));
     let Some(PodUpdate::Listed(first)) = soon(update.recv()).await else { panic!("no list") };
@@ -98,19 +120,23 @@ async fn node_registers_takes_a_lease_and_is_repaired() {
     let hour = Duration::from_secs(3600);
     let registration =
         Registration { register: true, report_frequency: hour, lease_duration: hour, ..Default::default() };
-    let _node =
-        Task::spawn(async move { api_client.run_node(registration, reports, object, api_client.events(0, 0)).await });
+    let _node = Task::spawn("the job under test", async move {
+        api_client.run_node(registration, reports, object, api_client.events(0, 0)).await
+    });
 
     let creation = server.expect("POST /api/v1/nodes").await;
     let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": {}});
     node["status"]["conditions"] = creation.body["status"]["conditions"].clone();
     creation.answer(201, node.clone());
-    server.expect("PATCH /apis/coordination").await.answer(404, json!({}));
+    let renewal = server.expect("PATCH /apis/coordination").await;
+    let heartbeat_connection = renewal.connection;
+    renewal.answer(404, json!({}));
     assert_eq!(server.expect("POST /apis/coordination").await.body["metadata"]["ownerReferences"][0]["uid"], "u");
     assert_eq!(objects.borrow().as_ref().unwrap().uid, "u");
     for reason in ["Starting", "NodeReady"] {
         let event = server.expect("POST /api/v1/namespaces/default/events").await;
         assert_eq!((&event.body["reason"], &event.body["source"]["component"]), (&json!(reason), &json!("kubelet")));
+        assert_ne!(event.connection, heartbeat_connection);
         event.answer(201, json!({}));
     }
 

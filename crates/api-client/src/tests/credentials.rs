@@ -12,10 +12,10 @@ async fn authorization(server: &mut Server, api_client: &ApiClient, code: u16) -
     let look = async {
         let asked = server.expect("GET /a").await;
         let header = asked.headers.get("authorization").cloned();
-        asked.answer(code, json!(0));
+        asked.answer(code, json!({}));
         header
     };
-    tokio::join!(api_client.get::<u8>("/a"), look).1
+    tokio::join!(api_client.get::<Value>("/a"), look).1
 }
 
 #[tokio::test]
@@ -65,6 +65,54 @@ async fn exec_plugin_supplies_the_token() {
     assert_eq!(authorization(&mut server, &api_client, 200).await.unwrap(), "Bearer open");
 }
 
+#[tokio::test]
+async fn slow_exec_plugin_outlives_its_caller_and_delays_no_call_that_has_credentials() {
+    let mut server = Server::start("h2").await;
+    let directory = server.directory.path().to_owned();
+    let script = r#"cd "$0"; echo >>runs; until mv next taken 2>/dev/null; do sleep 0.05; done
+        echo "{apiVersion: client.authentication.k8s.io/v1, status: {token: $(cat taken)}}""#;
+    let exec =
+        json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": ["-c", script, directory]});
+    let api_client = ApiClient::connect(server.settings(json!({"exec": exec}))).unwrap();
+    let runs = || fs::read(directory.join("runs")).unwrap_or_default().len();
+    let release = |token| keelet_host::fs::write_atomic(&directory.join("next"), token, 0o600).unwrap();
+    while runs() == 0 {
+        assert!(tokio::time::timeout(Duration::from_millis(20), api_client.get::<Value>("/a")).await.is_err());
+    }
+    release(b"old");
+    assert_eq!(authorization(&mut server, &api_client, 200).await.unwrap(), "Bearer old");
+    assert_eq!(runs(), 1);
+
+    soon(async {
+        while runs() == 1 {
+            authorization(&mut server, &api_client, 401).await;
+        }
+    })
+    .await;
+    assert_eq!(authorization(&mut server, &api_client, 200).await.unwrap(), "Bearer old");
+    release(b"new");
+    soon(async { while authorization(&mut server, &api_client, 200).await.unwrap() != "Bearer new" {} }).await;
+}
+
+#[tokio::test]
+async fn kubeconfig_may_have_no_names_empty_fields_a_password_and_impersonation() {
+    let mut server = Server::start("h2").await;
+    let settings = server.settings(json!({}));
+    let empty = json!({"token": "t", "as": "", "as-groups": [], "as-user-extra": {}, "auth-provider": null});
+    let full =
+        json!({"username": "a", "password": "b", "as": "x", "as-groups": ["g"], "as-user-extra": {"k/y": ["v"]}});
+    let impersonating = [("impersonate-user", "x"), ("impersonate-group", "g"), ("impersonate-extra-k%2fy", "v")];
+    for (user, authorization, expected) in [(empty, "Bearer t", &[][..]), (full, "Basic YTpi", &impersonating)] {
+        let config = json!({"contexts": [{}], "clusters": [{"cluster": server.cluster}], "users": [{"user": user}]});
+        fs::write(&settings.kubeconfig, config.to_string()).unwrap();
+        let api_client = ApiClient::connect(settings.clone()).unwrap();
+        let (_, headers) = tokio::join!(api_client.get::<Value>("/a"), async { server.expect("GET /a").await.headers });
+        assert_eq!(headers["authorization"], authorization);
+        let sent = headers.iter().map(|(name, value)| (name.as_str(), value.to_str().unwrap()));
+        assert_eq!(sent.filter(|(name, _)| name.starts_with("impersonate")).collect::<Vec<_>>(), expected);
+    }
+}
+
 struct Applicant(Vec<u8>);
 
 impl PublicKeyData for Applicant {
@@ -104,7 +152,7 @@ async fn bootstrap_token_is_traded_for_a_certificate_that_renews_itself() {
         Some(std::mem::replace(&mut settings.kubeconfig, server.directory.path().join("new")));
     assert_eq!(describe_credentials(&settings).unwrap().kind, CredentialKind::Bootstrap);
     let api_client = ApiClient::connect(settings.clone()).unwrap();
-    assert_eq!(api_client.get::<u8>("/a").await.unwrap_err().kind, FailureKind::Unavailable);
+    assert_eq!(api_client.get::<Value>("/a").await.unwrap_err().kind, FailureKind::Unavailable);
     assert_eq!(sign(&mut server).await.unwrap(), "Bearer join");
     assert_eq!(sign(&mut server).await, None);
 

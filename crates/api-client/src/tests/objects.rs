@@ -1,3 +1,4 @@
+use futures::FutureExt;
 use keelet_model::{Pod, objects::Objects};
 
 use super::*;
@@ -84,4 +85,24 @@ async fn token_is_renewed_when_due_and_then_cached() {
         assert_eq!(&*tokio::join!(objects.token(&pod, &[], None), answer).0.unwrap().value, token);
     }
     assert_eq!(&*soon(objects.token(&pod, &[], None)).await.unwrap().value, "new");
+}
+
+#[tokio::test]
+async fn cached_objects_are_served_while_the_server_is_stalled() {
+    let mut server = Server::start("h2").await;
+    let ((tx, mut changed), a) = (mpsc::unbounded_channel(), user("a"));
+    let objects = ObjectManager::new(server.connect(), tx);
+    let claim = |version| json!({"metadata": {"name": "c", "resourceVersion": version}, "status": {"phase": "Bound"}});
+    let answer = async { drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("1"))) };
+    assert!(tokio::join!(objects.volume_claim(&a, "c"), answer).0.unwrap().is_some());
+
+    let at_once = |pod: &Pod| objects.volume_claim(pod, "c").now_or_never().unwrap().unwrap().is_some();
+    assert!(at_once(&a));
+    let stalled = server.expect("persistentvolumeclaims/c").await;
+    // The first new pod finds out that the server is stalled, and spares the next one the wait.
+    assert!(soon(objects.volume_claim(&user("b"), "c")).await.unwrap().is_some());
+    assert!(at_once(&a) && at_once(&user("c")));
+
+    drop(stalled.answer(200, claim("2")));
+    assert_eq!(soon(changed.recv()).await.as_ref(), Some(a.uid()));
 }

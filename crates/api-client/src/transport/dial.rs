@@ -20,19 +20,15 @@ use hyper::{
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use keelet_net::{Batched, Url};
-use socket2::{SockRef, TcpKeepalive};
+use keelet_net::Batched;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpStream, lookup_host},
     time::timeout,
 };
 
-use super::{proxy, tls};
+use super::{socket::Sockets, tls};
 use crate::{certificates::Identity, kubeconfig::Endpoint};
 
-/// For each address. It is short because the kernel's own retries soon come seconds apart.
-const TCP_TIMEOUT: Duration = Duration::from_millis(3500);
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// A dead connection is noticed within the sum, well before the node controller's 50 seconds of grace are over.
 const PING_AFTER: Duration = Duration::from_secs(15);
@@ -76,16 +72,14 @@ impl Sender {
     }
 }
 
-pub(super) async fn connect(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Result<Sender> {
-    timeout(TIMEOUT, establish(endpoint, identity)).await?
+pub(super) async fn connect(endpoint: &Endpoint, sockets: &Sockets, identity: Option<&Identity>) -> io::Result<Sender> {
+    timeout(TIMEOUT, establish(endpoint, sockets, identity)).await?
 }
 
-async fn establish(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Result<Sender> {
+async fn establish(endpoint: &Endpoint, sockets: &Sockets, identity: Option<&Identity>) -> io::Result<Sender> {
     let io = match &endpoint.proxy {
-        Some(proxy) => proxy::tunnel(proxy, &endpoint.server)
-            .await
-            .map_err(|error| io::Error::other(format!("proxy {}: {error}", proxy.authority())))?,
-        None => tcp(&endpoint.server).await?,
+        Some(proxy) => proxy.tunnel(sockets, &endpoint.server).await?,
+        None => Box::new(sockets.connect(&endpoint.server.address()).await?),
     };
     let (io, multiplexed) = match &endpoint.trust {
         Some(trust) => tls::secure(io, trust, identity, &[b"h2", b"http/1.1"]).await?,
@@ -114,20 +108,4 @@ async fn establish(endpoint: &Endpoint, identity: Option<&Identity>) -> io::Resu
         tokio::spawn(connection);
         Ok(Sender::Http1(sender))
     }
-}
-
-pub(super) async fn tcp(url: &Url) -> io::Result<Box<dyn Io>> {
-    let mut last = io::Error::other("the name has no address");
-    for address in lookup_host((url.host(), url.address().port)).await? {
-        match timeout(TCP_TIMEOUT, TcpStream::connect(address)).await.unwrap_or_else(|late| Err(late.into())) {
-            Ok(stream) => {
-                stream.set_nodelay(true)?;
-                let probes = TcpKeepalive::new().with_time(PING_AFTER * 2).with_interval(PING_TIMEOUT).with_retries(3);
-                SockRef::from(&stream).set_tcp_keepalive(&probes)?;
-                return Ok(Box::new(stream));
-            }
-            Err(error) => last = error,
-        }
-    }
-    Err(last)
 }

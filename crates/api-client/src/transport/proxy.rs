@@ -6,14 +6,13 @@ use hyper_util::{
     client::{legacy::connect::proxy::Tunnel, proxy::matcher::Matcher},
     rt::TokioIo,
 };
-use keelet_host::blocking;
-use keelet_model::Failure;
 use keelet_net::{Url, tcp::describe};
 use tower::{ServiceExt, service_fn};
 
 use super::{
-    dial::{self, Io},
-    tls::{self, Trust},
+    dial::Io,
+    socket::Sockets,
+    tls::{self, Trust, TrustError},
 };
 use crate::SetupError;
 
@@ -59,27 +58,40 @@ fn in_curl_syntax<'a>(entry: &'a str, server: &'a Url) -> Option<&'a str> {
     if is_own_domain { None } else { Some(name) }
 }
 
-/// Connects to `server` with a `CONNECT` request to `proxy`.
-pub(super) async fn tunnel(proxy: &Url, server: &Url) -> io::Result<Box<dyn Io>> {
-    let target = proxy.clone();
-    let mut tunnel = Tunnel::new(proxy.uri().clone(), service_fn(move |_| connect(target.clone())));
-    if let Some(authorization) = proxy.basic_authorization() {
-        tunnel = tunnel.with_auth(authorization.clone());
-    }
-    let io = tunnel.oneshot(server.uri().clone()).await.map_err(|error| io::Error::other(describe(&error)))?;
-    Ok(io.into_inner())
+/// A proxy that is asked for a tunnel with `CONNECT`.
+#[derive(Clone)]
+pub(crate) struct Proxy {
+    url: Url,
+    /// `None` for plain HTTP.
+    trust: Option<Trust>,
 }
 
-async fn connect(proxy: Url) -> io::Result<TokioIo<Box<dyn Io>>> {
-    let io = dial::tcp(&proxy).await?;
-    if !proxy.is_https() {
-        return Ok(TokioIo::new(io));
+impl Proxy {
+    /// It blocks, to read the machine's authorities for an `https` proxy.
+    pub(crate) fn new(url: Url) -> Result<Self, TrustError> {
+        let trust = if url.is_https() { Some(Trust::new(url.host(), tls::system_verifier()?)?) } else { None };
+        Ok(Self { url, trust })
     }
-    let trust = blocking(move || {
-        tls::system_roots().and_then(|roots| Trust::new(proxy.host(), Some(roots))).map_err(Failure::failed)
-    });
-    let (io, _) = tls::secure(io, &trust.await.map_err(io::Error::other)?, None, &[]).await?;
-    Ok(TokioIo::new(io))
+
+    pub(super) async fn tunnel(&self, sockets: &Sockets, server: &Url) -> io::Result<Box<dyn Io>> {
+        let (proxy, sockets) = (self.clone(), sockets.clone());
+        let mut tunnel =
+            Tunnel::new(self.url.uri().clone(), service_fn(move |_| proxy.clone().connect(sockets.clone())));
+        if let Some(authorization) = self.url.basic_authorization() {
+            tunnel = tunnel.with_auth(authorization.clone());
+        }
+        match tunnel.oneshot(server.uri().clone()).await {
+            Ok(io) => Ok(io.into_inner()),
+            Err(error) => Err(io::Error::other(format!("proxy {}: {}", self.url.authority(), describe(&error)))),
+        }
+    }
+
+    async fn connect(self, sockets: Sockets) -> io::Result<TokioIo<Box<dyn Io>>> {
+        let io: Box<dyn Io> = Box::new(sockets.connect(&self.url.address()).await?);
+        let Some(trust) = &self.trust else { return Ok(TokioIo::new(io)) };
+        let (io, _) = tls::secure(io, trust, None, &[]).await?;
+        Ok(TokioIo::new(io))
+    }
 }
 
 #[cfg(test)]

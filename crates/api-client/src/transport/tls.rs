@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use keelet_net::tls::{self, provider};
 use rustls::{
-    ClientConfig, RootCertStore,
+    ClientConfig,
     client::{Resumption, WebPkiServerVerifier, danger::ServerCertVerifier},
     pki_types::ServerName,
     sign::SingleCertAndKey,
@@ -20,22 +20,27 @@ pub(crate) struct Trust {
     verifier: Arc<dyn ServerCertVerifier>,
 }
 
+/// Why there is no way to tell the server from an impostor.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TrustError {
+    #[error("{0:?} is not a host name")]
+    Name(String),
+    #[error("this machine has no bundle of trusted certificates")]
+    NoBundle,
+}
+
 impl Trust {
-    /// With no roots, any certificate passes.
-    pub(crate) fn new(name: &str, roots: Option<RootCertStore>) -> Result<Self, String> {
-        let name = ServerName::try_from(name.to_owned()).map_err(|_| format!("{name:?} is not a host name"))?;
-        let verifier: Arc<dyn ServerCertVerifier> = match roots {
-            Some(roots) => WebPkiServerVerifier::builder_with_provider(roots.into(), provider().into())
-                .build()
-                .map_err(|error| error.to_string())?,
-            None => tls::any_server(),
-        };
+    pub(crate) fn new(name: &str, verifier: Arc<dyn ServerCertVerifier>) -> Result<Self, TrustError> {
+        let name = ServerName::try_from(name.to_owned()).map_err(|_| TrustError::Name(name.into()))?;
         Ok(Self { name, verifier })
     }
 }
 
-pub(crate) fn system_roots() -> Result<RootCertStore, String> {
-    tls::system_roots().ok_or_else(|| "this machine has no bundle of trusted certificates".into())
+/// Trusts the machine's own authorities. It blocks.
+pub(crate) fn system_verifier() -> Result<Arc<dyn ServerCertVerifier>, TrustError> {
+    let roots = tls::system_roots().ok_or(TrustError::NoBundle)?;
+    let builder = WebPkiServerVerifier::builder_with_provider(roots.into(), provider().into());
+    Ok(builder.build().map_err(|_| TrustError::NoBundle)?)
 }
 
 /// Also tells whether the server chose HTTP/2.
@@ -56,7 +61,17 @@ pub(super) async fn secure(
     };
     config.alpn_protocols = protocols.iter().map(|name| name.to_vec()).collect();
     config.resumption = Resumption::disabled();
-    let stream = TlsConnector::from(Arc::new(config)).connect(trust.name.clone(), io).await?;
+    let stream = TlsConnector::from(Arc::new(config)).connect(trust.name.clone(), io).await.map_err(explain)?;
     let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
     Ok((Box::new(stream), multiplexed))
+}
+
+/// rustls shows a verifier's own error in its debug form.
+fn explain(error: io::Error) -> io::Error {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(rustls::CertificateError::Other(cause))) => {
+            io::Error::other(format!("invalid peer certificate: {cause}"))
+        }
+        _ => error,
+    }
 }

@@ -181,7 +181,7 @@ fn announced<'a, T: Send + 'a>(call: impl Future<Output = Result<T, Failure>> + 
 fn probe_target<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_probes::ProbeTarget<'a>, Failure> {
     let (_, container) =
         pod.container(&target.container).ok_or_else(|| Failure::failed("the spec has no such container"))?;
-    Ok(keelet_probes::ProbeTarget { container, id: &target.id, pod_ip: target.pod_ip })
+    Ok(keelet_probes::ProbeTarget { pod: pod.uid(), container, id: &target.id, pod_ip: target.pod_ip })
 }
 
 /// The kubelet's name for the volume's plugin. What a claim leads to is not known here.
