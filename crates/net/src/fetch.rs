@@ -3,7 +3,10 @@
 use std::{error::Error as _, io, pin::pin, sync::Arc};
 
 use bytes::Bytes;
-use futures::future::{Either, select};
+use futures::{
+    FutureExt,
+    future::{Either, select},
+};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::{
@@ -12,7 +15,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use keelet_model::Failure;
-use rustls::{ClientConfig, InvalidMessage, pki_types::ServerName};
+use rustls::{AlertDescription, ClientConfig, InvalidMessage, pki_types::ServerName};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::Instant,
@@ -21,12 +24,14 @@ use tokio_rustls::TlsConnector;
 
 use crate::{
     Url, UrlError,
+    status_line::LenientStatusLine,
     tcp::{DialError, Dialer, describe},
     url::split_origin,
 };
 
 const MOST_REQUESTS: usize = 10;
 const HEADER_LIMIT: u32 = 256 << 10;
+const MOST_HEADERS: usize = 1000;
 
 /// A connection, with or without TLS.
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
@@ -60,6 +65,11 @@ pub struct Reply {
 pub enum Error {
     #[error("http: server gave HTTP response to HTTPS client")]
     NotTls,
+    #[error(
+        "remote error: tls: handshake failure: the server may offer only CBC ciphers, RSA key exchange or \
+         TLS before 1.2, which keelet does not speak, or may require a client certificate"
+    )]
+    NothingInCommon,
     #[error("context deadline exceeded (Client.Timeout exceeded while awaiting headers)")]
     Timeout,
     #[error("{0}")]
@@ -128,11 +138,17 @@ impl Get<'_> {
         let mut builder = conn::http1::Builder::new();
         builder.title_case_headers(true).max_buf_size(HEADER_LIMIT as usize);
         builder.allow_spaces_after_header_name_in_responses(true).allow_obsolete_multiline_headers_in_responses(true);
-        let (mut sender, connection) = builder.handshake(TokioIo::new(stream)).await?;
+        builder.ignore_invalid_headers_in_responses(true).max_headers(MOST_HEADERS);
+        let (mut sender, connection) = builder.handshake(TokioIo::new(LenientStatusLine::new(stream))).await?;
         let reply = pin!(receive(sender.send_request(request), self.body_limit, self.deadline));
-        // An orderly shutdown would leave one end in TIME_WAIT. A connection's error shows in the reply.
-        match select(reply, pin!(connection.without_shutdown())).await {
-            Either::Left((reply, _)) => reply,
+        drop(sender);
+        // A connection's error shows in the reply.
+        match select(reply, pin!(connection)).await {
+            Either::Left((reply, connection)) => {
+                // One more poll sends TLS's notice of closure, without which servers log an error.
+                connection.now_or_never();
+                reply
+            }
             Either::Right((_, reply)) => reply.await,
         }
     }
@@ -149,6 +165,11 @@ impl Get<'_> {
         let stream = Box::pin(connector.connect(name, stream)).await.map_err(|error| {
             match error.get_ref().and_then(|inner| inner.downcast_ref()) {
                 Some(rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)) => Error::NotTls,
+                Some(rustls::Error::AlertReceived(
+                    AlertDescription::HandshakeFailure
+                    | AlertDescription::InsufficientSecurity
+                    | AlertDescription::ProtocolVersion,
+                )) => Error::NothingInCommon,
                 _ => other(&error),
             }
         })?;

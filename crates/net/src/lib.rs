@@ -11,6 +11,7 @@ pub mod fetch;
 pub mod grpc;
 mod limiter;
 mod resolver;
+mod status_line;
 pub mod tcp;
 pub mod tls;
 mod url;

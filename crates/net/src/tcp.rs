@@ -1,12 +1,11 @@
 //! TCP connections that are used for one exchange.
 
-use std::{fmt, io, time::Duration};
+use std::{fmt, io};
 
 use rustix::{
     io::Errno,
     process::{Resource, getrlimit},
 };
-use socket2::SockRef;
 use tokio::net::TcpStream;
 
 use crate::Resolver;
@@ -52,7 +51,7 @@ pub struct Dialer<'a> {
 }
 
 impl Dialer<'_> {
-    /// Dropping the stream resets the connection, so that no port or conntrack entry sits in `TIME_WAIT`.
+    /// Tries each of the addresses that a name has, in turn. The caller sets the deadline.
     pub async fn connect(self, address: &Address) -> Result<TcpStream, DialError> {
         let candidates = self.resolver.lookup(self.owner, address).await;
         let mut errors = Vec::new();
@@ -67,7 +66,6 @@ impl Dialer<'_> {
 }
 
 fn configure(stream: TcpStream) -> io::Result<TcpStream> {
-    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
     stream.set_nodelay(true)?;
     Ok(stream)
 }

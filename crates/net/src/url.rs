@@ -4,11 +4,18 @@ use std::{fmt, str::FromStr};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderValue, Uri, uri::Authority};
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_decode_str, percent_encode, utf8_percent_encode};
 
 use crate::tcp::Address;
 
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+const ESCAPED_IN_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+/// What Go escapes in a path.
+#[rustfmt::skip]
+const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'$').remove(b'&').remove(b'+').remove(b',')
+    .remove(b'/').remove(b':').remove(b';').remove(b'=').remove(b'@');
+/// Go leaves a path as it was written if it has nothing but these, letters and digits.
+const KEPT_IN_PATH: &[u8] = b"-_.~$&+,/:;=@!'()*[]%";
 
 /// An `http` or `https` URL with a host. It never shows a user name or password.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -152,9 +159,27 @@ pub(crate) fn split_origin(text: &str) -> Option<(&str, &str, &str)> {
     scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()).then_some((scheme, authority, rest))
 }
 
+/// The path and query of a request, escaped as Go escapes them.
 fn resource(text: &str) -> String {
-    let text = text.split('#').next().unwrap_or_default();
-    format!("/{}", utf8_percent_encode(text.strip_prefix('/').unwrap_or(text), ESCAPED))
+    let text = text.strip_prefix('/').unwrap_or(text);
+    let (reference, fragment) = text.split_once('#').unwrap_or((text, ""));
+    let (path, query) = reference.split_at(reference.find('?').unwrap_or(reference.len()));
+    if has_stray_percent(path) || has_stray_percent(fragment) || reference.contains(|c: char| c.is_ascii_control()) {
+        // What does not parse as a URL is, for the kubelet, all path.
+        return format!("/{}", utf8_percent_encode(text, ESCAPED_IN_PATH));
+    }
+    let query = utf8_percent_encode(query, ESCAPED_IN_QUERY);
+    if path.bytes().all(|byte| byte.is_ascii_alphanumeric() || KEPT_IN_PATH.contains(&byte)) {
+        return format!("/{path}{query}");
+    }
+    let decoded: Vec<u8> = percent_decode_str(path).collect();
+    format!("/{}{query}", percent_encode(&decoded, ESCAPED_IN_PATH))
+}
+
+fn has_stray_percent(text: &str) -> bool {
+    let is_escape =
+        |after: &str| after.get(..2).is_some_and(|digits| digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    !text.split('%').skip(1).all(is_escape)
 }
 
 fn without_dots(resource: &str) -> String {
@@ -195,6 +220,20 @@ mod tests {
             assert_eq!(base.join(location).unwrap().to_string(), expected);
         }
         assert!(base.join("ftp://other/").is_err() && base.join("http://other:99999/").is_err());
+    }
+
+    #[test]
+    fn paths_are_escaped_as_go_escapes_them() {
+        for (path, expected) in [
+            ("/health/{db|queue}", "/health/%7Bdb%7Cqueue%7D"),
+            ("/load/90%", "/load/90%25"),
+            ("/90%?a=b", "/90%25%3Fa=b"),
+            ("/a%2Fb(1)?q={x}%", "/a%2Fb(1)?q={x}%"),
+            ("a%2Fb (1)\\é#top", "/a/b%20%281%29%5C%C3%A9"),
+            ("", "/"),
+        ] {
+            assert_eq!(resource(path), expected);
+        }
     }
 
     #[test]

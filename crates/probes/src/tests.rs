@@ -176,19 +176,20 @@ async fn https_takes_an_unparsable_certificate_and_an_abrupt_close() {
 }
 
 #[tokio::test]
-async fn probes_leave_no_socket_in_time_wait() {
-    let (listener, address) = listen().await;
-    serve(listener);
-    let waiting = || {
-        let port = format!(":{:04X} ", address.port());
-        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
-        table.lines().filter(|line| line.contains(&port) && line.split_whitespace().nth(3) == Some("06")).count()
-    };
-    let before = waiting();
-    for spec in [json!({"tcpSocket": {"port": "web"}}), get("/"), get("/")] {
-        assert_eq!(probe(spec, address).await, ProbeResult::Passed);
+async fn hand_made_answers_pass_and_the_connection_is_closed_not_reset() {
+    let many_headers = format!("HTTP/1.1 204 X\r\n{}\r\n", "A: b\r\n".repeat(200));
+    for answer in ["HTTP/1.1  204\n\n", "HTTP/2.0 204 OK\r\nContent Type: x\r\n\r\n", &many_headers] {
+        let (listener, address) = listen().await;
+        let server = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(answer.as_bytes()).await.unwrap();
+            stream.read_to_end(&mut Vec::new()).await.unwrap();
+            stream.take_error().unwrap()
+        };
+        let (result, reset) = tokio::join!(probe(get("/"), address), server);
+        assert_eq!(result, ProbeResult::Passed, "{answer}");
+        assert!(reset.is_none());
     }
-    assert!(waiting() <= before);
 }
 
 #[tokio::test]
