@@ -1,11 +1,12 @@
 """etcd, kube-apiserver, kube-controller-manager and kube-scheduler, with an administrator's client."""
 
+import contextlib
 import http.client
 import json
 import ssl
 import subprocess
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from . import pki
@@ -53,6 +54,23 @@ class Cluster:
     def kill(self, name: str) -> None:
         self.processes[name].kill()
         self.processes[name].wait()
+
+    @contextlib.contextmanager
+    def feature_gates(self, gates: Sequence[str]) -> Iterator[None]:
+        """Restarts the API server and the scheduler with these gates on, and afterwards as they were."""
+        def restart(commands: dict[str, list[str]]) -> None:
+            for name, command in commands.items():
+                self.kill(name)
+                self.commands[name] = command
+                self.start(name)
+
+        before = {name: self.commands[name] for name in ("kube-apiserver", "kube-scheduler")}
+        flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in gates)
+        restart({name: [*command, flag] for name, command in before.items()})
+        try:
+            yield
+        finally:
+            restart(before)
 
     def request(self, method: str, path: str, body: object = None, kind: str = "application/json") -> Any:
         connection = http.client.HTTPSConnection(HUB, 6443, context=self.tls, timeout=60 * SLOWNESS)
