@@ -44,7 +44,7 @@ pub use certificates::{
 pub use client::{ApiClient, Observed, Observer, PatchKind, escape};
 use keelet_model::access::Certificate;
 pub use node::Registration;
-pub use objects::{ObjectManager, Offline};
+pub use objects::ObjectManager;
 pub use pods::Written;
 pub use watch::ObjectEvent;
 

@@ -2,7 +2,6 @@
 
 mod cache;
 mod direct;
-mod offline;
 mod services;
 mod tokens;
 
@@ -17,7 +16,6 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-pub use self::offline::Offline;
 use self::{
     cache::{Cache, Freshness, Kind},
     services::Services,

@@ -3,10 +3,10 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use keelet_model::{
-    ContainerId, Pod, PodUid, SandboxId, api,
+    ContainerId, Pod, PodUid, Role, SandboxId, WaitingReason, api,
     device::{DeviceChoice, DeviceLedger, Holder},
     event::Event,
-    launch::{ContainerLaunch, Placement},
+    launch::{ContainerLaunch, ImagePull, Placement, SandboxContext},
     node::{Condition, ObjectRef},
     observation::{Observation, RuntimeInfo},
     probe::ProbeKind,
@@ -25,6 +25,10 @@ pub enum Effect {
     Event(Event),
     /// The node's state has changed.
     Report(Box<NodeState>),
+    /// From now on, rotate these logs of the pod and no others.
+    RotateLogs(Pod, Vec<ContainerLog>),
+    /// The pod reads no more objects or tokens, so end its subscriptions to them.
+    ReleaseObjects(PodUid),
     Milestone(Milestone),
     /// Pods have had their time: let the machine shut down.
     AllowShutdown,
@@ -68,15 +72,33 @@ pub enum PodAction {
     ChooseDevices(Holder, DeviceChoice),
     /// Yields `Granted`.
     AllocateDevices(Holder, Vec<String>),
+    /// Yields `UserIds`: the range that the pod has, or else a free one.
+    AllocateUserIds,
+    ReleaseUserIds,
+    /// Yields `RuntimeHandler`.
+    ReadRuntimeClass,
+    /// Yields `EnvSources`.
+    ReadEnvSources {
+        container: String,
+    },
+    /// Yields `Logins`: those for this image, from the pod's secrets, the node and its credential providers.
+    FindLogins(String),
+    /// Subscribes the pod to the ConfigMaps and Secrets that a restart of a container would read.
+    WatchObjects,
+    /// Makes the pod's log directory too.
     RunSandbox {
         attempt: u32,
+        context: SandboxContext,
     },
+    /// Tells the runtime the resources that the pod's spec now has in all.
+    ResizeSandbox(SandboxId),
     StopSandbox(SandboxId),
     RemoveSandbox(SandboxId),
     /// Yields `Image`.
     FindImage(String),
     /// Yields `Image`.
-    PullImage(String),
+    PullImage(Box<ImagePull>),
+    /// Makes the container's own files and binds its subPaths too.
     /// `devices` are the ids that the container holds, by resource, for plugins that prepare them before each run.
     CreateContainer {
         launch: Box<ContainerLaunch>,
@@ -125,6 +147,17 @@ pub enum PodAction {
     CreateMirror {
         node_uid: String,
     },
+}
+
+/// The log of one running instance of a container.
+#[derive(Clone, Debug)]
+pub struct ContainerLog {
+    /// The instance.
+    pub id: ContainerId,
+    /// The container's name in the pod's spec.
+    pub name: String,
+    /// The restart count, which names the file.
+    pub attempt: u32,
 }
 
 /// The instance of a container that a probe or hook is aimed at.
@@ -188,6 +221,11 @@ pub enum Milestone {
         reason: &'static str,
     },
     PodForgotten(PodUid),
+    /// A container cannot start for want of its image, or of that of a volume.
+    ImageUnavailable {
+        role: Role,
+        reason: WaitingReason,
+    },
     Evicted {
         signal: &'static str,
     },
@@ -215,7 +253,12 @@ impl PodAction {
                 runtime.saturating_add(crate::time::seconds(probe.and_then(|probe| probe.timeout_seconds).unwrap_or(1)))
             }
             Self::WriteStatus { .. } | Self::DeleteObject(_) | Self::CreateMirror { .. } => Duration::from_secs(30),
+            Self::ReadRuntimeClass | Self::ReadEnvSources { .. } | Self::WatchObjects => Duration::from_secs(60),
+            // Each credential provider may take a minute.
+            Self::FindLogins(_) => Duration::from_secs(600),
             Self::EnsureCgroup(_)
+            | Self::AllocateUserIds
+            | Self::ReleaseUserIds
             | Self::RemoveCgroup
             | Self::PrepareClaims(_)
             | Self::UnprepareClaims
@@ -223,6 +266,7 @@ impl PodAction {
             | Self::AllocateDevices(..)
             | Self::WriteCheckpoint(_) => Duration::from_secs(120),
             Self::Inspect { .. }
+            | Self::ResizeSandbox(_)
             | Self::StopSandbox(_)
             | Self::RemoveSandbox(_)
             | Self::FindImage(_)

@@ -8,14 +8,14 @@ use std::{
 use keelet_model::{
     Failure, Pod, PodUid, Source, api,
     device::DeviceUpdate,
-    launch::{Grants, Volume},
+    launch::{EnvSources, Grants, IdRange, Queue, RegistryLogin, Volume},
     node::{NodeObject, PodUpdate},
     observation::{Image, Observation, RuntimeUpdate},
     probe::ProbeResult,
     usage::{NodeUsage, PodUsage},
 };
 
-use crate::Op;
+use crate::{Op, OpId};
 
 #[derive(Clone, Debug)]
 pub enum Input {
@@ -35,6 +35,12 @@ pub enum Input {
     MemoryAlarm,
     /// The machine is about to shut down, or no longer is.
     Shutdown(bool),
+    /// A pod's operation has begun to wait for its turn in this queue, or its turn has come.
+    Queued {
+        pod: PodUid,
+        op: OpId,
+        queue: Option<Queue>,
+    },
     /// An operation has ended. One that was cancelled is not reported.
     Done(Box<Op>, Result<Outcome, Failure>),
 }
@@ -50,6 +56,10 @@ pub enum Outcome {
     Claims(BTreeMap<String, Vec<String>>),
     Preferred(Vec<String>),
     Granted(Box<Grants>),
+    UserIds(IdRange),
+    RuntimeHandler(String),
+    EnvSources(Box<EnvSources>),
+    Logins(Vec<RegistryLogin>),
     Image(Option<Image>),
     Probed(ProbeResult),
     /// The status as the API server now holds it.

@@ -33,7 +33,7 @@ use keelet_model::{Failure, PodUid, Source, node::NodeObject};
 use keelet_placement::Placer;
 
 pub use self::{
-    effect::{ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
+    effect::{ContainerLog, ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
     input::{Input, Outcome},
     pod::PodCheckpoint,
     settings::{CoreSettings, EvictionSettings, ImageSettings, Recovery, ResourcesByPod},
@@ -131,6 +131,11 @@ impl Core {
             }
             Input::MemoryAlarm => self.on_memory_alarm(),
             Input::Shutdown(begins) => self.on_shutdown(begins),
+            Input::Queued { pod, op, queue } => {
+                if let Some(record) = self.records.get_mut(&pod) {
+                    record.tasks.set_queue(op, queue, now.moment);
+                }
+            }
             Input::Done(op, result) => self.finish(*op, result),
         }
         self.settle();

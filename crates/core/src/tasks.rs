@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use keelet_model::Failure;
+use keelet_model::{Failure, launch::Queue};
 
 use crate::{Effect, Moment, OpId, Work, outbox::Outbox, time::doubled};
 
@@ -44,11 +44,17 @@ struct Running {
     unwanted_since: Option<Moment>,
     /// What it depends on changed while it ran, so its failure is already out of date.
     overtaken: bool,
+    /// The queue in which it waits for its turn, and since when.
+    queue: Option<Box<(Queue, Moment)>>,
+    /// How long it has waited in the queues that it has left.
+    queued_for: Duration,
 }
 
 pub(crate) struct Finished<K> {
     pub(crate) key: K,
     pub(crate) started: Moment,
+    /// How much of its time it waited for its turn.
+    pub(crate) queued_for: Duration,
     /// Whether its failure is worth a line in the log. Repeats are only counted.
     pub(crate) is_new_failure: bool,
 }
@@ -65,6 +71,11 @@ impl<K> Default for Tasks<K> {
 impl Task {
     pub(crate) fn running_since(&self) -> Option<Moment> {
         self.running.as_ref().map(|running| running.since)
+    }
+
+    /// The queue in which it waits for its turn, and since when.
+    pub(crate) fn queue(&self) -> Option<&(Queue, Moment)> {
+        self.running.as_ref()?.queue.as_deref()
     }
 }
 
@@ -113,7 +124,14 @@ impl<K: TaskKey> Tasks<K> {
         }
         let (work, timeout) = work();
         let op = outbox.start(work, timeout);
-        task.running = Some(Running { op, since: now, unwanted_since: None, overtaken: false });
+        task.running = Some(Running {
+            op,
+            since: now,
+            unwanted_since: None,
+            overtaken: false,
+            queue: None,
+            queued_for: Duration::ZERO,
+        });
         true
     }
 
@@ -135,6 +153,25 @@ impl<K: TaskKey> Tasks<K> {
         let waiting = task.running.is_none() && task.failure.is_some() && !outbox.due_or_wake_at(task.retry_at);
         task.wanted |= waiting;
         waiting
+    }
+
+    /// Whether the task is running or backing off, so that wanting it would not start it. If so it stays wanted.
+    pub(crate) fn keep_until_due(&mut self, key: &K, outbox: &mut Outbox) -> bool {
+        let Some((_, task)) = self.0.iter_mut().find(|(each, _)| each == key) else { return false };
+        let busy = task.running.is_some() || !outbox.due_or_wake_at(task.retry_at);
+        task.wanted |= busy;
+        busy
+    }
+
+    /// The operation waits in this queue from now on, or in none.
+    pub(crate) fn set_queue(&mut self, op: OpId, queue: Option<Queue>, now: Moment) {
+        let mut running = self.0.iter_mut().filter_map(|(_, task)| task.running.as_mut());
+        let Some(running) = running.find(|running| running.op == op) else { return };
+        let since = running.queue.take().map_or(now, |queued| queued.1);
+        match queue {
+            Some(queue) => running.queue = Some(Box::new((queue, since))),
+            None => running.queued_for += now.since(since),
+        }
     }
 
     /// Ends a sync. Cancels what has gone unwanted for too long, and returns the keys of those.
@@ -201,7 +238,7 @@ impl<K: TaskKey> Tasks<K> {
         if failure.is_none() && !policy.once {
             self.0.remove(index);
         }
-        Some(Finished { key, started: running.since, is_new_failure })
+        Some(Finished { key, started: running.since, queued_for: running.queued_for, is_new_failure })
     }
 }
 

@@ -3,23 +3,32 @@
 //!
 //! A file that cannot be read is set aside with a warning. None of them is needed to start.
 
-use std::{collections::BTreeMap, fs, io, path::Path};
+use std::{collections::BTreeMap, fs, io, path::Path, time::Duration};
 
 use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
 use keelet_host::{
+    Bulkhead,
     fs::{set_aside, write_atomic, write_atomic_unsynced},
     layout::RootDir,
 };
-use keelet_model::{PodUid, api, device::DeviceLedger, hash::fnv1a};
+use keelet_model::{Failure, PodUid, api, device::DeviceLedger, hash::fnv1a};
 use keelet_placement::{CPU_STATE_FILE, MEMORY_STATE_FILE, Placer};
 use serde::{Deserialize, Serialize};
 
 const POD_CHECKPOINT_VERSION: u32 = 1;
 const PRIVATE: u32 = 0o600;
+const DISK_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Reads and writes the checkpoints on threads of its own. Writes to one file take turns, even after a timeout, so an
+/// old one never lands on a newer.
+pub(crate) struct CheckpointStore {
+    files: Files,
+    threads: Bulkhead,
+}
 
 /// Every method blocks.
 #[derive(Clone)]
-pub(crate) struct CheckpointStore {
+struct Files {
     root: RootDir,
 }
 
@@ -51,10 +60,46 @@ struct Entry {
 
 impl CheckpointStore {
     pub(crate) fn new(root: &Path) -> Self {
-        Self { root: RootDir::new(root) }
+        Self { files: Files { root: RootDir::new(root) }, threads: Bulkhead::new(1, DISK_TIMEOUT) }
     }
 
-    pub(crate) fn recover(&self, pods: &[PodUid], mut placer: Placer, devices: DeviceLedger) -> Recovery {
+    pub(crate) async fn recover(
+        &self,
+        pods: Vec<PodUid>,
+        placer: Placer,
+        devices: DeviceLedger,
+    ) -> Result<Recovery, Failure> {
+        self.run("the checkpoints", move |files| Ok(files.recover(&pods, placer, devices))).await
+    }
+
+    pub(crate) async fn write_checkpoint(&self, uid: PodUid, checkpoint: PodCheckpoint) -> Result<(), Failure> {
+        self.run(&format!("the checkpoint of pod {uid}"), move |files| files.write_checkpoint(&uid, checkpoint)).await
+    }
+
+    pub(crate) async fn checkpoint_resources(
+        &self,
+        allocated: ResourcesByPod,
+        actuated: ResourcesByPod,
+    ) -> Result<(), Failure> {
+        self.run("the checkpoints of resources", move |files| files.checkpoint_resources(allocated, actuated)).await
+    }
+
+    pub(crate) async fn checkpoint_placement(&self, cpus: String, memory: String) -> Result<(), Failure> {
+        self.run("the checkpoints of CPUs and memory", move |files| files.checkpoint_placement(&cpus, &memory)).await
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        subject: &str,
+        work: impl FnOnce(&Files) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let files = self.files.clone();
+        self.threads.run(subject, subject, move || work(&files)).await?.map_err(Failure::failed)
+    }
+}
+
+impl Files {
+    fn recover(&self, pods: &[PodUid], mut placer: Placer, devices: DeviceLedger) -> Recovery {
         let text = |name| read(&self.root.path().join(name), |bytes| Ok(String::from_utf8_lossy(bytes).into_owned()));
         for warning in placer.restore(text(CPU_STATE_FILE).as_deref(), text(MEMORY_STATE_FILE).as_deref(), devices) {
             set_aside(&self.root.path().join(warning.file), &warning.cause);
@@ -72,7 +117,7 @@ impl CheckpointStore {
     }
 
     /// An old checkpoint could claim that a container was never started, so one that cannot be replaced is removed.
-    pub(crate) fn write_checkpoint(&self, uid: &PodUid, checkpoint: PodCheckpoint) -> io::Result<()> {
+    fn write_checkpoint(&self, uid: &PodUid, checkpoint: PodCheckpoint) -> io::Result<()> {
         let directory = self.root.pod(uid);
         let path = self.root.pod_checkpoint(uid);
         let write = if checkpoint.must_outlast_reboot() { write_atomic } else { write_atomic_unsynced };
@@ -84,12 +129,12 @@ impl CheckpointStore {
         fs::remove_file(&path).or_else(|error| if path.exists() { Err(error) } else { Ok(()) })
     }
 
-    pub(crate) fn checkpoint_resources(&self, allocated: ResourcesByPod, actuated: ResourcesByPod) -> io::Result<()> {
+    fn checkpoint_resources(&self, allocated: ResourcesByPod, actuated: ResourcesByPod) -> io::Result<()> {
         save(&self.root.allocated_resources(), &encode_resources(allocated)?)?;
         save(&self.root.actuated_resources(), &encode_resources(actuated)?)
     }
 
-    pub(crate) fn checkpoint_placement(&self, cpus: &str, memory: &str) -> io::Result<()> {
+    fn checkpoint_placement(&self, cpus: &str, memory: &str) -> io::Result<()> {
         save(&self.root.path().join(CPU_STATE_FILE), cpus.as_bytes())?;
         save(&self.root.path().join(MEMORY_STATE_FILE), memory.as_bytes())
     }
@@ -140,14 +185,14 @@ fn decode_resources(bytes: &[u8]) -> io::Result<ResourcesByPod> {
 mod tests {
     use super::*;
 
-    fn recover(store: &CheckpointStore, uid: &PodUid) -> Recovery {
+    fn recover(store: &Files, uid: &PodUid) -> Recovery {
         store.recover(std::slice::from_ref(uid), Placer::default(), DeviceLedger::default())
     }
 
     #[test]
     fn what_is_saved_is_recovered_and_what_is_damaged_is_set_aside() {
         let (directory, uid) = (tempfile::tempdir().unwrap(), PodUid::new("u1").unwrap());
-        let store = CheckpointStore::new(directory.path());
+        let store = CheckpointStore::new(directory.path()).files;
         let size = serde_json::from_slice(br#"{"main":{"limits":{"cpu":"250m"}}}"#).unwrap();
         let sizes = ResourcesByPod::from([(uid.clone(), size)]);
         store.checkpoint_resources(sizes.clone(), sizes.clone()).unwrap();

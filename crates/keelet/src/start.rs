@@ -5,11 +5,10 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use keelet_api_client::{ApiClient, ObjectManager, Offline, ServingSource, serving_certificate};
+use keelet_api_client::{ApiClient, ObjectManager, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
 use keelet_host::{
-    blocking,
     cgroup::{CgroupDriver, CgroupManager, Cgroups},
     logind, process, standing,
 };
@@ -19,7 +18,6 @@ use keelet_model::{
     access::Reviews,
     event::{Event, EventSink},
     node::NodeReport,
-    objects::Objects,
 };
 use keelet_node_status::NodeStatus;
 use keelet_plugins::{Plugins, Wiring};
@@ -42,7 +40,9 @@ use crate::{
 };
 
 pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
-    let (clock, metrics, (core, inbox)) = (Clock::start(), Metrics::default(), CoreHandle::new());
+    let clock = Clock::start();
+    let metrics = Metrics::default();
+    let (core, inbox) = CoreHandle::new();
     let settings = Arc::new(AgentSettings::read(config, Path::new(ROOT))?);
     let AgentSettings { config, machine, .. } = &*settings;
     let placer = settings.placer()?;
@@ -58,11 +58,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         settings.api_client(metrics.clone()).map(ApiClient::connect).transpose().map_err(Failure::failed)?;
     let events = event_sink(config, api_client.as_ref());
     let dependency_changes = core.channel(Input::DependencyChanged);
-    let cached = api_client.clone().map(|api_client| {
-        Arc::new(ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency))
-    });
-    let online = cached.clone().map(|objects| objects as Arc<dyn Objects>);
-    let objects = online.unwrap_or_else(|| Arc::new(Offline));
+    let objects = Arc::new(api_client.clone().map(|api_client| {
+        ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency)
+    }));
     let (object_sender, object) = watch::channel(None);
     let registration = settings.registration();
 
@@ -77,15 +75,13 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let plugins = Plugins::start(settings.plugins(), wiring).await;
     let volumes = Volumes::new(settings.volumes(), objects.clone(), Some(plugins.csi.clone()));
     volumes.prepare_root().await?;
-    let runtime =
-        Runtime::new(settings.runtime(&cgroups, metrics.clone()), objects, Arc::new(volumes.clone()), events.clone())?;
+    let runtime = Runtime::new(settings.runtime(&cgroups, metrics.clone()), Arc::new(volumes.clone()), events.clone())?;
     runtime.set_allocatable(capacity.allocatable.clone());
     let streams = Arc::new(Streams { runtime: runtime.clone(), timeouts_fail: config.features.exec_probe_timeout });
     let disks = Arc::new(Disks { runtime: runtime.clone(), csi: plugins.csi.clone() });
 
     let store = CheckpointStore::new(&config.root_dir);
-    let (reader, pods, ledger) = (store.clone(), volumes.pod_uids().await?, plugins.devices.read_ledger().await);
-    let recovery = blocking(move || Ok(reader.recover(&pods, placer, ledger))).await?;
+    let recovery = store.recover(volumes.pod_uids().await?, placer, plugins.devices.read_ledger().await).await?;
     let reporter = Reporter::new(NodeStatus::new(config, machine, &capacity), settings.addresses(), core.clone()).await;
     let cgroup_manager = CgroupManager::new(settings.cgroups(), cgroups, capacity.cgroup_limits.clone());
     let sources = Sources {
@@ -97,9 +93,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     };
     let executor = Arc::new(Executor {
         stats: Stats::new(settings.stats(), sources),
-        rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone())),
+        rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone(), metrics.clone())),
         prober: Prober::new(streams.clone()),
-        objects: cached,
+        objects,
         cgroup_manager,
         core,
         runtime,
@@ -160,13 +156,14 @@ fn event_sink(config: &Config, api_client: Option<&ApiClient>) -> EventSink {
     })
 }
 
-fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime) -> Rotator {
+fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime, metrics: Metrics) -> Rotator {
     Rotator::new(
         settings,
         Box::new(move |id| {
             let runtime = runtime.clone();
             Box::pin(async move { runtime.reopen_log(&id).await })
         }),
+        Box::new(move |bytes| metrics.log_bytes_dropped(bytes)),
     )
 }
 

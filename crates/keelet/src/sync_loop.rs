@@ -159,6 +159,8 @@ impl SyncLoop {
             Effect::Report(state) => {
                 self.states.send_replace(*state);
             }
+            Effect::RotateLogs(pod, logs) => self.executor.rotate_logs(&pod, logs),
+            Effect::ReleaseObjects(uid) => self.executor.release_objects(&uid),
             Effect::Milestone(milestone) => self.executor.count(milestone),
             Effect::AllowShutdown => {
                 if let Some(inhibitor) = &self.inhibitor {
@@ -171,7 +173,7 @@ impl SyncLoop {
 
 /// Whatever becomes of the operation, the core hears of it.
 async fn perform(executor: Arc<Executor>, op: Box<Op>) {
-    let result = contain(op.timeout, executor.execute(&op.work)).await;
+    let result = contain(op.timeout, executor.execute(&op)).await;
     executor.core.tell(Input::Done(op, result));
 }
 

@@ -20,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_api_client::Offline;
+use keelet_api_client::ObjectManager;
 use keelet_config::{Config, Invocation};
 use keelet_host::Bulkhead;
 use keelet_model::{Failure, Timestamp};
@@ -171,7 +171,7 @@ async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mu
     let Some(settings) = report.require(Check::Machine, settings).map(Arc::new) else { return };
     node::machine(&settings, report).await;
 
-    let volumes = Volumes::new(settings.volumes(), Arc::new(Offline), None);
+    let volumes = Volumes::new(settings.volumes(), Arc::new(None::<ObjectManager>), None);
     let runtime = node::runtime(&settings, &volumes, report).await;
     let cgroups = node::cgroups(&settings, runtime.as_ref().map(|(_, info)| info), report);
     let traces = Traces::read(root, &settings.config, &volumes, cgroups.as_ref(), report).await;

@@ -8,6 +8,7 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use flate2::{Compression, write::GzEncoder};
@@ -58,18 +59,30 @@ pub(crate) struct LogFiles {
     renaming: Mutex<()>,
 }
 
+/// What [`LogFiles::set_aside`] did.
+pub(crate) struct SetAside {
+    /// The new name of the file that was live.
+    pub rotated: PathBuf,
+    /// The size of the files that had to be deleted before collectors had had their time.
+    pub dropped_bytes: u64,
+}
+
 impl LogFiles {
     pub(crate) fn new(live: PathBuf) -> Self {
         Self { live, renaming: Mutex::new(()) }
     }
 
     /// Renames the live file, having made room so that with its successor there are at most `max_files`.
-    pub(crate) fn set_aside(&self, max_files: usize) -> io::Result<PathBuf> {
+    /// `grace` is the time that collectors are meant to have for a rotated file.
+    pub(crate) fn set_aside(&self, max_files: usize, grace: Duration) -> io::Result<SetAside> {
         let _renaming = self.renaming.lock();
         let stamps = stamps(&self.live)?;
+        let mut dropped_bytes = 0;
         for stamp in stamps.iter().rev().skip(max_files.saturating_sub(2)) {
+            let plain = rotated_path(&self.live, *stamp);
+            dropped_bytes += size_if_written_within(&plain, grace).unwrap_or_default();
             for suffix in ["", COMPRESSED, UNFINISHED] {
-                if_present(fs::remove_file(with_suffix(&rotated_path(&self.live, *stamp), suffix)))?;
+                if_present(fs::remove_file(with_suffix(&plain, suffix)))?;
             }
         }
         // Names keep their order even with several rotations in a second, or a clock that steps back.
@@ -77,7 +90,7 @@ impl LogFiles {
         let stamp = stamps.last().map_or(now, |last| now.max(last.saturating_add(SignedDuration::from_secs(1))));
         let rotated = rotated_path(&self.live, stamp);
         fs::rename(&self.live, &rotated)?;
-        Ok(rotated)
+        Ok(SetAside { rotated, dropped_bytes })
     }
 
     /// Undoes [`Self::set_aside`], unless the runtime has made a new live file after all.
@@ -89,17 +102,23 @@ impl LogFiles {
         }
     }
 
-    /// Compresses every rotated file but the newest, which log shippers may still be reading.
-    pub(crate) fn compress_older(&self) -> io::Result<()> {
+    /// Compresses the rotated files, but for the newest and those written within `grace`: collectors read only plain
+    /// files. Says whether any is left for later.
+    pub(crate) fn compress_older(&self, grace: Duration) -> io::Result<bool> {
         let stamps = if_present(stamps(&self.live))?.unwrap_or_default();
+        let mut left_for_later = false;
         for stamp in stamps.into_iter().rev().skip(1) {
             let plain = rotated_path(&self.live, stamp);
+            if size_if_written_within(&plain, grace).is_some() {
+                left_for_later = true;
+                continue;
+            }
             let unfinished = with_suffix(&plain, UNFINISHED);
             let compressed = if_present(self.compress(&plain, &unfinished));
             if_present(fs::remove_file(&unfinished))?;
             compressed?;
         }
-        Ok(())
+        Ok(left_for_later)
     }
 
     fn compress(&self, plain: &Path, unfinished: &Path) -> io::Result<()> {
@@ -114,6 +133,11 @@ impl LogFiles {
         fs::rename(unfinished, with_suffix(plain, COMPRESSED))?;
         fs::remove_file(plain)
     }
+}
+
+fn size_if_written_within(path: &Path, period: Duration) -> Option<u64> {
+    let metadata = fs::metadata(path).ok()?;
+    (metadata.modified().ok()?.elapsed().ok()? < period).then_some(metadata.len())
 }
 
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

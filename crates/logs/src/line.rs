@@ -8,6 +8,7 @@ use serde::Deserialize;
 /// Runtimes split output every 8 or 16 KiB. A line longer than this is handled in pieces.
 pub(crate) const MAX_RECORD: usize = 256 << 10;
 
+/// The stream that a container wrote a line to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Output {

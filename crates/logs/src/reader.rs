@@ -6,41 +6,55 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt};
 
 use crate::{
-    blocking, files,
-    follow::{Segment, Step, Successors},
+    disk::READS,
+    files,
+    follow::{AtEnd, Followers, Successors},
     render::{Options, Renderer},
+    segment::Segment,
     tail::start_of_last_lines,
 };
 
 const CHUNK: u64 = 64 << 10;
 
+/// What a container wrote, in chunks that need not end with a line.
 pub type LogStream = BoxStream<'static, io::Result<Bytes>>;
 
 /// What the log holds now.
 pub async fn read(path: PathBuf, options: Options) -> io::Result<LogStream> {
-    let segment = blocking(move || Segment::new(files::open_newest(&path)?)).await?;
-    stream_from(segment, options, None).await
+    let live = path.clone();
+    let segment = READS.run(&path, move || Segment::new(files::open_newest(&live)?)).await?;
+    stream_from(path, segment, options, None).await
 }
 
-/// What the log holds and all that is added to it, across rotations, until `stopped` resolves and the rest is read.
-pub async fn follow(
+impl Followers {
+    /// What the log holds and all that is added to it, across rotations, until `stopped` resolves and the rest is
+    /// read. A client that is too slow misses the files that rotation has deleted.
+    pub async fn follow(
+        &self,
+        path: PathBuf,
+        options: Options,
+        stopped: impl Future<Output = ()> + Send + 'static,
+    ) -> io::Result<LogStream> {
+        let (segment, successors) = self.track(&path, Box::pin(stopped)).await?;
+        stream_from(path, segment, options, Some(successors)).await
+    }
+}
+
+async fn stream_from(
     path: PathBuf,
+    segment: Arc<Segment>,
     options: Options,
-    stopped: impl Future<Output = ()> + Send + 'static,
+    successors: Option<Successors>,
 ) -> io::Result<LogStream> {
-    let (segment, successors) = Successors::track(path, Box::pin(stopped)).await?;
-    stream_from(segment, options, Some(successors)).await
-}
-
-async fn stream_from(segment: Arc<Segment>, options: Options, successors: Option<Successors>) -> io::Result<LogStream> {
-    let (first, tail) = (segment.clone(), options.tail_lines);
-    let (offset, length) = blocking(move || {
-        let offset = tail.map_or(Ok(0), |count| start_of_last_lines(&first.file, count))?;
-        Ok((offset, first.file.metadata()?.len()))
-    })
-    .await?;
+    let (file, tail) = (segment.file(), options.tail_lines);
+    let find_range = move || {
+        let Some(file) = file else { return Ok((0, 0)) };
+        let offset = tail.map_or(Ok(0), |count| start_of_last_lines(&file, count))?;
+        Ok((offset, file.metadata()?.len()))
+    };
+    let (offset, length) = READS.run(&path, find_range).await?;
     let end = successors.is_none().then_some(length);
-    let reader = Reader { cursor: Cursor { segment, offset, renderer: Renderer::new(options) }, end, successors };
+    let reader = Reader { path, cursor: Cursor { segment, offset, renderer: Renderer::new(options) }, end, successors };
     Ok(stream::try_unfold(Some(reader), |reader| async move {
         match reader {
             Some(reader) => reader.next_chunk().await.map(|(chunk, reader)| Some((Bytes::from(chunk), reader))),
@@ -59,14 +73,15 @@ struct Cursor {
 impl Cursor {
     /// `None` at the end of the file. Blocks.
     fn advance(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let length = self.segment.file.metadata()?.len();
+        let Some(file) = self.segment.file() else { return Ok(None) };
+        let length = file.metadata()?.len();
         if length < self.offset {
             // Truncated in place, as logrotate's copytruncate does.
             self.offset = 0;
             return Ok(Some(self.renderer.end_file()));
         }
         let mut block = vec![0; (length - self.offset).min(CHUNK) as usize];
-        let count = self.segment.file.read_at(&mut block, self.offset)?;
+        let count = file.read_at(&mut block, self.offset)?;
         block.truncate(count);
         self.offset += count as u64;
         Ok((count > 0).then(|| self.renderer.feed(&block)))
@@ -74,6 +89,7 @@ impl Cursor {
 }
 
 struct Reader {
+    path: PathBuf,
     cursor: Cursor,
     /// Where a plain read stops, so that a fast writer cannot keep it going.
     end: Option<u64>,
@@ -83,18 +99,22 @@ struct Reader {
 impl Reader {
     /// The next output, and the reader if there may be more.
     async fn next_chunk(self) -> io::Result<(Vec<u8>, Option<Self>)> {
-        let Self { mut cursor, end, mut successors } = self;
+        let Self { path, mut cursor, end, mut successors } = self;
+        if let Some(successors) = &successors {
+            successors.output_taken();
+        }
         loop {
-            let output;
-            (output, cursor) = blocking(move || Ok((cursor.advance()?, cursor))).await?;
+            let (output, advanced) = READS.run(&path, move || Ok((cursor.advance()?, cursor))).await?;
+            cursor = advanced;
             let (output, more) = match (output, &mut successors) {
                 (Some(output), _) => (output, end.is_none_or(|end| cursor.offset <= end)),
                 (None, None) => (cursor.renderer.end_file(), false),
                 (None, Some(successors)) => match successors.at_end_of(&cursor.segment).await? {
-                    Step::ReadAgain => continue,
-                    Step::Finished => (cursor.renderer.end_file(), false),
-                    Step::Next(segment) => {
-                        (cursor.segment, cursor.offset) = (segment, 0);
+                    AtEnd::ReadAgain => continue,
+                    AtEnd::Finished => (cursor.renderer.end_file(), false),
+                    AtEnd::Next(segment) => {
+                        cursor.segment = segment;
+                        cursor.offset = 0;
                         (cursor.renderer.end_file(), true)
                     }
                 },
@@ -103,7 +123,10 @@ impl Reader {
                 return Ok((output, None));
             }
             if !output.is_empty() {
-                return Ok((output, Some(Self { cursor, end, successors })));
+                if let Some(successors) = &successors {
+                    successors.output_given();
+                }
+                return Ok((output, Some(Self { path, cursor, end, successors })));
             }
         }
     }

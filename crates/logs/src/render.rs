@@ -9,9 +9,13 @@ use crate::line::{LogLine, MAX_RECORD, Output};
 /// Which part of a log to give, and how.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Options {
+    /// Start this many lines before the end.
     pub tail_lines: Option<u64>,
+    /// Stop after this much output.
     pub limit_bytes: Option<u64>,
+    /// Leave out earlier lines.
     pub since: Option<Timestamp>,
+    /// Begin each line with its time.
     pub timestamps: bool,
     /// `None` gives both.
     pub only: Option<Output>,
@@ -87,7 +91,9 @@ impl Renderer {
         };
         if let Rest::Copy { partial } = outcome {
             self.mid_line = partial;
-            out.extend((!partial).then_some(b'\n'));
+            if !partial {
+                out.push(b'\n');
+            }
         }
     }
 

@@ -25,7 +25,9 @@ pub fn tail_for_message(path: &Path) -> io::Result<String> {
     while reader.by_ref().take(MAX_RECORD as u64).read_until(b'\n', &mut line)? > 0 {
         if let Some(record) = LogLine::parse(line.strip_suffix(b"\n").unwrap_or(&line)) {
             message.extend_from_slice(&record.text);
-            message.extend((!record.partial).then_some(b'\n'));
+            if !record.partial {
+                message.push(b'\n');
+            }
             message.drain(..message.len().saturating_sub(MESSAGE_BYTES));
         }
         line.clear();

@@ -6,13 +6,13 @@ use std::{
     path::{Path, PathBuf},
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::SeqCst},
+        atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use keelet_model::{ContainerId, Failure};
+use keelet_model::{ContainerId, Failure, PodUid};
 use parking_lot::Mutex;
 use proptest::{prelude::*, test_runner::RngSeed};
 use tempfile::TempDir;
@@ -32,13 +32,14 @@ struct Runtime {
     file: Mutex<File>,
     reopens: AtomicUsize,
     refusals: AtomicUsize,
+    dropped_bytes: AtomicU64,
 }
 
 impl Runtime {
     fn new() -> Arc<Self> {
         let directory = TempDir::new().unwrap();
         let file = Mutex::new(append_to(&directory.path().join("0.log")));
-        Arc::new(Self { directory, file, reopens: 0.into(), refusals: 0.into() })
+        Arc::new(Self { directory, file, reopens: 0.into(), refusals: 0.into(), dropped_bytes: 0.into() })
     }
 
     fn path(&self) -> PathBuf {
@@ -60,12 +61,30 @@ impl Runtime {
     }
 
     fn rotator(self: &Arc<Self>, max_size: u64) -> Rotator {
-        let settings =
-            RotationSettings { max_size, max_files: 3, max_workers: 1, monitor_interval: Duration::from_millis(50) };
-        let runtime = self.clone();
-        let rotator = Rotator::new(settings, Box::new(move |_| std::future::ready(runtime.reopen()).boxed()));
-        rotator.watch(ContainerId::new("c"), self.path());
+        self.rotator_with_interval(max_size, Duration::from_millis(50))
+    }
+
+    fn rotator_with_interval(self: &Arc<Self>, max_size: u64, monitor_interval: Duration) -> Rotator {
+        let settings = RotationSettings { max_size, max_files: 3, max_workers: 1, monitor_interval };
+        let (runtime, counter) = (self.clone(), self.clone());
+        let reopen: Reopen = Box::new(move |_| std::future::ready(runtime.reopen()).boxed());
+        let count: OnDropped = Box::new(move |bytes| {
+            counter.dropped_bytes.fetch_add(bytes, SeqCst);
+        });
+        let rotator = Rotator::new(settings, reopen, count);
+        rotator.set_logs(&PodUid::new("u").unwrap(), vec![(ContainerId::new("c"), self.path())]);
         rotator
+    }
+
+    fn set_aside(&self, max_files: usize) -> PathBuf {
+        LogFiles::new(self.path()).set_aside(max_files, Duration::ZERO).unwrap().rotated
+    }
+
+    /// How many deleted files of this log the process has open.
+    fn pinned_files(&self) -> usize {
+        let directory = self.directory.path().canonicalize().unwrap();
+        let targets = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets.filter(|it| it.starts_with(&directory) && it.to_string_lossy().ends_with("(deleted)")).count()
     }
 
     fn files(&self) -> Vec<PathBuf> {
@@ -99,9 +118,9 @@ async fn shown(content: &str, options: Options) -> String {
     text(read(runtime.path(), options).await.unwrap()).await
 }
 
-async fn followed(runtime: &Runtime) -> (LogStream, oneshot::Sender<()>) {
+async fn followed(followers: &Followers, runtime: &Runtime) -> (LogStream, oneshot::Sender<()>) {
     let (running, stopped) = oneshot::channel();
-    (follow(runtime.path(), Options::default(), stopped.map(drop)).await.unwrap(), running)
+    (followers.follow(runtime.path(), Options::default(), stopped.map(drop)).await.unwrap(), running)
 }
 
 #[tokio::test]
@@ -133,8 +152,10 @@ async fn huge_and_unfinished_records_are_kept_and_huge_junk_is_not() {
 #[test]
 fn termination_message_is_the_end_of_the_log_even_half_rotated() {
     let runtime = Runtime::new();
-    (0..100).for_each(|number| runtime.say(&number.to_string()));
-    LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    for number in 0..100 {
+        runtime.say(&number.to_string());
+    }
+    runtime.set_aside(3);
     assert_eq!(tail_for_message(&runtime.path()).unwrap(), (20..100).map(|n| format!("{n}\n")).collect::<String>());
 }
 
@@ -151,31 +172,83 @@ proptest! {
 }
 
 #[tokio::test]
-async fn busy_log_is_followed_across_rotations_by_a_prompt_and_a_stalled_reader() {
-    let runtime = Runtime::new();
+async fn busy_log_is_followed_across_rotations_by_two_readers() {
+    let (runtime, followers) = (Runtime::new(), Followers::default());
     let _rotator = runtime.rotator(20_000);
-    let ((prompt, running), (stalled, also_running)) = (followed(&runtime).await, followed(&runtime).await);
-    let prompt = tokio::spawn(text(prompt));
+    let (first, running) = followed(&followers, &runtime).await;
+    let (second, also_running) = followed(&followers, &runtime).await;
+    let readers = [first, second].map(|stream| tokio::spawn(text(stream)));
     let writer = runtime.clone();
-    let expected = blocking(move || {
+    let expected = tokio::task::spawn_blocking(move || {
         let lines = (0..).take_while(|_| writer.reopens.load(SeqCst) < 12).map(|number: u64| {
             writer.say(&number.to_string());
             format!("{number}\n")
         });
-        Ok(lines.collect::<String>())
+        lines.collect::<String>()
     });
     let expected = timeout(TEST_TIMEOUT, expected).await.unwrap().unwrap();
     drop((running, also_running));
-    assert!(prompt.await.unwrap() == expected);
-    assert!(text(stalled).await == expected);
+    for reader in readers {
+        assert!(reader.await.unwrap() == expected);
+    }
     until(|| runtime.files().len() == 3).await;
+}
+
+#[tokio::test]
+async fn stalled_follower_pins_no_deleted_file_and_resumes_with_those_that_are_left() {
+    let (runtime, followers) = (Runtime::new(), Followers::default());
+    let (stalled, running) = followed(&followers, &runtime).await;
+    // Its progress shows that each file has been announced, and it must not hold one either.
+    let (mut prompt, _running) = followed(&followers, &runtime).await;
+    for number in 0..6 {
+        runtime.set_aside(3);
+        runtime.reopen().unwrap();
+        runtime.say(&number.to_string());
+        assert_eq!(prompt.next().await.unwrap().unwrap(), format!("{number}\n"));
+    }
+    until(|| runtime.pinned_files() == 0).await;
+    drop(running);
+    assert_eq!(text(stalled).await, "3\n4\n5\n");
+}
+
+#[tokio::test]
+async fn followers_share_one_inotify_instance_and_leave_no_task() {
+    let tasks = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    let (runtime, followers) = (Runtime::new(), Followers::default());
+    let mut streams = Vec::new();
+    for _ in 0..200 {
+        streams.push(followed(&followers, &runtime).await);
+    }
+    // Each inotify instance has a task, and so has each follower.
+    assert_eq!(tasks(), 1 + 200);
+    streams.truncate(1);
+    until(|| tasks() == 2).await;
+    runtime.say("still heard");
+    assert_eq!(streams[0].0.next().await.unwrap().unwrap(), "still heard\n");
+}
+
+#[tokio::test]
+async fn young_files_stay_plain_for_collectors_and_those_that_must_go_are_counted() {
+    let runtime = Runtime::new();
+    runtime.say("round 1");
+    let size = fs::metadata(runtime.path()).unwrap().len();
+    let _rotator = runtime.rotator_with_interval(10, Duration::from_secs(3600));
+    for round in 1..=4 {
+        until(|| runtime.reopens.load(SeqCst) == round).await;
+        if round < 4 {
+            runtime.say(&format!("round {}", round + 1));
+        }
+    }
+    assert_eq!(runtime.dropped_bytes.load(SeqCst), 2 * size);
+    assert!(LogFiles::new(runtime.path()).compress_older(Duration::from_secs(3600)).unwrap());
+    assert!(fs::read_to_string(&runtime.files()[1]).unwrap().ends_with("round 3\n"));
 }
 
 #[tokio::test]
 async fn follower_waits_for_late_writes_to_the_old_file() {
     let runtime = Runtime::new();
-    let (mut stream, running) = followed(&runtime).await;
-    LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    let (mut stream, running) = followed(&Followers::default(), &runtime).await;
+    runtime.set_aside(3);
     fs::write(runtime.path(), "2025-01-01T00:00:01Z stdout F new\n").unwrap();
     for line in ["late", "later"] {
         runtime.say(line);
@@ -210,7 +283,7 @@ async fn rotation_cut_short_by_a_crash_is_finished() {
     for name in ["0.log.20200101-000000", "0.log.20200101-000000.tmp"] {
         fs::write(runtime.directory.path().join(name), "old").unwrap();
     }
-    let rotated = LogFiles::new(runtime.path()).set_aside(3).unwrap();
+    let rotated = runtime.set_aside(3);
     let _rotator = runtime.rotator(1000);
     let expected = [runtime.path(), runtime.directory.path().join("0.log.20200101-000000.gz"), rotated];
     until(|| runtime.files() == expected).await;
@@ -234,6 +307,6 @@ async fn forgetting_a_container_ends_its_task() {
     let runtime = Runtime::new();
     let rotator = runtime.rotator(10);
     assert_eq!(tasks(), 2);
-    rotator.forget(&ContainerId::new("c"));
+    rotator.set_logs(&PodUid::new("u").unwrap(), Vec::new());
     until(|| tasks() == 1).await;
 }

@@ -2,13 +2,83 @@
 
 use std::{
     collections::BTreeMap,
+    fmt,
     net::IpAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
 
-use crate::{ContainerId, Failure, PodUid, SandboxId, observation::Image};
+use crate::{
+    ContainerId, Failure, PodUid, SandboxId, api,
+    objects::{Secret, ServiceLink},
+    observation::Image,
+};
+
+/// What a pod's sandbox and all its containers are made with, beyond the spec.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SandboxContext {
+    /// From the pod's RuntimeClass. Empty for the runtime's default.
+    pub runtime_handler: String,
+    /// For a pod with `hostUsers: false`.
+    pub id_range: Option<IdRange>,
+    /// See [`Volume::group`].
+    pub volume_groups: Vec<i64>,
+}
+
+/// The node's user and group ids that a pod's user namespace maps its own to, from 0 up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdRange {
+    /// The first of them.
+    pub host_id: u32,
+    /// How many there are.
+    pub length: u32,
+}
+
+/// The objects that a container's variables come from. `Debug` shows names only.
+#[derive(Clone, Default, PartialEq)]
+pub struct EnvSources {
+    /// See [`Objects::services`](crate::objects::Objects::services).
+    pub services: Vec<Arc<ServiceLink>>,
+    /// By name. An optional one that does not exist is left out.
+    pub config_maps: BTreeMap<String, Arc<api::ConfigMap>>,
+    /// Likewise.
+    pub secrets: BTreeMap<String, Secret>,
+}
+
+/// The arguments with which an image is pulled.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ImagePull {
+    /// The image's name as the pod's spec has it.
+    pub reference: String,
+    /// In the order to try them.
+    pub logins: Vec<RegistryLogin>,
+    /// The runtime is told which sandbox the image is for.
+    pub context: SandboxContext,
+}
+
+/// Credentials for a registry, which `Debug` does not show.
+#[derive(Clone, PartialEq, Eq)]
+pub struct RegistryLogin {
+    /// It can be a token, and as secret as the password.
+    pub username: String,
+    /// Empty if there is none.
+    pub password: String,
+}
+
+/// One of keelet's own queues, in which an operation waits for its turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// `serializeImagePulls` or `maxParallelImagePulls` allows no more pulls than those of these images.
+    Pulls { behind: Vec<String> },
+    /// `registryPullQPS` allows no more pulls just yet.
+    PullRate,
+    /// The runtime is asked for only so many sandboxes at once.
+    SandboxCreations,
+    /// Likewise for the stops of sandboxes, and the removals of sandboxes and containers.
+    TearDowns,
+}
 
 /// The arguments with which one container instance is created.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,6 +91,10 @@ pub struct ContainerLaunch {
     pub crash_streak: u32,
     pub sandbox: SandboxId,
     pub sandbox_attempt: u32,
+    /// The same as the sandbox was made with.
+    pub context: SandboxContext,
+    /// What its variables come from.
+    pub env_sources: EnvSources,
     /// The values of `status.podIPs` and `status.hostIPs`.
     pub pod_ips: Vec<IpAddr>,
     pub host_ips: Vec<IpAddr>,
@@ -117,4 +191,19 @@ pub struct SubPath<'a> {
 pub trait SubPaths: Send + Sync {
     /// Pins the part of the volume, creating it if need be, and returns the path to hand to the runtime.
     async fn bind(&self, sub_path: SubPath<'_>) -> Result<PathBuf, Failure>;
+}
+
+impl fmt::Debug for EnvSources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EnvSources")
+            .field("config_maps", &self.config_maps.keys())
+            .field("secrets", &self.secrets.keys())
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for RegistryLogin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegistryLogin").finish_non_exhaustive()
+    }
 }

@@ -1,10 +1,13 @@
 //! The API objects that a pod refers to, as executors read them.
 
+mod standalone;
+
 use std::{fmt, net::IpAddr, sync::Arc};
 
 use async_trait::async_trait;
 use serde_json::Value;
 
+pub use self::standalone::unless_standalone;
 use crate::{Failure, Pod, Timestamp, api};
 
 /// Reading an object on behalf of a pod also subscribes the pod to it, found or not: from then until the pod is

@@ -21,6 +21,8 @@ pub struct Sandbox {
     pub ready: bool,
     pub created_at: Timestamp,
     pub host_network: bool,
+    /// Empty for the default, and where the runtime does not say.
+    pub runtime_handler: String,
     /// The primary address first. Empty on the host's network.
     pub ips: Vec<IpAddr>,
 }
@@ -121,8 +123,10 @@ pub enum RuntimeUpdate {
 /// The result of the runtime's `Status` call.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RuntimeHealth {
-    /// The runtime does not answer, or says that it is not ready. The text names its endpoint and the cause.
+    /// The runtime cannot be reached, or says that it is not ready. The text names its endpoint and the cause.
     Down(String),
+    /// The runtime has left a call unanswered for a long time already. The text is as for `Down`.
+    Frozen(String),
     Up(RuntimeInfo),
 }
 

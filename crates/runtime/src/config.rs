@@ -2,6 +2,7 @@
 
 mod container;
 mod dns;
+mod env_file;
 mod environment;
 mod mounts;
 mod names;
@@ -13,30 +14,27 @@ mod tests;
 
 use std::{collections::BTreeMap, path::Path};
 
-use keelet_model::{Failure, Pod, observation::RuntimeInfo};
+use keelet_model::{Failure, Pod, launch::SandboxContext, observation::RuntimeInfo};
 
 pub(crate) use self::{
     container::{Prepared, container, log_name},
-    environment::Environment,
+    environment::{EnvFiles, Environment},
     mounts::sub_path,
     names::hosts,
-    resources::container_resources,
+    resources::{container_resources, overhead, sandbox_resources},
     sandbox::sandbox,
 };
-use crate::{keys, userns::IdRange};
+use crate::keys;
 
 /// The reason and the message of an event about the pod.
 pub(crate) type Warning = (&'static str, String);
 
 /// What a pod's configs depend on, beyond its spec and the settings.
-#[derive(Default)]
-pub(crate) struct Facts {
-    pub(crate) handler: String,
+pub(crate) struct Facts<'a> {
+    pub(crate) context: &'a SandboxContext,
     pub(crate) support: Support,
-    pub(crate) id_range: Option<IdRange>,
     /// The text of the node's file.
     pub(crate) resolv_conf: String,
-    pub(crate) volume_groups: Vec<i64>,
 }
 
 /// The fields that a runtime ignores in silence unless it says that it knows them.
@@ -74,6 +72,16 @@ impl Support {
 /// Reads an optional API string: absent and empty mean the same.
 pub(crate) fn text(value: &Option<String>) -> &str {
     value.as_deref().unwrap_or_default()
+}
+
+/// As Go turns bytes into JSON: each one that is not part of a character becomes U+FFFD.
+pub(crate) fn lossy_text(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        text.extend(chunk.invalid().iter().map(|_| char::REPLACEMENT_CHARACTER));
+    }
+    text
 }
 
 pub(crate) fn path_text(path: &Path) -> String {

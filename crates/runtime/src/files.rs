@@ -10,58 +10,54 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use keelet_host::fs::OrCannot;
+use keelet_host::{
+    fs::{OrCannot, if_present},
+    layout::{NAME_MAX, pod_of_log_dir},
+};
 use keelet_model::{
     ContainerId, Failure, Pod, PodUid, api, hash::fnv1a, items, launch::ContainerLaunch, text::truncate,
 };
+use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::{
-    Runtime, RuntimeSettings, Shared,
+    Runtime, RuntimeSettings,
     config::{self, path_text, text},
-    cri, keys, userns,
+    cri, keys,
 };
 
 const ETC_HOSTS: &str = "/etc/hosts";
 const LONGEST_MESSAGE: u64 = 4096;
-const LONGEST_FILE_NAME: usize = 255;
+const LARGEST_ENV_FILE: u64 = 1 << 20;
 
 impl Runtime {
-    /// Removes what is kept for a pod that has nothing left in the runtime: logs, their links, and its id range.
-    pub async fn release_pod(&self, uid: &PodUid) -> Result<(), Failure> {
-        let uid = uid.clone();
-        self.blocking(move |shared| {
-            let settings = &shared.settings;
-            let directories = entries(&settings.pod_logs_dir)?;
-            directories.iter().filter(|path| log_dir_uid(path).as_ref() == Some(&uid)).try_for_each(|it| remove(it))?;
-            remove_orphaned_links(settings)?;
-            userns::release(settings, &uid)
+    /// Removes the logs of a pod that has nothing left in the runtime, and the links to them.
+    pub async fn remove_logs(&self, pod: &Pod) -> Result<(), Failure> {
+        let (directory, uid) = (self.0.settings.log_dir(pod), pod.uid().clone());
+        self.on_disk(pod.uid(), move |settings| {
+            // As a rule the logs have gone with their containers, and the links too, so nothing needs searching for.
+            if entries(&directory)?.iter().chain([&directory]).all(|each| fs::remove_dir(each).is_ok()) {
+                return Ok(());
+            }
+            // By UID, since the name of a pod that was found on the node may not be known.
+            for directory in entries(&settings.pod_logs_dir)? {
+                if pod_of_log_dir(&directory).as_ref() == Some(&uid) {
+                    remove(&directory)?;
+                }
+            }
+            remove_orphaned_links(settings)
         })
         .await
     }
 
-    /// As [`Self::release_pod`], but without a search through every pod's logs if the pod's have gone with its
-    /// containers, as their links then have.
-    pub async fn release_named_pod(&self, pod: &Pod) -> Result<(), Failure> {
-        let (directory, uid) = (self.0.settings.log_dir(pod), pod.uid().clone());
-        let release_if_empty = move |shared: &Shared| {
-            let removed = entries(&directory)?.iter().chain([&directory]).all(|each| fs::remove_dir(each).is_ok());
-            removed.then(|| userns::release(&shared.settings, &uid)).transpose()
-        };
-        match self.blocking(release_if_empty).await? {
-            Some(()) => Ok(()),
-            None => self.release_pod(pod.uid()).await,
-        }
-    }
-
     /// Removes the links of containers that someone else has removed, once their pod's logs have gone.
     pub async fn sweep_log_links(&self) -> Result<(), Failure> {
-        self.blocking(|shared| remove_orphaned_links(&shared.settings)).await
+        self.on_disk_for_node("the links to container logs", remove_orphaned_links).await
     }
 
     /// The pods that have a log directory.
     pub async fn log_dir_uids(&self) -> Result<BTreeSet<PodUid>, Failure> {
-        self.blocking(|shared| {
-            Ok(entries(&shared.settings.pod_logs_dir)?.iter().filter_map(|path| log_dir_uid(path)).collect())
+        self.on_disk_for_node("podLogsDir", |settings| {
+            Ok(entries(&settings.pod_logs_dir)?.iter().filter_map(|path| pod_of_log_dir(path)).collect())
         })
         .await
     }
@@ -87,17 +83,17 @@ impl ContainerFiles {
         container: &api::Container,
         launch: &ContainerLaunch,
     ) -> Self {
-        let pod_dir = settings.pod_dir(pod.uid());
         let brings_hosts = items(&container.volume_mounts).iter().any(|mount| mount.mount_path == ETC_HOSTS);
         let hosts = (!brings_hosts && (pod.host_network() || !launch.pod_ips.is_empty())).then(|| Hosts {
-            path: pod_dir.join("etc-hosts"),
+            path: settings.root_dir.pod_hosts_file(pod.uid()),
             from_node: pod.host_network(),
             own_lines: config::hosts(settings, pod, &launch.pod_ips),
         });
         // A retry gets the same name, so that failed creations do not pile up files.
         let name = format!("{:08x}", fnv1a(format!("{}/{}", launch.sandbox, launch.attempt).as_bytes()));
         let wants_message = !text(&container.termination_message_path).is_empty();
-        let message = wants_message.then(|| pod_dir.join("containers").join(&container.name).join(name));
+        let message =
+            wants_message.then(|| settings.root_dir.pod_containers(pod.uid()).join(&container.name).join(name));
         Self { log_dir: settings.log_dir(pod).join(&container.name), hosts, message }
     }
 
@@ -150,8 +146,9 @@ pub(crate) fn termination_message(status: &cri::ContainerStatus) -> String {
 }
 
 /// Removes a container's files. The paths come from the runtime, so only those in keelet's own directories are touched.
-pub(crate) fn remove_traces(
+pub(crate) fn remove_container_files(
     settings: &RuntimeSettings,
+    pod: &PodUid,
     id: &ContainerId,
     status: &cri::ContainerStatus,
 ) -> Result<(), Failure> {
@@ -169,11 +166,10 @@ pub(crate) fn remove_traces(
         let its_own = |path: &&PathBuf| *path == log || file_name(path).starts_with(&rotated);
         entries(directory)?.iter().filter(its_own).try_for_each(|path| remove(path))?;
     }
-    let is_message = |path: &&Path| {
-        let below_pods = path.strip_prefix(settings.pods_dir()).ok().and_then(|rest| rest.iter().nth(1));
-        within(path, &settings.pods_dir()) && below_pods.is_some_and(|directory| directory == "containers")
-    };
-    message_file(status).filter(is_message).map_or(Ok(()), remove)
+    match message_file(status) {
+        Some(message) if within(message, &settings.root_dir.pod_containers(pod)) => remove(message),
+        _ => Ok(()),
+    }
 }
 
 /// A link also dangles while its log is rotated, so it is judged by the log's directory.
@@ -191,11 +187,13 @@ pub(crate) fn log_link(
     id: &ContainerId,
 ) -> PathBuf {
     let stem = format!("{pod}_{namespace}_{container}-{id}");
-    settings.container_logs_dir.join(format!("{}.log", truncate(&stem, LONGEST_FILE_NAME - ".log".len())))
+    settings.container_logs_dir.join(format!("{}.log", truncate(&stem, NAME_MAX - ".log".len())))
 }
 
 pub(crate) fn make_link(target: &Path, link: &Path) -> Result<(), Failure> {
-    link.parent().map(|directory| make_dir(directory, 0o755)).transpose()?;
+    if let Some(directory) = link.parent() {
+        make_dir(directory, 0o755)?;
+    }
     remove(link)?;
     symlink(target, link).or_cannot("link", link)
 }
@@ -204,8 +202,31 @@ pub(crate) fn make_dir(path: &Path, mode: u32) -> Result<(), Failure> {
     keelet_host::fs::make_dirs(path, mode).map_err(Failure::failed)
 }
 
-pub(crate) fn read_text(path: &Path) -> Result<String, Failure> {
-    Ok(String::from_utf8_lossy(&fs::read(path).or_cannot("read", path)?).into_owned())
+/// Empty if pods are to get nothing of the node's resolver.
+pub(crate) fn read_resolv_conf(settings: &RuntimeSettings) -> Result<String, Failure> {
+    settings.resolv_conf.as_deref().map_or(Ok(String::new()), read_text)
+}
+
+/// A file that the pod has written, or `None` if there is none. Links in `path` resolve as if `volume` were the root.
+pub(crate) fn read_env_file(volume: &Path, path: &str) -> Result<Option<Vec<u8>>, Failure> {
+    let read = || {
+        // Without NONBLOCK, opening a FIFO would wait for a writer.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let file = File::from(rustix::fs::openat2(File::open(volume)?, path, flags, Mode::empty(), confined)?);
+        let metadata = file.metadata()?;
+        if !metadata.is_file() || metadata.len() > LARGEST_ENV_FILE {
+            return Err(io::Error::other("it is not a regular file of at most 1 MiB"));
+        }
+        let mut content = Vec::new();
+        file.take(LARGEST_ENV_FILE).read_to_end(&mut content)?;
+        Ok(content)
+    };
+    if_present(read()).map_err(|error| Failure::failed(format_args!("cannot read env file {path:?}: {error}")))
+}
+
+fn read_text(path: &Path) -> Result<String, Failure> {
+    Ok(String::from_utf8_lossy(&fs::read(path).or_cannot("read", path)?).trim_start_matches('\u{feff}').to_owned())
 }
 
 pub(crate) fn remove(path: &Path) -> Result<(), Failure> {
@@ -218,7 +239,9 @@ pub(crate) fn entries(directory: &Path) -> Result<Vec<PathBuf>, Failure> {
 }
 
 fn open_for_mounting(path: &Path, mode: u32) -> Result<File, Failure> {
-    path.parent().map(|directory| make_dir(directory, 0o750)).transpose()?;
+    if let Some(directory) = path.parent() {
+        make_dir(directory, 0o750)?;
+    }
     let file = File::options().write(true).create(true).truncate(false).open(path).or_cannot("create", path)?;
     file.set_permissions(Permissions::from_mode(mode)).or_cannot("set the mode of", path)?;
     Ok(file)
@@ -241,11 +264,34 @@ fn read_end(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
-fn file_name(path: &Path) -> &str {
+pub(crate) fn file_name(path: &Path) -> &str {
     path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
-/// From `<namespace>_<name>_<uid>`. Only the UID can have underscores of its own.
-fn log_dir_uid(directory: &Path) -> Option<PodUid> {
-    PodUid::new(file_name(directory).splitn(3, '_').nth(2)?).ok()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_env_file_is_a_small_regular_file_inside_its_volume() {
+        let node = tempfile::tempdir().unwrap();
+        let volume = node.path().join("volume");
+        fs::create_dir(&volume).unwrap();
+        fs::write(node.path().join("outside"), "the node's").unwrap();
+        fs::write(volume.join("inside"), "the pod's").unwrap();
+        File::create(volume.join("huge")).unwrap().set_len(LARGEST_ENV_FILE + 1).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, volume.join("fifo"), Mode::RWXU).unwrap();
+        for (link, target) in
+            [("up", "../outside".into()), ("absolute", node.path().join("outside")), ("own", "/inside".into())]
+        {
+            symlink::<PathBuf, _>(target, volume.join(link)).unwrap();
+        }
+        assert_eq!(read_env_file(&volume, "own"), Ok(Some(b"the pod's".to_vec())));
+        for path in ["up", "absolute", "absent"] {
+            assert_eq!(read_env_file(&volume, path), Ok(None), "{path}");
+        }
+        for path in ["huge", "fifo", "."] {
+            assert!(read_env_file(&volume, path).unwrap_err().message.contains("not a regular file"), "{path}");
+        }
+    }
 }

@@ -6,14 +6,16 @@ use keelet_model::{
     Failure, api,
     observation::{RuntimeHealth, RuntimeInfo},
 };
+use tokio::time::Instant;
 use tonic::Code;
 
 use crate::{Runtime, cri, rpc};
 
-/// How long a busy runtime may take to answer before it counts as down.
-const STATUS_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a busy runtime may take to answer before it counts as frozen.
+const STATUS_TIMEOUT: Duration = Duration::from_secs(15);
 
 impl Runtime {
+    /// Asks the runtime once whether it is ready, and what it is.
     pub async fn health(&self) -> RuntimeHealth {
         self.check_health(None).await
     }
@@ -28,9 +30,13 @@ impl Runtime {
     /// The name, version and cgroup driver are taken from `earlier`, if given, and not asked for.
     pub(crate) async fn check_health(&self, earlier: Option<&RuntimeInfo>) -> RuntimeHealth {
         let endpoint = &self.0.settings.endpoint;
+        let asked = Instant::now();
         match self.ask_info(earlier).await {
             Ok(info) => RuntimeHealth::Up(RuntimeInfo::clone(&info)),
-            Err(failure) => RuntimeHealth::Down(format!("container runtime is down ({endpoint}): {failure}")),
+            Err(failure) => {
+                let why = format!("container runtime is down ({endpoint}): {failure}");
+                if asked.elapsed() >= STATUS_TIMEOUT { RuntimeHealth::Frozen(why) } else { RuntimeHealth::Down(why) }
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Finds, pulls, lists and removes images, and measures what they and containers take on the disk.
 
 mod credentials;
+mod docker_config;
 mod providers;
 mod pulls;
 mod reference;
@@ -31,14 +32,17 @@ impl Runtime {
         })
     }
 
+    /// Every image on the node.
     pub async fn images(&self) -> Result<Vec<Image>, Failure> {
         let reply: cri::ListImagesResponse = self.0.images.call(rpc::LIST_IMAGES, &()).await?;
         Ok(reply.images.into_iter().map(image).collect())
     }
 
+    /// One that is unknown has been removed.
     pub async fn remove_image(&self, id: &str) -> Result<(), Failure> {
         let request = cri::ImageRequest { image: Some(by_id(id)) };
-        found::<()>(self.0.images.call(rpc::REMOVE_IMAGE, &request).await).map(drop)
+        found::<()>(self.0.images.call(rpc::REMOVE_IMAGE, &request).await)?;
+        Ok(())
     }
 
     /// The ids of the images that some container was made from, or mounts. It costs a call for each container.
@@ -55,6 +59,7 @@ impl Runtime {
         Ok(self.images().await?.into_iter().filter(is_used).map(|image| image.id).collect())
     }
 
+    /// Where the runtime keeps images and writable layers, and how much they take.
     pub async fn image_filesystems(&self) -> Result<RuntimeFilesystems, Failure> {
         let reply: cri::ImageFsInfoResponse = self.0.images.call(rpc::IMAGE_FS_INFO, &()).await?;
         let first = |list: &[cri::FilesystemUsage]| {

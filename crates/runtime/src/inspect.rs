@@ -14,8 +14,8 @@ use crate::{
 };
 
 impl Runtime {
-    /// What `known` holds of a sandbox or an instance that is still in the same state is not asked for again. Drop an instance
-    /// from `known` to see its resources afresh.
+    /// The pod's sandboxes and containers. What `known` holds of one that is still in the same state is not asked for
+    /// again, so leave a container out of `known` to see its resources afresh.
     pub async fn inspect(&self, uid: &PodUid, known: &Observation) -> Result<Observation, Failure> {
         let selector = || BTreeMap::from([(keys::POD_UID.to_owned(), uid.to_string())]);
         let sandboxes =
@@ -29,7 +29,7 @@ impl Runtime {
         .await?;
         let (found_sandboxes, instances) = try_join(
             try_join_all(sandboxes.items.iter().map(|listed| self.sandbox(listed, known))),
-            try_join_all(containers.containers.iter().map(|listed| self.run(listed, known))),
+            try_join_all(containers.containers.iter().map(|listed| self.instance(uid, listed, known))),
         )
         .await?;
         let mut observation =
@@ -60,20 +60,25 @@ impl Runtime {
             .map(|status| sandbox(&listed.id, status)))
     }
 
-    async fn run(
+    async fn instance(
         &self,
+        uid: &PodUid,
         listed: &cri::BriefContainer,
         known: &Observation,
     ) -> Result<Option<ContainerInstance>, Failure> {
         let now = stage(listed.state);
         let same = known.instances.iter().find(|each| each.id.as_str() == listed.id && each.state.stage() == now);
-        if let Some(same) = same.filter(|_| now != Stage::Unknown) {
+        if let Some(same) = same
+            && now != Stage::Unknown
+        {
             return Ok(Some(same.clone()));
         }
         let Some(status) = self.container_status(&listed.id).await? else { return Ok(None) };
-        let mut instance = run(listed, &status);
+        let mut instance = instance(listed, &status);
         if let InstanceState::Exited(exit) = &mut instance.state {
-            let own = self.blocking(move |_| Ok(files::termination_message(&status))).await?;
+            // A disk that hangs must not keep the exit from being seen.
+            let own = self.on_disk(uid, move |_| Ok(files::termination_message(&status))).await;
+            let own = own.unwrap_or_else(|failure| format!("Error on reading termination log: {failure}"));
             let separator = if exit.message.is_empty() || own.is_empty() { "" } else { ": " };
             exit.message.extend([separator, &own]);
         }
@@ -116,7 +121,7 @@ fn sandbox(id: &str, status: cri::PodSandboxStatus) -> Sandbox {
     let ready = status.state() == cri::PodSandboxState::SandboxReady;
     let namespaces = status.linux.and_then(|linux| linux.namespaces?.options);
     let host_network = namespaces.is_some_and(|options| options.network() == cri::NamespaceMode::Node);
-    let network = status.network.filter(|_| !host_network).unwrap_or_default();
+    let network = if host_network { Default::default() } else { status.network.unwrap_or_default() };
     let ips = [network.ip].into_iter().chain(network.additional_ips.into_iter().map(|ip| ip.value));
     Sandbox {
         id: SandboxId::new(id),
@@ -124,16 +129,17 @@ fn sandbox(id: &str, status: cri::PodSandboxStatus) -> Sandbox {
         ready,
         created_at: time(status.created_at).unwrap_or_default(),
         host_network,
+        runtime_handler: status.runtime_handler,
         ips: ips.filter_map(|ip| ip.parse().ok()).collect(),
     }
 }
 
-fn run(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> ContainerInstance {
+fn instance(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> ContainerInstance {
     let metadata = status.metadata.clone().unwrap_or_default();
-    let note = |key: &str| status.annotations.get(key).map(String::as_str);
-    let grace = note(keys::DELETION_GRACE).or(note(keys::TERMINATION_GRACE));
+    let annotation = |key: &str| status.annotations.get(key).map(String::as_str);
+    let grace = annotation(keys::DELETION_GRACE).or(annotation(keys::TERMINATION_GRACE));
     let pre_stop: Option<api::LifecycleHandler> =
-        note(keys::PRE_STOP).and_then(|json| serde_json::from_slice(json.as_bytes()).ok());
+        annotation(keys::PRE_STOP).and_then(|json| serde_json::from_slice(json.as_bytes()).ok());
     ContainerInstance {
         id: ContainerId::new(&listed.id),
         sandbox: SandboxId::new(&listed.pod_sandbox_id),
@@ -153,12 +159,14 @@ fn run(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> Container
         started_at: time(status.started_at),
         image: status.image.as_ref().map(|spec| spec.image.clone()).unwrap_or_default(),
         image_ref: status.image_ref.clone(),
-        hash: note(keys::HASH).and_then(|hex| u32::from_str_radix(hex, 16).ok()),
-        crash_streak: note(keys::CRASH_STREAK).and_then(|count| count.parse().ok()).unwrap_or_default(),
+        hash: annotation(keys::HASH).and_then(|hex| u32::from_str_radix(hex, 16).ok()),
+        crash_streak: annotation(keys::CRASH_STREAK).and_then(|count| count.parse().ok()).unwrap_or_default(),
         stop_spec: StopSpec {
             grace: grace.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
             pre_stop: pre_stop.map(Box::new),
-            ports: note(keys::PORTS).and_then(|json| serde_json::from_slice(json.as_bytes()).ok()).unwrap_or_default(),
+            ports: annotation(keys::PORTS)
+                .and_then(|json| serde_json::from_slice(json.as_bytes()).ok())
+                .unwrap_or_default(),
         },
         resources: status.resources.as_ref().and_then(|resources| resources.linux.as_ref()).map(applied),
         user: status.user.as_ref().and_then(|user| user.linux.as_ref()).map(user),

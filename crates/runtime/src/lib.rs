@@ -1,7 +1,11 @@
 //! The client of the container runtime: turns pods into CRI sandboxes and containers, and reads back what is there.
 //!
-//! It spawns no task beyond those of its connections. [`Runtime::monitor`] is the one long-running future, and reports
-//! on the channel that it is given. A shared image pull is driven by the callers that wait for it.
+//! It owns each pod's log directory and the links to its logs, its `/etc/hosts`, its termination messages and its range
+//! of user ids. It has a task for each connection and each image pull. [`Runtime::run_pleg`] is the one long-running
+//! future, and reports on the channel that it is given.
+//!
+//! It may not decide what to run or when to try again. Nor may a call to the runtime wait for the API server: only the
+//! functions that are handed [`Objects`](keelet_model::objects::Objects) read from it, and they change nothing.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +18,7 @@ mod health;
 mod images;
 mod inspect;
 mod keys;
+mod objects;
 mod pleg;
 mod rpc;
 mod sandboxes;
@@ -25,10 +30,15 @@ mod testing;
 mod tests;
 mod userns;
 
-use std::{num::NonZero, sync::Arc};
+use std::{num::NonZero, sync::Arc, time::Duration};
 
+use keelet_host::Bulkhead;
 use keelet_model::{
-    Failure, event::EventSink, launch::SubPaths, objects::Objects, observation::RuntimeInfo, resources::Resources,
+    Failure, PodUid,
+    event::EventSink,
+    launch::{Queue, SubPaths},
+    observation::RuntimeInfo,
+    resources::Resources,
 };
 use parking_lot::Mutex;
 
@@ -36,23 +46,27 @@ use self::{
     concurrency::ConcurrencyLimit,
     images::{Providers, Pulls},
     rpc::Connection,
-    userns::Ranges,
 };
 pub use self::{
+    concurrency::OnQueue,
+    objects::{read_env_sources, read_runtime_handler, watch_objects},
     pleg::FULL_LISTING,
     settings::{CredentialProviderPaths, Observer, RuntimeSettings, Swap},
     streams::ExecOutcome,
 };
 
-/// Clones share their connections and limits.
+/// How long file work may take before its disk counts as hung.
+const DISK_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The container runtime and its image service. Clones share their connections and limits.
 #[derive(Clone)]
 pub struct Runtime(Arc<Shared>);
 
 struct Shared {
     settings: RuntimeSettings,
-    objects: Arc<dyn Objects>,
     sub_paths: Arc<dyn SubPaths>,
     events: EventSink,
+    disk: Bulkhead,
     runtime: Connection,
     images: Connection,
     /// What the runtime last said of itself.
@@ -61,7 +75,6 @@ struct Shared {
     set_ups: ConcurrencyLimit,
     /// Removals share these with the stops of sandboxes, and so queue behind those that deletions are waiting for.
     tear_downs: ConcurrencyLimit,
-    id_ranges: Ranges,
     providers: Providers,
     pulls: Pulls,
 }
@@ -69,12 +82,7 @@ struct Shared {
 impl Runtime {
     /// Connects to nothing yet. Fails only on bad settings: an endpoint, or the credential providers' configuration,
     /// which it reads.
-    pub fn new(
-        settings: RuntimeSettings,
-        objects: Arc<dyn Objects>,
-        sub_paths: Arc<dyn SubPaths>,
-        events: EventSink,
-    ) -> Result<Self, Failure> {
+    pub fn new(settings: RuntimeSettings, sub_paths: Arc<dyn SubPaths>, events: EventSink) -> Result<Self, Failure> {
         let image_endpoint = settings.image_endpoint.as_deref().filter(|endpoint| !endpoint.is_empty());
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Ok(Self(Arc::new(Shared {
@@ -82,13 +90,12 @@ impl Runtime {
             images: Connection::new(image_endpoint.unwrap_or(&settings.endpoint), &settings)?,
             info: Mutex::default(),
             allocatable: Mutex::default(),
-            set_ups: ConcurrencyLimit::new(2 * cores),
-            tear_downs: ConcurrencyLimit::new(4 * cores),
-            id_ranges: Ranges::default(),
+            set_ups: ConcurrencyLimit::new(Queue::SandboxCreations, 2 * cores),
+            tear_downs: ConcurrencyLimit::new(Queue::TearDowns, 4 * cores),
+            disk: Bulkhead::new(1, DISK_TIMEOUT),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),
             settings,
-            objects,
             sub_paths,
             events,
         })))
@@ -99,12 +106,22 @@ impl Runtime {
         *self.0.allocatable.lock() = Arc::new(allocatable);
     }
 
-    /// Runs file work off the async thread.
-    async fn blocking<T: Send + 'static>(
+    /// Runs file work for a pod. Each pod has one thread for it, so a disk that hangs costs no other pod anything.
+    async fn on_disk<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Shared) -> Result<T, Failure> + Send + 'static,
+        pod: &PodUid,
+        work: impl FnOnce(&RuntimeSettings) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        self.on_disk_for_node(&format!("the files of pod {pod}"), work).await
+    }
+
+    /// Runs file work that belongs to no one pod. Calls with the same `subject` take turns.
+    async fn on_disk_for_node<T: Send + 'static>(
+        &self,
+        subject: &str,
+        work: impl FnOnce(&RuntimeSettings) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
         let shared = Arc::clone(&self.0);
-        keelet_host::blocking(move || work(&shared)).await
+        self.0.disk.run(subject, subject, move || work(&shared.settings)).await?
     }
 }

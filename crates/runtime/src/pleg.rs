@@ -1,4 +1,5 @@
-//! Watches the runtime: its health, its events, and a listing for whatever the events miss.
+//! The pod lifecycle event generator (PLEG). It watches the runtime's health and its events, and relists for whatever
+//! the events miss.
 
 use std::{collections::BTreeMap, pin::pin, time::Duration};
 
@@ -19,34 +20,34 @@ use crate::{Runtime, cri, inspect::stage, keys, rpc};
 /// The operation under which the observer hears of a whole listing, beside the calls that make it up.
 pub const FULL_LISTING: &str = "relist";
 
-const AILING_CHECK: Duration = Duration::from_millis(250);
+const UNHEALTHY_CHECK: Duration = Duration::from_millis(250);
 const HEALTHY_CHECK: Duration = Duration::from_secs(5);
 /// A runtime can be upgraded between two checks, so its version is asked for again this often.
 const IDENTITY_CHECK: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_secs(1);
 const BACKSTOP: Duration = Duration::from_secs(15);
 
-/// What the monitor's loops share.
+/// What the PLEG's loops share.
 struct Pleg<'a> {
     runtime: &'a Runtime,
     update: UnboundedSender<RuntimeUpdate>,
     /// Counts the times that the runtime came up, and is `None` while it is down.
     session: watch::Sender<Option<u64>>,
     /// A call failed in a way that calls for a health check now.
-    suspicion: Notify,
+    check_health_now: Notify,
     /// An event did not name its pod.
-    unexplained: Notify,
+    relist_soon: Notify,
 }
 
 impl Runtime {
     /// Reports until the receiver is dropped.
     pub async fn run_pleg(&self, update: UnboundedSender<RuntimeUpdate>) {
         let session = watch::Sender::new(None);
-        let monitor = Pleg { runtime: self, update, session, suspicion: Notify::new(), unexplained: Notify::new() };
+        let pleg = Pleg { runtime: self, update, session, check_health_now: Notify::new(), relist_soon: Notify::new() };
         tokio::select! {
-            () = monitor.watch_health() => {}
-            () = monitor.watch_pods() => {}
-            () = monitor.update.closed() => {}
+            () = pleg.watch_health() => {}
+            () = pleg.watch_pods() => {}
+            () = pleg.update.closed() => {}
         }
     }
 
@@ -55,15 +56,17 @@ impl Runtime {
         // One after the other, so that only one large reply is in memory.
         let began = Instant::now();
         let sandboxes = self.0.runtime.call(rpc::LIST_SANDBOXES, &()).await?;
-        let listing = outlines(sandboxes, self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?);
-        self.0.settings.observer.iter().for_each(|observer| observer(FULL_LISTING, began.elapsed(), true));
+        let listing = by_pod(sandboxes, self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?);
+        if let Some(observer) = &self.0.settings.observer {
+            observer(FULL_LISTING, began.elapsed(), true);
+        }
         Ok(listing)
     }
 }
 
 impl Pleg<'_> {
     fn tell(&self, update: RuntimeUpdate) {
-        // The monitor ends by itself once nobody listens.
+        // The PLEG ends by itself once nobody listens.
         let _ = self.update.send(update);
     }
 
@@ -88,7 +91,10 @@ impl Pleg<'_> {
                 sessions += 1;
                 self.session.send_replace(up.then_some(sessions));
             }
-            if timeout(if well { HEALTHY_CHECK } else { AILING_CHECK }, self.suspicion.notified()).await.is_ok() {
+            if timeout(if well { HEALTHY_CHECK } else { UNHEALTHY_CHECK }, self.check_health_now.notified())
+                .await
+                .is_ok()
+            {
                 identity_due = Instant::now();
             }
         }
@@ -119,13 +125,13 @@ impl Pleg<'_> {
                     let offered = end.is_err_and(|status| status.code() != Code::Unimplemented);
                     subscribe_at = Instant::now() + if offered { POLL } else { BACKSTOP };
                     list_at = list_at.min(Instant::now() + POLL);
-                    self.suspicion.notify_one();
+                    self.check_health_now.notify_one();
                 }
                 () = sleep_until(subscribe_at), if events.is_terminated() => {
                     events.set(self.relay_events().fuse());
                     stream_is_new = true;
                 }
-                () = self.unexplained.notified(), if listing.is_terminated() => {
+                () = self.relist_soon.notified(), if listing.is_terminated() => {
                     list_at = list_at.min(Instant::now() + POLL);
                 }
                 () = sleep_until(list_at), if listing.is_terminated() => listing.set(self.runtime.list().fuse()),
@@ -153,7 +159,7 @@ impl Pleg<'_> {
                     tracing::warn!(error = failure.message, "cannot list the runtime's pods");
                 }
                 *failures += 1;
-                self.suspicion.notify_one();
+                self.check_health_now.notify_one();
             }
         }
     }
@@ -164,7 +170,7 @@ impl Pleg<'_> {
             let sandbox = cri::BriefEvent::decode(message).ok().and_then(|event| event.pod_sandbox_status);
             match sandbox.as_ref().and_then(owner) {
                 Some(uid) => self.tell(RuntimeUpdate::Hint(uid)),
-                None => self.unexplained.notify_one(),
+                None => self.relist_soon.notify_one(),
             }
         }
         Ok(())
@@ -181,7 +187,7 @@ fn labelled_owner(labels: &[cri::BriefLabel]) -> Option<PodUid> {
     PodUid::new(str::from_utf8(&label.value).ok()?).ok()
 }
 
-fn outlines(sandboxes: cri::BriefSandboxes, containers: cri::BriefContainers) -> BTreeMap<PodUid, PodListing> {
+fn by_pod(sandboxes: cri::BriefSandboxes, containers: cri::BriefContainers) -> BTreeMap<PodUid, PodListing> {
     let mut pods = BTreeMap::<PodUid, PodListing>::new();
     for sandbox in sandboxes.items {
         if let Some(uid) = labelled_owner(&sandbox.labels) {

@@ -51,6 +51,7 @@ methods! {
         UPDATE_RUNTIME_CONFIG "UpdateRuntimeConfig" "update_runtime_config",
         EVENTS "GetContainerEvents" "get_container_events",
         RUN_SANDBOX "RunPodSandbox" "run_podsandbox",
+        UPDATE_SANDBOX "UpdatePodSandboxResources" "update_podsandbox_resources",
         STOP_SANDBOX "StopPodSandbox" "stop_podsandbox",
         REMOVE_SANDBOX "RemovePodSandbox" "remove_podsandbox",
         SANDBOX_STATUS "PodSandboxStatus" "podsandbox_status",
@@ -103,8 +104,12 @@ impl Connection {
                 "the runtime endpoint {endpoint:?} is not a socket such as unix:///run/containerd/containerd.sock"
             )));
         }
-        let (timeout, observer) = (settings.request_timeout, settings.observer.clone());
-        Ok(Self { socket: socket.into(), timeout, observer, channel: OnceLock::new() })
+        Ok(Self {
+            socket: socket.into(),
+            timeout: settings.request_timeout,
+            observer: settings.observer.clone(),
+            channel: OnceLock::new(),
+        })
     }
 
     pub(crate) async fn call<R: Message + Default>(
@@ -183,6 +188,13 @@ impl Connection {
 impl CallError {
     pub(crate) fn is(&self, code: Code) -> bool {
         matches!(self, Self::Refused(status) if status.code() == code)
+    }
+
+    /// Without gRPC's `rpc error: code = …`, where the kubelet shows users only the runtime's own words.
+    pub(crate) fn into_bare_failure(self) -> Failure {
+        let Self::Refused(status) = &self else { return self.into() };
+        let message = status.message().to_owned();
+        Failure { message, ..self.into() }
     }
 
     /// cri-dockerd passes on Docker's words without a code.

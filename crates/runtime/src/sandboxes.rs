@@ -1,96 +1,86 @@
-//! Makes, stops and removes sandboxes.
+//! Makes, resizes, stops and removes sandboxes.
 
 use keelet_model::{
     Failure, Pod, SandboxId,
     event::{Event, Severity},
+    launch::SandboxContext,
 };
+use tonic::Code;
 
 use crate::{
-    Runtime,
-    config::{self, Facts, Support, text},
+    OnQueue, Runtime,
+    config::{self, Facts, Support},
     cri, files,
     rpc::{self, found},
 };
 
-/// On a PersistentVolume: a group that every pod which uses it joins.
-const VOLUME_GROUP: &str = "pv.beta.kubernetes.io/gid";
-
 impl Runtime {
-    pub async fn run_sandbox(&self, pod: &Pod, attempt: u32, cgroup_parent: &str) -> Result<SandboxId, Failure> {
-        let facts = self.facts(pod, None).await?;
+    /// Makes the pod's log directory, and then its sandbox.
+    pub async fn run_sandbox(
+        &self,
+        pod: &Pod,
+        attempt: u32,
+        context: &SandboxContext,
+        cgroup_parent: &str,
+        on_queue: OnQueue<'_>,
+    ) -> Result<SandboxId, Failure> {
+        let support = self.check_support(pod, context).await?;
+        let log_dir = self.0.settings.log_dir(pod);
+        let resolv_conf = self.on_disk(pod.uid(), move |settings| {
+            files::make_dir(&log_dir, 0o755)?;
+            files::read_resolv_conf(settings)
+        });
+        let facts = Facts { context, support, resolv_conf: resolv_conf.await? };
         let (config, warnings) = config::sandbox(&self.0.settings, pod, &facts, attempt, cgroup_parent)?;
         for (reason, message) in warnings {
             self.warn(pod, reason, message);
         }
-        let request = cri::RunPodSandboxRequest { config: Some(config), runtime_handler: facts.handler };
+        let request =
+            cri::RunPodSandboxRequest { config: Some(config), runtime_handler: context.runtime_handler.clone() };
         let timeout = self.0.settings.request_timeout.saturating_mul(2);
-
         let call = self.0.runtime.call_within::<cri::Text>(timeout, rpc::RUN_SANDBOX, &request);
-        Ok(SandboxId::new(&self.0.set_ups.take(call).await?.value))
+        Ok(SandboxId::new(&self.0.set_ups.run(on_queue, call).await?.value))
     }
 
-    pub async fn stop_sandbox(&self, id: &SandboxId) -> Result<(), Failure> {
-        found::<()>(self.0.tear_downs.take(self.0.runtime.call(rpc::STOP_SANDBOX, &cri::Text::of(id))).await).map(drop)
+    /// Tells the runtime, and through it any NRI plugin, what the pod's containers now have in all. Most runtimes do
+    /// not want to know, which is no failure.
+    pub async fn update_sandbox(&self, pod: &Pod, id: &SandboxId) -> Result<(), Failure> {
+        let request = cri::UpdatePodSandboxResourcesRequest {
+            pod_sandbox_id: id.to_string(),
+            overhead: Some(config::overhead(&self.0.settings, pod)),
+            resources: Some(config::sandbox_resources(&self.0.settings, pod)),
+        };
+        match self.0.runtime.call(rpc::UPDATE_SANDBOX, &request).await {
+            Err(error) if error.is(Code::Unimplemented) => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 
-    pub async fn remove_sandbox(&self, id: &SandboxId) -> Result<(), Failure> {
-        found::<()>(self.0.tear_downs.take(self.0.runtime.call(rpc::REMOVE_SANDBOX, &cri::Text::of(id))).await)
-            .map(drop)
+    /// Ends the sandbox's processes and tears its network down. One that is unknown has been stopped.
+    pub async fn stop_sandbox(&self, id: &SandboxId, on_queue: OnQueue<'_>) -> Result<(), Failure> {
+        self.tear_down(rpc::STOP_SANDBOX, id.as_str(), on_queue).await
+    }
+
+    /// One that is unknown has been removed.
+    pub async fn remove_sandbox(&self, id: &SandboxId, on_queue: OnQueue<'_>) -> Result<(), Failure> {
+        self.tear_down(rpc::REMOVE_SANDBOX, id.as_str(), on_queue).await
+    }
+
+    /// Calls a method that stops or removes `id`, in its turn.
+    pub(crate) async fn tear_down(&self, method: rpc::Method, id: &str, on_queue: OnQueue<'_>) -> Result<(), Failure> {
+        let request = cri::Text::of(id);
+        found::<()>(self.0.tear_downs.run(on_queue, self.0.runtime.call(method, &request)).await)?;
+        Ok(())
     }
 
     pub(crate) fn warn(&self, pod: &Pod, reason: &str, message: String) {
         (self.0.events)(Event::about_pod(pod, Severity::Warning, reason, message));
     }
 
-    /// Gathers what the pod's configs depend on. In the same hop to the disk, it makes the pod's log directory and the
-    /// files of the container, if there is one.
-    pub(crate) async fn facts(&self, pod: &Pod, container: Option<files::ContainerFiles>) -> Result<Facts, Failure> {
-        let handler = self.handler(pod).await?;
-        let support = Support::of(&*self.info().await?, &handler);
-        support.check(pod, &handler)?;
-        let volume_groups = self.volume_groups(pod).await;
-        let pod = pod.clone();
-        self.blocking(move |shared| {
-            let settings = &shared.settings;
-            files::make_dir(&settings.log_dir(&pod), 0o755)?;
-            container.map(|files| files.make()).transpose()?;
-            let own_users = pod.spec().host_users == Some(false);
-            let id_range = own_users.then(|| shared.id_ranges.claim(settings, pod.uid())).transpose()?;
-            let resolv_conf = settings.resolv_conf.as_deref().map(files::read_text).transpose()?.unwrap_or_default();
-            Ok(Facts { handler, support, id_range, resolv_conf, volume_groups })
-        })
-        .await
-    }
-
-    async fn handler(&self, pod: &Pod) -> Result<String, Failure> {
-        match text(&pod.spec().runtime_class_name) {
-            "" => Ok(String::new()),
-            class => (self.0.objects.runtime_handler(pod, class).await.map_err(Failure::failed)?)
-                .ok_or_else(|| Failure::failed(format_args!("RuntimeClass {class:?} not found"))),
-        }
-    }
-
-    /// A lookup that fails is not fatal: containers must be able to restart while the API server is away.
-    async fn volume_groups(&self, pod: &Pod) -> Vec<i64> {
-        let mut groups = Vec::new();
-        for volume in pod.volumes() {
-            let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
-                (Some(source), _) => source.claim_name.clone(),
-                (None, Some(_)) => format!("{}-{}", pod.name(), volume.name),
-                (None, None) => continue,
-            };
-            match self.volume_group(pod, &claim).await {
-                Ok(group) => groups.extend(group),
-                Err(failure) => tracing::warn!(?pod, claim, error = failure.message, "cannot read {VOLUME_GROUP}"),
-            }
-        }
-        groups
-    }
-
-    async fn volume_group(&self, pod: &Pod, claim: &str) -> Result<Option<i64>, Failure> {
-        let claim = self.0.objects.volume_claim(pod, claim).await?;
-        let Some(name) = claim.and_then(|claim| claim.spec.as_ref()?.volume_name.clone()) else { return Ok(None) };
-        let volume = self.0.objects.persistent_volume(&name).await?;
-        Ok(volume.and_then(|volume| volume.metadata.annotations.as_ref()?.get(VOLUME_GROUP)?.parse().ok()))
+    /// What the pod's runtime handler can do. It fails if the pod needs more.
+    pub(crate) async fn check_support(&self, pod: &Pod, context: &SandboxContext) -> Result<Support, Failure> {
+        let support = Support::of(&*self.info().await?, &context.runtime_handler);
+        support.check(pod, &context.runtime_handler)?;
+        Ok(support)
     }
 }

@@ -2,7 +2,8 @@
 
 use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
-use keelet_model::{Pod, PodUid};
+use keelet_host::layout::{self, RootDir};
+use keelet_model::Pod;
 
 /// Hears of each finished call: its `operation_type` in the kubelet's metrics, its duration, and whether it succeeded.
 pub type Observer = Arc<dyn Fn(&'static str, Duration, bool) + Send + Sync>;
@@ -14,27 +15,43 @@ pub struct RuntimeSettings {
     pub endpoint: String,
     /// `None` where the runtime serves images too.
     pub image_endpoint: Option<String>,
+    /// `runtimeRequestTimeout`.
     pub request_timeout: Duration,
-    pub root_dir: PathBuf,
+    /// `--root-dir`.
+    pub root_dir: RootDir,
+    /// `podLogsDir`.
     pub pod_logs_dir: PathBuf,
     /// Where log collectors find a link to each container's log.
     pub container_logs_dir: PathBuf,
     /// The node's addresses, if they are configured. They choose the loopback resolver when there is no `resolv_conf`.
     pub node_ips: Vec<IpAddr>,
+    /// `clusterDNS`.
     pub cluster_dns: Vec<IpAddr>,
+    /// `clusterDomain`.
     pub cluster_domain: String,
+    /// `resolvConf`. `None` gives pods nothing of the node's resolver.
     pub resolv_conf: Option<PathBuf>,
+    /// `cpuCFSQuota`.
     pub cpu_cfs_quota: bool,
+    /// `cpuCFSQuotaPeriod`.
     pub cpu_cfs_period: Duration,
+    /// `seccompDefault`.
     pub seccomp_default: bool,
+    /// The machine enforces AppArmor.
     pub apparmor_enabled: bool,
+    /// The machine has SELinux enabled.
     pub selinux_enabled: bool,
+    /// The machine has cgroup v2.
     pub cgroup_v2: bool,
+    /// `singleProcessOOMKill`.
     pub single_process_oom_kill: bool,
+    /// `memorySwap`, as far as the machine allows.
     pub swap: Swap,
+    /// The size of the machine's memory.
     pub machine_memory_bytes: u64,
     /// The sizes of huge page that the machine has, in bytes. A container gets none that it does not ask for.
     pub hugepage_sizes: Vec<u64>,
+    /// `maxPods`, which sizes the default pool of user ids.
     pub max_pods: u32,
     /// The length of each user namespace's id range.
     pub ids_per_pod: u32,
@@ -42,18 +59,24 @@ pub struct RuntimeSettings {
     pub max_parallel_pulls: Option<usize>,
     /// Zero is no limit.
     pub registry_pull_qps: u32,
+    /// `registryBurst`.
     pub registry_burst: u32,
+    /// `None` if there are no providers.
     pub credential_providers: Option<CredentialProviderPaths>,
+    /// For the metrics.
     pub observer: Option<Observer>,
 }
 
+/// Where the image credential providers are configured and installed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CredentialProviderPaths {
     /// A file, or a directory of them.
     pub config: PathBuf,
+    /// Holds the providers' programs.
     pub bin_dir: PathBuf,
 }
 
+/// Whether containers may use swap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Swap {
     /// The kernel does not account for swap by cgroup, so no limit can be set.
@@ -70,7 +93,7 @@ impl Default for RuntimeSettings {
             endpoint: "unix:///run/containerd/containerd.sock".into(),
             image_endpoint: None,
             request_timeout: Duration::from_secs(120),
-            root_dir: "/var/lib/kubelet".into(),
+            root_dir: RootDir::new("/var/lib/kubelet"),
             pod_logs_dir: "/var/log/pods".into(),
             container_logs_dir: "/var/log/containers".into(),
             node_ips: Vec::new(),
@@ -99,15 +122,7 @@ impl Default for RuntimeSettings {
 }
 
 impl RuntimeSettings {
-    pub(crate) fn pods_dir(&self) -> PathBuf {
-        self.root_dir.join("pods")
-    }
-
-    pub(crate) fn pod_dir(&self, uid: &PodUid) -> PathBuf {
-        self.pods_dir().join(uid.as_str())
-    }
-
     pub(crate) fn log_dir(&self, pod: &Pod) -> PathBuf {
-        self.pod_logs_dir.join(format!("{}_{}_{}", pod.namespace(), pod.name(), pod.uid()))
+        layout::pod_log_dir(&self.pod_logs_dir, pod)
     }
 }

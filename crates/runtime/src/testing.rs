@@ -11,7 +11,7 @@ use hyper::body::{Frame, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use keelet_model::{
     Failure, Pod, SandboxId, Timestamp, api,
-    launch::{ContainerLaunch, Grants, SubPath, SubPaths},
+    launch::{ContainerLaunch, EnvSources, Grants, SandboxContext, SubPath, SubPaths},
     objects::{ObjectKey, Objects, Secret, ServiceLink, ServicePort, Token, Verb},
     observation::Image,
 };
@@ -46,6 +46,8 @@ pub(crate) fn launch() -> ContainerLaunch {
         crash_streak: 1,
         sandbox: SandboxId::new("s"),
         sandbox_attempt: 0,
+        context: SandboxContext::default(),
+        env_sources: EnvSources::default(),
         pod_ips: vec!["10.0.0.5".parse().unwrap(), "fd00::5".parse().unwrap()],
         host_ips: Vec::new(),
         image: Image { id: "sha256:1".into(), ..Image::default() },
@@ -55,7 +57,7 @@ pub(crate) fn launch() -> ContainerLaunch {
     }
 }
 
-/// Has the ConfigMap `map`, the Secret `secret`, pull secrets named `login-<user>`, and the Service `my-db`.
+/// Has the ConfigMap `map`, the Secrets `secret` and `binary`, pull secrets named `login-<user>`, and the Service `my-db`.
 pub(crate) struct FakeObjects;
 
 #[async_trait]
@@ -68,8 +70,9 @@ impl Objects for FakeObjects {
     async fn secret(&self, _: &Pod, name: &str) -> Result<Option<Secret>, Failure> {
         use base64::{Engine, engine::general_purpose::STANDARD};
         let (key, value) = match name.strip_prefix("login-") {
-            Some(user) => (".dockercfg", json!({"r.lab": {"username": user}}).to_string()),
+            Some(user) => (".dockercfg", json!({"r.lab": {"username": user}}).to_string().into_bytes()),
             None if name == "secret" => ("PIN", "1234".into()),
+            None if name == "binary" => ("KEY", b"ab\xfe\x9ccd".to_vec()),
             None => return Ok(None),
         };
         let (metadata, data) = (json!({"name": name, "namespace": "ns"}), json!({key: STANDARD.encode(value)}));

@@ -2,9 +2,11 @@
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
+use keelet_host::layout::RootDir;
 use keelet_model::{
-    ContainerId, FailureKind, PodUid, SandboxId,
-    launch::Volume,
+    ContainerId, Failure, FailureKind, PodUid, SandboxId,
+    launch::{ImagePull, Queue, SandboxContext, Volume},
+    observation::Image,
     observation::{InstanceState, Observation, RuntimeHealth, RuntimeUpdate},
 };
 use serde_json::json;
@@ -22,14 +24,14 @@ fn client(request_timeout: Duration) -> (Runtime, TempDir) {
     let settings = RuntimeSettings {
         endpoint: directory.path().join("cri.sock").display().to_string(),
         request_timeout,
-        root_dir: directory.path().join("root"),
+        root_dir: RootDir::new(directory.path().join("root")),
         pod_logs_dir: directory.path().join("pods"),
         container_logs_dir: directory.path().join("links"),
         resolv_conf: None,
-        max_parallel_pulls: None,
+        max_parallel_pulls: Some(2),
         ..RuntimeSettings::default()
     };
-    (Runtime::new(settings, Arc::new(FakeObjects), Arc::new(FakeObjects), Arc::new(drop)).unwrap(), directory)
+    (Runtime::new(settings, Arc::new(FakeObjects), Arc::new(drop)).unwrap(), directory)
 }
 
 async fn connected() -> (Runtime, FakeRuntime, TempDir) {
@@ -63,7 +65,7 @@ async fn list(fake: &mut FakeRuntime, ids: &[&str]) {
 async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
     let (runtime, mut fake, _directory) = connected().await;
     let id = SandboxId::new("s");
-    let stop = async || runtime.stop_sandbox(&id).await.map_err(|failure| failure.kind);
+    let stop = async || runtime.stop_sandbox(&id, &drop).await.map_err(|failure| failure.kind);
     for (code, expected) in [
         (Code::NotFound, Ok(())),
         (Code::Unknown, Err(FailureKind::Failed)),
@@ -86,11 +88,11 @@ async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
 async fn silence_is_an_unknown_outcome() {
     let (runtime, _directory) = client(Duration::from_millis(20));
     let _fake = FakeRuntime::serve(&runtime.0.settings.endpoint);
-    assert_eq!(runtime.remove_sandbox(&SandboxId::new("s")).await.unwrap_err().kind, FailureKind::Unknown);
+    assert_eq!(runtime.remove_sandbox(&SandboxId::new("s"), &drop).await.unwrap_err().kind, FailureKind::Unknown);
 }
 
 #[tokio::test]
-async fn the_monitor_waits_for_a_late_runtime_and_polls_once_events_end() {
+async fn the_pleg_waits_for_a_late_runtime_and_polls_once_events_end() {
     let (runtime, _directory) = client(Duration::from_secs(60));
     let (socket, uid) = (runtime.0.settings.endpoint.clone(), PodUid::new("u").unwrap());
     let (sender, mut update) = mpsc::unbounded_channel();
@@ -171,7 +173,7 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
     assert_eq!(join!(runtime.inspect(pod.uid(), &seen), list(&mut fake, &["c"])).0.as_ref(), Ok(&seen));
 
     let id = ContainerId::new("c");
-    let (removed, ()) = join!(runtime.remove_container(&id), async {
+    let (removed, ()) = join!(runtime.remove_container(pod.uid(), &id, &drop), async {
         fake.next("ContainerStatus").await.answer(status);
         fake.next("RemoveContainer").await.answer(());
     });
@@ -181,7 +183,7 @@ async fn a_container_is_created_read_back_and_removed_with_its_files() {
     );
     assert!(!link.is_symlink() && !Path::new(&message).exists());
     assert_eq!(runtime.log_dir_uids().await, Ok([pod.uid().clone()].into()));
-    runtime.release_named_pod(&pod).await.unwrap();
+    runtime.remove_logs(&pod).await.unwrap();
     assert_eq!(runtime.log_dir_uids().await, Ok([].into()));
 }
 
@@ -195,54 +197,124 @@ async fn a_link_that_outlives_its_container_goes_with_the_pod_or_is_swept() {
         crate::files::make_link(&log, &link).unwrap();
         runtime.sweep_log_links().await.unwrap();
         assert!(link.is_symlink());
-        has_log.then(|| std::fs::write(&log, "").unwrap());
-        runtime.release_named_pod(&pod).await.unwrap();
+        if has_log {
+            std::fs::write(&log, "").unwrap();
+        }
+        runtime.remove_logs(&pod).await.unwrap();
         assert_eq!((settings.log_dir(&pod).exists(), link.is_symlink()), (false, !has_log));
         runtime.sweep_log_links().await.unwrap();
         assert!(!link.is_symlink());
     }
 }
 
+/// A pod's pull, and the queues that it reports.
+struct Pulling {
+    task: tokio::task::JoinHandle<Result<Image, Failure>>,
+    queues: mpsc::UnboundedReceiver<Option<Queue>>,
+}
+
+fn pull(runtime: &Runtime, image: &'static str, secrets: serde_json::Value) -> Pulling {
+    let (runtime, pod) = (runtime.clone(), pod(json!({"imagePullSecrets": secrets})));
+    let (report, queues) = mpsc::unbounded_channel();
+    let task = tokio::spawn(async move {
+        let logins = runtime.find_logins(&FakeObjects, &pod, image).await?;
+        let pull = ImagePull { reference: image.into(), logins, context: SandboxContext::default() };
+        runtime.pull_image(&pod, &pull, "", &|queue| report.send(queue).unwrap()).await
+    });
+    Pulling { task, queues }
+}
+
+async fn await_waiters(runtime: &Runtime, count: usize) {
+    while runtime.0.pulls.waiters() != count {
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn finish_pull(fake: &mut FakeRuntime, call: crate::testing::Call) {
+    call.answer(cri::Text::of("sha256:1"));
+    let image = Some(cri::Image { id: "sha256:1".into(), ..Default::default() });
+    fake.next("ImageStatus").await.answer(cri::ImageStatusResponse { image });
+}
+
+#[tokio::test]
+async fn a_pull_outlives_its_pod_until_another_needs_its_turn() {
+    let (runtime, mut fake, _directory) = connected().await;
+    let given_up = pull(&runtime, "r.lab/a", json!([]));
+    let a = fake.next("PullImage").await;
+    given_up.task.abort();
+    await_waiters(&runtime, 0).await;
+    let successor = pull(&runtime, "r.lab/a", json!([]));
+    await_waiters(&runtime, 1).await;
+
+    let in_the_way = pull(&runtime, "r.lab/b", json!([]));
+    let mut b = fake.next("PullImage").await;
+    let mut queued = pull(&runtime, "r.lab/c", json!([]));
+    let behind = vec!["r.lab/a:latest".into(), "r.lab/b:latest".into()];
+    assert_eq!(queued.queues.recv().await, Some(Some(Queue::Pulls { behind })));
+    in_the_way.task.abort();
+    b.reply.closed().await;
+    assert_eq!(queued.queues.recv().await, Some(None));
+    let c = fake.next("PullImage").await;
+    assert_eq!(c.request::<cri::PullImageRequest>().image.unwrap().image, "r.lab/c:latest");
+
+    finish_pull(&mut fake, a).await;
+    assert_eq!(successor.task.await.unwrap().unwrap().id, "sha256:1");
+}
+
 #[tokio::test]
 async fn a_pull_is_shared_only_with_the_same_logins_and_tries_each() {
     let (runtime, mut fake, _directory) = connected().await;
-    let pull = |secrets| {
-        let (runtime, pod) = (runtime.clone(), pod(json!({"imagePullSecrets": secrets})));
-        tokio::spawn(async move { runtime.pull_image(&pod, "r.lab/a", "").await })
-    };
+    let pull = |secrets| pull(&runtime, "r.lab/a", secrets).task;
     let secrets = json!([{"name": "login-wrong"}, {"name": "absent"}, {"name": "login-right"}]);
     let (first, second) = (pull(secrets.clone()), pull(secrets));
     let user = |call: &crate::testing::Call| call.request::<cri::PullImageRequest>().auth.map(|auth| auth.username);
     let wrong = fake.next("PullImage").await;
     let anonymous = pull(json!([]));
-    let mut unwanted = fake.next("PullImage").await;
-    assert_eq!((user(&wrong).as_deref(), user(&unwanted)), (Some("wrong"), None));
+    let without_login = fake.next("PullImage").await;
+    assert_eq!((user(&wrong).as_deref(), user(&without_login)), (Some("wrong"), None));
     anonymous.abort();
-    unwanted.reply.closed().await;
-
-    while runtime.0.pulls.waiters() < 2 {
-        tokio::task::yield_now().await;
-    }
+    assert!(anonymous.await.unwrap_err().is_cancelled());
+    await_waiters(&runtime, 2).await;
     first.abort();
     wrong.refuse(Code::Unknown);
     let right = fake.next("PullImage").await;
     assert_eq!(user(&right).as_deref(), Some("right"));
-    right.answer(cri::Text::of("sha256:1"));
-    let image = Some(cri::Image { id: "sha256:1".into(), ..Default::default() });
-    fake.next("ImageStatus").await.answer(cri::ImageStatusResponse { image });
+    finish_pull(&mut fake, right).await;
     assert_eq!(second.await.unwrap().unwrap().id, "sha256:1");
 }
 
 #[tokio::test]
 async fn hung_sandbox_creations_do_not_hold_up_the_next() {
     let (runtime, mut fake, _directory) = connected().await;
-    let mut hung = Vec::new();
-    for attempt in (0..).take(2 * std::thread::available_parallelism().unwrap().get() + 1) {
-        let runtime = runtime.clone();
-        tokio::spawn(async move { runtime.run_sandbox(&pod(json!({})), attempt, "").await });
+    let (mut hung, (report, mut queues)) = (Vec::new(), mpsc::unbounded_channel());
+    // The last has to wait out the turns of all the others.
+    let calls = 4 * std::thread::available_parallelism().unwrap().get() + 1;
+    for attempt in (0..).take(calls) {
+        let (runtime, report) = (runtime.clone(), report.clone());
+        tokio::spawn(async move {
+            let on_queue = |queue| report.send(queue).unwrap();
+            runtime.run_sandbox(&pod(json!({})), attempt, &SandboxContext::default(), "", &on_queue).await
+        });
+    }
+    for _ in 0..calls {
         hung.push(fake.next("RunPodSandbox").await);
     }
     assert!(hung.iter().all(|call| !call.reply.is_closed()));
+    assert_eq!(queues.try_recv(), Ok(Some(Queue::SandboxCreations)));
+}
+
+#[tokio::test]
+async fn a_resized_sandbox_is_announced_to_a_runtime_that_may_not_care() {
+    let (runtime, mut fake, _directory) = connected().await;
+    let pod = pod(json!({"containers": [{"name": "main", "resources": {"limits": {"memory": "1Mi"}}}]}));
+    let id = SandboxId::new("s");
+    let (updated, request) = join!(runtime.update_sandbox(&pod, &id), async {
+        let call = fake.next("UpdatePodSandboxResources").await;
+        let request: cri::UpdatePodSandboxResourcesRequest = call.request();
+        call.refuse(Code::Unimplemented);
+        request
+    });
+    assert_eq!((updated, request.resources.unwrap().memory_limit_in_bytes), (Ok(()), 1 << 20));
 }
 
 #[tokio::test]
@@ -253,7 +325,7 @@ async fn work_on_other_tasks_fails_as_unavailable_without_a_runtime() {
         [
             runtime.create_container(&pod, &launch(), "").await.err(),
             runtime.start_container(&pod, "main", 0, &id).await.err(),
-            runtime.remove_container(&id).await.err(),
+            runtime.remove_container(pod.uid(), &id, &drop).await.err(),
             runtime.inspect(pod.uid(), &Observation::default()).await.err(),
             runtime.exec_sync(&id, &[], None).await.err(),
             runtime.find_image(&pod, "a").await.err(),

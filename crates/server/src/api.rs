@@ -27,6 +27,7 @@ pub(crate) struct Api {
     pub tls: Tls,
     pub auth: Auth,
     pub health: HealthRecord,
+    pub followers: keelet_logs::Followers,
 }
 
 pub(crate) struct Connection {

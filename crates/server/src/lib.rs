@@ -51,7 +51,14 @@ impl Server {
         backends: Backends,
     ) -> Result<Self, StartError> {
         let (tls, auth) = (Tls::new(&settings, certificate)?, Auth::new(&settings, backends.reviews.as_ref())?);
-        Ok(Self(Arc::new(Api { settings, backends, tls, auth, health: Default::default() })))
+        Ok(Self(Arc::new(Api {
+            settings,
+            backends,
+            tls,
+            auth,
+            health: Default::default(),
+            followers: Default::default(),
+        })))
     }
 
     /// Accepts connections until the future is dropped.

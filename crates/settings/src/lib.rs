@@ -167,7 +167,7 @@ impl AgentSettings {
             endpoint: endpoint(&runtime.socket),
             image_endpoint: (runtime.image_socket != runtime.socket).then(|| endpoint(&runtime.image_socket)),
             request_timeout: runtime.request_timeout,
-            root_dir: self.config.root_dir.clone(),
+            root_dir: RootDir::new(&self.config.root_dir),
             pod_logs_dir: self.config.pod_logs_dir.clone(),
             credential_providers: (runtime.credential_providers.clone())
                 .map(|paths| CredentialProviderPaths { config: paths.config, bin_dir: paths.bin_dir }),
@@ -296,7 +296,9 @@ impl AgentSettings {
             enable_debug_flags_handler: server.debug_flags_handler,
             split_log_streams: features.split_log_streams,
             stream_idle_timeout: server.stream_idle_timeout.unwrap_or_default(),
-            checkpoint_dir: features.container_checkpoints.then(|| self.config.root_dir.join("checkpoints")),
+            checkpoint_dir: features
+                .container_checkpoints
+                .then(|| RootDir::new(&self.config.root_dir).container_checkpoints()),
             ..keelet_server::ServerSettings::default()
         }
     }

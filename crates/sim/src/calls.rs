@@ -243,6 +243,7 @@ fn mutates(work: &Work) -> bool {
     !matches!(
         work,
         Work::Pod(_, Inspect { .. } | Probe { .. } | FindImage(_))
+            | Work::Pod(_, ReadRuntimeClass | ReadEnvSources { .. } | FindLogins(_) | WatchObjects)
             | Work::Node(FindOrphans | MeasureNode | MeasurePods { .. } | ListImages)
     )
 }
@@ -260,7 +261,15 @@ fn kind(work: &Work) -> (&'static str, Party) {
             UnprepareClaims => ("UnprepareClaims", Host("claims")),
             ChooseDevices(..) => ("ChooseDevices", Host("devices")),
             AllocateDevices(..) => ("AllocateDevices", Host("devices")),
+            AllocateUserIds => ("AllocateUserIds", Host("user ids")),
+            ReleaseUserIds => ("ReleaseUserIds", Host("user ids")),
+            ReadRuntimeClass => ("ReadRuntimeClass", Api),
+            WatchObjects => ("WatchObjects", Api),
+            // The agent's cache answers these.
+            ReadEnvSources { .. } => ("ReadEnvSources", Host("objects")),
+            FindLogins(_) => ("FindLogins", Host("objects")),
             RunSandbox { .. } => ("RunSandbox", Runtime),
+            ResizeSandbox(_) => ("ResizeSandbox", Runtime),
             StopSandbox(_) => ("StopSandbox", Runtime),
             RemoveSandbox(_) => ("RemoveSandbox", Runtime),
             FindImage(_) => ("FindImage", Runtime),
@@ -298,7 +307,7 @@ fn describe(work: &Work) -> String {
     let (name, _) = kind(work);
     let Work::Pod(pod, action) = work else { return name.into() };
     let detail = match action {
-        RunSandbox { attempt } => attempt.to_string(),
+        RunSandbox { attempt, .. } => attempt.to_string(),
         StopSandbox(id) | RemoveSandbox(id) => id.to_string(),
         CreateContainer { launch, devices } => {
             format!(

@@ -5,7 +5,7 @@ use std::time::Duration;
 use keelet_core::{ContainerTarget, NodeAction, Outcome, PodAction, Work};
 use keelet_model::{
     ContainerId, Failure, Peer, Pod,
-    launch::{Grants, Volume},
+    launch::{Grants, IdRange, Volume},
     observation::InstanceState,
     probe::ProbeResult,
 };
@@ -125,6 +125,21 @@ impl Sim {
                 let grants = Grants { cdi_devices: ids.clone(), ..Grants::default() };
                 return Ok(Turn::Ended(Outcome::Granted(Box::new(grants))));
             }
+            PodAction::AllocateUserIds => {
+                host.directories.insert(uid.clone());
+                host.user_ids.insert(uid.clone());
+                return Ok(Turn::Ended(Outcome::UserIds(IdRange { host_id: 1 << 16, length: 1 << 16 })));
+            }
+            PodAction::ReleaseUserIds => {
+                host.user_ids.remove(uid);
+            }
+            PodAction::ReadRuntimeClass => {
+                let handler = pod.spec().runtime_class_name.clone().unwrap_or_default();
+                return Ok(Turn::Ended(Outcome::RuntimeHandler(handler)));
+            }
+            PodAction::ReadEnvSources { .. } => return Ok(Turn::Ended(Outcome::EnvSources(Box::default()))),
+            PodAction::FindLogins(_) => return Ok(Turn::Ended(Outcome::Logins(Vec::new()))),
+            PodAction::WatchObjects | PodAction::ResizeSandbox(_) => {}
             PodAction::WriteCheckpoint(checkpoint) => host.write_checkpoint(uid, checkpoint),
             PodAction::RemoveFiles if host.mounts.contains(uid) => return Err(Failure::failed("a volume is mounted")),
             PodAction::RemoveFiles => host.remove_files(uid),
@@ -153,7 +168,7 @@ impl Sim {
                 host.cgroups.insert(uid.clone());
                 host.directories.insert(uid.clone());
             }
-            (PodAction::RunSandbox { attempt }, _) => {
+            (PodAction::RunSandbox { attempt, .. }, _) => {
                 return Ok(Turn::Reached(Stage::MakingSandbox(runtime.reserve_sandbox(pod, *attempt, wall)?), work));
             }
             (PodAction::StopSandbox(id), _) => runtime.stop_sandbox(id, wall),
@@ -162,7 +177,9 @@ impl Sim {
                 return Ok(Turn::Ended(Outcome::Image(runtime.images.get(name).cloned())));
             }
             (PodAction::PullImage(_), Stage::Sent) => return Ok(Turn::Reached(Stage::Begun, work * 4)),
-            (PodAction::PullImage(name), _) => return Ok(Turn::Ended(Outcome::Image(Some(runtime.pull(name))))),
+            (PodAction::PullImage(pull), _) => {
+                return Ok(Turn::Ended(Outcome::Image(Some(runtime.pull(&pull.reference)))));
+            }
             (PodAction::CreateContainer { .. }, Stage::MakingContainer(id)) => runtime.finish_container(id)?,
             (PodAction::CreateContainer { launch, .. }, _) => {
                 return Ok(Turn::Reached(Stage::MakingContainer(runtime.reserve_container(pod, launch)?), work));

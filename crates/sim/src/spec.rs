@@ -76,6 +76,8 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
             "critical" => spec.priority = Some(2_000_000_000),
             "deadline" => spec.active_deadline_seconds = Some(number(value)),
             "hostnet" => spec.host_network = Some(true),
+            "userns" => spec.host_users = Some(false),
+            "class" => spec.runtime_class_name = Some(value.into()),
             "finalizer" => metadata.finalizers = Some(vec!["example.com/keep".into()]),
             "version" => metadata.labels = Some([(key.into(), value.into())].into()),
             "claim" => {

@@ -141,6 +141,11 @@ impl Metrics {
         self.count(&IMAGES_COLLECTED, &[("reason", reason)]);
     }
 
+    /// Rotated logs were deleted before collectors had had their time.
+    pub fn log_bytes_dropped(&self, bytes: u64) {
+        self.record(&LOG_BYTES_DROPPED, &[], bytes as f64);
+    }
+
     /// A listing of all that the runtime has. The interval is the time since the previous call.
     pub fn relisted(&self, took: Duration) {
         self.time(&RELIST_DURATION, &[], took);

@@ -113,7 +113,15 @@ fn view(root: &Path, uid: &str) -> PodView {
         resources: None,
         user: None,
     };
-    let sandbox = Sandbox { id, attempt: 0, ready: true, created_at: started, host_network: false, ips: Vec::new() };
+    let sandbox = Sandbox {
+        id,
+        attempt: 0,
+        ready: true,
+        created_at: started,
+        host_network: false,
+        runtime_handler: String::new(),
+        ips: Vec::new(),
+    };
     let volume = |path| Volume::Path { path: root.join(path), read_only: false, relabel: false, group: None };
     let paths = [("scratch", "scratch"), ("ram", "ram"), ("data", "kubernetes.io~csi/pv/mount")];
     PodView {

@@ -21,7 +21,7 @@ pub(crate) struct Health {
     info: Option<RuntimeInfo>,
     /// When it first did.
     pub(super) first_up: Option<Moment>,
-    /// Why it does not now, and since when.
+    /// Why it does not now, and from when that makes the node not ready.
     down: Option<(String, Moment)>,
     /// It has listed its pods, so a pod that has no record has nothing in it.
     pub(super) listed: bool,
@@ -36,8 +36,15 @@ impl Health {
                 self.info = Some(info);
                 self.down = None;
             }
-            RuntimeHealth::Down(why) => self.down = Some((why, self.down.as_ref().map_or(now, |(_, since)| *since))),
+            RuntimeHealth::Down(why) => self.set_down(why, now + RUNTIME_OUTAGE),
+            // It has been silent for as long as an outage may last.
+            RuntimeHealth::Frozen(why) => self.set_down(why, now),
         }
+    }
+
+    fn set_down(&mut self, why: String, not_ready_at: Moment) {
+        let earlier = self.down.as_ref().map_or(not_ready_at, |(_, earlier)| *earlier);
+        self.down = Some((why, earlier.min(not_ready_at)));
     }
 
     pub(crate) fn runtime_problem(&self) -> Option<&str> {
@@ -91,8 +98,8 @@ impl Core {
 
     fn ready_condition(&mut self) -> Condition {
         let mut problems = Vec::new();
-        if let Some((why, since)) = &self.health.down
-            && (self.health.info.is_none() || self.outbox.due_or_wake_at(*since + RUNTIME_OUTAGE))
+        if let Some((why, not_ready_at)) = &self.health.down
+            && (self.health.info.is_none() || self.outbox.due_or_wake_at(*not_ready_at))
         {
             problems.push(format!("container runtime is down: {why}"));
         }

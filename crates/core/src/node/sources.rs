@@ -301,6 +301,7 @@ impl Core {
         }
         let Some(mut record) = self.records.remove(uid) else { return };
         record.tasks.abort_all(&mut self.outbox);
+        self.outbox.push(Effect::ReleaseObjects(uid.clone()));
         self.outbox.push(Effect::Milestone(Milestone::PodForgotten(uid.clone())));
         self.recovery.allocated.remove(uid);
         self.recovery.actuated.remove(uid);

@@ -6,7 +6,7 @@ use keelet_model::{
     Role, WaitingReason, api,
     event::Severity,
     hash::container_hash,
-    launch::ContainerLaunch,
+    launch::{ContainerLaunch, EnvSources},
     observation::{ContainerInstance, Image, InstanceState, Sandbox},
     text::duration,
 };
@@ -213,8 +213,10 @@ impl PodSync<'_> {
         let image = self.ensure_image(image_use, name);
         if let Some(image) = image
             && self.provide_image_volumes(container)
+            && let Some(env_sources) = self.take_env_sources(name, &step)
         {
-            let launch = Box::new(ContainerLaunch { attempt, crash_streak, ..self.launch(name, sandbox, image) });
+            let launch =
+                Box::new(ContainerLaunch { attempt, crash_streak, env_sources, ..self.launch(name, sandbox, image) });
             let holdings =
                 self.placer.holdings(self.record.uid()).into_iter().filter(|holder| holder.container == *name);
             let devices = holdings.map(|holder| (holder.resource.clone(), self.placer.devices(&holder))).collect();
@@ -239,6 +241,8 @@ impl PodSync<'_> {
             crash_streak: 0,
             sandbox: sandbox.id.clone(),
             sandbox_attempt: sandbox.attempt,
+            context: record.sandbox_context(),
+            env_sources: EnvSources::default(),
             pod_ips: record.ips(self.node.host_ips),
             host_ips: self.node.host_ips.to_vec(),
             image,

@@ -6,6 +6,7 @@ use keelet_model::control::{Explanation, PodSummary, Span, SpanOutcome, Waiting}
 use keelet_model::{
     Role, Timestamp,
     event::Severity,
+    launch::Queue,
     text::{duration, truncate},
 };
 
@@ -22,6 +23,15 @@ const BLOCKED: Duration = Duration::from_secs(60);
 /// Background work is mentioned only once it has run for this long.
 const SLOW: Duration = Duration::from_secs(5);
 
+/// Who reads an explanation.
+#[derive(Clone, Copy)]
+enum Reader {
+    /// Whoever runs `keeletctl` on the node.
+    Operator,
+    /// Whoever can read the pod's events, and is not to learn of other pods' images.
+    PodOwner,
+}
+
 impl PodRecord {
     /// The steps that the pod is waiting on.
     fn pending_steps(&self, now: Moment) -> impl Iterator<Item = (&Step, &Task)> {
@@ -32,8 +42,14 @@ impl PodRecord {
         })
     }
 
-    fn waiting_for(&self, now: Now) -> Vec<Waiting> {
-        let steps = self.pending_steps(now.moment).map(|(step, task)| self.describe_step(step, task, now));
+    fn waiting_for(&self, reader: Reader, now: Now) -> Vec<Waiting> {
+        let steps = self.pending_steps(now.moment).map(|(step, task)| match (task.queue(), reader) {
+            (None, _) => self.describe_step(step, task, now),
+            (Some((Queue::Pulls { .. }, since)), Reader::PodOwner) => {
+                self.describe_wait(&Wait::Queue(Queue::Pulls { behind: Vec::new() }), *since, now)
+            }
+            (Some((queue, since)), _) => self.describe_wait(&Wait::Queue(queue.clone()), *since, now),
+        });
         let mut all: Vec<_> =
             self.waits.iter().map(|(wait, since)| self.describe_wait(wait, *since, now)).chain(steps).collect();
         all.sort_by_key(|waiting| waiting.last_error.is_none());
@@ -116,7 +132,7 @@ impl PodRecord {
                 .filter_map(|(_, _, container_record)| container_record.latest.as_ref())
                 .fold(0, |sum, instance| instance.attempt.saturating_add(sum)),
             since: self.created_at(now),
-            waiting_for: self.waiting_for(now),
+            waiting_for: self.waiting_for(Reader::Operator, now),
         }
     }
 
@@ -156,7 +172,8 @@ impl PodRecord {
 
     /// Ends every back-off of the pod, and says what each was for.
     pub(crate) fn retry(&mut self, now: Now) -> Vec<String> {
-        let backing_off = self.waiting_for(now).into_iter().filter(|waiting| waiting.next_retry.is_some());
+        let backing_off =
+            self.waiting_for(Reader::Operator, now).into_iter().filter(|waiting| waiting.next_retry.is_some());
         let ended = backing_off.map(|waiting| waiting.what).collect();
         self.tasks.reset_backoff(|_, failure| failure.is_some());
         for container_record in &mut self.container_records {
@@ -191,6 +208,15 @@ impl Step {
             ChooseDevices(_) | AllocateDevices(_) => {
                 ("DevicePlugin", "the device plugin", "Look at the plugin's pod on this node.")
             }
+            ReadRuntimeClass | ReadEnvSources(_) | WatchObjects => (
+                "Object",
+                "keelet",
+                "Create what the error names, or check that the node reaches the API server: keeletctl doctor.",
+            ),
+            AllocateUserIds | ReleaseUserIds => {
+                ("UserNamespace", "keelet", "Check the subordinate ids of the user kubelet: getsubids kubelet.")
+            }
+            FindLogins(_) => ("Image", "keelet", "Check the pull secrets and the credential providers."),
             RunSandbox | StopSandbox(_) | RemoveSandbox(_) => {
                 ("Sandbox", RUNTIME, "Read the runtime's log. The network plugin is the usual cause.")
             }
@@ -206,7 +232,9 @@ impl Step {
             Create(..) | Start(..) => {
                 ("Container", RUNTIME, "Mend what the error names, or else read the runtime's log.")
             }
-            Inspect | Resize(_) | Move(_) | Probe(..) | Remove(..) => ("Runtime", RUNTIME, "Read the runtime's log."),
+            Inspect | ResizeSandbox | Resize(_) | Move(_) | Probe(..) | Remove(..) => {
+                ("Runtime", RUNTIME, "Read the runtime's log.")
+            }
             WriteCheckpoint => ("Disk", "keelet", "Check that the root directory's filesystem is writable."),
             WriteStatus | DeleteObject | CreateMirror => {
                 ("ApiServer", "keelet", "Check that the node reaches the API server: keeletctl doctor.")
@@ -233,7 +261,11 @@ impl PodSync<'_> {
         if record.history.warned || record.lifecycle().is_unclaimed() || !self.outbox.due_or_wake_at(since + BLOCKED) {
             return;
         }
-        let Some(Waiting { what, last_error, advice, .. }) = record.waiting_for(now).into_iter().next() else { return };
+        let Some(Waiting { what, last_error, advice, .. }) =
+            record.waiting_for(Reader::PodOwner, now).into_iter().next()
+        else {
+            return;
+        };
         let error = last_error.map(|error| format!(" Last error: {error}.")).unwrap_or_default();
         let message =
             format!("For a minute the pod has been waiting for {what}.{error} {}", advice.unwrap_or_default());

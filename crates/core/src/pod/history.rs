@@ -10,6 +10,7 @@ use crate::{Effect, Milestone, Moment, Now, time::between};
 
 const MOST_SPANS: usize = 32;
 const MOST_INCIDENTS: usize = 8;
+const NOTABLE_READ: Duration = Duration::from_millis(100);
 pub(super) const LONGEST_TEXT: usize = 256;
 
 #[derive(Default)]
@@ -70,6 +71,8 @@ impl PodRecord {
                 span.succeeded = succeeded;
                 span.tries = span.tries.saturating_add(1);
             }
+            // Each try of a step has a read before it, which as a rule is answered from memory.
+            _ if step.is_read() && succeeded && ended.since(started) < NOTABLE_READ => {}
             _ => {
                 let span = Span { step: step.clone(), started, ended, succeeded, tries: 1 };
                 push_within(&mut self.history.spans, span, MOST_SPANS);

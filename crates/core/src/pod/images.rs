@@ -5,6 +5,7 @@ use std::time::Duration;
 use keelet_model::{
     Failure, WaitingReason,
     event::Severity,
+    launch::ImagePull,
     observation::Image,
     text::{duration, quote},
 };
@@ -13,7 +14,7 @@ use super::{
     PodRecord, PodSync, Wait,
     step::{ImageUse, ImageUser, Step},
 };
-use crate::{Moment, PodAction};
+use crate::{Effect, Milestone, Moment, PodAction};
 
 /// How often a pod that cannot pull its image looks whether someone else has put it on the node.
 const RECHECK_PERIOD: Duration = Duration::from_secs(5);
@@ -25,6 +26,14 @@ enum PullPolicy {
     Always,
     IfNotPresent,
     Never,
+}
+
+/// How long an operation took.
+#[derive(Clone, Copy)]
+pub(super) struct Timing {
+    pub(super) in_all: Duration,
+    /// The part of it that was spent waiting for a turn.
+    pub(super) queued: Duration,
 }
 
 /// What is known of whether an image is on the node.
@@ -105,7 +114,9 @@ impl PodSync<'_> {
                 self.container_event(container, Severity::Warning, "ErrImageNeverPull", message);
             }
             self.wait(Wait::Image(reference.clone()));
-        } else if self.want(pull.clone(), || PodAction::PullImage(reference.clone())) {
+        } else if let Some(logins) = self.take_logins(&image_use) {
+            let request = ImagePull { reference: reference.clone(), logins, context: self.record.sandbox_context() };
+            self.want(pull.clone(), || PodAction::PullImage(Box::new(request)));
             self.container_event(container, Severity::Normal, "Pulling", format!("Pulling image {quoted}"));
         }
         if self.record.tasks.is_running(&pull) {
@@ -142,6 +153,9 @@ impl PodSync<'_> {
         };
         container_record.wait_with(reason, message);
         self.record.status_is_stale = true;
+        if let Some((role, _)) = self.record.pod.container(container) {
+            self.outbox.push(Effect::Milestone(Milestone::ImageUnavailable { role, reason }));
+        }
         self.container_event(container, Severity::Warning, "Failed", format!("Error: {reason}"));
         true
     }
@@ -169,15 +183,17 @@ impl PodSync<'_> {
         self.record.set_presence(image_use, presence);
     }
 
-    pub(super) fn image_pulled(&mut self, image_use: ImageUse, pulled: Result<Image, &Failure>, took: Duration) {
+    pub(super) fn image_pulled(&mut self, image_use: ImageUse, pulled: Result<Image, &Failure>, took: Timing) {
         let (quoted, now) = (quote(&image_use.reference), self.outbox.moment());
-        self.record.history.pulling += took;
+        self.record.history.pulling += took.in_all;
         match pulled {
             Ok(image) => {
-                let took = duration(Duration::new(took.as_secs(), took.subsec_millis() * 1_000_000));
+                let in_millis =
+                    |time: Duration| duration(Duration::new(time.as_secs(), time.subsec_millis() * 1_000_000));
+                let (pulling, in_all) = (in_millis(took.in_all.saturating_sub(took.queued)), in_millis(took.in_all));
                 let size = image.size_bytes;
                 let message = format!(
-                    "Successfully pulled image {quoted} in {took} ({took} including waiting). Image size: {size} bytes."
+                    "Successfully pulled image {quoted} in {pulling} ({in_all} including waiting). Image size: {size} bytes."
                 );
                 self.image_event(&image_use, Severity::Normal, "Pulled", message);
                 self.record.set_presence(image_use, Presence::Present(image));

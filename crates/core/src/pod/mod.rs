@@ -12,6 +12,8 @@ mod history;
 mod images;
 mod inspect;
 pub(crate) mod lifecycle;
+mod logs;
+mod objects;
 pub(crate) mod orphan;
 mod outcome;
 mod probes;
@@ -98,6 +100,8 @@ impl<'a> PodSync<'a> {
         }
         if self.record.freshness.seen {
             self.keep_volumes();
+            self.watch_objects();
+            self.rotate_logs();
             self.probe();
             self.write_checkpoint();
         }

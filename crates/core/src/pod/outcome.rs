@@ -7,6 +7,7 @@ use keelet_model::{
 use super::{
     PodSync,
     container_record::Start,
+    images::Timing,
     lifecycle::{Cause, Termination},
     step::Step,
 };
@@ -16,7 +17,7 @@ impl PodSync<'_> {
     /// `pod` is the spec that the operation was given, which the record may have moved on from.
     pub(crate) fn finish(mut self, op: OpId, pod: &Pod, action: PodAction, result: Result<Outcome, Failure>) {
         let now = self.outbox.moment();
-        let Some(Finished { key: step, started, is_new_failure }) =
+        let Some(Finished { key: step, started, queued_for, is_new_failure }) =
             self.record.tasks.finish(op, now, result.as_ref().err())
         else {
             return;
@@ -26,26 +27,41 @@ impl PodSync<'_> {
         }
         self.record.status_is_stale |= !matches!(step, Step::Probe(..));
         self.record.note_span(&step, started, now, result.is_ok());
+        let took = Timing { in_all: now.since(started), queued: queued_for };
         match result {
-            Ok(outcome) => self.succeeded(step, pod, action, outcome, now.since(started)),
+            Ok(outcome) => self.succeeded(step, pod, action, outcome, took),
             Err(failure) => {
                 // An absent runtime or API server is logged once for the node, not once for each pod.
                 let is_outage = failure.is_away(Peer::Runtime) || failure.is_away(Peer::ApiServer);
                 if is_new_failure && !is_outage {
                     tracing::warn!(pod = %pod.full_name(), error = failure.message, "cannot {step}");
                 }
-                self.failed(step, action, &failure, now.since(started));
+                self.failed(step, action, &failure, took);
             }
         }
     }
 
-    fn succeeded(&mut self, step: Step, pod: &Pod, action: PodAction, outcome: Outcome, took: std::time::Duration) {
+    fn succeeded(&mut self, step: Step, pod: &Pod, action: PodAction, outcome: Outcome, took: Timing) {
         let record = &mut *self.record;
         match (step, action, outcome) {
             (_, PodAction::Inspect { .. }, Outcome::Observed(observation)) => {
                 record.observe(observation, self.outbox.now)
             }
-            (_, PodAction::EnsureCgroup(limits), _) => record.provisions.cgroup = Some(limits),
+            (_, PodAction::EnsureCgroup(limits), _) => {
+                let was_resized = record.provisions.cgroup.replace(limits).is_some();
+                record.provisions.resize_unannounced |= was_resized;
+            }
+            (Step::AllocateUserIds, _, Outcome::UserIds(range)) => record.provisions.id_range = Some(range),
+            (Step::ReleaseUserIds, ..) => record.released.user_ids = true,
+            (Step::ReadRuntimeClass, _, Outcome::RuntimeHandler(handler)) => {
+                record.provisions.runtime_handler = Some(handler)
+            }
+            (Step::WatchObjects, ..) => record.provisions.objects_watched = true,
+            (read @ Step::ReadEnvSources(_), _, outcome @ Outcome::EnvSources(_))
+            | (read @ Step::FindLogins(_), _, outcome @ Outcome::Logins(_)) => {
+                record.finish_read(read, outcome, self.outbox.moment());
+            }
+            (Step::ResizeSandbox, ..) => {}
             (_, PodAction::SetUpVolume { name }, Outcome::Volume(volume)) => {
                 record.provisions.volumes.insert(name, volume);
             }
@@ -119,7 +135,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn failed(&mut self, step: Step, action: PodAction, failure: &Failure, took: std::time::Duration) {
+    fn failed(&mut self, step: Step, action: PodAction, failure: &Failure, took: Timing) {
         let away = failure.kind == FailureKind::Unavailable;
         match (step, action) {
             (Step::Inspect, _) => self.record.freshness.hint(self.outbox.moment()),
@@ -149,7 +165,12 @@ impl PodSync<'_> {
                 }
                 self.container_event(&name, Severity::Warning, "FailedPreStopHook", "PreStopHook failed");
             }
-            (Step::RunSandbox, _) => {
+            (Step::ReadEnvSources(name), _) => {
+                self.launch_failed(&name, WaitingReason::CreateContainerConfigError, failure);
+            }
+            (Step::RunSandbox | Step::ReadRuntimeClass | Step::AllocateUserIds, _) => {
+                // The RuntimeClass may have been made anew, with a handler that works.
+                self.record.provisions.runtime_handler = None;
                 self.event(
                     Severity::Warning,
                     "FailedCreatePodSandBox",

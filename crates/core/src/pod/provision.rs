@@ -22,6 +22,10 @@ fn is_used(pod: &Pod, volume: &api::Volume) -> bool {
 fn uses(container: &api::Container, volume: &str) -> bool {
     items(&container.volume_mounts).iter().any(|mount| mount.name == volume)
         || items(&container.volume_devices).iter().any(|device| device.name == volume)
+        || items(&container.env)
+            .iter()
+            .filter_map(|variable| variable.value_from.as_ref()?.file_key_ref.as_ref())
+            .any(|file| file.volume_name == volume)
 }
 
 /// Whether it is the token volume that the API server adds to every pod.
@@ -73,7 +77,17 @@ impl PodSync<'_> {
     pub(super) fn provide(&mut self) -> bool {
         let placed = self.place();
         let claimed = self.prepare_claims();
-        self.keep_cgroup() && placed && claimed
+        let has_handler = self.resolve_runtime_handler();
+        let has_user_ids = self.allocate_user_ids();
+        self.keep_cgroup() && placed && claimed && has_handler && has_user_ids
+    }
+
+    fn allocate_user_ids(&mut self) -> bool {
+        let lacking = self.record.pod.spec().host_users == Some(false) && self.record.provisions.id_range.is_none();
+        if lacking {
+            self.want(Step::AllocateUserIds, || PodAction::AllocateUserIds);
+        }
+        !lacking
     }
 
     pub(super) fn desired_cgroup(&self) -> CgroupLimits {

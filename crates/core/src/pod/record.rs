@@ -11,7 +11,7 @@ use std::{
 use keelet_model::{
     ContainerId, Pod, PodUid, Role, SandboxId, api,
     device::Holder,
-    launch::Volume,
+    launch::{IdRange, Volume},
     observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     resources::{self, CgroupLimits, QosClass, Resources},
 };
@@ -23,6 +23,7 @@ use super::{
     images::Presence,
     inspect::Freshness,
     lifecycle::Lifecycle,
+    objects::FinishedRead,
     release::Released,
     resize::Resizing,
     status_sync::ApiObject,
@@ -59,6 +60,9 @@ pub(crate) struct PodRecord {
     pub(crate) stopped_sandboxes: BTreeSet<SandboxId>,
     /// The sandboxes whose stop has been asked for. Even a stop that timed out can take effect, so none is used again.
     pub(super) abandoned_sandboxes: BTreeSet<SandboxId>,
+
+    /// The containers whose logs are being rotated.
+    pub(super) rotated_logs: Vec<ContainerId>,
 
     pub(crate) provisions: Provisions,
     pub(crate) resizing: Resizing,
@@ -110,6 +114,15 @@ pub(crate) struct Provisions {
     /// The holdings about which the device plugin has been asked for its preference.
     pub(crate) chosen: BTreeSet<Holder>,
     pub(crate) images: Vec<(ImageUse, Presence)>,
+    /// Empty for the runtime's default.
+    pub(crate) runtime_handler: Option<String>,
+    /// The ids of its user namespace, if it has one.
+    pub(crate) id_range: Option<IdRange>,
+    pub(crate) reads: Vec<FinishedRead>,
+    /// What a restart would read is being kept at hand, or there is nothing of the kind.
+    pub(crate) objects_watched: bool,
+    /// The pod's cgroup has been resized, and the runtime has not been told.
+    pub(crate) resize_unannounced: bool,
 }
 
 impl PodRecord {
@@ -131,6 +144,7 @@ impl PodRecord {
             kills: BTreeMap::new(),
             stopped_sandboxes: BTreeSet::new(),
             abandoned_sandboxes: BTreeSet::new(),
+            rotated_logs: Vec::new(),
             provisions: Provisions::default(),
             resizing: Resizing::default(),
             released: Released::default(),

@@ -12,13 +12,15 @@ use super::{
     record::Provisions,
     step::Step,
 };
-use crate::{PodAction, time::between};
+use crate::{Effect, PodAction, time::between};
 
 /// What is known to be gone. After a restart nothing is, so each removal runs once more.
 #[derive(Default)]
 pub(crate) struct Released {
     pub(crate) volumes: bool,
     pub(crate) claims: bool,
+    pub(super) user_ids: bool,
+    objects: bool,
     pub(super) cgroup: Removal,
     pub(super) files: Removal,
     /// A sandbox was first seen as not ready, so it may have been in the making.
@@ -53,7 +55,7 @@ impl Released {
     }
 
     pub(crate) fn is_complete(&self) -> bool {
-        self.volumes && self.claims && self.cgroup == Removal::Done
+        self.volumes && self.claims && self.user_ids && self.cgroup == Removal::Done
     }
 }
 
@@ -122,7 +124,9 @@ impl PodSync<'_> {
     /// Gives back what a pod held, once its containers have stopped for good.
     pub(super) fn release(&mut self) {
         let record = &*self.record;
-        let providing = |step: &Step| matches!(step, Step::SetUpVolume(_) | Step::PrepareClaims | Step::EnsureCgroup);
+        let providing = |step: &Step| {
+            matches!(step, Step::SetUpVolume(_) | Step::PrepareClaims | Step::EnsureCgroup | Step::AllocateUserIds)
+        };
         if record.live_instances().next().is_some() || record.tasks.any_running(providing) {
             return;
         }
@@ -134,7 +138,13 @@ impl PodSync<'_> {
         // A pod that was found on the node has no spec to say that it had no claims.
         let spec_known = matches!(record.origin, Origin::Wanted | Origin::Withdrawn);
         self.record.released.claims |= spec_known && items(&self.record.pod.spec().resource_claims).is_empty();
+        // The ids of such a pod go with its directory.
+        self.record.released.user_ids |= self.record.pod.spec().host_users != Some(false);
         self.record.provisions = Provisions::default();
+        if !self.record.released.objects {
+            self.record.released.objects = true;
+            self.outbox.push(Effect::ReleaseObjects(self.record.uid().clone()));
+        }
 
         // A network that cannot be torn down must not keep a disk from its next user.
         if !self.record.released.volumes {
@@ -148,6 +158,10 @@ impl PodSync<'_> {
         }
         if self.record.released.cgroup != Removal::Done && self.want(Step::RemoveCgroup, || PodAction::RemoveCgroup) {
             self.record.released.cgroup = Removal::Begun;
+        }
+        // Only once the cgroup has gone is no process left that runs under them.
+        if !self.record.released.user_ids && self.record.released.cgroup == Removal::Done {
+            self.want(Step::ReleaseUserIds, || PodAction::ReleaseUserIds);
         }
         self.garbage_collect_containers();
         let record = &*self.record;

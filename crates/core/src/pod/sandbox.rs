@@ -67,7 +67,20 @@ impl PodSync<'_> {
         if current.is_none() && others_stopped {
             self.create_sandbox(provided);
         }
+        if let Some(sandbox) = &current {
+            self.announce_resize(&sandbox.id);
+        }
         current
+    }
+
+    /// The call is only a notice, so it is tried once for each change and holds nothing up.
+    fn announce_resize(&mut self, id: &SandboxId) {
+        self.record.tasks.carry_on(|step| *step == Step::ResizeSandbox);
+        if self.record.provisions.resize_unannounced
+            && self.want(Step::ResizeSandbox, || PodAction::ResizeSandbox(id.clone()))
+        {
+            self.record.provisions.resize_unannounced = false;
+        }
     }
 
     /// Says whether they all have stopped, and given their addresses back.
@@ -108,7 +121,8 @@ impl PodSync<'_> {
         let has_run = self.record.container_records.iter().any(|container_record| container_record.latest.is_some());
         let last = self.record.observation.latest_sandbox();
         let attempt = last.map_or(u32::from(has_run), |sandbox| sandbox.attempt.saturating_add(1));
-        if self.want(Step::RunSandbox, || PodAction::RunSandbox { attempt }) && has_run {
+        let context = self.record.sandbox_context();
+        if self.want(Step::RunSandbox, || PodAction::RunSandbox { attempt, context }) && has_run {
             self.event(Severity::Normal, "SandboxChanged", "Pod sandbox changed, it will be killed and re-created.");
         }
     }

@@ -247,7 +247,10 @@ impl PodSync<'_> {
                 step,
                 EnsureCgroup
                     | SetUpVolume(_)
+                    | AllocateUserIds
+                    | ReadRuntimeClass
                     | RunSandbox
+                    | ReadEnvSources(_)
                     | FindImage(_)
                     | Create(..)
                     | Start(..)

@@ -18,11 +18,19 @@ pub(crate) enum Step {
     /// By resource name.
     ChooseDevices(String),
     AllocateDevices(String),
+    AllocateUserIds,
+    ReleaseUserIds,
+    ReadRuntimeClass,
+    WatchObjects,
     RunSandbox,
+    ResizeSandbox,
     StopSandbox(SandboxId),
     RemoveSandbox(SandboxId),
     FindImage(ImageUse),
+    FindLogins(ImageUse),
     PullImage(ImageUse),
+    /// By container name.
+    ReadEnvSources(String),
     /// By container name and attempt.
     Create(String, u32),
     Start(String, ContainerId),
@@ -68,7 +76,7 @@ impl Step {
 
     /// Whether it is background work, which is worth a mention only when it fails.
     pub(crate) fn is_routine(&self) -> bool {
-        matches!(self, Self::Inspect | Self::Probe(..) | Self::WriteCheckpoint | Self::WriteStatus)
+        matches!(self, Self::Inspect | Self::Probe(..) | Self::WatchObjects | Self::WriteCheckpoint | Self::WriteStatus)
     }
 
     /// Whether the two do the same to the same container or image, though perhaps to different instances of it.
@@ -87,16 +95,22 @@ impl Step {
     }
 
     pub(crate) fn calls_api(&self) -> bool {
-        matches!(self, Self::WriteStatus | Self::DeleteObject | Self::CreateMirror)
+        matches!(self, Self::WatchObjects | Self::WriteStatus | Self::DeleteObject | Self::CreateMirror)
+    }
+
+    /// Whether all that it does is to fetch what another step is to be given.
+    pub(crate) fn is_read(&self) -> bool {
+        matches!(self, Self::ReadRuntimeClass | Self::FindLogins(_) | Self::ReadEnvSources(_))
     }
 
     /// Whether its failure can be the absence of an object, a credential or a driver.
     pub(crate) fn reads_objects(&self) -> bool {
         use Step::*;
-        matches!(
-            self,
-            SetUpVolume(_) | TearDownVolumes | PrepareClaims | UnprepareClaims | RunSandbox | PullImage(_) | Create(..)
-        )
+        self.is_read()
+            || matches!(
+                self,
+                SetUpVolume(_) | TearDownVolumes | PrepareClaims | UnprepareClaims | PullImage(_) | Create(..)
+            )
     }
 }
 
@@ -109,11 +123,13 @@ impl TaskKey for Step {
             WriteStatus | DeleteObject | CreateMirror => (100, 5),
             PullImage(_) => (10_000, 300),
             Create(..) | FindImage(_) | RunSandbox | SetUpVolume(_) | PrepareClaims => (500, 30),
+            AllocateUserIds | ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) => (500, 30),
             _ => (500, 60),
         };
         // Dropping a call that changes something leaves its result unknown, so it gets a moment to finish.
         let cancel_after = match self {
             Probe(..) | FindImage(_) | PullImage(_) | PostStart(..) | PreStop(..) | ChooseDevices(_) => Duration::ZERO,
+            ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) | WatchObjects => Duration::ZERO,
             WriteCheckpoint => Duration::MAX,
             _ => Duration::from_secs(5),
         };
@@ -140,6 +156,13 @@ impl fmt::Display for Step {
             Self::UnprepareClaims => write!(f, "unprepare resource claims"),
             Self::ChooseDevices(resource) => write!(f, "choose {resource} devices"),
             Self::AllocateDevices(resource) => write!(f, "allocate {resource} devices"),
+            Self::AllocateUserIds => write!(f, "allocate the ids of the pod's user namespace"),
+            Self::ReleaseUserIds => write!(f, "release the ids of the pod's user namespace"),
+            Self::ReadRuntimeClass => write!(f, "read the pod's RuntimeClass"),
+            Self::WatchObjects => write!(f, "watch the ConfigMaps and Secrets that a restart needs"),
+            Self::ResizeSandbox => write!(f, "resize the sandbox"),
+            Self::FindLogins(image_use) => write!(f, "find the credentials for image {}", image_use.reference),
+            Self::ReadEnvSources(name) => write!(f, "read the Services, ConfigMaps and Secrets of container {name}"),
             Self::RunSandbox => write!(f, "create the sandbox"),
             Self::StopSandbox(id) => write!(f, "stop sandbox {}", short(id)),
             Self::RemoveSandbox(id) => write!(f, "remove sandbox {}", short(id)),

@@ -1,6 +1,6 @@
 //! The names of everything that a pod can wait for, other than its own operations.
 
-use keelet_model::{PodUid, probe::ProbeKind};
+use keelet_model::{PodUid, launch::Queue, probe::ProbeKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Wait {
@@ -22,6 +22,8 @@ pub(crate) enum Wait {
     PlacementCheckpoint,
     /// An image that may not be pulled.
     Image(String),
+    /// One of its operations waits for its turn in one of keelet's own queues.
+    Queue(Queue),
     // Each of these names a container.
     InitContainer(String),
     CrashBackOff(String),
@@ -54,6 +56,7 @@ impl Wait {
             Self::DevicePlugin(_) => "DevicePlugin",
             Self::Placement(_) | Self::PlacementCheckpoint => "Placement",
             Self::Image(_) => "Image",
+            Self::Queue(_) => "Queue",
             Self::InitContainer(_) => "InitContainer",
             Self::CrashBackOff(_) => "CrashBackOff",
             Self::Probe(..) => "Probe",
@@ -80,6 +83,11 @@ impl Wait {
             Self::Placement(_) => "CPUs, memory or devices to be free".into(),
             Self::PlacementCheckpoint => "its CPUs and devices to be written to the checkpoints".into(),
             Self::Image(reference) => format!("image {reference} to be put on the node"),
+            Self::Queue(Queue::Pulls { behind }) if behind.is_empty() => "its turn to pull an image".into(),
+            Self::Queue(Queue::Pulls { behind }) => format!("its turn to pull an image, behind {}", behind.join(", ")),
+            Self::Queue(Queue::PullRate) => "the limit on the rate of pulls to allow another".into(),
+            Self::Queue(Queue::SandboxCreations) => "its turn to create a sandbox".into(),
+            Self::Queue(Queue::TearDowns) => "its turn to stop or remove a sandbox or a container".into(),
             Self::InitContainer(name) => format!("init container {name} to finish"),
             Self::CrashBackOff(name) => format!("the crash back-off of container {name} to end"),
             Self::Probe(name, kind) => {
@@ -114,6 +122,11 @@ impl Wait {
             Self::Predecessor(_) => "Two versions never overlap. keeletctl pods shows what the old one waits for.",
             Self::DevicePlugin(_) => "Look at the plugin's pod on this node.",
             Self::Image(_) => "Load the image into the runtime, or change imagePullPolicy from Never.",
+            Self::Queue(Queue::Pulls { .. }) => "To pull more at once, raise maxParallelImagePulls.",
+            Self::Queue(Queue::PullRate) => "To begin pulls sooner, raise registryPullQPS and registryBurst.",
+            Self::Queue(Queue::SandboxCreations | Queue::TearDowns) => {
+                "Many pods are starting or stopping at once. If it lasts, read the runtime's log."
+            }
             Self::InitContainer(_) | Self::Probe(..) => "Read the container's log: kubectl logs.",
             Self::CrashBackOff(_) => "Read kubectl logs --previous. keeletctl retry ends the back-off now.",
             Self::ReadinessGate(_) => "Look at the controller that sets this condition.",

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use keelet_api_client::{ApiClient, ObjectManager};
-use keelet_core::{Milestone, Outcome, Work};
+use keelet_core::{ContainerLog, Input, Milestone, Op, Outcome, Work};
 use keelet_host::cgroup::CgroupManager;
 use keelet_logs::Rotator;
-use keelet_model::{Failure, node::NodeObject};
+use keelet_model::{Failure, Pod, PodUid, node::NodeObject};
 use keelet_node_status::Capacity;
 use keelet_plugins::Plugins;
 use keelet_probes::Prober;
@@ -36,22 +36,36 @@ pub(crate) struct Executor {
     pub(crate) rotator: Option<Rotator>,
     /// Both are `None` on a standalone node.
     pub(crate) api_client: Option<ApiClient>,
-    pub(crate) objects: Option<Arc<ObjectManager>>,
+    pub(crate) objects: Arc<Option<ObjectManager>>,
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
     pub(crate) capacity: Capacity,
     pub(crate) metrics: Metrics,
 }
 
 impl Executor {
-    pub(crate) async fn execute(&self, work: &Work) -> Result<Outcome, Failure> {
-        match work {
+    pub(crate) async fn execute(&self, op: &Op) -> Result<Outcome, Failure> {
+        match &op.work {
             Work::Node(action) => self.for_node(action).await,
             Work::Pod(pod, action) => {
                 let began = std::time::Instant::now();
-                let result = self.for_pod(pod, action).await;
+                let on_queue = |queue| self.core.tell(Input::Queued { pod: pod.uid().clone(), op: op.id, queue });
+                let result = self.for_pod(pod, action, &on_queue).await;
                 self.measure(pod, action, &result, began.elapsed());
                 result
             }
+        }
+    }
+
+    pub(crate) fn rotate_logs(&self, pod: &Pod, logs: Vec<ContainerLog>) {
+        if let Some(rotator) = &self.rotator {
+            let with_path = |log: ContainerLog| (log.id, self.runtime.log_file(pod, &log.name, log.attempt));
+            rotator.set_logs(pod.uid(), logs.into_iter().map(with_path).collect());
+        }
+    }
+
+    pub(crate) fn release_objects(&self, pod: &PodUid) {
+        if let Some(objects) = &*self.objects {
+            objects.release(pod);
         }
     }
 
@@ -60,9 +74,9 @@ impl Executor {
             Milestone::PodStarted { took, since_created, pulling } => {
                 self.metrics.pod_started(PodStart { since_seen: took, since_created, pulling: Some(pulling) });
             }
-            Milestone::PodForgotten(uid) => {
-                self.metrics.forget_pod(&uid);
-                self.objects.iter().for_each(|objects| objects.release(&uid));
+            Milestone::PodForgotten(uid) => self.metrics.forget_pod(&uid),
+            Milestone::ImageUnavailable { role, reason } => {
+                self.metrics.container_started(role, Some(&reason.to_string()))
             }
             Milestone::Evicted { signal } => self.metrics.evicted(signal),
             Milestone::Preempted { resource } => self.metrics.preempted(&resource),

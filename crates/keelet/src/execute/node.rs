@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 
 use keelet_core::{NodeAction, Outcome};
-use keelet_host::blocking;
 use keelet_model::{Failure, PodUid};
 
 use super::{Executor, Pending, done, yielding};
 
 impl Executor {
     pub(super) fn for_node<'a>(&'a self, action: &'a NodeAction) -> Pending<'a> {
-        let (runtime, store) = (&self.runtime, self.store.clone());
+        let (runtime, store) = (&self.runtime, &self.store);
         match action {
             NodeAction::EnsureCgroups(classes) => done(self.cgroup_manager.ensure(classes)),
             NodeAction::SetPodCidrs(cidrs) => done(runtime.update_pod_cidr(cidrs)),
@@ -27,13 +26,10 @@ impl Executor {
             }),
             NodeAction::RemoveImage(id) => done(runtime.remove_image(id)),
             NodeAction::CheckpointResources { allocated, actuated } => {
-                let (allocated, actuated) = (allocated.clone(), actuated.clone());
-                done(blocking(move || store.checkpoint_resources(allocated, actuated).map_err(Failure::failed)))
+                done(store.checkpoint_resources(allocated.clone(), actuated.clone()))
             }
             NodeAction::CheckpointPlacement { cpus, memory, devices, .. } => done(async move {
-                let (cpus, memory) = (cpus.clone(), memory.clone());
-                let placement =
-                    blocking(move || store.checkpoint_placement(&cpus, &memory).map_err(Failure::failed)).await;
+                let placement = store.checkpoint_placement(cpus.clone(), memory.clone()).await;
                 self.plugins.devices.write_ledger(devices).await.and(placement)
             }),
         }

@@ -4,33 +4,31 @@ use std::time::Duration;
 
 use keelet_api_client::{ApiClient, Written};
 use keelet_core::{ContainerTarget, Outcome, PodAction};
-use keelet_host::blocking;
 use keelet_model::{
     Failure, Pod, WaitingReason, api,
     launch::Volume,
-    observation::{InstanceState, Observation},
+    objects::unless_standalone,
     probe::{ProbeKind, ProbeResult},
     resources::QosClass,
 };
+use keelet_runtime::{OnQueue, read_env_sources, read_runtime_handler, watch_objects};
 
 use super::{Executor, Pending, done, yielding};
 
 impl Executor {
-    pub(super) fn for_pod<'a>(&'a self, pod: &'a Pod, action: &'a PodAction) -> Pending<'a> {
+    pub(super) fn for_pod<'a>(&'a self, pod: &'a Pod, action: &'a PodAction, on_queue: OnQueue<'a>) -> Pending<'a> {
         let Self { runtime, volumes, plugins, .. } = self;
+        let objects = &*self.objects;
         let uid = pod.uid();
         let parent = || self.cgroup_manager.cgroups().pod_parent(uid, QosClass::of(pod));
         match action {
-            PodAction::Inspect { known } => yielding(self.inspect(pod, known), Outcome::Observed),
+            PodAction::Inspect { known } => yielding(runtime.inspect(uid, known), Outcome::Observed),
             PodAction::EnsureCgroup(limits) => {
                 done(async move { self.cgroup_manager.cgroups().ensure_pod(uid, QosClass::of(pod), limits).await })
             }
             PodAction::RemoveCgroup => done(async move { self.cgroup_manager.cgroups().remove_pod(uid).await }),
             PodAction::SetUpVolume { name } => yielding(self.set_up_volume(pod, name), Outcome::Volume),
-            PodAction::TearDownVolumes => {
-                self.objects.iter().for_each(|objects| objects.release(uid));
-                done(volumes.tear_down(uid))
-            }
+            PodAction::TearDownVolumes => done(volumes.tear_down(uid)),
             PodAction::PrepareClaims(status) => yielding(plugins.dra.prepare(pod, status), Outcome::Claims),
             PodAction::UnprepareClaims => done(plugins.dra.unprepare(uid)),
             PodAction::ChooseDevices(holder, choice) => {
@@ -39,15 +37,25 @@ impl Executor {
             PodAction::AllocateDevices(holder, ids) => {
                 yielding(plugins.devices.allocate(&holder.resource, ids), |grants| Outcome::Granted(Box::new(grants)))
             }
-            PodAction::RunSandbox { attempt } => {
-                announced(async move { runtime.run_sandbox(pod, *attempt, &parent()).await })
+            PodAction::AllocateUserIds => yielding(runtime.allocate_user_ids(uid), Outcome::UserIds),
+            PodAction::ReleaseUserIds => done(runtime.release_user_ids(uid)),
+            PodAction::ReadRuntimeClass => yielding(read_runtime_handler(objects, pod), Outcome::RuntimeHandler),
+            PodAction::ReadEnvSources { container } => {
+                yielding(read_env_sources(objects, pod, container), |sources| Outcome::EnvSources(Box::new(sources)))
             }
-            PodAction::StopSandbox(id) => announced(runtime.stop_sandbox(id)),
-            PodAction::RemoveSandbox(id) => announced(runtime.remove_sandbox(id)),
+            PodAction::FindLogins(reference) => yielding(runtime.find_logins(objects, pod, reference), Outcome::Logins),
+            PodAction::WatchObjects => done(watch_objects(objects, pod)),
+            PodAction::RunSandbox { attempt, context } => {
+                announced(async move { runtime.run_sandbox(pod, *attempt, context, &parent(), on_queue).await })
+            }
+            PodAction::ResizeSandbox(id) => done(runtime.update_sandbox(pod, id)),
+            PodAction::StopSandbox(id) => announced(runtime.stop_sandbox(id, on_queue)),
+            PodAction::RemoveSandbox(id) => announced(runtime.remove_sandbox(id, on_queue)),
             PodAction::FindImage(reference) => yielding(runtime.find_image(pod, reference), Outcome::Image),
-            PodAction::PullImage(reference) => {
-                yielding(async move { runtime.pull_image(pod, reference, &parent()).await.map(Some) }, Outcome::Image)
-            }
+            PodAction::PullImage(pull) => yielding(
+                async move { runtime.pull_image(pod, pull, &parent(), on_queue).await.map(Some) },
+                Outcome::Image,
+            ),
             PodAction::CreateContainer { launch, devices } => announced(async move {
                 for (resource, ids) in devices {
                     plugins
@@ -70,13 +78,12 @@ impl Executor {
             }
             PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
             PodAction::StopContainer { id, grace } => announced(runtime.stop_container(id, *grace)),
-            PodAction::RemoveContainer(id) => announced(runtime.remove_container(id)),
+            PodAction::RemoveContainer(id) => announced(runtime.remove_container(uid, id, on_queue)),
             PodAction::WriteCheckpoint(checkpoint) => {
-                let (store, uid, checkpoint) = (self.store.clone(), uid.clone(), checkpoint.clone());
-                done(blocking(move || store.write_checkpoint(&uid, checkpoint).map_err(Failure::failed)))
+                done(self.store.write_checkpoint(uid.clone(), checkpoint.clone()))
             }
             PodAction::RemoveFiles => done(async move {
-                runtime.release_named_pod(pod).await?;
+                runtime.remove_logs(pod).await?;
                 volumes.remove_pod_dir(uid).await
             }),
             PodAction::WriteStatus { object, old, new } => yielding(
@@ -96,21 +103,7 @@ impl Executor {
     }
 
     fn api_client(&self) -> Result<&ApiClient, Failure> {
-        self.api_client.as_ref().ok_or_else(|| Failure::failed("the node is standalone"))
-    }
-
-    /// The logs of running containers are rotated, whoever started them.
-    async fn inspect(&self, pod: &Pod, known: &Observation) -> Result<Observation, Failure> {
-        let observation = self.runtime.inspect(pod.uid(), known).await?;
-        let Some(rotator) = &self.rotator else { return Ok(observation) };
-        let running = || observation.instances.iter().filter(|instance| instance.state == InstanceState::Running);
-        for instance in known.instances.iter().filter(|instance| !running().any(|each| each.id == instance.id)) {
-            rotator.forget(&instance.id);
-        }
-        for instance in running().filter(|instance| pod.container(&instance.name).is_some()) {
-            rotator.watch(instance.id.clone(), self.runtime.log_file(pod, &instance.name, instance.attempt));
-        }
-        Ok(observation)
+        unless_standalone(&self.api_client, "the pod's object")
     }
 
     async fn set_up_volume(&self, pod: &Pod, name: &str) -> Result<Volume, Failure> {
@@ -129,7 +122,9 @@ impl Executor {
         let (metrics, failure) = (&self.metrics, result.as_ref().err());
         let started = |name: &str, reason| {
             let reason = failure.map(|failure| failure.reason.unwrap_or(reason).to_string());
-            pod.container(name).into_iter().for_each(|(role, _)| metrics.container_started(role, reason.as_deref()));
+            if let Some((role, _)) = pod.container(name) {
+                metrics.container_started(role, reason.as_deref());
+            }
         };
         match (action, result) {
             (PodAction::Probe { target, kind }, result) => {
@@ -145,6 +140,9 @@ impl Executor {
             }
             (PodAction::CreateContainer { launch, .. }, Err(_)) => {
                 started(&launch.name, WaitingReason::CreateContainerError)
+            }
+            (PodAction::ReadEnvSources { container }, Err(_)) => {
+                started(container, WaitingReason::CreateContainerConfigError)
             }
             (PodAction::StartContainer { name, .. }, _) => started(name, WaitingReason::RunContainerError),
             (PodAction::PullImage(_), Ok(Outcome::Image(Some(image)))) => metrics.image_pulled(image.size_bytes, took),

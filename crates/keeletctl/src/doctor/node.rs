@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use keelet_api_client::Offline;
 use keelet_host::{
     cgroup::{CgroupDriver, Cgroups},
     machine::Machine,
@@ -43,11 +42,11 @@ pub(super) async fn runtime(
     let [endpoint, images] = [&own.socket, &own.image_socket].map(|socket| format!("unix://{}", socket.display()));
     let settings = RuntimeSettings { request_timeout: CHECK_TIMEOUT, ..settings.runtime_connection() };
     let sub_paths = Arc::new(volumes.clone());
-    let new = move || Runtime::new(settings, Arc::new(Offline), sub_paths, Arc::new(drop));
+    let new = move || Runtime::new(settings, sub_paths, Arc::new(drop));
     let runtime = report.require(Check::Runtime, read("the credential providers' configuration", new).await)?;
     let info = match runtime.health().await {
         RuntimeHealth::Up(info) => info,
-        RuntimeHealth::Down(why) => {
+        RuntimeHealth::Down(why) | RuntimeHealth::Frozen(why) => {
             report.block(Check::Runtime, why);
             return None;
         }

@@ -52,7 +52,15 @@ fn running(name: &str, source: Source, hash: u32) -> Observation {
     let created_at = Timestamp::UNIX_EPOCH;
     Observation {
         owner: Some((PodName { namespace: "n".into(), name: name.into() }, source)),
-        sandboxes: vec![Sandbox { id, attempt: 0, ready: true, created_at, host_network: false, ips: vec![] }],
+        sandboxes: vec![Sandbox {
+            id,
+            attempt: 0,
+            ready: true,
+            created_at,
+            host_network: false,
+            runtime_handler: String::new(),
+            ips: vec![],
+        }],
         instances: vec![instance],
     }
 }

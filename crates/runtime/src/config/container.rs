@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelet_model::{Failure, Pod, api, hash::container_hash, items, launch::ContainerLaunch};
 
 use super::{Environment, Facts, container_resources, mounts, security, text, with_pod_labels};
-use crate::{RuntimeSettings, cri, keys};
+use crate::{RuntimeSettings, cri, keys, userns};
 
 /// What took I/O to get ready.
 #[derive(Default)]
@@ -34,9 +34,10 @@ pub(crate) fn container(
         mounts.push(mounts::volume(settings, pod, launch, facts, mount, sub_path)?);
     }
     mounts.extend(own_mounts);
-    if let Some(range) = facts.id_range {
+    if let Some(range) = facts.context.id_range {
         for mount in &mut mounts {
-            (mount.uid_mappings, mount.gid_mappings) = (range.mappings(), range.mappings());
+            mount.uid_mappings = userns::mappings(range);
+            mount.gid_mappings = userns::mappings(range);
         }
     }
     let expanded = |words| items(words).iter().map(|word: &String| environment.expand(word)).collect();

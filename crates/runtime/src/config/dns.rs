@@ -73,7 +73,11 @@ fn parse(resolv_conf: &str) -> DnsConfig {
                 let domains = words.map(|domain| domain.trim_end_matches('.')).filter(|domain| !domain.is_empty());
                 dns.searches = domains.map(String::from).collect();
             }
-            Some("options") => words.for_each(|option| set_option(&mut dns.options, option.to_owned())),
+            Some("options") => {
+                for option in words {
+                    set_option(&mut dns.options, option.to_owned());
+                }
+            }
             _ => {}
         }
     }

@@ -1,53 +1,58 @@
 //! A container's environment variables, and `$(VAR)` references to them.
 
-use std::{collections::BTreeMap, net::IpAddr, net::SocketAddr, sync::Arc};
-
-use keelet_model::{
-    Failure, Pod, api, fields, items,
-    launch::ContainerLaunch,
-    objects::{Objects, Secret, ServiceLink},
-    resources::Resources,
-    text::expand,
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
 };
 
-use super::text;
+use keelet_model::{
+    Failure, Pod, api, fields, items, launch::ContainerLaunch, objects::ServiceLink, resources::Resources, text::expand,
+};
+
+use super::{env_file, lossy_text, text};
 use crate::cri;
+
+const LONGEST_FILE_KEY: usize = 128;
+const LONGEST_FILE_VALUE: usize = 32 << 10;
+
+/// The content of each file that a `fileKeyRef` names and that exists, by volume and path.
+pub(crate) type EnvFiles = BTreeMap<(String, String), Vec<u8>>;
 
 /// It has no `Debug`, because values can be secrets.
 #[derive(Default)]
 pub(crate) struct Environment(BTreeMap<String, String>);
 
 /// A ConfigMap or a Secret.
-enum Table {
-    Plain(Arc<api::ConfigMap>),
-    Secret(Secret),
+enum Table<'a> {
+    ConfigMap(&'a api::ConfigMap),
+    Secret(&'a api::Secret),
 }
 
 struct Sources<'a> {
-    objects: &'a dyn Objects,
     pod: &'a Pod,
     launch: &'a ContainerLaunch,
+    files: &'a EnvFiles,
     allocatable: &'a Resources,
 }
 
 impl Environment {
     /// From weakest to strongest: device plugins, services, `envFrom`, `env`.
-    pub(crate) async fn gather(
-        objects: &dyn Objects,
+    pub(crate) fn new(
         pod: &Pod,
         container: &api::Container,
         launch: &ContainerLaunch,
+        files: &EnvFiles,
         allocatable: &Resources,
     ) -> Result<Self, Failure> {
-        let sources = Sources { objects, pod, launch, allocatable };
+        let sources = Sources { pod, launch, files, allocatable };
         let mut environment = Self::default();
-        for service in objects.services(pod).await.map_err(Failure::failed)? {
-            environment.link(&service);
+        for service in &launch.env_sources.services {
+            environment.link(service);
         }
         for source in items(&container.env_from) {
             let table = match (&source.config_map_ref, &source.secret_ref) {
-                (Some(map), _) => sources.config_map(&map.name, map.optional).await?,
-                (None, Some(secret)) => sources.secret(&secret.name, secret.optional).await?,
+                (Some(map), _) => sources.config_map(&map.name),
+                (None, Some(secret)) => sources.secret(&secret.name),
                 (None, None) => None,
             };
             let Some(table) = table else { continue };
@@ -57,7 +62,7 @@ impl Environment {
         }
         for variable in items(&container.env) {
             let value = match (text(&variable.value), &variable.value_from) {
-                ("", Some(source)) => sources.value(&variable.name, source).await?,
+                ("", Some(source)) => sources.value(source)?,
                 (value, _) => Some(environment.expand(value)),
             };
             environment.0.extend(value.map(|value| (variable.name.clone(), value)));
@@ -78,7 +83,9 @@ impl Environment {
         let mut missing = Vec::new();
         let expanded = expand(template, |name| {
             let value = self.0.get(name).map(String::as_str).filter(|value| !value.is_empty());
-            missing.extend(value.is_none().then(|| name.to_owned()));
+            if value.is_none() {
+                missing.push(name.to_owned());
+            }
             value
         });
         if missing.is_empty() {
@@ -117,19 +124,19 @@ impl Environment {
 
 impl Sources<'_> {
     /// `None` where something optional is missing.
-    async fn value(&self, variable: &str, source: &api::EnvVarSource) -> Result<Option<String>, Failure> {
+    fn value(&self, source: &api::EnvVarSource) -> Result<Option<String>, Failure> {
         if let Some(selector) = &source.field_ref {
             return self.field(&selector.field_path).map(Some);
         }
         if let Some(selector) = &source.resource_field_ref {
             return fields::resource(self.pod, &self.launch.name, selector, self.allocatable).map(Some);
         }
+        if let Some(selector) = &source.file_key_ref {
+            return self.file_value(selector);
+        }
         let (table, key, optional) = match (&source.config_map_key_ref, &source.secret_key_ref) {
-            (Some(map), _) => (self.config_map(&map.name, map.optional).await?, &map.key, map.optional),
-            (None, Some(secret)) => (self.secret(&secret.name, secret.optional).await?, &secret.key, secret.optional),
-            (None, None) if source.file_key_ref.is_some() => {
-                return Err(Failure::failed(format_args!("env {variable:?}: the alpha fileKeyRef is not supported")));
-            }
+            (Some(map), _) => (self.config_map(&map.name), &map.key, map.optional),
+            (None, Some(secret)) => (self.secret(&secret.name), &secret.key, secret.optional),
             (None, None) => return Ok(Some(String::new())),
         };
         let Some(table) = table else { return Ok(None) };
@@ -152,49 +159,70 @@ impl Sources<'_> {
         Ok(ips.iter().take(most).map(IpAddr::to_string).collect::<Vec<_>>().join(","))
     }
 
-    async fn config_map(&self, name: &str, optional: Option<bool>) -> Result<Option<Table>, Failure> {
-        let map = self.objects.config_map(self.pod, name).await.map_err(Failure::failed)?;
-        required(map.map(Table::Plain), "configmap", name, optional)
+    fn file_value(&self, selector: &api::FileKeySelector) -> Result<Option<String>, Failure> {
+        let api::FileKeySelector { key, path, volume_name, optional } = selector;
+        let fault = |cause: &dyn std::fmt::Display| {
+            Failure::failed(format_args!(
+                "environment variable key {key:?} {cause} in file {path:?} of volume {volume_name:?}"
+            ))
+        };
+        if key.len() > LONGEST_FILE_KEY {
+            return Err(fault(&"exceeds maximum length of 128 characters"));
+        }
+        let file =
+            self.files.get(&(volume_name.clone(), path.clone())).map(|bytes| lossy_text(bytes)).unwrap_or_default();
+        let value = env_file::lookup(&file, key).map_err(|error| {
+            Failure::failed(format_args!("couldn't parse env file {path:?} of volume {volume_name:?}: {error}"))
+        })?;
+        match value {
+            None if *optional != Some(true) => Err(fault(&"not found")),
+            Some(value) if value.len() > LONGEST_FILE_VALUE => {
+                Err(fault(&"has a value that exceeds maximum size of 32KB"))
+            }
+            Some(value) if value.contains('\0') => Err(fault(&"has a value with a NUL byte")),
+            value => Ok(value),
+        }
     }
 
-    async fn secret(&self, name: &str, optional: Option<bool>) -> Result<Option<Table>, Failure> {
-        let secret = self.objects.secret(self.pod, name).await.map_err(Failure::failed)?;
-        required(secret.map(Table::Secret), "secret", name, optional)
+    /// One that is absent was optional: the sources would not have been handed over otherwise.
+    fn config_map(&self, name: &str) -> Option<Table<'_>> {
+        self.launch.env_sources.config_maps.get(name).map(|map| Table::ConfigMap(map))
+    }
+
+    fn secret(&self, name: &str) -> Option<Table<'_>> {
+        self.launch.env_sources.secrets.get(name).map(|secret| Table::Secret(&secret.0))
     }
 }
 
-fn required(table: Option<Table>, kind: &str, name: &str, optional: Option<bool>) -> Result<Option<Table>, Failure> {
-    if table.is_none() && optional != Some(true) {
-        return Err(Failure::failed(format_args!("{kind} {name:?} not found")));
-    }
-    Ok(table)
-}
-
-impl Table {
+impl Table<'_> {
     fn keys(&self) -> Vec<&String> {
         match self {
-            Self::Plain(map) => map.data.iter().flat_map(BTreeMap::keys).collect(),
-            Self::Secret(secret) => secret.0.data.iter().flat_map(BTreeMap::keys).collect(),
+            Self::ConfigMap(map) => map.data.iter().flat_map(BTreeMap::keys).collect(),
+            Self::Secret(secret) => secret.data.iter().flat_map(BTreeMap::keys).collect(),
         }
     }
 
     fn get(&self, key: &str) -> Result<Option<String>, Failure> {
         let bytes = match self {
-            Self::Plain(map) => map.data.as_ref().and_then(|data| data.get(key)).map(String::as_bytes),
-            Self::Secret(secret) => secret.0.data.as_ref().and_then(|data| data.get(key)).map(|it| it.0.as_slice()),
+            Self::ConfigMap(map) => map.data.as_ref().and_then(|data| data.get(key)).map(String::as_bytes),
+            Self::Secret(secret) => secret.data.as_ref().and_then(|data| data.get(key)).map(|it| it.0.as_slice()),
         };
         let Some(bytes) = bytes else { return Ok(None) };
         // runc would refuse a NUL too, but with the value in its message.
-        let value = str::from_utf8(bytes).ok().filter(|value| !value.contains('\0'));
-        value.map(|value| Some(value.to_owned())).ok_or_else(|| {
-            Failure::failed(format_args!("key {key} in {} is binary, and cannot be a variable", self.title()))
-        })
+        if bytes.contains(&0) {
+            return Err(Failure::failed(format_args!(
+                "key {key} in {} has a NUL byte, and cannot be a variable",
+                self.title()
+            )));
+        }
+        // The runtime writes the environment as JSON, so a byte that is not UTF-8 comes to this under the kubelet too.
+        Ok(Some(lossy_text(bytes)))
     }
 
     fn title(&self) -> String {
         let (kind, meta) = match self {
-            Self::Plain(map) => ("ConfigMap", &map.metadata),
-            Self::Secret(secret) => ("Secret", &secret.0.metadata),
+            Self::ConfigMap(map) => ("ConfigMap", &map.metadata),
+            Self::Secret(secret) => ("Secret", &secret.metadata),
         };
         format!("{kind} {}/{}", text(&meta.namespace), text(&meta.name))
     }
@@ -210,7 +238,10 @@ mod tests {
 
     async fn gathered(container: Value) -> Result<Environment, Failure> {
         let pod = pod(json!({"containers": [container]}));
-        Environment::gather(&FakeObjects, &pod, &pod.spec().containers[0], &launch(), &Resources::new()).await
+        let launch =
+            ContainerLaunch { env_sources: crate::read_env_sources(&FakeObjects, &pod, "main").await?, ..launch() };
+        let files = [(("v".into(), "app.env".into()), b"WORD='hello'\n".to_vec())].into();
+        Environment::new(&pod, &pod.spec().containers[0], &launch, &files, &Resources::new())
     }
 
     #[tokio::test]
@@ -240,6 +271,31 @@ mod tests {
             let env = json!([{"name": "V", "valueFrom": {"secretKeyRef": {"name": name, "key": "k"}}}]);
             assert_eq!(gathered(json!({"name": "main", "env": env})).await.err().unwrap().message, message);
         }
+    }
+
+    #[tokio::test]
+    async fn a_secret_need_not_be_utf8_and_its_values_stay_out_of_debug() {
+        let main =
+            json!({"name": "main", "envFrom": [{"secretRef": {"name": "binary"}}, {"secretRef": {"name": "secret"}}]});
+        let sources = crate::read_env_sources(&FakeObjects, &pod(json!({"containers": [main]})), "main").await.unwrap();
+        let shown = format!("{sources:?}");
+        assert!(shown.contains("binary") && !shown.contains("PIN") && !shown.contains("49, 50"), "{shown}");
+        assert_eq!(gathered(main).await.unwrap().expand("$(KEY)"), "ab\u{fffd}\u{fffd}cd");
+    }
+
+    #[tokio::test]
+    async fn a_variable_comes_from_a_file_unless_it_is_missing() {
+        let from_file = async |path, key, optional| {
+            let selector = json!({"volumeName": "v", "path": path, "key": key, "optional": optional});
+            let main = json!({"name": "main", "env": [{"name": "V", "valueFrom": {"fileKeyRef": selector}}]});
+            gathered(main).await.map(|environment| environment.expand("$(V)")).unwrap_or_else(|failure| failure.message)
+        };
+        assert_eq!(from_file("app.env", "WORD", false).await, "hello");
+        assert_eq!(from_file("absent", "WORD", true).await, "$(V)");
+        assert_eq!(
+            from_file("app.env", "OTHER", false).await,
+            r#"environment variable key "OTHER" not found in file "app.env" of volume "v""#
+        );
     }
 
     proptest! {

@@ -27,14 +27,15 @@ fn host_names<'a>(settings: &RuntimeSettings, pod: &'a Pod) -> (&'a str, Option<
 
 pub(super) fn kernel_hostname(settings: &RuntimeSettings, pod: &Pod) -> Result<String, Failure> {
     let (short, full) = host_names(settings, pod);
-    match full.filter(|_| pod.spec().set_hostname_as_fqdn == Some(true)) {
-        Some(full) if full.len() > LONGEST_KERNEL_NAME => Err(Failure::failed(format_args!(
+    let (Some(full), Some(true)) = (full, pod.spec().set_hostname_as_fqdn) else { return Ok(short.to_owned()) };
+    if full.len() > LONGEST_KERNEL_NAME {
+        return Err(Failure::failed(format_args!(
             "failed to construct FQDN from pod hostname and cluster domain, FQDN {full} is too long \
              ({LONGEST_KERNEL_NAME} characters is the max, {} characters requested)",
             full.len()
-        ))),
-        full => Ok(full.unwrap_or_else(|| short.to_owned())),
+        )));
     }
+    Ok(full)
 }
 
 /// The lines of the pod's hosts file. On the node's network, they follow those of the node's file.

@@ -42,7 +42,7 @@ pub(crate) fn container_resources(
 }
 
 /// For runtimes that size a virtual machine by it. It leaves out the overhead.
-pub(super) fn sandbox_resources(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
+pub(crate) fn sandbox_resources(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
     let overhead = resources::from_api(pod.spec().overhead.as_ref());
     let net = |mut total: Resources| {
         for (name, amount) in &mut total {
@@ -53,7 +53,7 @@ pub(super) fn sandbox_resources(settings: &RuntimeSettings, pod: &Pod) -> cri::L
     sized(settings, &net(resources::pod_requests(pod)), &net(resources::pod_limits(pod)))
 }
 
-pub(super) fn overhead(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
+pub(crate) fn overhead(settings: &RuntimeSettings, pod: &Pod) -> cri::LinuxContainerResources {
     let overhead = resources::from_api(pod.spec().overhead.as_ref());
     if overhead.is_empty() { Default::default() } else { sized(settings, &overhead, &overhead) }
 }

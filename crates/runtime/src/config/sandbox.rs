@@ -1,6 +1,6 @@
 //! The config of a pod's sandbox.
 
-use keelet_model::{Failure, Pod, Role, api, items};
+use keelet_model::{Failure, Pod, api, items};
 
 use super::{Facts, Warning, dns, names, path_text, resources, security, text, with_pod_labels};
 use crate::{RuntimeSettings, cri};
@@ -38,10 +38,10 @@ pub(crate) fn sandbox(
     Ok((config, warnings))
 }
 
+/// The kubelet opens no `hostPort` of a sidecar, and a change of agent must not expose one.
 fn port_mappings(pod: &Pod) -> Vec<cri::PortMapping> {
-    let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::App | Role::Sidecar));
     let mut mappings = Vec::new();
-    for mapping in lasting.flat_map(|(_, container)| items(&container.ports)).map(port_mapping) {
+    for mapping in pod.spec().containers.iter().flat_map(|container| items(&container.ports)).map(port_mapping) {
         if !mappings.contains(&mapping) {
             mappings.push(mapping);
         }

@@ -8,6 +8,7 @@ use super::{Facts, path_text, text};
 use crate::{
     RuntimeSettings,
     cri::{self, NamespaceMode, SecurityProfile, security_profile::ProfileType},
+    userns,
 };
 
 const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
@@ -70,7 +71,10 @@ pub(super) fn for_container(
     let uid = user.or(launch.image.uid).or(launch.image.username.is_empty().then_some(0));
 
     let mut namespace_options = namespaces(pod, facts);
-    if let Some(target) = &launch.target {
+    // Under `hostPID` or a shared namespace, the target has no namespace of its own to join.
+    if let Some(target) = &launch.target
+        && namespace_options.pid() == NamespaceMode::Container
+    {
         namespace_options.set_pid(NamespaceMode::Target);
         namespace_options.target_id = target.to_string();
     }
@@ -113,7 +117,7 @@ fn groups_policy(pod: &Pod) -> cri::SupplementalGroupsPolicy {
 fn groups(pod: &Pod, facts: &Facts) -> Vec<i64> {
     let context = pod.spec().security_context.iter();
     let own = context.flat_map(|context| context.fs_group.iter().chain(items(&context.supplemental_groups)));
-    own.chain(&facts.volume_groups).copied().collect()
+    own.chain(&facts.context.volume_groups).copied().collect()
 }
 
 fn namespaces(pod: &Pod, facts: &Facts) -> cri::NamespaceOption {
@@ -121,7 +125,7 @@ fn namespaces(pod: &Pod, facts: &Facts) -> cri::NamespaceOption {
     let node_or =
         |on_node: Option<bool>, mode| i32::from(if on_node == Some(true) { NamespaceMode::Node } else { mode });
     let pid = if spec.share_process_namespace == Some(true) { NamespaceMode::Pod } else { NamespaceMode::Container };
-    let mappings = facts.id_range.map(|range| range.mappings()).unwrap_or_default();
+    let mappings = facts.context.id_range.map(userns::mappings).unwrap_or_default();
     cri::NamespaceOption {
         network: node_or(spec.host_network, NamespaceMode::Pod),
         pid: node_or(spec.host_pid, pid),
@@ -157,7 +161,7 @@ fn seccomp(settings: &RuntimeSettings, wanted: Option<api::SeccompProfile>) -> R
     };
     let mut made = named_profile("seccompProfile", &wanted.type_, text(&wanted.localhost_profile))?;
     if made.profile_type() == ProfileType::Localhost {
-        made.localhost_ref = format!("{}/{}", settings.root_dir.join("seccomp").display(), made.localhost_ref);
+        made.localhost_ref = format!("{}/{}", settings.root_dir.seccomp_profiles().display(), made.localhost_ref);
     }
     Ok(made)
 }

@@ -1,6 +1,6 @@
 use keelet_model::{
     ContainerId, items,
-    launch::{ContainerLaunch, Placement, Volume},
+    launch::{ContainerLaunch, IdRange, Placement, Volume},
 };
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ const GIB: u64 = 1 << 30;
 /// What goes into a container's config besides the pod.
 struct Node {
     settings: RuntimeSettings,
-    facts: Facts,
+    support: Support,
     launch: ContainerLaunch,
 }
 
@@ -27,7 +27,11 @@ impl Node {
             cluster_domain: "c.local".into(),
             ..RuntimeSettings::default()
         };
-        Self { settings, facts: Facts::default(), launch: launch() }
+        Self { settings, support: Support::default(), launch: launch() }
+    }
+
+    fn facts(&self) -> Facts<'_> {
+        Facts { context: &self.launch.context, support: self.support, resolv_conf: String::new() }
     }
 
     /// `main` holds the fields of the container of that name.
@@ -38,7 +42,7 @@ impl Node {
         let main = &pod.spec().containers[0];
         let sub_paths = items(&main.volume_mounts).iter().map(|mount| mount.sub_path.clone()).collect();
         let prepared = Prepared { sub_paths, ..Prepared::default() };
-        container(&self.settings, &pod, main, &self.launch, &self.facts, prepared).map_err(|failure| failure.message)
+        container(&self.settings, &pod, main, &self.launch, &self.facts(), prepared).map_err(|failure| failure.message)
     }
 
     fn security(&self, shared: Value, own: Value) -> Result<cri::LinuxContainerSecurityContext, String> {
@@ -51,7 +55,7 @@ impl Node {
     }
 
     fn sandbox(&self, spec: Value) -> Result<cri::PodSandboxConfig, Failure> {
-        Ok(sandbox(&self.settings, &pod(spec), &self.facts, 0, "/kubepods")?.0)
+        Ok(sandbox(&self.settings, &pod(spec), &self.facts(), 0, "/kubepods")?.0)
     }
 }
 
@@ -118,6 +122,27 @@ fn the_containers_context_wins_over_the_pods() {
 }
 
 #[test]
+fn an_ephemeral_container_joins_its_target_only_if_that_has_a_pid_namespace_of_its_own() {
+    let mut node = Node::new();
+    node.launch.target = Some(ContainerId::new("t"));
+    for (spec, mode, target) in [
+        (json!({}), NamespaceMode::Target, "t"),
+        (json!({"hostPID": true}), NamespaceMode::Node, ""),
+        (json!({"shareProcessNamespace": true}), NamespaceMode::Pod, ""),
+    ] {
+        let context = node.config(spec, json!({})).unwrap().linux.unwrap().security_context.unwrap();
+        let options = context.namespace_options.unwrap();
+        assert_eq!((options.pid(), options.target_id.as_str()), (mode, target));
+    }
+}
+
+#[test]
+fn a_sidecars_host_port_stays_closed() {
+    let sidecar = json!({"name": "proxy", "restartPolicy": "Always", "ports": [{"containerPort": 1, "hostPort": 1}]});
+    assert_eq!(Node::new().sandbox(json!({"initContainers": [sidecar]})).unwrap().port_mappings, []);
+}
+
+#[test]
 fn non_root_must_be_provable() {
     let mut node = Node::new();
     for (uid, name, user, allowed) in [
@@ -128,7 +153,8 @@ fn non_root_must_be_provable() {
         (Some(5), "", None, true),
         (Some(0), "", Some(5), true),
     ] {
-        (node.launch.image.uid, node.launch.image.username) = (uid, name.into());
+        node.launch.image.uid = uid;
+        node.launch.image.username = name.into();
         assert_eq!(node.security(json!({"runAsNonRoot": true}), json!({"runAsUser": user})).is_ok(), allowed);
     }
 }
@@ -136,8 +162,9 @@ fn non_root_must_be_provable() {
 #[test]
 fn mounts_carry_images_labels_and_id_mappings() {
     let mut node = Node::new();
-    let range = IdRange { host_id: 65_536, container_id: 0, length: 65_536 };
-    (node.facts.id_range, node.settings.selinux_enabled) = (Some(range), true);
+    let range = IdRange { host_id: 65_536, length: 65_536 };
+    node.launch.context.id_range = Some(range);
+    node.settings.selinux_enabled = true;
     node.launch
         .volumes
         .insert("data".into(), Volume::Path { path: "/d".into(), read_only: false, relabel: true, group: None });
@@ -146,16 +173,16 @@ fn mounts_carry_images_labels_and_id_mappings() {
         {"name": "data", "mountPath": "/data", "readOnly": true, "recursiveReadOnly": "Enabled"},
         {"name": "model", "mountPath": "/model", "subPath": "v1"}]});
     assert!(node.config(json!({}), main.clone()).unwrap_err().contains("recursive read-only"));
-    node.facts.support.recursive_read_only = true;
+    node.support.recursive_read_only = true;
     let config = node.config(json!({}), main).unwrap();
     let (data, model) = (&config.mounts[0], &config.mounts[1]);
-    assert!(data.selinux_relabel && data.recursive_read_only && data.gid_mappings == range.mappings());
+    assert!(data.selinux_relabel && data.recursive_read_only && data.gid_mappings == crate::userns::mappings(range));
     assert_eq!(
         (&*model.image.as_ref().unwrap().image, &*model.image_sub_path, model.readonly),
         ("sha256:2", "v1", true)
     );
     let users = config.linux.unwrap().security_context.unwrap().namespace_options.unwrap().userns_options.unwrap();
-    assert_eq!((users.mode(), users.uids), (NamespaceMode::Pod, range.mappings()));
+    assert_eq!((users.mode(), users.uids), (NamespaceMode::Pod, crate::userns::mappings(range)));
 }
 
 #[test]
@@ -169,7 +196,8 @@ fn what_the_runtime_would_ignore_is_refused() {
 #[test]
 fn a_burstable_container_gets_its_share_of_everything() {
     let mut node = Node::new();
-    (node.settings.cgroup_v2, node.settings.swap) = (true, Swap::Limited { machine_bytes: 4096 });
+    node.settings.cgroup_v2 = true;
+    node.settings.swap = Swap::Limited { machine_bytes: 4096 };
     node.settings.hugepage_sizes = vec![2 << 20, GIB];
     let own = json!({"requests": {"cpu": "250m", "memory": "1Gi"}, "limits": {"cpu": "500m", "hugepages-2Mi": "4Mi"}});
     let made = node.resources(json!({}), own.clone());

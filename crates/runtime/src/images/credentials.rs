@@ -1,54 +1,53 @@
-//! Registry logins: Docker's config formats, and which entries apply to an image.
+//! Registry logins: where they come from, and which of them apply to an image.
 
-use std::{collections::BTreeMap, env, fs, io::ErrorKind, path::Path, path::PathBuf};
+use std::{
+    env, fs,
+    io::ErrorKind,
+    path::{Path, PathBuf},
+};
 
-use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
-use keelet_model::{Failure, Pod, api, items};
-use serde::{Deserialize, de::DeserializeOwned};
+use futures::future::join_all;
+use keelet_model::{Failure, Pod, api, launch::RegistryLogin, objects::Objects};
 
-use super::reference::host_and_port;
-use crate::{Runtime, config::text, cri::AuthConfig};
-
-/// Logins by registry pattern. It has no `Debug`.
-pub(super) type Logins = BTreeMap<String, Login>;
-
-#[derive(Clone, Deserialize)]
-pub(super) struct Login {
-    username: Option<String>,
-    password: Option<String>,
-    /// `username:password` in base64. It wins over the other two.
-    auth: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct DockerConfig {
-    auths: Option<Logins>,
-}
+use super::{
+    docker_config::{self, ConfigError, Logins},
+    reference::{Reference, host_and_port},
+};
+use crate::{Runtime, config::text, objects::pull_secret_names};
 
 impl Runtime {
-    /// In the order to try them: the pod's secrets, the node's Docker config, then credential providers.
-    pub(super) async fn credentials(&self, pod: &Pod, repository: &str) -> Result<Vec<AuthConfig>, Failure> {
+    /// The logins for `image`, in the order to try them: the pod's secrets, the node's Docker config, then credential
+    /// providers. A source that cannot be used is warned of and passed over, since the image may be public.
+    pub async fn find_logins(
+        &self,
+        objects: &dyn Objects,
+        pod: &Pod,
+        image: &str,
+    ) -> Result<Vec<RegistryLogin>, Failure> {
+        let Reference { repository, .. } = Reference::parse(image)?;
         let sources = [
-            self.pull_secrets(pod).await,
-            self.blocking(|shared| Ok(node_logins(&shared.settings.root_dir).into_iter().collect())).await?,
-            self.0.providers.logins(&*self.0.objects, pod, repository).await,
+            self.pull_secrets(objects, pod).await,
+            self.docker_config().await.into_iter().collect(),
+            self.0.providers.logins(objects, pod, &repository).await,
         ];
-        let mut credentials = Vec::new();
-        for credential in sources.iter().flat_map(|source| matching(source, repository)) {
-            if !credentials.contains(&credential) {
-                credentials.push(credential);
+        let mut logins = Vec::new();
+        for login in sources.iter().flat_map(|source| matching(source, &repository)) {
+            if !logins.contains(&login) {
+                logins.push(login);
             }
         }
-        Ok(credentials)
+        Ok(logins)
     }
 
-    async fn pull_secrets(&self, pod: &Pod) -> Vec<Logins> {
+    async fn pull_secrets(&self, objects: &dyn Objects, pod: &Pod) -> Vec<Logins> {
+        let names: Vec<_> = pull_secret_names(pod).collect();
+        let reads: Vec<_> = names.iter().map(|name| objects.secret(pod, name)).collect();
         let (mut logins, mut unusable) = (Vec::new(), Vec::new());
-        for name in items(&pod.spec().image_pull_secrets).iter().map(|it| &it.name).filter(|name| !name.is_empty()) {
-            match self.0.objects.secret(pod, name).await.ok().flatten().map(|secret| secret_logins(&secret.0)) {
+        for (name, secret) in names.iter().zip(join_all(reads).await) {
+            match secret.ok().flatten().map(|secret| secret_logins(&secret.0)) {
                 Some(Ok(found)) => logins.push(found),
                 Some(Err(cause)) => unusable.push(format!("{name}: {cause}")),
-                None => unusable.push(name.clone()),
+                None => unusable.push((*name).to_owned()),
             }
         }
         if !unusable.is_empty() {
@@ -60,25 +59,24 @@ impl Runtime {
         }
         logins
     }
-}
 
-fn secret_logins(secret: &api::Secret) -> Result<Logins, String> {
-    let data = |key: &str| secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[][..], |value| &value.0);
-    match text(&secret.type_) {
-        "kubernetes.io/dockerconfigjson" => modern_logins(data(".dockerconfigjson")),
-        "kubernetes.io/dockercfg" => decode(data(".dockercfg")),
-        other => Err(format!("its type is {other:?}, not kubernetes.io/dockerconfigjson")),
+    async fn docker_config(&self) -> Option<Logins> {
+        let read =
+            self.on_disk_for_node("the node's Docker config", |settings| Ok(node_logins(settings.root_dir.path())));
+        read.await.inspect_err(|failure| tracing::warn!(error = failure.message, "cannot use a Docker config")).ok()?
     }
 }
 
-fn modern_logins(json: &[u8]) -> Result<Logins, String> {
-    Ok(decode::<DockerConfig>(json)?.auths.unwrap_or_default())
-}
-
-/// serde's own message can quote a secret, so only the position is kept.
-pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, String> {
-    serde_json::from_slice(json)
-        .map_err(|error| format!("unexpected content at line {}, column {}", error.line(), error.column()))
+fn secret_logins(secret: &api::Secret) -> Result<Logins, ConfigError> {
+    let data = |key: &str| secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[][..], |value| &value.0);
+    match text(&secret.type_) {
+        "kubernetes.io/dockerconfigjson" => docker_config::parse(data(".dockerconfigjson")),
+        "kubernetes.io/dockercfg" => docker_config::parse_legacy(data(".dockercfg")),
+        other => Err(ConfigError::Field {
+            field: format!("its type, {other:?},"),
+            expected: "kubernetes.io/dockerconfigjson",
+        }),
+    }
 }
 
 /// The first usable file among the places where the kubelet looks. Blocks.
@@ -86,31 +84,35 @@ fn node_logins(root_dir: &Path) -> Option<Logins> {
     let home = env::var_os("HOME").map_or_else(|| PathBuf::from("/"), PathBuf::from);
     let modern = [root_dir, "".as_ref(), &home.join(".docker"), "/.docker".as_ref()].map(|it| it.join("config.json"));
     let legacy = [root_dir, "".as_ref(), &home, "/".as_ref()].map(|directory| directory.join(".dockercfg"));
-    let read = |path: &PathBuf, parse: fn(&[u8]) -> Result<Logins, String>| {
+    let read = |path: &PathBuf, parse: fn(&[u8]) -> Result<Logins, ConfigError>| {
         let logins = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return None,
-            json => json.map_err(|error| error.to_string()).and_then(|json| parse(&json)),
+            json => json.map_err(Failure::failed).and_then(|json| parse(&json).map_err(Failure::failed)),
         };
-        logins.inspect_err(|error| tracing::warn!(?path, error, "cannot use a Docker config")).ok()
+        logins.inspect_err(|error| tracing::warn!(?path, %error, "cannot use a Docker config")).ok()
     };
-    modern.iter().find_map(|path| read(path, modern_logins)).or_else(|| legacy.iter().find_map(|it| read(it, decode)))
+    let found = modern.iter().find_map(|path| read(path, docker_config::parse));
+    found.or_else(|| legacy.iter().find_map(|path| read(path, docker_config::parse_legacy)))
 }
 
 /// The most specific first.
-fn matching(sources: &[Logins], repository: &str) -> Vec<AuthConfig> {
+fn matching(sources: &[Logins], repository: &str) -> Vec<RegistryLogin> {
     let mut entries: Vec<_> = sources.iter().flatten().map(|(key, login)| (pattern(key), login)).collect();
     entries.sort_by(|(a, _), (b, _)| b.cmp(a));
     let by = |applies: &dyn Fn(&str) -> bool| -> Vec<_> {
-        entries.iter().filter(|(pattern, _)| applies(pattern)).filter_map(|(_, login)| login.credential()).collect()
+        entries.iter().filter(|(pattern, _)| applies(pattern)).map(|(_, login)| RegistryLogin::clone(login)).collect()
     };
     let found = by(&|pattern| matches(pattern, repository));
     if found.is_empty() && repository.starts_with("docker.io/") { by(&|it| it == "index.docker.io") } else { found }
 }
 
-/// A key without its scheme and the registry API's version: `https://index.docker.io/v1/` is `index.docker.io`.
+/// The host and path of a key, which is a URL, without the registry API's version: `https://index.docker.io/v1/` is
+/// `index.docker.io`.
 fn pattern(key: &str) -> String {
     let key = key.strip_prefix("https://").or(key.strip_prefix("http://")).unwrap_or(key);
-    let (host, path) = key.split_once('/').unwrap_or((key, ""));
+    let key = key.split(['?', '#']).next().unwrap_or(key);
+    let (authority, path) = key.split_once('/').unwrap_or((key, ""));
+    let host = authority.rsplit('@').next().unwrap_or(authority);
     match path.strip_prefix("v1/").or(path.strip_prefix("v2/")).unwrap_or(path) {
         "" => host.to_owned(),
         path => format!("{host}/{path}"),
@@ -132,17 +134,6 @@ fn glob_matches(glob: &str, label: &str) -> bool {
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     let between = label.strip_prefix(first).and_then(|label| label.strip_suffix(last));
     between.and_then(|it| middle.split('*').try_fold(it, |left, part| Some(left.split_once(part)?.1))).is_some()
-}
-
-impl Login {
-    fn credential(&self) -> Option<AuthConfig> {
-        if text(&self.auth).is_empty() {
-            return Some(AuthConfig { username: text(&self.username).into(), password: text(&self.password).into() });
-        }
-        let encoded = text(&self.auth).replace(['\r', '\n', '='], "");
-        let pair = String::from_utf8(STANDARD_NO_PAD.decode(encoded.trim()).ok()?).ok()?;
-        pair.split_once(':').map(|(user, password)| AuthConfig { username: user.into(), password: password.into() })
-    }
 }
 
 #[cfg(test)]
@@ -167,12 +158,11 @@ mod tests {
     #[test]
     fn the_most_specific_login_is_first_and_docker_hub_has_an_alias() {
         let json = br#"{"auths": {"https://index.docker.io/v1/": {"auth": "aHViOmE6Yg=="},
-            "r.lab": {"username": "wide"}, "http://r.lab/v2/team": {"username": "narrow"}}}"#;
-        let logins = [modern_logins(json).unwrap()];
+            "me@r.lab/?x": {"username": "wide"}, "http://r.lab/v2/team": {"username": "narrow"}}}"#;
+        let logins = [docker_config::parse(json).unwrap()];
         let found = |name| matching(&logins, name).into_iter().map(|it| it.username + &it.password).collect::<Vec<_>>();
         assert_eq!(found("r.lab/team/a"), ["narrow", "wide"]);
         assert_eq!(found("docker.io/library/a"), ["huba:b"]);
         assert!(found("other.lab/a").is_empty());
-        assert!(!modern_logins(br#"{"auths": "hunter2"}"#).err().unwrap().contains("hunter2"));
     }
 }

@@ -9,12 +9,20 @@ use std::{
 };
 
 use jiff::SignedDuration;
-use keelet_model::{Failure, Pod, objects::Objects, objects::Token, text::truncate};
+use keelet_host::fs::OrCannot;
+use keelet_model::{
+    Failure, Pod, items,
+    objects::{Objects, Token},
+    text::truncate,
+};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, process::Command, sync::Mutex, time::Instant};
 
-use super::credentials::{Logins, decode, matches};
+use super::{
+    credentials::matches,
+    docker_config::{self, Logins},
+};
 use crate::{CredentialProviderPaths, config::text, files};
 
 const PROVIDER_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,8 +60,7 @@ struct Config {
 #[derive(Deserialize)]
 struct Variable {
     name: String,
-    #[serde(default)]
-    value: String,
+    value: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -62,10 +69,8 @@ struct TokenAttributes {
     service_account_token_audience: String,
     cache_type: CacheType,
     require_service_account: bool,
-    #[serde(default)]
-    required_service_account_annotation_keys: Vec<String>,
-    #[serde(default)]
-    optional_service_account_annotation_keys: Vec<String>,
+    required_service_account_annotation_keys: Option<Vec<String>>,
+    optional_service_account_annotation_keys: Option<Vec<String>>,
 }
 
 #[derive(Deserialize, PartialEq)]
@@ -79,14 +84,15 @@ enum CacheType {
 struct Response {
     api_version: String,
     kind: String,
-    cache_key_type: Reach,
+    cache_key_type: CacheKeyType,
     cache_duration: Option<String>,
-    auth: Option<Logins>,
+    #[serde(default)]
+    auth: Value,
 }
 
 /// Which images an answer is good for.
 #[derive(Clone, Copy, Deserialize, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum CacheKeyType {
     Image,
     Registry,
     Global,
@@ -103,7 +109,7 @@ struct Requester {
 struct Cached {
     requester: Requester,
     repository: String,
-    reach: Reach,
+    key_type: CacheKeyType,
     expires: Instant,
     logins: Logins,
 }
@@ -114,14 +120,18 @@ impl Providers {
         let mut providers = Vec::<Provider>::new();
         let Some(CredentialProviderPaths { config, bin_dir }) = paths else { return Ok(Self(providers)) };
         for path in config_files(config)? {
-            let at_fault = |cause: String| Failure::failed(cause).context(path.display());
-            for (index, config) in parse(&files::read_text(&path)?).map_err(at_fault)?.into_iter().enumerate() {
+            let at_fault = |failure: Failure| failure.context(path.display());
+            for (index, config) in
+                parse(&std::fs::read(&path).or_cannot("read", &path)?).map_err(at_fault)?.into_iter().enumerate()
+            {
                 let provider = if providers.iter().any(|other| other.config.name == config.name) {
-                    Err(format!("name: {:?} is used twice", config.name))
+                    Err(Failure::failed(format_args!("name: {:?} is used twice", config.name)))
                 } else {
                     Provider::new(config, bin_dir)
                 };
-                providers.push(provider.map_err(|cause| at_fault(format!("providers[{index}].{cause}")))?);
+                providers.push(
+                    provider.map_err(|cause| at_fault(Failure::failed(format_args!("providers[{index}].{cause}"))))?,
+                );
             }
         }
         if providers.is_empty() {
@@ -148,22 +158,26 @@ impl Providers {
 }
 
 impl Provider {
-    fn new(config: Config, bin_dir: &Path) -> Result<Self, String> {
+    fn new(config: Config, bin_dir: &Path) -> Result<Self, Failure> {
         if matches!(&*config.name, "" | "." | "..") || config.name.contains(['/', ' ']) {
-            return Err(format!("name: {:?} is not a plain file name", config.name));
+            return Err(Failure::failed(format_args!("name: {:?} is not a plain file name", config.name)));
         }
         let version = config.api_version.strip_prefix("credentialprovider.kubelet.k8s.io/");
         if !version.is_some_and(|version| VERSIONS.contains(&version)) {
-            return Err(format!("apiVersion: {:?} is not credentialprovider.kubelet.k8s.io/v1", config.api_version));
+            return Err(Failure::failed(format_args!(
+                "apiVersion: {:?} is not credentialprovider.kubelet.k8s.io/v1",
+                config.api_version
+            )));
         }
         if config.match_images.is_empty() {
-            return Err("matchImages: at least one is required".into());
+            return Err(Failure::failed("matchImages: at least one is required"));
         }
-        let default_lifetime = duration(&config.default_cache_duration)
-            .ok_or_else(|| format!("defaultCacheDuration: {:?} is not a duration", config.default_cache_duration))?;
+        let default_lifetime = duration(&config.default_cache_duration).ok_or_else(|| {
+            Failure::failed(format_args!("defaultCacheDuration: {:?} is not a duration", config.default_cache_duration))
+        })?;
         let program = bin_dir.join(&config.name);
         if !program.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0) {
-            return Err(format!("name: {} is not an executable file", program.display()));
+            return Err(Failure::failed(format_args!("name: {} is not an executable file", program.display())));
         }
         Ok(Self { program, config, default_lifetime, cache: Mutex::default() })
     }
@@ -183,16 +197,16 @@ impl Provider {
         let mut cache = self.cache.lock().await;
         cache.retain(|cached| cached.expires > Instant::now());
         let usable = cache.iter().filter(|cached| cached.requester == requester && cached.covers(repository));
-        if let Some(cached) = usable.min_by_key(|cached| cached.reach) {
+        if let Some(cached) = usable.min_by_key(|cached| cached.key_type) {
             return Ok(cached.logins.clone());
         }
         let response = tokio::time::timeout(PROVIDER_TIMEOUT, self.run(format!("{request}\n"))).await;
         let response = response.map_err(|_| Failure::failed("it did not answer within a minute"))??;
         let lifetime = response.cache_duration.map_or(Some(self.default_lifetime), |text| duration(&text));
-        let logins = response.auth.unwrap_or_default();
+        let logins = docker_config::logins(&response.auth).map_err(Failure::failed)?;
         if let Some(expires) = lifetime.filter(|it| !it.is_zero()).and_then(|it| Instant::now().checked_add(it)) {
-            let (repository, reach) = (repository.to_owned(), response.cache_key_type);
-            cache.push(Cached { requester, repository, reach, expires, logins: logins.clone() });
+            let (repository, key_type) = (repository.to_owned(), response.cache_key_type);
+            cache.push(Cached { requester, repository, key_type, expires, logins: logins.clone() });
         }
         Ok(logins)
     }
@@ -206,10 +220,10 @@ impl Provider {
         }
         let account = objects.service_account(pod).await?;
         let account = account.ok_or_else(|| Failure::failed(format_args!("serviceaccount {name:?} not found")))?;
-        let required = &attributes.required_service_account_annotation_keys;
+        let required = items(&attributes.required_service_account_annotation_keys);
         let mut annotations = account.metadata.annotations.clone().unwrap_or_default();
         annotations.retain(|key, _| {
-            required.contains(key) || attributes.optional_service_account_annotation_keys.contains(key)
+            required.contains(key) || items(&attributes.optional_service_account_annotation_keys).contains(key)
         });
         if let Some(key) = required.iter().find(|key| !annotations.contains_key(*key)) {
             return Err(Failure::failed(format_args!("serviceaccount {name:?} lacks the annotation {key:?}")));
@@ -221,7 +235,7 @@ impl Provider {
     async fn run(&self, request: String) -> Result<Response, Failure> {
         let mut child = Command::new(&self.program)
             .args(self.config.args.iter().flatten())
-            .envs(self.config.env.iter().flatten().map(|variable| (&variable.name, &variable.value)))
+            .envs(self.config.env.iter().flatten().map(|variable| (&variable.name, text(&variable.value))))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
@@ -237,7 +251,10 @@ impl Provider {
             let complaint = String::from_utf8_lossy(&output.stderr);
             return Err(Failure::failed(format_args!("{}: {}", output.status, truncate(complaint.trim(), 1024))));
         }
-        let response: Response = decode(&output.stdout).map_err(Failure::failed)?;
+        let document = docker_config::parse_json(&output.stdout).map_err(Failure::failed)?;
+        // serde's own message can quote a secret, so only the field is named.
+        let response: Response = serde_path_to_error::deserialize(document)
+            .map_err(|error| Failure::failed(format_args!("its answer is malformed at {}", error.path())))?;
         if response.kind != "CredentialProviderResponse" || response.api_version != self.config.api_version {
             let version = &self.config.api_version;
             return Err(Failure::failed(format_args!("its answer is not a CredentialProviderResponse of {version}")));
@@ -248,10 +265,10 @@ impl Provider {
 
 impl Cached {
     fn covers(&self, repository: &str) -> bool {
-        match self.reach {
-            Reach::Image => self.repository == repository,
-            Reach::Registry => self.repository.split('/').next() == repository.split('/').next(),
-            Reach::Global => true,
+        match self.key_type {
+            CacheKeyType::Image => self.repository == repository,
+            CacheKeyType::Registry => self.repository.split('/').next() == repository.split('/').next(),
+            CacheKeyType::Global => true,
         }
     }
 }
@@ -268,11 +285,11 @@ fn config_files(path: &Path) -> Result<Vec<PathBuf>, Failure> {
     Ok(paths)
 }
 
-fn parse(yaml: &str) -> Result<Vec<Config>, String> {
-    let document = keelet_yaml::parse(yaml.as_bytes()).map_err(|error| error.to_string())?;
-    let file: ConfigFile = serde_path_to_error::deserialize(document).map_err(|error| error.to_string())?;
+fn parse(yaml: &[u8]) -> Result<Vec<Config>, Failure> {
+    let document = keelet_yaml::parse(yaml).map_err(Failure::failed)?;
+    let file: ConfigFile = serde_path_to_error::deserialize(document).map_err(Failure::failed)?;
     if file.kind != "CredentialProviderConfig" {
-        return Err(format!("kind: {:?} is not CredentialProviderConfig", file.kind));
+        return Err(Failure::failed(format_args!("kind: {:?} is not CredentialProviderConfig", file.kind)));
     }
     Ok(file.providers)
 }

@@ -32,7 +32,7 @@ pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
     let log = log.map_err(|failure| Refusal::bad_request(failure.context(&unavailable)))?;
     let log = log.ok_or_else(|| Refusal::bad_request(unavailable))?;
     let chunks = if log.running && call.query.flag("follow") {
-        keelet_logs::follow(log.path.clone(), options, stopped(api.backends.containers.clone(), id)).await
+        api.followers.follow(log.path.clone(), options, stopped(api.backends.containers.clone(), id)).await
     } else {
         keelet_logs::read(log.path.clone(), options).await
     };

@@ -111,7 +111,15 @@ fn view() -> PodView {
         resources: None,
         user: None,
     };
-    let sandbox = Sandbox { id, attempt: 0, ready: true, created_at: Timestamp::MIN, host_network: true, ips: vec![] };
+    let sandbox = Sandbox {
+        id,
+        attempt: 0,
+        ready: true,
+        created_at: Timestamp::MIN,
+        host_network: true,
+        runtime_handler: String::new(),
+        ips: vec![],
+    };
     PodView {
         status: object.status.clone().unwrap(),
         pod: Pod::new(object).unwrap(),

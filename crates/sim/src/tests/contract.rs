@@ -35,6 +35,8 @@ impl Client {
                     crash_streak: 0,
                     sandbox: sandbox.clone(),
                     sandbox_attempt: 0,
+                    context: Default::default(),
+                    env_sources: Default::default(),
                     pod_ips: Vec::new(),
                     host_ips: Vec::new(),
                     image: runtime.pull("app"),

@@ -6,6 +6,7 @@ mod eviction;
 mod field_failures;
 mod late_calls;
 mod lifecycle;
+mod operations;
 mod recovery;
 mod resources;
 mod static_pods;

@@ -31,6 +31,8 @@ pub(crate) struct Host {
     pub(crate) mounts: BTreeSet<PodUid>,
     pub(crate) cgroups: BTreeSet<PodUid>,
     pub(crate) claims: BTreeSet<PodUid>,
+    /// The pods that hold a range of user ids.
+    pub(crate) user_ids: BTreeSet<PodUid>,
     pub(crate) plugin_down: bool,
     /// What is used by others than pods and images, in bytes.
     pub(crate) other_memory: u64,
@@ -50,6 +52,7 @@ impl Host {
 
     pub(crate) fn remove_files(&mut self, uid: &PodUid) {
         self.directories.remove(uid);
+        self.user_ids.remove(uid);
         self.pod_checkpoints.remove(uid);
         self.synced_checkpoints.remove(uid);
     }

@@ -147,7 +147,16 @@ impl Runtime {
         }
         self.ids += 1;
         let (id, host_network) = (SandboxId::new(&format!("s{}", self.ids)), pod.host_network());
-        let shown = Sandbox { id: id.clone(), attempt, ready: false, created_at: now, host_network, ips: Vec::new() };
+        let runtime_handler = pod.spec().runtime_class_name.clone().unwrap_or_default();
+        let shown = Sandbox {
+            id: id.clone(),
+            attempt,
+            ready: false,
+            created_at: now,
+            host_network,
+            runtime_handler,
+            ips: Vec::new(),
+        };
         let pod = pod.clone();
         self.sandboxes.push(PodSandbox {
             pod,

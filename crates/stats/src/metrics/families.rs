@@ -60,6 +60,10 @@ pub(super) const PULL_DURATION: Family =
     histogram("kubelet_image_pull_duration_seconds", "Time to pull an image.", PULLS);
 pub(super) const IMAGES_COLLECTED: Family =
     counter("kubelet_image_garbage_collected_total", "Images that were removed.");
+pub(super) const LOG_BYTES_DROPPED: Family = counter(
+    "keelet_container_log_dropped_bytes_total",
+    "Bytes of rotated container logs that were deleted within containerLogMonitorInterval of being written.",
+);
 pub(super) const RELIST_DURATION: Family =
     histogram("kubelet_pleg_relist_duration_seconds", "Time to list what the runtime has.", DEFAULT);
 pub(super) const RELIST_INTERVAL: Family =

@@ -1,0 +1,68 @@
+//! What an operation needs is fetched by steps of its own, and a running pod needs none from the API server.
+
+use super::*;
+
+impl Sim {
+    fn waits_for(&self, name: &str, words: &str) -> bool {
+        let name = keelet_model::PodName { namespace: "default".into(), name: name.into() };
+        let explanation = self.core().explain(&name, self.clock());
+        explanation.is_some_and(|found| found.pod.waiting_for.iter().any(|waiting| waiting.what.contains(words)))
+    }
+}
+
+#[test]
+fn a_read_that_hangs_is_named_and_nothing_is_created_without_it() {
+    undisturbed(|sim| {
+        for (read, words, call) in [
+            ("ReadRuntimeClass", "read the pod's RuntimeClass", "RunSandbox"),
+            ("FindLogins", "find the credentials for image other", "PullImage"),
+            ("ReadEnvSources", "Secrets of container main", "CreateContainer"),
+        ] {
+            sim.decree(read, "web", Fate::Delayed(seconds(10)));
+            if call == "RunSandbox" {
+                sim.create("web class=kata | main image=other");
+            }
+            sim.until(seconds(20), |sim| sim.waits_for("web", words));
+            sim.pass(seconds(5));
+            assert_eq!(sim.count(call), 0);
+        }
+        sim.shows("web", "Running");
+    });
+}
+
+#[test]
+fn a_container_restarts_without_its_runtime_class_under_a_new_agent() {
+    undisturbed(|sim| {
+        sim.run("web class=kata | main");
+        sim.decree("ReadRuntimeClass", "web", Fate::Hangs(FOR_EVER));
+        sim.crash(seconds(1));
+        sim.pass(seconds(5));
+        sim.kill_process("web");
+        sim.shows("web", "Running, main/1 running");
+    });
+}
+
+#[test]
+fn user_ids_return_when_a_pod_ends() {
+    crashing_everywhere(|sim| {
+        sim.create("job restart=Never userns | main runs=3");
+        sim.until(seconds(20), |sim| sim.host.user_ids.len() == 1);
+        // A crash can leave its start in doubt, which fails it.
+        sim.until(seconds(120), |sim| {
+            sim.status("job").starts_with("Succeeded") || sim.status("job").starts_with("Failed")
+        });
+        sim.until(seconds(20), |sim| sim.host.user_ids.is_empty());
+    });
+}
+
+#[test]
+fn the_runtime_hears_of_a_resize_and_its_refusal_holds_nothing_up() {
+    undisturbed(|sim| {
+        sim.decree("ResizeSandbox", "web", Fate::Fails("no"));
+        sim.run("web | main cpu=100m");
+        assert_eq!(sim.count("ResizeSandbox"), 0);
+        sim.edit("web", "main cpu=200m");
+        sim.pass(seconds(30));
+        assert_eq!((sim.count("ResizeSandbox"), sim.count("ResizeContainer")), (1, 1));
+    });
+}
