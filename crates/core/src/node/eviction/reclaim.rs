@@ -17,7 +17,7 @@ use crate::{
     node::NodeTask,
     pod::{
         PodRecord,
-        lifecycle::{Termination, TerminationReason},
+        lifecycle::{Lifecycle, Termination, TerminationReason},
     },
 };
 
@@ -25,6 +25,8 @@ use crate::{
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a disk eviction waits for the figures of every pod, since the one that is missing may be the culprit's.
 const FIGURES_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long after the runtime first answers an eviction waits for every pod to have been inspected.
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause after a round in which nothing could be done.
 const REST: Duration = Duration::from_secs(10);
 
@@ -159,6 +161,14 @@ impl Core {
     }
 
     fn measure_candidates(&mut self, signal: Signal) -> Step {
+        // The culprit may be a pod that the last agent started, and that this one has not found running yet.
+        let is_recovering =
+            self.health.first_up.is_none_or(|first_up| self.outbox.moment() < first_up + RECOVERY_TIMEOUT);
+        let is_unknown =
+            |record: &PodRecord| matches!(record.lifecycle(), Lifecycle::Arrived { .. }) && !record.freshness.seen;
+        if is_recovering && self.records.iter().any(is_unknown) {
+            return Step::Cleaned;
+        }
         let pods = self.records.uids_where(is_evictable);
         if pods.is_empty() {
             return Step::Resting { until: self.outbox.moment() + REST };
