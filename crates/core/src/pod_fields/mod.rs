@@ -105,11 +105,6 @@ fn check_container(pod: &Pod, role: Role, container: &api::Container, mut report
     if !items(&container.restart_policy_rules).is_empty() {
         report("Container", "restartPolicyRules");
     }
-    for variable in items(&container.env) {
-        if variable.value_from.as_ref().is_some_and(|source| source.file_key_ref.is_some()) {
-            report("EnvVarSource", &format!("env{{{}}}.valueFrom.fileKeyRef", variable.name));
-        }
-    }
     for mount in items(&container.volume_mounts).iter().filter(|mount| !items(&mount.bind_mount_options).is_empty()) {
         report("VolumeMount", &format!("volumeMounts{{{}}}.bindMountOptions", mount.name));
     }

@@ -44,7 +44,6 @@ fn each_unsupported_field_is_detected() {
         let spec = match field {
             "restartPolicy" => with_container(json!({field: "Never"})),
             "restartPolicyRules" => with_container(json!({field: [{"action": "Restart"}]})),
-            "fileKeyRef" => with_container(json!({"env": [{"name": "A", "valueFrom": {field: {}}}]})),
             "stopSignal" => with_container(json!({"lifecycle": {field: "SIGHUP"}})),
             "tcpSocket" => with_container(json!({"lifecycle": {"preStop": {field: {"port": 80}}}})),
             "seLinuxChangePolicy" => json!({"securityContext": {field: "MountOption"}}),
@@ -86,17 +85,17 @@ fn the_table_and_the_volume_manager_agree_on_kinds() {
 
 #[test]
 fn honoured_values_pass_and_paths_name_the_container() {
-    let variable = json!({"name": "a.b", "valueFrom": {"fileKeyRef": {}}});
+    let mount = json!({"name": "a.b", "bindMountOptions": ["noexec"]});
     let found = unsupported(&pod(&json!({
         "restartPolicy": "Never",
         "securityContext": {"seLinuxChangePolicy": "Recursive"},
         "initContainers": [{"name": "sidecar", "restartPolicy": "Always"}, {"name": "i", "restartPolicy": "OnFailure"}],
         "containers": [{"name": "c", "restartPolicy": "Never"}],
-        "ephemeralContainers": [{"name": "debug", "env": [variable]}],
+        "ephemeralContainers": [{"name": "debug", "volumeMounts": [mount]}],
     })));
     assert_eq!(
         found.iter().map(|found| &found.field).collect::<Vec<_>>(),
-        ["spec.initContainers{i}.restartPolicy", "spec.ephemeralContainers{debug}.env{a.b}.valueFrom.fileKeyRef"]
+        ["spec.initContainers{i}.restartPolicy", "spec.ephemeralContainers{debug}.volumeMounts{a.b}.bindMountOptions"]
     );
 }
 
