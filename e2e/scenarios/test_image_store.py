@@ -4,7 +4,7 @@ import pytest
 
 from kubelab.pods import Pods, container
 from kubelab.registry import BUSYBOX, PAUSE
-from kubelab.tools import stays, until
+from kubelab.tools import AGENT, REFERENCE, stays, until
 from kubelab.workloads import mount, waiting
 from scenarios.test_resources import images, leave_free, start, start_with_spare_image, untouched  # noqa: F401
 
@@ -19,6 +19,15 @@ def test_image_volume_is_pulled_and_mounted_read_only(cluster, make_node):
     assert pods.exec("present", "cat /model/weights/first") == "42\n"
     assert "Read-only" in pods.exec("present", "touch /model/new 2>&1 || true")
     pods.wait("absent", waiting("ErrImagePull", "ImagePullBackOff"))
+
+
+def test_an_image_volume_needs_no_feature_gate(cluster, make_node):
+    """Only the reference is told of the gate."""
+    pods = Pods(cluster, make_node({"featureGates": {"ImageVolume": True}} if AGENT == REFERENCE else {}).name)
+    pods.create("app", container("test -e /tools/bin/busybox", volumeMounts=[mount("tools")]), restartPolicy="Never",
+                volumes=[{"name": "tools", "image": {"reference": BUSYBOX}}])
+    ended = pods.wait("app", lambda pod: pod["status"]["phase"] in ("Succeeded", "Failed"))
+    assert ended["status"]["phase"] == "Succeeded"
 
 
 @pytest.mark.slow
