@@ -3,7 +3,7 @@
 import pytest
 
 from kubelab.kubeadm import UNIT, install
-from kubelab.pods import Pods
+from kubelab.pods import Pods, container
 from kubelab.tools import AGENT, REFERENCE, WORK, sh, until
 from scenarios.test_drop_in import runs
 
@@ -40,15 +40,23 @@ def serves(pods, name):
     return pods.output(name, f"echo {name}") == f"{name}\n"
 
 
-def test_switching_on_and_off_takes_one_restart_each_way_and_restarts_no_pod(cluster, node, package):
+def labelled(node):
+    return "keelet.io/active" in node.object()["metadata"]["labels"]
+
+
+def start_kubelet(cluster, node):
     install(node, REFERENCE)
     node.write("/etc/systemd/system/kubelet.service", UNIT.format(log=node.dir / "agent.log"))
     node.write("/etc/systemd/system/kubelet.service.d/10-flags.conf",
                f"[Service]\nEnvironment=PATH={node.search_path}\n"
                f"ExecStart=\nExecStart=/usr/bin/kubelet {' '.join(node.flags)}\n")
     node.sh("systemctl daemon-reload; systemctl start kubelet")
-    pods = Pods(cluster, node.name)
     until(lambda: node.condition("Ready") == "True", "the node")
+    return Pods(cluster, node.name)
+
+
+def test_switching_on_and_off_takes_one_restart_each_way_and_restarts_no_pod(cluster, node, package):
+    pods = start_kubelet(cluster, node)
     pods.create("app")
     app, kubelet, unit = runs(pods.ready("app")), running(node), node.sh("systemctl cat kubelet")
 
@@ -61,6 +69,7 @@ def test_switching_on_and_off_takes_one_restart_each_way_and_restarts_no_pod(clu
         node.sh(f"keelet-switch {step}; keelet-switch {step}; systemctl restart kubelet")
         assert serves(pods, step) and running(node)[1] == f"/usr/bin/{agent}"
         assert node.sh("keelet-switch status").startswith(step)
+        assert labelled(node) == node.path("/etc/keelet/release").exists() == (step == "on")
         assert runs(pods.ready("app")) == app
 
     node.sh("keelet-switch on; systemctl restart kubelet")
@@ -71,6 +80,51 @@ def test_switching_on_and_off_takes_one_restart_each_way_and_restarts_no_pod(clu
     node.sh(f"cmp /usr/bin/kubelet {REFERENCE}")
     assert node.sh("ls -d /usr/bin/kubelet*; dpkg-divert --list") == "/usr/bin/kubelet\n"
     assert node.sh("systemctl cat kubelet") == unit
+
+
+def test_the_switch_records_the_kubelets_release_and_an_operator_moves_it(node, package):
+    node.write("/opt/old/kubelet", "#!/bin/sh\necho Kubernetes v1.32.9\n")
+    node.sh("chmod +x /opt/old/kubelet")
+    dpkg_install(node, package)
+    assert "not for 1.32" in node.sh("! keelet-switch on /opt/old/kubelet 2>&1")
+    assert node.sh("keelet-switch status; /opt/old/kubelet") == "off\nKubernetes v1.32.9\n"
+
+    node.sh("sed -i s/32.9/36.2-eks-1/ /opt/old/kubelet; keelet-switch on /opt/old/kubelet")
+    assert node.sh("/opt/old/kubelet --version").startswith("Kubernetes v1.36.2+keelet")
+    node.sh("keelet-switch release 1.37; ! keelet-switch release next; keelet-switch on")
+    assert node.sh("/opt/old/kubelet --version").startswith("Kubernetes v1.37.0+keelet")
+
+
+def test_a_verified_switch_needs_neither_dpkg_nor_a_writable_usr(cluster, node, pytestconfig):
+    pods = start_kubelet(cluster, node)
+    pods.create("app")
+    app = runs(pods.ready("app"))
+    node.sh(f"install -D -t /var/keelet {AGENT} {AGENT}ctl {pytestconfig.rootpath}/packaging/keelet-switch;"
+            "rm /usr/bin/dpkg-divert; mount --bind -o ro /usr/bin /usr/bin")
+
+    assert "kept 1 running container" in node.sh("/var/keelet/keelet-switch on --verify", 240)
+    assert "+keelet" in node.sh("kubelet --version") and labelled(node)
+    node.sh("umount --lazy /usr/bin/kubelet; systemctl restart kubelet")  # as after a reboot
+    assert serves(pods, "on") and "runs /var/keelet/keelet" in node.sh("/var/keelet/keelet-switch status")
+
+    node.sh(f"/var/keelet/keelet-switch off; cmp /usr/bin/kubelet {REFERENCE}; systemctl restart kubelet")
+    assert serves(pods, "off") and runs(pods.ready("app")) == app and not labelled(node)
+
+
+def test_a_verified_switch_goes_back_by_itself_and_says_why(cluster, node, package):
+    pods = start_kubelet(cluster, node)
+    pods.create("app", container("exec sleep 4242"))
+    pods.ready("app")
+    dpkg_install(node, package)
+    # This stands for an agent that stops a container as it takes over.
+    kill = "for p in /proc/[0-9]*; do if grep -qsa ^sleep.4242 $p/cmdline; then kill -9 ${p#/proc/}; fi; done"
+    node.write("/usr/bin/fault", f"#!/bin/sh\n[ -L /usr/bin/kubelet ] || exit 0\n{kill}\n")
+    node.write("/etc/systemd/system/kubelet.service.d/20-fault.conf", "[Service]\nExecStartPre=sh /usr/bin/fault\n")
+    node.sh("systemctl daemon-reload")
+
+    said = node.sh("! keelet-switch on --verify 2>&1", 240)
+    assert f"container main of pod {pods.namespace}/app was stopped" in said and "the kubelet is back" in said
+    assert serves(pods, "back") and running(node)[1] == "/usr/bin/kubelet" and not labelled(node)
 
 
 def test_own_unit_runs_a_node_that_has_no_kubelet(cluster, node, package):

@@ -102,6 +102,26 @@ pub(crate) enum Command {
         #[arg(last = true, value_name = "KUBELET FLAGS")]
         flags: Vec<OsString>,
     },
+    /// Run a command that restarts the agent, and check that keelet has the node Ready with the same containers
+    #[command(after_help = "Examples:
+  # This is what keelet-switch on --verify runs
+  keeletctl verify -- systemctl restart kubelet")]
+    Verify {
+        /// How long the node may take to be Ready
+        #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+        timeout: u32,
+        #[arg(last = true, required = true, value_name = "COMMAND")]
+        restart: Vec<OsString>,
+    },
+    /// Give the Node the label keelet.io/active=true, with the credentials of the agent that is running
+    #[command(after_help = "Examples:
+  # Take the label off, if keelet-switch off could not reach the API server
+  keeletctl label --remove")]
+    Label {
+        /// Take the label off instead
+        #[arg(long)]
+        remove: bool,
+    },
     /// Print a shell's completion script
     #[command(
         alias = "completion",

@@ -8,6 +8,8 @@ mod kubelet;
 mod leaks;
 mod node;
 mod pods;
+mod releases;
+mod running;
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -23,12 +25,16 @@ use std::{
 use keelet_api_client::ObjectManager;
 use keelet_config::{Config, Invocation};
 use keelet_host::Bulkhead;
-use keelet_model::{Failure, Timestamp};
+use keelet_model::{Failure, Timestamp, release::KubeletVersion};
 use keelet_settings::AgentSettings;
 use keelet_volumes::Volumes;
 use serde::Serialize;
 
 use self::{leaks::Traces, sources::Wanted};
+pub(crate) use self::{
+    node::Found,
+    running::{RunningAgent, observe},
+};
 
 /// How long the runtime, systemd or a server may take over one question.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
@@ -60,6 +66,7 @@ pub(crate) enum Level {
 #[serde(into = "&str")]
 pub(crate) enum Check {
     Settings,
+    Releases,
     Machine,
     Runtime,
     Cgroups,
@@ -76,6 +83,7 @@ impl Check {
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Settings => "settings",
+            Self::Releases => "releases",
             Self::Machine => "machine",
             Self::Runtime => "runtime",
             Self::Cgroups => "cgroups",
@@ -138,20 +146,29 @@ pub(crate) async fn examine(mut flags: Vec<OsString>, run_plugin: bool) -> Resul
         return Err(Failure::failed("only root can read the node's credentials and ask its runtime: try sudo"));
     }
     let (root, mut report) = (Path::new("/"), Report::default());
+    let mut program = None;
     if flags.is_empty() {
         let process = read("the running kubelet", || kubelet::enter(Path::new("/proc"))).await?;
         // The flags themselves are not shown: a header or a URL among them can hold a secret.
         report.pass(Check::Settings, format_args!("using the flags of {} (pid {})", process.name, process.pid));
         flags = process.flags;
+        program = Some(process.program);
+    } else if let Ok(process) = read("the running kubelet", || kubelet::find(Path::new("/proc"))).await {
+        program = Some(process.program);
     }
-    if let Some(config) = settings(flags, &mut report).await {
+    if let Some(version) = releases::choose(program.as_deref(), &mut report).await
+        && let Some(config) = settings(version, flags, &mut report).await
+    {
+        releases::gates(&config, &mut report);
         examine_node(root, config, run_plugin, &mut report).await;
     }
     Ok(report)
 }
 
-async fn settings(flags: Vec<OsString>, report: &mut Report) -> Option<Config> {
-    let invocation = read("the configuration files", || keelet_config::from_args(flags).map_err(Failure::failed)).await;
+async fn settings(version: KubeletVersion, flags: Vec<OsString>, report: &mut Report) -> Option<Config> {
+    let invocation =
+        read("the configuration files", move || keelet_config::from_args_as(version, flags).map_err(Failure::failed))
+            .await;
     let Invocation::Run(loaded) = report.require(Check::Settings, invocation)? else {
         report.block(Check::Settings, "with --help or --version, keelet would print and exit");
         return None;
@@ -182,6 +199,9 @@ async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mu
 
     let mut wanted = Wanted::default();
     let api = cluster::connect(&settings, run_plugin, Timestamp::now(), report).await;
+    if let Some(api) = &api {
+        releases::api_server(&api.client, settings.config.version.release, report).await;
+    }
     cluster::list_pods(api.as_ref(), settings.config.cluster.is_none(), &mut wanted, report).await;
     sources::static_pods(&settings, &mut wanted, report).await;
     pods::features(&wanted, report);
@@ -195,7 +215,7 @@ async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mu
     leaks::check(&traces, &wanted, &found, report);
 }
 
-async fn with_timeout<T>(question: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+pub(crate) async fn with_timeout<T>(question: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     let answer = tokio::time::timeout(CHECK_TIMEOUT, question).await;
     answer.unwrap_or_else(|_| Err(Failure::unknown(format_args!("no answer within {CHECK_TIMEOUT:?}"))))
 }

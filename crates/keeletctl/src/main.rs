@@ -1,8 +1,8 @@
 //! Shows what the agent on this node is doing, and checks whether keelet can take the node over.
 //!
 //! [`agent`] asks the agent, [`doctor`] examines the node, and [`view`] turns either's answer into [`text::Line`]s
-//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel. Apart
-//! from asking the agent to retry a pod, the command may change nothing on the node or in the cluster.
+//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel. Only
+//! `retry` and the commands in [`switch`] may change anything.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,7 @@ mod cli;
 mod doctor;
 mod live;
 mod output;
+mod switch;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -95,6 +96,13 @@ async fn run(cli: Cli) -> Result<ExitCode, Failure> {
                 return Ok(ExitCode::FAILURE);
             }
         }
+        Command::Verify { timeout, restart } => {
+            let containers = switch::verify(&agent, &restart, Duration::from_secs(timeout.into())).await?;
+            let line =
+                format!("keelet has the node Ready, and kept {}.", units::count(containers, "running container"));
+            output.show(&serde_json::json!({"containers": containers}), || vec![text::plain(line)])?;
+        }
+        Command::Label { remove } => switch::label(!remove).await?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "keeletctl", &mut script);

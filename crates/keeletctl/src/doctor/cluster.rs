@@ -13,7 +13,7 @@ use crate::units::{between, count};
 const EXPIRY_NOTICE: i64 = 30 * 86_400;
 
 pub(super) struct Api {
-    cluster: ApiClient,
+    pub(super) client: ApiClient,
     credentials: Description,
 }
 
@@ -66,7 +66,7 @@ pub(super) async fn connect(
         _ => connect_passively(settings, &credentials).await,
     };
     match connected {
-        Ok(cluster) => Some(Api { cluster, credentials }),
+        Ok(client) => Some(Api { client, credentials }),
         Err(why) => {
             report.warn(Check::Api, format_args!("{} was not asked: {why}", credentials.server));
             None
@@ -114,14 +114,14 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
         wanted.synced.insert(Source::Api);
         return report.pass(Check::Api, "there is no --kubeconfig, so keelet would run static pods only");
     }
-    let Some(Api { cluster, credentials }) = api else { return };
+    let Some(Api { client, credentials }) = api else { return };
     let server = &credentials.server;
-    let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", escape(cluster.node_name()));
-    let listed = with_timeout(cluster.get::<List>(&path)).await;
+    let path = format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", escape(client.node_name()));
+    let listed = with_timeout(client.get::<List>(&path)).await;
     let objects = match listed.and_then(|list| list.ok_or_else(|| Failure::failed("it serves no pods"))) {
         Ok(list) => list.items.unwrap_or_default(),
         Err(failure)
-            if credentials.certificate_expiry != cluster.client_certificate_expiry()
+            if credentials.certificate_expiry != client.client_certificate_expiry()
                 && credentials.kind == CredentialKind::RotatedCertificate =>
         {
             let caveat = "keelet would use the newer certificate in --cert-dir";
@@ -143,7 +143,7 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
                 wanted.finished.insert(pod.uid().clone());
             }
             Ok(pod) => {
-                check_claims(cluster, &pod, report).await;
+                check_claims(client, &pod, report).await;
                 wanted.pods.push(pod);
             }
             Err(error) => report.block(Check::Features, format_args!("keelet cannot run pod {name}: {error}")),
@@ -151,7 +151,7 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
     }
 }
 
-async fn check_claims(cluster: &ApiClient, pod: &Pod, report: &mut Report) {
+async fn check_claims(client: &ApiClient, pod: &Pod, report: &mut Report) {
     for volume in items(&pod.spec().volumes) {
         let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
             (Some(source), _) => source.claim_name.clone(),
@@ -159,7 +159,7 @@ async fn check_claims(cluster: &ApiClient, pod: &Pod, report: &mut Report) {
             (None, None) => continue,
         };
         let subject = format!("{}: claim {claim}", pod.full_name());
-        match with_timeout(unsupported_backing(cluster, pod.namespace(), &claim)).await {
+        match with_timeout(unsupported_backing(client, pod.namespace(), &claim)).await {
             Ok(None) => {}
             Ok(Some(kind)) => {
                 report.block(Check::Features, format_args!("{subject}: keelet cannot mount {kind} volumes"))
@@ -170,14 +170,14 @@ async fn check_claims(cluster: &ApiClient, pod: &Pod, report: &mut Report) {
 }
 
 async fn unsupported_backing(
-    cluster: &ApiClient,
+    client: &ApiClient,
     namespace: &str,
     claim: &str,
 ) -> Result<Option<&'static str>, Failure> {
     let path = format!("/api/v1/namespaces/{}/persistentvolumeclaims/{}", escape(namespace), escape(claim));
-    let bound = cluster.get::<Object<ClaimSpec>>(&path).await?.and_then(|claim| claim.spec.volume_name);
+    let bound = client.get::<Object<ClaimSpec>>(&path).await?.and_then(|claim| claim.spec.volume_name);
     let Some(name) = bound else { return Ok(None) };
     // A PersistentVolume's spec names its kind as a pod's volume does.
-    let volume = cluster.get::<Object<api::Volume>>(&format!("/api/v1/persistentvolumes/{}", escape(&name))).await?;
+    let volume = client.get::<Object<api::Volume>>(&format!("/api/v1/persistentvolumes/{}", escape(&name))).await?;
     Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&volume.spec)))
 }

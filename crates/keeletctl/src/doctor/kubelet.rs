@@ -15,6 +15,8 @@ pub(super) struct Process {
     pub(super) pid: u32,
     pub(super) name: &'static str,
     pub(super) flags: Vec<OsString>,
+    /// Its binary, even if that has been replaced since.
+    pub(super) program: PathBuf,
     /// Where its relative paths start.
     pub(super) cwd: PathBuf,
 }
@@ -55,5 +57,11 @@ fn agent(proc: &Path, pid: u32) -> Option<Process> {
     let mut words = command.strip_suffix(&[0]).unwrap_or(&command).split(|byte| *byte == 0).map(OsStr::from_bytes);
     let program = Path::new(words.next()?).file_name()?;
     let name = ["kubelet", "keelet"].into_iter().find(|name| program == *name)?;
-    Some(Process { pid, name, flags: words.map(Into::into).collect(), cwd: directory.join("cwd") })
+    Some(Process {
+        pid,
+        name,
+        flags: words.map(Into::into).collect(),
+        program: directory.join("exe"),
+        cwd: directory.join("cwd"),
+    })
 }

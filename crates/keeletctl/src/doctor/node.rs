@@ -17,7 +17,7 @@ use keelet_volumes::Volumes;
 use super::{CHECK_TIMEOUT, Check, Report, read, with_timeout};
 
 /// All that the runtime holds, by pod.
-pub(super) type Found = BTreeMap<PodUid, Observation>;
+pub(crate) type Found = BTreeMap<PodUid, Observation>;
 
 pub(super) async fn machine(settings: &Arc<AgentSettings>, report: &mut Report) {
     report.require(Check::Machine, settings.check_swap());

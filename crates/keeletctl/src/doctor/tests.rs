@@ -148,6 +148,22 @@ fn a_sound_node_passes_and_an_unread_source_accuses_no_pod() {
 }
 
 #[test]
+fn a_kubelet_or_an_api_server_out_of_range_blocks() {
+    let examine = |kubelet: &str, api_server: &str| {
+        let mut report = Report::default();
+        let own = releases::stand_in(kubelet.parse().ok(), KubeletVersion::DEFAULT, false, &mut report);
+        releases::skew(own.release, api_server.parse().unwrap(), &mut report);
+        report
+    };
+    let sound = shown(&examine("v1.33.4", "v1.36.2"));
+    assert!(sound.contains("the kubelet is 1.33.4, and keelet would report 1.33.4"), "{sound}");
+    assert!(sound.contains("the API server is 1.36.2") && sound.ends_with("0 warnings.\n"), "{sound}");
+    for (kubelet, api_server) in [("1.32", "1.34"), ("1.38", "1.37"), ("1.36", "1.35"), ("1.33", "1.37")] {
+        assert!(examine(kubelet, api_server).blocked, "{kubelet} under {api_server}");
+    }
+}
+
+#[test]
 fn only_an_expired_certificate_blocks() {
     let level = |days: i64, rotates| {
         let certificate_expiry = Timestamp::from_second(days * 86_400).ok();
@@ -198,6 +214,7 @@ async fn serve_api(listener: TcpListener) {
         let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
         while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
         let body = match head.split(" HTTP/").next().unwrap() {
+            "GET /version" => json!({"gitVersion": "v1.38.1-gke.1"}).to_string(),
             "GET /api/v1/pods?fieldSelector=spec.nodeName%3Dnode1" => pods.to_string(),
             "GET /api/v1/namespaces/n/persistentvolumeclaims/data" => json!({"spec": {"volumeName": "pv"}}).to_string(),
             "GET /api/v1/persistentvolumes/pv" => json!({"spec": {"awsElasticBlockStore": {}}}).to_string(),
@@ -234,7 +251,9 @@ async fn an_examination_reads_every_source_and_writes_nothing() {
     let flags = flags.replace('@', root.to_str().unwrap());
 
     let (before, mut report) = (files(root), Report::default());
-    let config = settings(flags.split_whitespace().map(Into::into).collect(), &mut report).await.unwrap();
+    let config = settings(KubeletVersion::DEFAULT, flags.split_whitespace().map(Into::into).collect(), &mut report)
+        .await
+        .unwrap();
     tokio::select! {
         () = examine_node(root, config, false, &mut report) => {}
         () = serve_api(listener) => {}
@@ -245,12 +264,13 @@ async fn an_examination_reads_every_source_and_writes_nothing() {
     assert!(has(Level::Warning, "hairpin") && has(Level::Warning, "b.yaml"), "{}", shown(&report));
     assert!(has(Level::Ok, "1 static pod") && has(Level::Ok, "cgroup v2"), "{}", shown(&report));
     assert!(has(Level::Blocker, "is more than the machine has"), "{}", shown(&report));
+    assert!(has(Level::Blocker, "the API server is 1.38.1"), "{}", shown(&report));
     assert!(!shown(&report).contains("hunter2"));
 }
 
 #[tokio::test]
 async fn a_setting_that_keelet_refuses_blocks() {
     let mut report = Report::default();
-    assert!(settings(vec!["--runonce".into()], &mut report).await.is_none() && report.blocked);
+    assert!(settings(KubeletVersion::DEFAULT, vec!["--runonce".into()], &mut report).await.is_none() && report.blocked);
     assert!(shown(&report).contains("runonce"));
 }

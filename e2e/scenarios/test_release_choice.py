@@ -1,0 +1,88 @@
+"""One binary stands in for the kubelet of any release from 1.33 to 1.37."""
+
+import pytest
+
+from kubelab.faults import caught_up, container_id, install, static
+from kubelab.keeletctl import findings
+from kubelab.node import MANIFESTS
+from kubelab.pods import IDLE, Pods, container, manifest
+from kubelab.tools import AGENT, REFERENCE, sh, until
+
+SETTINGS = {"failCgroupV1": False, "syncFrequency": "3s", "nodeStatusUpdateFrequency": "2s"}
+GATES = dict.fromkeys(["KubeletCrashLoopBackOffMax", "KubeletEnsureSecretPulledImages", "ResourceHealthStatus"], True)
+needs_keelet = pytest.mark.skipif(AGENT == REFERENCE, reason="a kubelet is of one release")
+
+
+def be(node, release):
+    node.write("/etc/keelet/release", f"{release}\n")
+    node.restart_agent()
+
+
+def reported(node):
+    return node.object()["status"]["nodeInfo"]["kubeletVersion"]
+
+
+@pytest.mark.parametrize("setting", [
+    {"imagePullCredentialsVerificationPolicy": "NeverVerifyPreloadedImages"},
+    {"crashLoopBackOff": {"maxContainerRestartPeriod": "30s"}},
+    pytest.param({"featureGates": {"NodeDeclaredFeatures": True}}, marks=pytest.mark.beyond("1.34 lacks this gate")),
+], ids=["pull-policy", "back-off", "gate"])
+def test_the_agent_starts_with_a_setting_of_a_later_release(make_node, setting):
+    assert make_node(SETTINGS | {"featureGates": GATES} | setting).condition("Ready") == "True"
+
+
+def test_a_swap_from_the_reference_of_any_release_leaves_a_static_pod_running(make_node, cluster):
+    """Says most when the lab's kubelet is not 1.34."""
+    node = make_node(SETTINGS, agent=REFERENCE)
+    pods, name = Pods(cluster, node.name), f"app-{node.name}"
+    node.write(f"{MANIFESTS}/app.yaml", manifest("app", metadata={"namespace": pods.namespace}))
+    before = container_id(pods.ready(name))
+    node.stop("agent")
+    node.agent = AGENT
+    node.start_agent()
+    pods.output("after", "true")
+    pods.output("later", "sleep 5")
+    assert container_id(pods.ready(name)) == before
+
+
+@needs_keelet
+def test_changing_the_release_restarts_no_static_pod_until_its_manifest_changes(make_node, cluster):
+    node = make_node(SETTINGS)
+    pods = Pods(cluster, node.name)
+    name = install(node, static(pods, "app"))
+    before = container_id(pods.ready(name))
+    for release in ("1.33", "1.35", "1.37"):
+        be(node, release)
+        caught_up(pods)
+        assert container_id(pods.ready(name)) == before, release
+    assert "PodsAPI" in node.log(), "a gate that is on and not implemented is not named"
+    install(node, static(pods, "app", container(f"true; {IDLE}")))
+    until(lambda: container_id(pods.ready(name)) != before, "the edit to take effect")
+
+
+@needs_keelet
+def test_the_chosen_release_is_reported_but_never_one_newer_than_the_api_servers(make_node, cluster):
+    node = make_node(SETTINGS)
+    pods = Pods(cluster, node.name)
+    assert node.sh(f"{AGENT} --version").startswith("Kubernetes v1.34.")
+    be(node, "v1.33.4")
+    assert node.sh(f"{AGENT} --version").startswith("Kubernetes v1.33.4+keelet")
+    until(lambda: reported(node).startswith("v1.33.4+keelet"), "the Node's version")
+    hear_probe = "timeout 60 nc -l -p 8080 -e sh -c 'grep -i -m1 ^user-agent >/proc/1/fd/1'"
+    pods.create("probed", container(f"{hear_probe}; {IDLE}",
+                                    readinessProbe={"httpGet": {"port": 8080}, "periodSeconds": 1}))
+    until(lambda: "kube-probe/1.33" in pods.logs("probed"), "a probe's user agent")
+
+    be(node, "1.37")
+    server = cluster.get("/version")["gitVersion"].split("+")[0].split("-")[0]
+    expected = "v1.37.0" if server.startswith("v1.37.") else server
+    until(lambda: reported(node).startswith(f"{expected}+keelet"), "a version that the API server allows")
+
+
+@needs_keelet
+def test_doctor_names_both_releases(make_node, cluster):
+    node = make_node(SETTINGS, agent=REFERENCE)
+    kubelet, server = (text.split("v")[1].split("+")[0].split("-")[0].strip()
+                       for text in (sh(f"{REFERENCE} --version"), cluster.get("/version")["gitVersion"]))
+    passed = [message for level, message in findings(node, "releases") if level == "ok"]
+    assert passed == [f"the kubelet is {kubelet}, and keelet would report {kubelet}", f"the API server is {server}"]
