@@ -16,6 +16,7 @@ pub use document::Document;
 use error::Cause;
 pub use error::Error;
 pub use outline::Outline;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 use serde_saphyr::{DuplicateKeyPolicy, MergeKeyPolicy, NonFiniteFloatPolicy, Options};
 
@@ -32,7 +33,7 @@ const MAX_VALUES: usize = 200_000;
 
 /// Reads the first document in `bytes` that is not empty. It waits for a thread that has stack enough.
 pub fn read(bytes: &[u8]) -> Result<Document, Error> {
-    let text = decode(bytes)?;
+    let text = escape_json(decode(bytes)?);
     let read = || Document::first_of(serde_saphyr::from_multiple_with_options(&text, options())?, &text);
     thread::scope(|scope| match thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, read) {
         Ok(reader) => reader.join().unwrap_or_else(|panic| panic::resume_unwind(panic)),
@@ -68,6 +69,23 @@ pub fn take_type_field(object: &mut Map<String, Value>, name: &str) -> Option<Va
         let key = object.keys().find(|key| key.eq_ignore_ascii_case(name))?.clone();
         object.remove(&key)
     })
+}
+
+/// A JSON string may hold characters as they are that YAML takes only as escapes. Mis-decoded text is full of them.
+fn escape_json(text: Cow<'_, str>) -> Cow<'_, str> {
+    let needs_escape = |c: char| matches!(c, '\u{7f}'..='\u{9f}' | '\u{fffe}' | '\u{ffff}');
+    if !text.contains(needs_escape) || serde_json::from_str::<IgnoredAny>(&text).is_err() {
+        return text;
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if needs_escape(c) {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
 }
 
 fn options() -> Options {

@@ -7,14 +7,17 @@ use serde::{
     de::{Error, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::Value;
-use serde_saphyr::Spanned;
+use serde_saphyr::{Spanned, Tagged};
+
+/// A node with its place in the text, and its tag if it has one.
+pub(crate) type Located = Spanned<Tagged<Node>>;
 
 pub(crate) enum Node {
     Float(f64),
     /// Any other scalar.
     Scalar(Value),
-    List(Vec<Spanned<Node>>),
-    Map(Vec<(Spanned<Node>, Spanned<Node>)>),
+    List(Vec<Located>),
+    Map(Vec<(Located, Located)>),
 }
 
 impl<'de> Deserialize<'de> for Node {

@@ -21,7 +21,11 @@ fn scalars_follow_yaml_1_1() {
     assert_eq!(value("[1.0, 1e3, .5, -0.25, 18446744073709551615]"), json!([1, 1000, 0.5, -0.25, u64::MAX]));
     let words = json!(["1.2.3", "12:30", "2001-01-01", "1e999", "-inf", "+", ".", "_1", "0x", "1Gi"]);
     assert_eq!(value("[1.2.3, 12:30, 2001-01-01, 1e999, -inf, +, ., _1, 0x, 1Gi]"), words);
-    assert_eq!(value("[!!str 1, !!int '2', !!binary aGk=]"), json!(["1", 2, "hi"]));
+    assert_eq!(value("[!!str 1, !!int '2', !!binary aGk=, !mine 3]"), json!(["1", 2, "hi", "3"]));
+    assert_eq!(
+        value("[0X1f, 0B1, 1__0, 1_, 1_0.5, '1_', !!str 0X1, 1E]"),
+        json!([31, 1, 10, 1, 10.5, "1_", "0X1", "1E"])
+    );
     assert_eq!(value("80: a\non: b\nk: 1\nk: 2"), json!({"80": "a", "true": "b", "k": 2}));
 }
 
@@ -56,6 +60,7 @@ fn what_json_allows_and_yaml_hardly_does_is_read() {
         "\t{\"a\":\t1,\r\n\t\"b\"\t:[-5,\t{}]}\t",
         "{\"a\"\n:1}",
         "{\"a\":\n1\n,\"b\"\n: 2}",
+        "{\"a\":\"\u{7f} \u{85} \u{9c}\u{fffe}\"}",
         "{\"<<\":{\"a\":1}}",
         "{\"a\":\"\u{2028} \\u007f\"}",
     ]
