@@ -147,7 +147,11 @@ fn addresses(values: &Values, key: &str, texts: Vec<&str>) -> Vec<IpAddr> {
 
 fn runtime(values: &Values) -> Result<Runtime, Error> {
     let socket_at = |key| {
-        let path = PathBuf::from(values.text(key).trim_start_matches("unix://"));
+        let text = values.text(key);
+        let path = PathBuf::from(match text.split_once(':') {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => rest.strip_prefix("//").unwrap_or(rest),
+            _ => text,
+        });
         values.require(path.is_absolute(), key, "must be a socket such as unix:///run/containerd/containerd.sock")?;
         Ok::<_, Error>(path)
     };

@@ -122,7 +122,7 @@ struct Document<'a> {
 impl Document<'_> {
     fn apply(&self, values: &mut Values, prefix: &str, fields: Map<String, Value>) -> Result<(), Error> {
         for (name, value) in fields {
-            let field = format!("{prefix}{name}");
+            let field = self.field(values, format!("{prefix}{name}"));
             let (place, group) = (format!("{}: {field}", self.name), format!("{field}."));
             let within = |slot: &&mut SourcedValue| slot.setting.field.starts_with(&group);
             // The table's dots are nesting, so a dotted key in a file matches nothing.
@@ -146,6 +146,27 @@ impl Document<'_> {
         Ok(())
     }
 
+    /// The field that a key stands for. The kubelet merges a drop-in's keys with its own, sorts them, and then matches
+    /// them in any letter case. So a key in another case counts if it sorts last, or if the field has no value.
+    fn field(&self, values: &Values, key: String) -> String {
+        if !matches!(self.role, Role::DropIn) {
+            return key;
+        }
+        let known = values.slots.iter().find_map(|slot| {
+            let (proper, rest) = slot.setting.field.split_at_checked(key.len())?;
+            let is_unset = rest.is_empty() && slot.value.is_null();
+            let is_same = proper.eq_ignore_ascii_case(&key) && (rest.is_empty() || rest.starts_with('.'));
+            (is_same && (*key > *proper || is_unset)).then_some(proper)
+        });
+        match known {
+            Some(proper) if proper != key => {
+                values.warn_at(&format!("{}: {key}", self.name), format_args!("is taken as {proper}."));
+                proper.to_owned()
+            }
+            _ => key,
+        }
+    }
+
     fn set(&self, slot: &mut SourcedValue, value: Value) -> Result<(), BadValue> {
         let kind = slot.setting.kind;
         let value = if value.is_null() { value } else { kind.read_field(value)? };
@@ -162,6 +183,12 @@ impl Document<'_> {
             (Value::Object(patch), _) => {
                 let mut map = slot.value.as_object().cloned().unwrap_or_default();
                 map.extend(patch);
+                // Go reads a null as false. In a drop-in it deletes the key.
+                if kind == Kind::Gates && matches!(self.role, Role::Main { .. }) {
+                    for gate in map.values_mut().filter(|gate| gate.is_null()) {
+                        *gate = false.into();
+                    }
+                }
                 map.retain(|_, each| !each.is_null());
                 map.into()
             }

@@ -48,7 +48,10 @@ pub(crate) fn parse(args: Vec<OsString>, values: &Values) -> Result<Request, Err
                     None if setting.kind == Kind::Bool => "true".to_owned(),
                     None => args.next().ok_or_else(|| fail("needs a value"))??,
                 };
-                flags.add(setting, setting.kind.read_flag(&text).map_err(|cause| fail(&cause.to_string()))?);
+                // The kubelet takes an empty address for none, which suits a unit whose variable is not set.
+                if setting.kind != Kind::Ip || !text.is_empty() {
+                    flags.add(setting, setting.kind.read_flag(&text).map_err(|cause| fail(&cause.to_string()))?);
+                }
             }
         }
     }

@@ -151,7 +151,7 @@ impl Kind {
                 Err(BadValue::mismatch("above 0 and at most 1", value))
             }
             Self::Quantity => quantity(text).and(Ok(())),
-            Self::Ip if ip(text).is_none() => Err(BadValue::mismatch("an IP address", value)),
+            Self::Ip if ip(text).is_none() && text != limits => Err(BadValue::mismatch("an IP address", value)),
             Self::Choice if !limits.split(' ').any(|choice| choice == text) => {
                 Err(BadValue::mismatch(&limits.replace(' ', " or "), value))
             }

@@ -14,7 +14,7 @@ pub(crate) struct Setting {
     pub(crate) kind: Kind,
     /// The kind as the table spells it.
     pub(crate) kind_name: &'static str,
-    /// `least..most` for a number or duration; the words for a choice.
+    /// `least..most` for a number or duration; the words for a choice; a name that an address may be.
     pub(crate) limits: &'static str,
     /// In a file, zero is a value of its own rather than a request for the default.
     pub(crate) keeps_zero: bool,

@@ -171,6 +171,7 @@ impl Values {
         self.optional(key).map(|text| path::absolute(&text).unwrap_or_else(|_| text.into()))
     }
 
+    /// The only name that the table allows for an address is `localhost`.
     pub(crate) fn ip(&self, key: &str) -> IpAddr {
         kind::ip(self.text(key)).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }

@@ -77,7 +77,7 @@ const VOLUME_FILE: Rules = &[
     ("resourceFieldRef.resource", ResourcePath),
 ];
 
-const METADATA: Rules = &[("name", Subdomain), ("namespace", Label), ("labels", Labels)];
+const METADATA: Rules = &[("name", PodName), ("namespace", Label), ("labels", Labels)];
 
 /// `pod` has passed through [`crate::conform`].
 pub(crate) fn pod(pod: &Field<'_>, findings: &mut Findings) {

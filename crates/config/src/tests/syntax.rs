@@ -49,6 +49,34 @@ fn what_go_takes_is_taken() {
 }
 
 #[test]
+fn loose_addresses_and_endpoints_are_taken() {
+    let fields = json!({"address": "10.0.0.1", "healthzBindAddress": "localhost", "imageMinimumGCAge": "-1s",
+        "containerRuntimeEndpoint": "unix:/run/a.sock", "imageServiceEndpoint": "UNIX:///run/b.sock"});
+    let Config { server, runtime, collection, .. } = config(fields, "--address=");
+    assert_eq!(json!([server.https, server.healthz]), json!(["10.0.0.1:10250", "127.0.0.1:10248"]));
+    assert_eq!(json!([runtime.socket, runtime.image_socket]), json!(["/run/a.sock", "/run/b.sock"]));
+    assert!(collection.image_min_age.is_zero());
+    assert!(load(json!({"address": "localhost"}), "").is_err());
+}
+
+#[test]
+fn a_gate_without_a_value_is_off() {
+    assert!(!config(json!({"featureGates": {"KubeletPSI": null}}), "").features.pressure_stats);
+}
+
+#[test]
+fn a_drop_ins_key_in_another_case_counts_where_it_does_for_the_kubelet() {
+    let directory = Directory::new();
+    let drop_in = json!({"maxpods": 7, "ProviderID": "x://y", "PodPidsLimit": 9, "logging": {"VERBOSITY": 1},
+        "authorization": {"webhook": {"cacheauthorizedttl": "1m"}}});
+    directory.write("c.yaml", json!({"clusterdomain": "a"})).write("d/1.conf", drop_in);
+    let Loaded { config, warnings } = directory.load("--kubeconfig=/k --config=@/c.yaml --config-dir=@/d").unwrap();
+    assert_shows(&config, json!({"maxPods": 7, "providerID": "x://y", "podPidsLimit": -1, "clusterDomain": null}));
+    assert!(config.configz.contains(r#""cacheAuthorizedTTL":"1m0s""#) && config.process.verbosity == 0);
+    assert!(warnings.contains(&"@/d/1.conf: maxpods: is taken as maxPods.".to_owned()), "{warnings:?}");
+}
+
+#[test]
 fn durations_are_gos() {
     for (text, canonical) in [("0", "0s"), ("1.5h", "1h30m0s"), ("-.5s", "-500ms"), ("1m1.s1us", "1m1.000001s")] {
         assert_eq!(duration::format(duration::parse(text).unwrap()), canonical);

@@ -139,6 +139,12 @@ fn a_second_document_is_ignored_with_a_warning() {
 }
 
 #[test]
+fn a_name_need_be_valid_only_with_the_nodes_name() {
+    assert_eq!(decode(PLAIN.replace("web", "web-")).0[0].name(), "web--node1");
+    assert!(decode(PLAIN.replace("web", "web.")).0.is_empty());
+}
+
+#[test]
 fn unknown_field_is_named_and_cannot_forge_a_log_line() {
     let (pods, problems) = decode(format!("{PLAIN}    \"Image\\n\": x"));
     assert_eq!(pods[0].uid(), decode(PLAIN).0[0].uid());

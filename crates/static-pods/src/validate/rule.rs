@@ -19,6 +19,8 @@ pub(super) enum Rule {
     NotNegative,
     Label,
     Subdomain,
+    /// It is a subdomain once a hyphen and the node's name follow it.
+    PodName,
     QualifiedName,
     Labels,
     Port,
@@ -77,6 +79,7 @@ impl Rule {
             Self::NotNegative => (field.number() >= 0 && quantity(field) >= Quantity::ZERO, "zero or more".into()),
             Self::Label => (text.len() <= 63 && is_dns_part(text), format!("a name of at most 63 {DNS_NAME}")),
             Self::Subdomain => (is_subdomain(text), format!("a DNS name of at most 253 {DNS_NAME}")),
+            Self::PodName => (is_subdomain(&format!("{text}-n")), format!("a DNS name of at most 253 {DNS_NAME}")),
             Self::QualifiedName => (is_qualified_name(text), "a name such as example.com/my-name".into()),
             Self::Port if field.value.is_string() => {
                 let valid =
