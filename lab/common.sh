@@ -6,6 +6,8 @@ export KUBELAB_TOOLS=${KUBELAB_TOOLS:-/opt/kubelab}
 export PYTHONPATH=$root/lab PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1
 tools=$KUBELAB_TOOLS
 python=$tools/python/bin/python
+# Each release of Kubernetes but the usual one has a directory of programs of its own.
+export KUBELAB_BIN=$tools/bin${KUBELAB_KUBERNETES:+-$KUBELAB_KUBERNETES}
 [ -z "${KUBELAB_AGENT:-}" ] || KUBELAB_AGENT=$(realpath -se "$KUBELAB_AGENT")
 
 say() { echo "==> $*" >&2; }

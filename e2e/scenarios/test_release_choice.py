@@ -38,11 +38,25 @@ def test_a_swap_from_the_reference_of_any_release_leaves_a_static_pod_running(ma
     node.write(f"{MANIFESTS}/app.yaml", manifest("app", metadata={"namespace": pods.namespace}))
     before = container_id(pods.ready(name))
     node.stop("agent")
+    node.sh("rm -f /etc/keelet/release")  # keelet is not told what it follows
     node.agent = AGENT
     node.start_agent()
     pods.output("after", "true")
     pods.output("later", "sleep 5")
     assert container_id(pods.ready(name)) == before
+
+
+@needs_keelet
+def test_a_static_pod_that_keelet_started_outlasts_the_way_back(make_node, cluster):
+    node = make_node(SETTINGS)
+    pods = Pods(cluster, node.name)
+    name = install(node, static(pods, "app"))
+    pods.create("app")
+    before = [container_id(pods.ready(each)) for each in (name, "app")]
+    node.agent = REFERENCE
+    node.restart_agent()
+    pods.output("later", "sleep 5")
+    assert [container_id(pods.ready(each)) for each in (name, "app")] == before
 
 
 @needs_keelet
@@ -64,7 +78,7 @@ def test_changing_the_release_restarts_no_static_pod_until_its_manifest_changes(
 def test_the_chosen_release_is_reported_but_never_one_newer_than_the_api_servers(make_node, cluster):
     node = make_node(SETTINGS)
     pods = Pods(cluster, node.name)
-    assert node.sh(f"{AGENT} --version").startswith("Kubernetes v1.34.")
+    assert node.sh(f"rm -f /etc/keelet/release; {AGENT} --version").startswith("Kubernetes v1.34.")
     be(node, "v1.33.4")
     assert node.sh(f"{AGENT} --version").startswith("Kubernetes v1.33.4+keelet")
     until(lambda: reported(node).startswith("v1.33.4+keelet"), "the Node's version")

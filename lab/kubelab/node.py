@@ -12,7 +12,7 @@ from pathlib import Path
 from . import cgroups, pki
 from .cluster import Cluster, Json
 from .runtimes import SOCKET, chosen
-from .tools import AGENT, BIN, HUB, SLOWNESS, WORK, sh, until
+from .tools import AGENT, BIN, HUB, KUBERNETES, SLOWNESS, WORK, sh, until
 
 MANIFESTS = "/etc/kubernetes/manifests"
 CONFIG = "/var/lib/kubelet/config.yaml"
@@ -188,6 +188,8 @@ class Node:
     def _install(self, config: Json) -> None:
         self.sh(f"mkdir -p {MANIFESTS}")
         self.write("/etc/hosts", f"127.0.0.1 localhost\n{self.ip} {self.name}\n{HUB} registry.lab\n")
+        if KUBERNETES:
+            self.write("/etc/keelet/release", f"{KUBERNETES}\n")
         self.write("/etc/resolv.conf", f"nameserver {HUB}\nsearch node.lab\n")
         self.write("/etc/kubernetes/pki/ca.crt", pki.CA.read_text())
         self.write(KUBECONFIG, pki.kubeconfig(self.name, f"/O=system:nodes/CN=system:node:{self.name}").read_text())

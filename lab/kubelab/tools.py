@@ -9,7 +9,10 @@ from typing import TypeVar
 
 TOOLS = Path(os.environ["KUBELAB_TOOLS"])
 WORK = Path(os.environ["KUBELAB_DIR"])
-BIN = TOOLS / "bin"
+BIN = Path(os.environ["KUBELAB_BIN"])
+# The version of the control plane and the reference, if it is not the usual one. keelet is set to it too.
+KUBERNETES = os.environ.get("KUBELAB_KUBERNETES")
+RELEASE = (KUBERNETES or "1.34.3").rsplit(".", 1)[0]
 REFERENCE = BIN / "kubelet"
 AGENT = Path(os.environ.get("KUBELAB_AGENT") or REFERENCE)
 # How many times slower than a usual machine this one is. Every wait is stretched by it.
