@@ -1,10 +1,13 @@
 """The .deb, installed with dpkg on a node. A systemd node's /usr, /etc and /var are its own."""
 
+import re
+
 import pytest
 
 from kubelab.kubeadm import UNIT, install
 from kubelab.pods import Pods, container
-from kubelab.tools import AGENT, REFERENCE, WORK, sh, until
+from kubelab.registry import BUSYBOX
+from kubelab.tools import AGENT, REFERENCE, WORK, sh, stays, until
 from scenarios.test_drop_in import runs
 
 pytestmark = pytest.mark.skipif(AGENT == REFERENCE, reason="needs keelet and keeletctl")
@@ -18,12 +21,17 @@ def package(pytestconfig):
 
 @pytest.fixture
 def node(make_node):
+    node = machine(make_node)
+    yield node
+    print(node.sh(f"tail -c 4000 {node.dir}/agent.log || true"))
+
+
+def machine(make_node):
     node = make_node(systemd=True, start=False)
     assert node.sh("stat -f -c %T /usr/bin /lib/systemd/system").split() == ["overlayfs"] * 2
     node.sh("mkdir -p /var/lib/dpkg/{info,updates}; touch /var/lib/dpkg/status")
     node.start_runtime()
-    yield node
-    print(node.sh(f"tail -c 4000 {node.dir}/agent.log || true"))
+    return node
 
 
 def dpkg_install(node, package):
@@ -125,6 +133,46 @@ def test_a_verified_switch_goes_back_by_itself_and_says_why(cluster, node, packa
     said = node.sh("! keelet-switch on --verify 2>&1", 240)
     assert f"container main of pod {pods.namespace}/app was stopped" in said and "the kubelet is back" in said
     assert serves(pods, "back") and running(node)[1] == "/usr/bin/kubelet" and not labelled(node)
+
+
+@pytest.mark.slow
+def test_the_roll_out_stops_at_a_node_that_fails_and_then_goes_both_ways(cluster, make_node, package, pytestconfig):
+    nodes = [machine(make_node) for _ in range(2)]
+    apps = []
+    for node in nodes:
+        pods = start_kubelet(cluster, node)
+        pods.create("app")
+        apps.append((pods, runs(pods.ready("app"))))
+        dpkg_install(node, package)
+        node.sh("chmod -x /usr/bin/keelet")
+
+    def kubectl(*args, stdin=""):
+        done = cluster.kubectl("-n", "kube-system", *args, stdin=stdin, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def roll(*settings):
+        kubectl("set", "env", "daemonset/keelet-switch", *settings)
+        kubectl("rollout", "status", "daemonset/keelet-switch", "--timeout=280s")
+
+    def logs():
+        return cluster.kubectl("-n", "kube-system", "logs", "-l", "app.kubernetes.io/name=keelet-switch").stdout
+
+    manifest = (pytestconfig.rootpath / "packaging/rollout.yaml").read_text()
+    kubectl("label", "node", *(node.name for node in nodes), "keelet.io/rollout=true")
+    kubectl("apply", "-f", "-", stdin=re.sub(r"image: \S+", f"image: {BUSYBOX}", manifest))
+    roll("SWITCH=none")
+
+    kubectl("set", "env", "daemonset/keelet-switch", "SWITCH=on")
+    until(lambda: "Permission denied" in logs(), "the first node's failure", 120, 2)
+    stays(lambda: logs().count("Permission denied") == 1, "the other node is not tried", 20)
+
+    for node in nodes:
+        node.sh("chmod +x /usr/bin/keelet")
+    for step, agent in (("on", "keelet"), ("off", "kubelet")):
+        roll(f"SWITCH={step}", "TRY=2")
+        assert [(running(node)[1], labelled(node)) for node in nodes] == [(f"/usr/bin/{agent}", step == "on")] * 2
+        assert all(runs(pods.ready("app")) == before for pods, before in apps)
 
 
 def test_own_unit_runs_a_node_that_has_no_kubelet(cluster, node, package):
