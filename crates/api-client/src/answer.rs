@@ -1,7 +1,8 @@
 //! What came back for a request, and whether to believe it.
 //!
 //! A load balancer or proxy may answer in the API server's place, with any code. The API server's own answers are JSON
-//! objects with a `kind`, which is `Status` for an error. Any other answer says nothing about the object.
+//! objects with a `kind`, which is `Status` for an error, apart from `/version`, which has a `gitVersion`. Any other
+//! answer says nothing about the object.
 
 use std::{borrow::Cow, time::Duration};
 
@@ -38,7 +39,7 @@ impl Answer {
     pub(crate) async fn read(mut reply: Reply) -> Result<Self, Failure> {
         #[derive(Deserialize)]
         struct Object<'a> {
-            #[serde(borrow)]
+            #[serde(borrow, alias = "gitVersion")]
             kind: Cow<'a, str>,
         }
         let body = reply.rest().await?;

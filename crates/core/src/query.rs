@@ -1,7 +1,7 @@
 //! What others may read of the core, and the one command that an operator can give it.
 
 use keelet_model::control::{Explanation, PodSummary};
-use keelet_model::{PodName, PodUid, api, view::PodView};
+use keelet_model::{PodName, PodUid, Source, api, view::PodView};
 
 use crate::{
     Core, Now,
@@ -40,6 +40,24 @@ impl Core {
         let is_named = |each: &&Explanation| (&each.pod.namespace, &each.pod.name) == (&name.namespace, &name.name);
         let wanted = self.records.named(name).max_by_key(|record| (record.origin == Origin::Wanted, record.serial));
         wanted.map(|record| record.explain(now)).or_else(|| self.departed.iter().rfind(is_named).cloned())
+    }
+
+    /// The pods that have this name or this UID, in any namespace, those that have gone included.
+    pub fn find(&self, word: &str, now: Now) -> Vec<Explanation> {
+        let present = self.records.iter().filter(|record| record.pod.name() == word || record.uid().as_str() == word);
+        let gone = self.departed.iter().rev().filter(|each| each.pod.name == word || each.pod.uid.as_str() == word);
+        let gone = gone.filter(|each| self.records.get(&each.pod.uid).is_none());
+        present.map(|record| record.explain(now)).chain(gone.cloned()).collect()
+    }
+
+    /// The sources of pods that have not been heard from yet.
+    pub fn unsynced_sources(&self) -> Vec<Source> {
+        self.settings.sources.iter().copied().filter(|source| !self.synced.contains(source)).collect()
+    }
+
+    /// Why the runtime does not answer, if it does not.
+    pub fn runtime_problem(&self) -> Option<&str> {
+        self.health.runtime_problem()
     }
 
     /// Ends the pod's back-offs, and says what each was for. `None` if there is no such pod.

@@ -1,11 +1,16 @@
 //! The agent's end of the socket that `keeletctl` talks to.
 
+mod node;
+
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
 
+use keelet_api_client::ApiClient;
 use keelet_core::NodeState;
 use keelet_host::cgroup::{Cgroup, CgroupManager};
 use keelet_model::control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_model::{Failure, PodName, resources::QosClass};
+use keelet_plugins::Registrations;
+use keelet_server::ServingCertificate;
 use keelet_settings::AgentSettings;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -24,6 +29,9 @@ pub(crate) struct Control {
     pub(crate) settings: Arc<AgentSettings>,
     pub(crate) cgroup_manager: CgroupManager,
     pub(crate) states: watch::Receiver<NodeState>,
+    pub(crate) api_client: Option<ApiClient>,
+    pub(crate) certificate: ServingCertificate,
+    pub(crate) plugins: Registrations,
 }
 
 impl Control {
@@ -72,6 +80,8 @@ impl Control {
                     .await
             }
             Request::Top => self.top().await.map(Reply::Top),
+            Request::Find(word) => self.core.ask(move |core, now| Reply::Found(core.find(&word, now))).await,
+            Request::Node => Ok(Reply::Node(Box::new(self.node().await?))),
         }
     }
 

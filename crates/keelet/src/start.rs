@@ -23,7 +23,7 @@ use keelet_node_status::NodeStatus;
 use keelet_plugins::{Plugins, Wiring};
 use keelet_probes::Prober;
 use keelet_runtime::Runtime;
-use keelet_server::{Backends, Listener, Port, Server};
+use keelet_server::{Backends, Listener, Port, Server, ServingCertificate};
 use keelet_settings::AgentSettings;
 use keelet_stats::{Metrics, Sources, Stats};
 use keelet_volumes::Volumes;
@@ -107,7 +107,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         capacity,
         metrics,
     });
-    serve(listeners, &settings, &executor, streams)?;
+    let certificate = serve(listeners, &settings, &executor, streams)?;
 
     let (states, state) = watch::channel(NodeState::default());
     let (reports, report) = watch::channel(NodeReport::default());
@@ -119,6 +119,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         settings: settings.clone(),
         cgroup_manager: cgroup_manager.clone(),
         states: state,
+        api_client: api_client.clone(),
+        certificate,
+        plugins: plugins.registrations.clone(),
     };
     standing::spawn_finite("the control socket", control.serve());
     if let Some(api_client) = api_client.clone() {
@@ -172,7 +175,7 @@ fn serve(
     settings: &Arc<AgentSettings>,
     executor: &Executor,
     streams: Arc<Streams>,
-) -> Result<(), Failure> {
+) -> Result<ServingCertificate, Failure> {
     let (config, metrics) = (&settings.config, executor.metrics.clone());
     let source = match (config.server.tls.files.clone(), executor.api_client.clone()) {
         (Some((certificate, key)), _) => ServingSource::Files { certificate, key },
@@ -198,11 +201,11 @@ fn serve(
         reviews: executor.api_client.clone().map(|api_client| Arc::new(api_client) as Arc<dyn Reviews>),
         observer: Some(Arc::new(move |labels, took| metrics.http_request(labels, took))),
     };
-    let server = Server::new(settings.server(), certificate, backends).map_err(Failure::failed)?;
+    let server = Server::new(settings.server(), certificate.clone(), backends).map_err(Failure::failed)?;
     for listener in listeners {
         standing::spawn("a listener of the node API", server.serve(listener));
     }
-    Ok(())
+    Ok(certificate)
 }
 
 fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {

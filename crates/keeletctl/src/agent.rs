@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_model::control::{Explanation, PodSummary, Reply, Request, Top};
+use keelet_model::control::{Explanation, NodeExplanation, PodSummary, Reply, Request, Top};
 use keelet_model::{Failure, PodName};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -39,6 +39,19 @@ impl Agent {
             return Err(self.misunderstood());
         };
         Ok(*found)
+    }
+
+    /// Each pod that has this name or UID, in any namespace.
+    pub(crate) async fn find(&self, word: &str) -> Result<Vec<Explanation>, Failure> {
+        let Reply::Found(found) = self.ask(&Request::Find(word.into())).await? else {
+            return Err(self.misunderstood());
+        };
+        Ok(found)
+    }
+
+    pub(crate) async fn node(&self) -> Result<NodeExplanation, Failure> {
+        let Reply::Node(node) = self.ask(&Request::Node).await? else { return Err(self.misunderstood()) };
+        Ok(*node)
     }
 
     pub(crate) async fn retry(&self, pod: PodName) -> Result<Vec<String>, Failure> {
@@ -77,7 +90,7 @@ impl Agent {
         let socket = self.socket.display();
         Failure::unavailable(match error.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-                format!("keelet is not running: nothing listens on {socket}. Only keeletctl doctor works without it")
+                format!("keelet is not running: nothing listens on {socket}. Only doctor and bundle work without it")
             }
             ErrorKind::PermissionDenied => format!("only root may open {socket}: try sudo"),
             ErrorKind::TimedOut => format!("keelet did not answer on {socket} within {REPLY_TIMEOUT:?}"),

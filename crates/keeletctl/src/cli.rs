@@ -58,10 +58,13 @@ pub(crate) enum Command {
   # Explain a pod, even one that was deleted a moment ago
   keeletctl explain shop/web-0
 
+  # Find it in any namespace, by its name or its UID
+  keeletctl explain web-0
+
   # Get the duration of each step
   keeletctl explain web-0 -n shop -o json | jq .timeline")]
     Explain {
-        #[arg(value_name = "NAMESPACE/NAME")]
+        /// NAMESPACE/NAME, a bare NAME, or a UID
         pod: String,
     },
     /// End a pod's pull or crash back-off now
@@ -69,8 +72,21 @@ pub(crate) enum Command {
   # Pull again, now that the image has been pushed
   keeletctl retry shop/web-0")]
     Retry {
-        #[arg(value_name = "NAMESPACE/NAME")]
+        /// NAMESPACE/NAME, a bare NAME, or a UID
         pod: String,
+    },
+    /// Show the node's conditions, credentials and plugins, and what holds it back
+    #[command(aliases = ["nodes", "no"], after_help = "Examples:
+  # Learn why the node is not ready, or gets no pods
+  keeletctl node")]
+    Node,
+    /// Write one archive for a bug report, with secrets masked
+    #[command(after_help = "Examples:
+  # Write keelet-bundle-DATE-TIME.tar.gz here
+  keeletctl bundle")]
+    Bundle {
+        /// The archive, which must not exist yet
+        file: Option<PathBuf>,
     },
     /// Watch the pods' CPU, memory and waits, and the node's pressure
     #[command(after_help = "Examples:
@@ -132,7 +148,7 @@ pub(crate) enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// A bare name is in the namespace of `-n`, or else in `default`.
+/// A bare name is taken to be in the namespace of `-n`, or else in `default`.
 pub(crate) fn pod_name(text: &str, chosen: Option<&str>) -> Result<PodName, Failure> {
     let (namespace, name) = text.split_once('/').unwrap_or((chosen.unwrap_or("default"), text));
     if namespace.is_empty() || name.is_empty() || name.contains('/') {

@@ -33,7 +33,7 @@ use serde::Serialize;
 use self::{leaks::Traces, sources::Wanted};
 pub(crate) use self::{
     node::Found,
-    running::{RunningAgent, observe},
+    running::{RunningAgent, observe, running_flags},
 };
 
 /// How long the runtime, systemd or a server may take over one question.

@@ -1,15 +1,18 @@
 //! Shows what the agent on this node is doing, and checks whether keelet can take the node over.
 //!
 //! [`agent`] asks the agent, [`doctor`] examines the node, and [`view`] turns either's answer into [`text::Line`]s
-//! without any I/O. The live view has one thread besides the runtime's, which sends key presses on a channel. Only
-//! `retry` and the commands in [`switch`] may change anything.
+//! without any I/O. It owns no state. The live view has one thread besides the runtime's, which sends key presses on a channel. Only
+//! `retry` and the commands in [`switch`] may change anything, and only [`bundle`] writes a file.
 
 #![forbid(unsafe_code)]
 
 mod agent;
+mod bundle;
 mod cli;
 mod doctor;
 mod live;
+mod lookup;
+mod mask;
 mod output;
 mod switch;
 #[cfg(test)]
@@ -67,13 +70,21 @@ async fn run(cli: Cli) -> Result<ExitCode, Failure> {
             }
         }
         Command::Explain { pod } => {
-            let explanation = agent.explain(cli::pod_name(&pod, namespace)?).await?;
+            let explanation = lookup::explain(&agent, &pod, namespace).await?;
             output.show(&explanation, || view::explain::page(&explanation, Timestamp::now(), output.columns))?;
         }
         Command::Retry { pod } => {
-            let name = cli::pod_name(&pod, namespace)?;
+            let name = lookup::name(&agent, &pod, namespace).await?;
             let ended = agent.retry(name.clone()).await?;
             output.show(&ended, || view::pods::retried(&name, &ended))?;
+        }
+        Command::Node => {
+            let node = agent.node().await?;
+            output.show(&node, || view::node::page(&node, output.columns))?;
+        }
+        Command::Bundle { file } => {
+            let written = bundle::write(&agent, file).await?;
+            output.show(&written, || view::report::bundle(&written, output.columns))?;
         }
         Command::Top { once, sort_by } => {
             let mut board = Board::new(agent.top(listed).await?, sort_by);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::{CommandFactory, Parser};
 use insta::assert_snapshot;
-use keelet_model::control::{Explanation, Incident, PodSummary, Reply, Sample, Span, SpanOutcome, Top, Waiting};
+use keelet_model::control::*;
 use keelet_model::{Failure, PodUid, Source, Timestamp};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
@@ -14,11 +14,12 @@ use tokio::{
 use crate::{
     agent::Agent,
     cli::{self, Cli, Command},
+    lookup::{self, Meant},
     output,
     text::{Line, render},
     units,
     view::{
-        explain, pods,
+        explain, node, pods,
         top::{Board, Order},
     },
 };
@@ -192,6 +193,71 @@ fn a_pod_is_named_with_a_slash_or_with_a_namespace_flag() {
     assert_eq!([name("a/p", None), name("p", Some("a")), name("a/p", Some("a"))].map(Option::unwrap), ["a/p"; 3]);
     assert_eq!(name("p", None).unwrap(), "default/p");
     assert_eq!([name("a/p", Some("b")), name("a/", None), name("a/b/c", None)], [None, None, None]);
+}
+
+#[test]
+fn a_bare_word_is_a_name_in_any_namespace_or_a_uid() {
+    let explained = |namespace, name| Explanation {
+        pod: pod(namespace, name, "Running", vec![]),
+        verdict: None,
+        timeline: vec![],
+        incidents: vec![],
+    };
+    let choose = |found: &[Explanation], text: &str, namespace: Option<&str>| {
+        lookup::choose(found.to_vec(), cli::pod_name(text, namespace).unwrap(), namespace).map_err(|why| why.message)
+    };
+    let named = |text| Ok(Meant::Named(cli::pod_name(text, None).unwrap()));
+    let found = [explained("a", "p"), explained("a", "p"), explained("b", "p"), explained("default", "p")];
+    assert_eq!(choose(&found[..2], "p", None), named("a/p"));
+    assert_eq!(choose(&found, "p", None), named("default/p"));
+    assert_eq!(choose(&found, "p", Some("b")), named("b/p"));
+    assert!(choose(&found[..3], "p", None).unwrap_err().contains("(a, b)"));
+    assert!(choose(&[], "p", None).unwrap_err().contains("no pod"));
+    let uid = found[0].pod.uid.as_str();
+    assert_eq!(choose(&found[..1], uid, None), Ok(Meant::ByUid(Box::new(found[0].clone()))));
+    assert_eq!(choose(&found[..1], uid, Some("b")), named(&format!("b/{uid}")));
+}
+
+#[test]
+fn a_node_says_what_holds_it_back() {
+    let condition =
+        |kind: &str, status, message: &str| ConditionState { kind: kind.into(), status, message: message.into() };
+    let certificate = |usage: &str, expires_at| CertificateState { usage: usage.into(), expires_at, renewed: true };
+    let plugin = |name: &str, problem: Option<&str>| PluginState {
+        socket: "/var/lib/kubelet/plugins_registry/a.sock".into(),
+        kind: "CSIPlugin".into(),
+        name: name.into(),
+        problem: problem.map(Into::into),
+    };
+    let well = NodeExplanation {
+        name: "node1".into(),
+        version: "v1.34.3".into(),
+        at: at(0),
+        conditions: vec![condition("DiskPressure", false, ""), condition("Ready", true, "")],
+        runtime: Some("containerd 2.1.4".into()),
+        runtime_problem: None,
+        api_server: Some(ApiServerState::default()),
+        unread_sources: vec![],
+        certificates: vec![certificate("client", Some(at(864_000_000)))],
+        plugins: vec![plugin("disk.example.com", None)],
+        devices: vec![],
+        pods: some_pods(),
+    };
+    assert!(render(&node::page(&well, None), false).ends_with("\nNothing holds the node back.\n"));
+    let unwell = NodeExplanation {
+        conditions: vec![
+            condition("DiskPressure", true, "kubelet has disk pressure"),
+            condition("Ready", false, "no CNI"),
+        ],
+        runtime_problem: Some("connection refused".into()),
+        api_server: Some(ApiServerState { problem: None, taints: vec!["gpu=true:NoSchedule".into()] }),
+        unread_sources: vec![Source::File],
+        certificates: vec![certificate("client", Some(at(-3_600_000))), certificate("serving", None)],
+        plugins: vec![plugin("disk.example.com", None), plugin("", Some("connection refused"))],
+        devices: vec![DeviceCount { resource: "example.com/gpu".into(), healthy: 3, total: 4 }],
+        ..well
+    };
+    assert_snapshot!("node", render(&node::page(&unwell, Some(80)), false));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Pure functions from answers to lines.
 
 pub(crate) mod explain;
+pub(crate) mod node;
 pub(crate) mod pods;
 pub(crate) mod report;
 pub(crate) mod top;

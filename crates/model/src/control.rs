@@ -2,6 +2,9 @@
 //!
 //! `keeletctl -o json` prints these types as they are, so a field can be added but not renamed or removed.
 
+mod node;
+
+pub use self::node::*;
 use crate::{PodName, PodUid, Source, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +19,9 @@ pub enum Request {
     Explain(PodName),
     Retry(PodName),
     Top,
+    /// The pods that have this name or this UID, in any namespace, those that have gone included.
+    Find(String),
+    Node,
 }
 
 /// The agent's answer to a [`Request`].
@@ -27,6 +33,8 @@ pub enum Reply {
     /// The waits that were cut short. Empty if the pod was not backing off.
     Retried(Vec<String>),
     Top(Top),
+    Found(Vec<Explanation>),
+    Node(Box<NodeExplanation>),
     Error(String),
 }
 

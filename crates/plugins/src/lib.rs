@@ -49,6 +49,7 @@ pub use crate::{
     devices::DevicePlugins,
     dra::Dra,
     pod_resources::{AssignedPod, Assignments},
+    registration::Registrations,
 };
 use crate::{files::Checkpoint, pod_resources::Lister, registration::PluginHandler, tasks::Standing};
 
@@ -90,6 +91,8 @@ pub struct Plugins {
     pub devices: Arc<DevicePlugins>,
     /// DRA drivers and their claims.
     pub dra: Dra,
+    /// For `keeletctl node`.
+    pub registrations: Registrations,
     _tasks: Vec<Standing>,
 }
 
@@ -104,8 +107,10 @@ impl Plugins {
 
         let handlers: [(_, Arc<dyn PluginHandler>); 3] =
             [("CSIPlugin", csi.handler()), ("DRAPlugin", dra.handler()), ("DevicePlugin", devices.clone())];
+        let registrations = Registrations::default();
+        let watcher = registration::watch(root.plugins_registry(), handlers.into(), registrations.clone());
         let mut tasks = vec![
-            Standing::spawn("the plugin watcher", registration::watch(root.plugins_registry(), handlers.into())),
+            Standing::spawn("the plugin watcher", watcher),
             Standing::spawn("the CSINode writer", csi.keep_node_info()),
             Standing::spawn("the ResourceSlice wiper", dra.wipe_stale_slices(&settings, wiring.node.clone())),
         ];
@@ -125,6 +130,6 @@ impl Plugins {
                 Err(error) => tracing::error!("{consequence}: {error}"),
             }
         }
-        Self { csi: Arc::new(csi), devices, dra, _tasks: tasks }
+        Self { csi: Arc::new(csi), devices, dra, registrations, _tasks: tasks }
     }
 }

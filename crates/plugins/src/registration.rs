@@ -13,7 +13,8 @@ use async_trait::async_trait;
 use futures::{StreamExt, future::BoxFuture};
 use inotify::{Inotify, WatchMask, Watches};
 use keelet_host::fs::cannot;
-use keelet_model::Failure;
+use keelet_model::{Failure, control::PluginState};
+use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
@@ -46,6 +47,23 @@ pub(crate) trait PluginHandler: Send + Sync {
 /// By the type that plugins give.
 pub(crate) type Handlers = Arc<[(&'static str, Arc<dyn PluginHandler>)]>;
 
+/// How the registration of each socket in `plugins_registry` stands.
+#[derive(Clone, Default)]
+pub struct Registrations(Arc<Mutex<BTreeMap<PathBuf, PluginState>>>);
+
+impl Registrations {
+    /// In the order of their sockets.
+    pub fn list(&self) -> Vec<PluginState> {
+        self.0.lock().values().cloned().collect()
+    }
+
+    fn update(&self, socket: &Socket, change: impl FnOnce(&mut PluginState)) {
+        if let Some(state) = self.0.lock().get_mut(&socket.0) {
+            change(state);
+        }
+    }
+}
+
 /// A socket that is made anew at the same path is another plugin.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Found {
@@ -54,11 +72,11 @@ struct Found {
     created: SystemTime,
 }
 
-pub(crate) async fn watch(directory: PathBuf, handlers: Handlers) {
+pub(crate) async fn watch(directory: PathBuf, handlers: Handlers, registrations: Registrations) {
     let mut plugins = BTreeMap::new();
     let mut retries = Retries::default();
     loop {
-        let Err(failure) = scan_on_events(&directory, &handlers, &mut plugins).await;
+        let Err(failure) = scan_on_events(&directory, &handlers, &registrations, &mut plugins).await;
         retries.after_failure(format!("watch {}", directory.display()), &failure).await;
     }
 }
@@ -67,6 +85,7 @@ pub(crate) async fn watch(directory: PathBuf, handlers: Handlers) {
 async fn scan_on_events(
     directory: &Path,
     handlers: &Handlers,
+    registrations: &Registrations,
     plugins: &mut BTreeMap<Found, AbortOnDropHandle<()>>,
 ) -> Result<std::convert::Infallible, Failure> {
     let events = Inotify::init().and_then(|inotify| inotify.into_event_stream([0; 1024])).map_err(Failure::failed)?;
@@ -81,9 +100,15 @@ async fn scan_on_events(
         })
         .await?;
         plugins.retain(|known, _| sockets.contains(known));
+        registrations.0.lock().retain(|path, _| sockets.iter().any(|found| found.path == *path));
         for found in sockets {
             plugins.entry(found).or_insert_with_key(|found| {
-                tasks::spawn(keep_registered(Socket(found.path.clone()), found.created, handlers.clone()))
+                let socket = found.path.display().to_string();
+                let state =
+                    PluginState { socket, problem: Some("it has not answered yet".into()), ..Default::default() };
+                registrations.0.lock().insert(found.path.clone(), state);
+                let socket = Socket(found.path.clone());
+                tasks::spawn(keep_registered(socket, found.created, handlers.clone(), registrations.clone()))
             });
         }
         let batch = events.next().await.ok_or_else(|| Failure::failed("the events ended"))?;
@@ -108,11 +133,12 @@ fn scan(directory: &Path, watches: &mut Watches, sockets: &mut Vec<Found>) -> io
     Ok(())
 }
 
-async fn keep_registered(socket: Socket, created: SystemTime, handlers: Handlers) {
+async fn keep_registered(socket: Socket, created: SystemTime, handlers: Handlers, registrations: Registrations) {
     let mut retries = Retries::default();
     loop {
-        let failure = match register(&socket, created, &handlers).await {
+        let failure = match register(&socket, created, &handlers, &registrations).await {
             Ok(session) => {
+                registrations.update(&socket, |state| state.problem = None);
                 let began = tokio::time::Instant::now();
                 let failure = session.await;
                 if began.elapsed() > TIMEOUT {
@@ -122,12 +148,22 @@ async fn keep_registered(socket: Socket, created: SystemTime, handlers: Handlers
             }
             Err(failure) => failure,
         };
+        registrations.update(&socket, |state| state.problem = Some(failure.message.clone()));
         retries.after_failure(format!("register the plugin at {}", socket.0.display()), &failure).await;
     }
 }
 
-async fn register(socket: &Socket, created: SystemTime, handlers: &Handlers) -> Result<Session, Failure> {
+async fn register(
+    socket: &Socket,
+    created: SystemTime,
+    handlers: &Handlers,
+    registrations: &Registrations,
+) -> Result<Session, Failure> {
     let info: PluginInfo = grpc::call(socket, GET_INFO, &(), TIMEOUT).await.map_err(grpc::failure)?;
+    registrations.update(socket, |state| {
+        state.kind.clone_from(&info.r#type);
+        state.name.clone_from(&info.name);
+    });
     let endpoint = if info.endpoint.is_empty() { socket.clone() } else { Socket(info.endpoint.into()) };
     let discovered = DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, created };
     let outcome = match handlers.iter().find(|(kind, _)| *kind == info.r#type) {

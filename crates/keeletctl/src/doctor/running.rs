@@ -1,8 +1,8 @@
 //! The doctor's ways into a node, for the commands that need one thing of it and no report.
 
-use std::{path::Path, sync::Arc};
+use std::{ffi::OsString, path::Path, sync::Arc};
 
-use keelet_api_client::{ApiClient, Offline};
+use keelet_api_client::{ApiClient, ObjectManager};
 use keelet_config::{Invocation, from_args};
 use keelet_model::{Failure, Timestamp};
 use keelet_runtime::Runtime;
@@ -14,6 +14,11 @@ use super::{Found, Level, Report, cluster, kubelet, node, read};
 /// The kubelet or keelet that runs on this node, as its flags describe it.
 pub(crate) struct RunningAgent(AgentSettings);
 
+/// The command line of the kubelet or keelet that runs on this node, without the program.
+pub(crate) async fn running_flags() -> Result<Vec<OsString>, Failure> {
+    read("the running kubelet", || Ok(kubelet::find(Path::new("/proc"))?.flags)).await
+}
+
 impl RunningAgent {
     pub(crate) async fn find() -> Result<Self, Failure> {
         let find = || match from_args(kubelet::enter(Path::new("/proc"))?.flags).map_err(Failure::failed)? {
@@ -21,6 +26,11 @@ impl RunningAgent {
             Invocation::Help(_) | Invocation::Version(_) => Err(Failure::failed("no kubelet is running")),
         };
         read("the running kubelet", find).await
+    }
+
+    /// Its configuration, as its files give it now.
+    pub(crate) fn configz(&self) -> &str {
+        &self.0.config.configz
     }
 
     /// `None` on a standalone node. It runs the kubeconfig's exec plugin if there is one.
@@ -34,7 +44,8 @@ impl RunningAgent {
     }
 
     pub(crate) async fn runtime(&self) -> Result<Runtime, Failure> {
-        let (volumes, mut report) = (Volumes::new(self.0.volumes(), Arc::new(Offline), None), Report::default());
+        let (volumes, mut report) =
+            (Volumes::new(self.0.volumes(), Arc::new(None::<ObjectManager>), None), Report::default());
         let (runtime, _) = node::runtime(&self.0, &volumes, &mut report).await.ok_or_else(|| failure(report))?;
         Ok(runtime)
     }

@@ -209,15 +209,20 @@ fn scopes_outside_pods_are_not_ours() {
 /// Answers reads only: any other request fails the test.
 async fn serve_api(listener: TcpListener) {
     let volumes = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
-    let pods = json!({"items": [object("db", "api", json!({"containers": [{}], "volumes": volumes}))]});
+    let pods =
+        json!({"kind": "PodList", "items": [object("db", "api", json!({"containers": [{}], "volumes": volumes}))]});
     loop {
         let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
         while !head.ends_with("\r\n\r\n") && stream.read_line(&mut head).await.unwrap() > 0 {}
         let body = match head.split(" HTTP/").next().unwrap() {
             "GET /version" => json!({"gitVersion": "v1.38.1-gke.1"}).to_string(),
             "GET /api/v1/pods?fieldSelector=spec.nodeName%3Dnode1" => pods.to_string(),
-            "GET /api/v1/namespaces/n/persistentvolumeclaims/data" => json!({"spec": {"volumeName": "pv"}}).to_string(),
-            "GET /api/v1/persistentvolumes/pv" => json!({"spec": {"awsElasticBlockStore": {}}}).to_string(),
+            "GET /api/v1/namespaces/n/persistentvolumeclaims/data" => {
+                json!({"kind": "PersistentVolumeClaim", "spec": {"volumeName": "pv"}}).to_string()
+            }
+            "GET /api/v1/persistentvolumes/pv" => {
+                json!({"kind": "PersistentVolume", "spec": {"flexVolume": {}}}).to_string()
+            }
             other => panic!("unexpected request: {other}"),
         };
         let reply = format!("HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len());
@@ -260,7 +265,7 @@ async fn an_examination_reads_every_source_and_writes_nothing() {
     }
     assert_eq!(files(root), before);
     let has = |level, text: &str| report.findings.iter().any(|it| it.level == level && it.message.contains(text));
-    assert!(has(Level::Blocker, "/absent.sock") && has(Level::Blocker, "awsElasticBlockStore"), "{}", shown(&report));
+    assert!(has(Level::Blocker, "/absent.sock") && has(Level::Blocker, "flexVolume"), "{}", shown(&report));
     assert!(has(Level::Warning, "hairpin") && has(Level::Warning, "b.yaml"), "{}", shown(&report));
     assert!(has(Level::Ok, "1 static pod") && has(Level::Ok, "cgroup v2"), "{}", shown(&report));
     assert!(has(Level::Blocker, "is more than the machine has"), "{}", shown(&report));

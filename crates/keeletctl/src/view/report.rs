@@ -1,6 +1,7 @@
-//! `keeletctl doctor`.
+//! `keeletctl doctor` and `keeletctl bundle`.
 
 use crate::{
+    bundle::Written,
     doctor::{Level, Report},
     text::{Line, Style, hanging, plain},
     units::count,
@@ -24,5 +25,15 @@ pub(crate) fn page(report: &Report, columns: Option<usize>) -> Vec<Line> {
         false => format!("Nothing found blocks a swap: {warnings}."),
     };
     lines.extend([Line::default(), Style::Bold.of(verdict)]);
+    lines
+}
+
+pub(crate) fn bundle(written: &Written, columns: Option<usize>) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for why in &written.missing {
+        lines.extend(hanging(Style::Warning.of("missing").left(9), Style::Plain, why, columns));
+    }
+    let advice = "Secrets of known forms are masked: read it before you share it.";
+    lines.push(plain(format!("Wrote {}. {advice}", written.path)));
     lines
 }
