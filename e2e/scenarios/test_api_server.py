@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import ssl
 import time
 from urllib.parse import parse_qs, urlsplit
 
@@ -91,6 +92,28 @@ def test_a_client_authority_vouches_for_nobody_once_expired_or_if_it_is_no_autho
     answers = {by: ask(node, "/pods", certificate=(directory / f"by-{by}.crt", directory / f"by-{by}.key")).status
                for by in ("expired", "leaf")}
     assert answers == {"expired": 401, "leaf": 401}
+
+
+def test_a_caller_may_have_a_certificate_of_version_1_or_one_that_is_itself_in_the_bundle(make_node):
+    """`openssl x509 -req` makes version 1 unless it is given extensions."""
+    node = make_node({"authorization": {"mode": "AlwaysAllow"}}, start=False)
+    directory = WORK / f"{node.name}-callers"
+    directory.mkdir()
+    sh(f"""cd {directory}
+        openssl req -x509 {pki.NEW_KEY} -keyout namesake.key -out namesake.crt -subj /CN=lab-ca
+        openssl req -x509 {pki.NEW_KEY} -keyout listed.key -out listed.crt -subj /CN=listed
+        sign() {{
+          openssl req {pki.NEW_KEY} -keyout $1.key -subj /CN=$1 |
+            openssl x509 -req -CA $2.crt -CAkey $2.key -set_serial 7 -days $3 -out $1.crt
+        }}
+        sign plain {pki.DIR}/ca 1; sign expired {pki.DIR}/ca -1; sign forged namesake 1""")
+    node.write("/etc/kubernetes/pki/ca.crt", sh(f"cat {pki.CA} {directory}/listed.crt"))
+    faults.boot(node)
+    until(lambda: ask(node, "/pods", certificate=ADMIN).status == 200, "the node API")
+    for version in (ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3):
+        answers = {name: ask(node, "/pods", certificate=(directory / f"{name}.crt", directory / f"{name}.key"),
+                             version=version).status for name in ("plain", "listed", "expired", "forged")}
+        assert answers == {"plain": 200, "listed": 200, "expired": 401, "forged": 401}, version
 
 
 # Behind a load balancer

@@ -27,9 +27,10 @@ class Sample(NamedTuple):
 
 
 def ask(node: Node, path: str, method: str = "GET", *, token: str = "", certificate: tuple[Path, Path] | None = None,
-        port: int = 10250, secure: bool = True) -> Reply:
+        port: int = 10250, secure: bool = True, version: ssl.TLSVersion = ssl.TLSVersion.TLSv1_3) -> Reply:
     tls = ssl.create_default_context()
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    tls.maximum_version = version
     if certificate:
         tls.load_cert_chain(*certificate)
     connection = (http.client.HTTPSConnection(node.ip, port, context=tls, timeout=90) if secure

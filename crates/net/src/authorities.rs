@@ -18,6 +18,8 @@ use rustls::{
 use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
 use x509_parser::{certificate::X509Certificate, x509::X509Version};
 
+use crate::version1::Version1;
+
 /// The certificates of a CA bundle.
 #[derive(Debug)]
 pub struct Authorities {
@@ -93,7 +95,16 @@ impl Authorities {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), ChainError> {
-        self.verify_chain(leaf, intermediates, now, Purpose::Client)
+        match Version1::parse(leaf) {
+            Some(leaf) => self.find_voucher(Purpose::Client, now, |authority| {
+                // Nothing here would hold the client to an authority's name constraints.
+                if authority.anchor.name_constraints.is_some() {
+                    return Err(webpki::Error::UnknownIssuer);
+                }
+                leaf.verify_issued_by(&authority.certificate, &self.algorithms, now)
+            }),
+            None => self.verify_chain(leaf, intermediates, now, Purpose::Client),
+        }
     }
 
     fn verify_chain(
@@ -103,14 +114,16 @@ impl Authorities {
         now: UnixTime,
         purpose: Purpose,
     ) -> Result<(), ChainError> {
+        // A peer's own certificate can be in the bundle, as a self-signed one must be.
+        if let Some(itself) = self.authorities.iter().find(|authority| authority.certificate == *leaf) {
+            return itself.check(purpose, now);
+        }
         let usage = match purpose {
             Purpose::Client => KeyUsage::client_auth(),
             Purpose::Server => KeyUsage::server_auth(),
         };
         let leaf = EndEntityCert::try_from(leaf)?;
-        let mut error = ChainError::Invalid(webpki::Error::UnknownIssuer);
-        // Each is tried alone, since a renewed CA has the name and key of the expired one beside it.
-        for authority in &self.authorities {
+        self.find_voucher(purpose, now, |authority| {
             let within_length = |path: &VerifiedPath<'_>| match authority.max_intermediates {
                 Some(most) if path.intermediate_certificates().count() > most as usize => {
                     Err(webpki::Error::PathLenConstraintViolated)
@@ -119,17 +132,29 @@ impl Authorities {
             };
             let anchors = std::slice::from_ref(&authority.anchor);
             let algorithms = self.algorithms.all;
-            error =
-                match leaf.verify_for_usage(algorithms, anchors, intermediates, now, usage, None, Some(&within_length))
-                {
-                    Err(webpki::Error::UnknownIssuer) => continue,
-                    Err(invalid) => ChainError::Invalid(invalid),
-                    Ok(_) if !authority.is_ca => ChainError::NotAnAuthority,
-                    Ok(_) => match authority.check(purpose, now) {
-                        Ok(()) => return Ok(()),
-                        Err(unfit) => unfit,
-                    },
-                };
+            leaf.verify_for_usage(algorithms, anchors, intermediates, now, usage, None, Some(&within_length)).map(drop)
+        })
+    }
+
+    /// Looks for an authority that `leads_to` accepts, and that is fit to vouch. Each is tried alone, since a renewed
+    /// CA has the name and key of the expired one beside it.
+    fn find_voucher(
+        &self,
+        purpose: Purpose,
+        now: UnixTime,
+        leads_to: impl Fn(&Authority) -> Result<(), webpki::Error>,
+    ) -> Result<(), ChainError> {
+        let mut error = ChainError::Invalid(webpki::Error::UnknownIssuer);
+        for authority in &self.authorities {
+            error = match leads_to(authority) {
+                Err(webpki::Error::UnknownIssuer) => continue,
+                Err(invalid) => ChainError::Invalid(invalid),
+                Ok(()) if !authority.is_ca => ChainError::NotAnAuthority,
+                Ok(()) => match authority.check(purpose, now) {
+                    Ok(()) => return Ok(()),
+                    Err(unfit) => unfit,
+                },
+            };
         }
         Err(error)
     }
@@ -144,11 +169,7 @@ impl ServerCertVerifier for Authorities {
         _ocsp_response: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        // A server's own certificate can be in the bundle, as a self-signed one must be.
-        let verified = match self.authorities.iter().find(|authority| authority.certificate == *leaf) {
-            Some(itself) => itself.check(Purpose::Server, now),
-            None => self.verify_chain(leaf, intermediates, now, Purpose::Server),
-        };
+        let verified = self.verify_chain(leaf, intermediates, now, Purpose::Server);
         verified.map_err(|error| CertificateError::Other(rustls::OtherError(Arc::new(error))))?;
         verify_server_name(&ParsedCertificate::try_from(leaf)?, name)?;
         Ok(ServerCertVerified::assertion())

@@ -15,6 +15,7 @@ mod status_line;
 pub mod tcp;
 pub mod tls;
 mod url;
+mod version1;
 
 pub use batched::Batched;
 pub use limiter::Limiter;

@@ -10,6 +10,8 @@ use rustls::{
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
 
+use crate::version1::Version1;
+
 /// Where distributions keep their trusted certificates.
 const BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -71,7 +73,7 @@ pub fn any_server() -> Arc<dyn ServerCertVerifier> {
 }
 
 /// Checks nothing, for probes. A signature by an unknown key proves nothing, and checking it would only turn away the
-/// X.509 v1 certificates, short RSA keys and P-521 keys that applications do serve.
+/// short RSA keys and P-521 keys that applications do serve.
 pub fn any_server_unproven() -> Arc<dyn ServerCertVerifier> {
     Arc::new(AnyIssuer { proof: None, hints: Vec::new() })
 }
@@ -101,7 +103,10 @@ macro_rules! signature_checks {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            self.check(|algorithms| crypto::verify_tls12_signature(message, certificate, signature, algorithms))
+            self.check(|algorithms| match Version1::parse(certificate) {
+                Some(certificate) => certificate.verify_tls12_signature(message, signature, algorithms),
+                None => crypto::verify_tls12_signature(message, certificate, signature, algorithms),
+            })
         }
 
         fn verify_tls13_signature(
@@ -110,7 +115,10 @@ macro_rules! signature_checks {
             certificate: &CertificateDer<'_>,
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            self.check(|algorithms| crypto::verify_tls13_signature(message, certificate, signature, algorithms))
+            self.check(|algorithms| match Version1::parse(certificate) {
+                Some(certificate) => certificate.verify_tls13_signature(message, signature, algorithms),
+                None => crypto::verify_tls13_signature(message, certificate, signature, algorithms),
+            })
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
