@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubelab.tools import AGENT, REFERENCE, until
+from kubelab.tools import AGENT, REFERENCE, stays, until
 from scenarios.test_drop_in import BRISK, start, swap
 
 
@@ -26,6 +26,19 @@ def test_a_cloud_node_that_is_told_only_the_address_family_reports_an_address(ma
     start(node, "--cloud-provider=external", "--node-ip=0.0.0.0")
     until(lambda: node.condition("Ready") == "True", "Ready")
     until(lambda: {"type": "InternalIP", "address": node.ip} in node.object()["status"]["addresses"], "an address", 15)
+
+
+def test_a_node_that_was_ready_is_not_announced_again_after_a_swap(cluster, make_node):
+    def announced(reason):
+        events = cluster.get(f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={node.name}")
+        return sum(event["count"] for event in events["items"] if event["reason"] == reason)
+
+    node = make_node(BRISK, agent=REFERENCE)
+    until(lambda: announced("NodeReady"), "the first announcement")
+    node.flags.append("--max-pods=50")
+    swap(node, AGENT)
+    until(lambda: node.object()["status"]["capacity"]["pods"] == "50", "a status from the new agent")
+    stays(lambda: announced("NodeReady") == 1, "one announcement", 4)
 
 
 def test_the_log_says_why_the_node_turned_unready(node):

@@ -196,8 +196,3 @@ impl ApiClient {
         self.call(call).await
     }
 }
-
-#[allow(non_upper_case_globals)]
-impl Lane {
-    pub(crate) const Exempt: Self = Self::Heartbeat;
-}

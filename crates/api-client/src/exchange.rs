@@ -41,8 +41,8 @@ pub(crate) struct Lanes {
 impl Lanes {
     pub(crate) fn new(settings: &ApiClientSettings, endpoint: Endpoint) -> Self {
         Self {
-            common: Transport::new(endpoint.clone()),
-            heartbeat: Transport::with_spare_descriptors(endpoint),
+            common: Transport::new(endpoint.clone(), settings.version),
+            heartbeat: Transport::with_spare_descriptors(endpoint, settings.version),
             ordinary_limit: Limiter::new(settings.qps, settings.burst),
             review_limit: Limiter::new(settings.qps, settings.burst),
             throttles: Mutex::default(),

@@ -10,7 +10,7 @@
 //! | client certificate bootstrap and rotation | [`ApiClient::connect`] | |
 //! | serving certificate reload or rotation | [`serving_certificate`] | a `watch` of the certificate |
 //! | the pod watch | the caller, with [`ApiClient::watch_pods`] | an `mpsc` of `PodUpdate` |
-//! | Node registration, status, watch and lease | the caller, with [`ApiClient::run_node`] | a `watch` of `NodeObject` |
+//! | Node registration, status, version, watch and lease | the caller, with [`ApiClient::run_node`] | a `watch` of `NodeObject` |
 //! | the event writer | [`ApiClient::events`] | |
 //! | one for each object that pods use, one for Services, one for tokens | [`ObjectManager`] | an `mpsc` of `PodUid` |
 
@@ -42,8 +42,8 @@ pub use certificates::{
     serving::{ServingSource, serving_certificate},
 };
 pub use client::{ApiClient, Observed, Observer, PatchKind, escape};
-use keelet_model::access::Certificate;
-pub use node::Registration;
+use keelet_model::{access::Certificate, release::KubeletVersion};
+pub use node::{NodeStartup, Registration};
 pub use objects::ObjectManager;
 pub use pods::Written;
 pub use watch::ObjectEvent;
@@ -52,6 +52,8 @@ pub use watch::ObjectEvent;
 #[derive(Clone, Default)]
 pub struct ApiClientSettings {
     pub node_name: String,
+    /// The kubelet that keelet stands in for.
+    pub version: KubeletVersion,
     pub kubeconfig: PathBuf,
     pub bootstrap_kubeconfig: Option<PathBuf>,
     /// `--cert-dir`.
@@ -63,6 +65,8 @@ pub struct ApiClientSettings {
     pub observer: Option<Observer>,
     /// Called for each attempt to get a certificate that fails.
     pub renewal_failed: Option<Arc<dyn Fn(Certificate) + Send + Sync>>,
+    /// Called as a Node that this agent has created makes its way to Ready.
+    pub node_startup: Option<Arc<dyn Fn(NodeStartup) + Send + Sync>>,
 }
 
 impl ApiClientSettings {

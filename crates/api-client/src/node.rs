@@ -4,6 +4,7 @@ mod lease;
 mod object;
 mod registration;
 mod status;
+mod version;
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,13 +32,22 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// The least time from a write to a repair, should something keep undoing the status.
 const REPAIR_PAUSE: Duration = Duration::from_secs(1);
 
+/// When a new Node took each step of joining the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeStartup {
+    pub first_attempt: Timestamp,
+    pub registered: Timestamp,
+    /// When its status first said Ready, if it has.
+    pub ready: Option<Timestamp>,
+}
+
 impl ApiClient {
     /// Registers the node, then keeps its status and lease until the reports end. Nothing is written before a report
     /// has conditions. A Node that is deleted stays deleted, and `object` keeps its last state.
     pub async fn run_node(
         &self,
         registration: Registration,
-        mut reports: watch::Receiver<NodeReport>,
+        own_reports: watch::Receiver<NodeReport>,
         object: watch::Sender<Option<NodeObject>>,
         events: EventSink,
     ) {
@@ -53,7 +63,9 @@ impl ApiClient {
             node: None,
             announced: NodeReport::default(),
             sent: None,
+            startup: None,
         };
+        let (capped, mut reports) = watch::channel(NodeReport::default());
         let lease = lease::keep(self, lease_duration, updater.uid.subscribe());
         let status = async {
             if updater.registration.register && reports.wait_for(is_complete).await.is_ok() {
@@ -64,6 +76,7 @@ impl ApiClient {
         tokio::select! {
             () = status => {}
             () = lease => {}
+            () = version::cap(self, own_reports, capped) => {}
         }
     }
 }
@@ -85,6 +98,8 @@ struct NodeStatusUpdater<'a> {
     /// The last report whose changes were made into events.
     announced: NodeReport,
     sent: Option<Sent>,
+    /// From when this agent has created the Node until the Node is Ready.
+    startup: Option<NodeStartup>,
 }
 
 /// The last write of the status.
@@ -98,16 +113,17 @@ struct Sent {
 impl NodeStatusUpdater<'_> {
     async fn register(&mut self, reports: &watch::Receiver<NodeReport>) {
         let mut retry = Retry::new("register the node");
+        let first_attempt = Timestamp::now();
         loop {
             let report = reports.borrow().clone();
-            match self.create_or_read(&report).await {
+            match self.create_or_read(&report, first_attempt).await {
                 Ok(()) => return tracing::info!("registered node {}", self.api_client.node_name()),
                 Err(failure) => retry.failed(failure).await,
             }
         }
     }
 
-    async fn create_or_read(&mut self, report: &NodeReport) -> Result<(), Failure> {
+    async fn create_or_read(&mut self, report: &NodeReport, first_attempt: Timestamp) -> Result<(), Failure> {
         let mut node = self.registration.new_node(self.api_client.node_name());
         node["status"] = status::whole(report, &self.registration, Timestamp::now());
         let answer = self.api_client.call(&beat(Call::post("/api/v1/nodes", &node)?)).await?;
@@ -116,7 +132,9 @@ impl NodeStatusUpdater<'_> {
             let existing = self.api_client.call(&beat(Call::get(&self.path))).await?.unless(StatusCode::NOT_FOUND)?;
             self.accept(Some(Arc::new(decode(&existing.ok_or_else(|| answer.failure())?)?)));
         } else {
-            self.record(report.clone(), &answer.success()?)?;
+            let stored = answer.success()?;
+            self.startup = Some(NodeStartup { first_attempt, registered: Timestamp::now(), ready: None });
+            self.record(report.clone(), &stored)?;
         }
         Ok(())
     }
@@ -215,10 +233,22 @@ impl NodeStatusUpdater<'_> {
             self.announce(reason);
         }
         self.announced.conditions.clone_from(&report.conditions);
+        self.observe_startup(&report);
         self.accept(Some(result.clone()));
         let (at, period) = (Instant::now(), self.registration.report_frequency.max(Duration::from_millis(100)));
         self.sent = Some(Sent { report, result, at, heartbeat_at: at + jitter(period, 0.96, 1.0) });
         Ok(())
+    }
+
+    fn observe_startup(&mut self, written: &NodeReport) {
+        let Some(mut startup) = self.startup else { return };
+        if written.conditions.iter().any(|condition| condition.kind == "Ready" && condition.status) {
+            startup.ready = Some(Timestamp::now());
+            self.startup = None;
+        }
+        if let Some(observer) = &self.api_client.0.settings.node_startup {
+            observer(startup);
+        }
     }
 
     fn announce(&self, reason: &str) {
@@ -229,7 +259,7 @@ impl NodeStatusUpdater<'_> {
 
 /// A heartbeat waits for no rate limit, and gives up in time for another try.
 fn beat(call: Call<'_>) -> Call<'_> {
-    call.lane(Lane::Exempt).within(TIMEOUT)
+    call.lane(Lane::Heartbeat).within(TIMEOUT)
 }
 
 fn publish<T: PartialEq>(channel: &watch::Sender<T>, value: T) {

@@ -56,7 +56,13 @@ struct Asked {
 impl Asked {
     /// Answers as the API server does, with a `kind`. The body goes on for as long as the returned sender lives.
     fn answer(self, code: u16, mut body: Value) -> mpsc::UnboundedSender<Bytes> {
-        body["kind"] = if code < 300 { "Thing" } else { "Status" }.into();
+        let kind = match &self.line {
+            _ if code >= 300 => "Status",
+            line if line.contains("/configmaps/") => "ConfigMap",
+            line if line.contains("/persistentvolumeclaims/") => "PersistentVolumeClaim",
+            _ => "Thing",
+        };
+        body["kind"] = kind.into();
         self.answer_raw(Response::builder().status(code), &format!("{body}\n"))
     }
 

@@ -12,7 +12,7 @@ use futures::future::BoxFuture;
 use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
-use keelet_model::{Failure, KUBERNETES_VERSION};
+use keelet_model::{Failure, release::KubeletVersion};
 use keelet_retry::{Backoff, LogOnce};
 use parking_lot::Mutex;
 use tokio::{
@@ -32,6 +32,7 @@ const SPARE_CONNECTIONS: usize = 4;
 
 pub(crate) struct Transport {
     endpoint: Endpoint,
+    user_agent: String,
     pool: Mutex<Pool>,
     sockets: Sockets,
     /// Held while connecting.
@@ -64,18 +65,19 @@ pub(crate) struct Reply {
 }
 
 impl Transport {
-    pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self::with_sockets(endpoint, Sockets::default())
+    pub(crate) fn new(endpoint: Endpoint, version: KubeletVersion) -> Self {
+        Self::with_sockets(endpoint, version, Sockets::default())
     }
 
     /// For connections that must be made even when the rest of the agent has used up the descriptors.
-    pub(crate) fn with_spare_descriptors(endpoint: Endpoint) -> Self {
-        Self::with_sockets(endpoint, Sockets::with_spare_descriptors())
+    pub(crate) fn with_spare_descriptors(endpoint: Endpoint, version: KubeletVersion) -> Self {
+        Self::with_sockets(endpoint, version, Sockets::with_spare_descriptors())
     }
 
-    fn with_sockets(endpoint: Endpoint, sockets: Sockets) -> Self {
+    fn with_sockets(endpoint: Endpoint, version: KubeletVersion, sockets: Sockets) -> Self {
         let dialing = (Backoff::new(FIRST_REDIAL, LONGEST_REDIAL), LogOnce::default()).into();
-        Self { endpoint, pool: Mutex::default(), sockets, dialing, outage: Mutex::default() }
+        let user_agent = format!("kubelet/{version} (linux)");
+        Self { endpoint, user_agent, pool: Mutex::default(), sockets, dialing, outage: Mutex::default() }
     }
 
     pub(crate) fn authority(&self) -> &str {
@@ -181,7 +183,7 @@ impl Transport {
         request = request
             .method(call.method.clone())
             .header(header::ACCEPT, "application/json")
-            .header(header::USER_AGENT, format!("kubelet/{KUBERNETES_VERSION} (linux)"));
+            .header(header::USER_AGENT, &self.user_agent);
         if !call.body.is_empty() {
             request = request.header(header::CONTENT_TYPE, call.content_type);
         }

@@ -252,8 +252,9 @@ impl ApiClient {
     }
 }
 
+/// Even the first pause is spread over a second, since a server that goes away ends all nodes' watches together.
 fn retry(job: String) -> Retry {
-    Retry::with_backoff(job, Backoff::new(Duration::from_secs(1), Duration::from_secs(16)))
+    Retry::with_backoff(job, Backoff::new(Duration::from_secs(2), Duration::from_secs(16)))
 }
 
 /// Passes events on until the stream ends. Returns the error that the server has ended it with, if any.

@@ -51,6 +51,7 @@ pub(crate) fn config(version: KubeletVersion, values: &Values) -> Result<Config,
         },
         gates,
         configz: values.configz(),
+        flagz: values.flagz(),
     })
 }
 

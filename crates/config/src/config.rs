@@ -42,6 +42,8 @@ pub struct Config {
     pub gates: Gates,
     /// The whole JSON body of `/configz`.
     pub configz: String,
+    /// For `/flagz`: each flag's name, and the value in force.
+    pub flagz: BTreeMap<String, String>,
 }
 
 /// The agent's own process, and what it demands of the machine.
@@ -111,6 +113,7 @@ pub struct Server {
     pub authorization: Authorization,
     pub debugging_handlers: bool,
     pub system_log_handler: bool,
+    pub system_log_query: bool,
     pub debug_flags_handler: bool,
     /// `None` is no limit.
     pub stream_idle_timeout: Option<Duration>,

@@ -51,6 +51,9 @@ impl Gates {
 
     /// The value of the Node's `status.declaredFeatures`: those that are on, and that keelet implements.
     pub fn declared_features(&self) -> Vec<&'static str> {
+        if !self.is_on("NodeDeclaredFeatures") {
+            return Vec::new();
+        }
         let is_implemented = |name: &str| support(name).is_some_and(|support| support != GateSupport::Missing);
         DECLARED.into_iter().filter(|name| self.is_on(name) && is_implemented(name)).collect()
     }

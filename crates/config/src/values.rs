@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     fmt::Display,
     net::{IpAddr, Ipv4Addr},
     path::{self, PathBuf},
@@ -215,6 +216,24 @@ impl Values {
             *setting.field.split('.').fold(&mut body["kubeletconfig"], |parent, name| &mut parent[name]) = shown;
         }
         body.to_string()
+    }
+
+    /// What `/flagz` shows. A list or a map is written as JSON.
+    pub(crate) fn flagz(&self) -> BTreeMap<String, String> {
+        let mut flags = BTreeMap::new();
+        for SourcedValue { setting, value, .. } in &self.slots {
+            if setting.flag.is_empty() || !setting.releases.contains(self.release) {
+                continue;
+            }
+            let shown = match value {
+                Value::Null => String::new(),
+                _ if setting.kind == Kind::Headers => "CLASSIFIED".into(),
+                Value::String(text) => text.clone(),
+                other => other.to_string(),
+            };
+            flags.insert(setting.flag.into(), shown);
+        }
+        flags
     }
 
     fn place(&self, key: &str) -> String {

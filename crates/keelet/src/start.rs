@@ -94,7 +94,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let executor = Arc::new(Executor {
         stats: Stats::new(settings.stats(), sources),
         rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone(), metrics.clone())),
-        prober: Prober::new(streams.clone()),
+        prober: Prober::new(streams.clone(), config.version.release),
         objects,
         cgroup_manager,
         core,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use keelet_config::Config;
 use keelet_core::NodeState;
 use keelet_host::machine::Machine;
-use keelet_model::{KUBERNETES_VERSION, Quantity, api, node::NodeReport, resources::Resources};
+use keelet_model::{Quantity, api, node::NodeReport, resources::Resources};
 
 use crate::Capacity;
 
@@ -32,7 +32,7 @@ impl NodeStatus {
                 architecture: machine.architecture.into(),
                 boot_id: machine.boot_id.clone(),
                 kernel_version: machine.kernel_version.clone(),
-                kubelet_version: KUBERNETES_VERSION.into(),
+                kubelet_version: config.version.to_string(),
                 machine_id: machine.machine_id.clone(),
                 operating_system: "linux".into(),
                 os_image: machine.os_image.clone(),

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{OUTPUT_LIMIT, excerpt, unless_exhausted, user_agent};
+use crate::{OUTPUT_LIMIT, excerpt, unless_exhausted};
 
 const CODES: &str = "OK Canceled Unknown InvalidArgument DeadlineExceeded NotFound AlreadyExists PermissionDenied \
     ResourceExhausted FailedPrecondition Aborted OutOfRange Unimplemented Internal Unavailable DataLoss Unauthenticated";
@@ -35,13 +35,14 @@ struct CheckResponse {
 
 pub(crate) async fn probe(
     dialer: Dialer<'_>,
+    user_agent: &str,
     address: &Address,
     service: &str,
     timeout: Duration,
 ) -> Result<ProbeResult, Failure> {
     let (deadline, limit) = (Instant::now() + timeout, text::duration(timeout));
     let checked = match timeout_at(deadline, dialer.connect(address)).await {
-        Ok(Ok(stream)) => Box::pin(check(stream, address, service, deadline, &limit)).await,
+        Ok(Ok(stream)) => Box::pin(check(stream, user_agent, address, service, deadline, &limit)).await,
         Ok(Err(error)) => {
             Err(format!("error: failed to connect service at \"{address}\": {}", unless_exhausted(error)?))
         }
@@ -55,6 +56,7 @@ pub(crate) async fn probe(
 /// The error is the failed probe's message.
 async fn check(
     stream: TcpStream,
+    user_agent: &str,
     address: &Address,
     service: &str,
     deadline: Instant,
@@ -65,7 +67,7 @@ async fn check(
     let request = Request::post(format!("http://{address}/grpc.health.v1.Health/Check"))
         .header(header::CONTENT_TYPE, "application/grpc")
         .header(header::TE, "trailers")
-        .header(header::USER_AGENT, user_agent("probe"))
+        .header(header::USER_AGENT, user_agent)
         .body([&[0][..], &length.to_be_bytes(), &message].concat().into())
         .map_err(call_failed)?;
     match exchange_http2(Box::new(stream), request, OUTPUT_LIMIT, Some(deadline)).await {

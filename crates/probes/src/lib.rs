@@ -15,7 +15,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 pub use exec::{Exec, ExecOutcome};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use keelet_model::{ContainerId, Failure, Peer, PodUid, api, items, probe::ProbeResult};
+use keelet_model::{ContainerId, Failure, Peer, PodUid, api, items, probe::ProbeResult, release::Release};
 use keelet_net::{
     Resolver,
     tcp::{self, Address, DialError, Dialer},
@@ -42,16 +42,17 @@ pub struct ProbeTarget<'a> {
 #[derive(Clone)]
 pub struct Prober {
     exec: Arc<dyn Exec>,
+    release: Release,
     resolver: Resolver,
     sockets: Arc<SocketShares>,
     shortage: Arc<Mutex<LogOnce>>,
 }
 
 impl Prober {
-    /// `exec` runs the commands of exec probes and hooks.
-    pub fn new(exec: Arc<dyn Exec>) -> Self {
+    /// `exec` runs the commands of exec probes and hooks. Applications see `release` in the `User-Agent`.
+    pub fn new(exec: Arc<dyn Exec>, release: Release) -> Self {
         let sockets = Arc::new(SocketShares::new(tcp::descriptor_share(SOCKETS_PER_POD, 16)));
-        Self { exec, resolver: Resolver::default(), sockets, shortage: Arc::default() }
+        Self { exec, release, resolver: Resolver::default(), sockets, shortage: Arc::default() }
     }
 
     /// An error means that the probe could not be run, which says nothing about the application.
@@ -85,13 +86,14 @@ impl Prober {
         timeout: Duration,
     ) -> Result<ProbeResult, Failure> {
         let dialer = self.dialer(target);
+        let user_agent = format!("kube-probe/{}", self.release);
         if let Some(action) = &probe.http_get {
-            web::probe(dialer, action, target, timeout).await
+            web::probe(dialer, &user_agent, action, target, timeout).await
         } else if let Some(action) = &probe.tcp_socket {
             socket::probe(dialer, &target.address(action.host.as_deref(), &action.port)?, timeout).await
         } else if let Some(action) = &probe.grpc {
             let address = target.address(None, &IntOrString::Int(action.port))?;
-            grpc::probe(dialer, &address, action.service.as_deref().unwrap_or_default(), timeout).await
+            grpc::probe(dialer, &user_agent, &address, action.service.as_deref().unwrap_or_default(), timeout).await
         } else {
             Err(Failure::failed(format_args!("missing probe handler for container {:?}", target.container.name)))
         }
@@ -102,12 +104,12 @@ impl Prober {
         if let Some(action) = &handler.exec {
             exec::hook(&*self.exec, action, target).await
         } else if let Some(action) = &handler.http_get {
-            self.sockets.run(target.pod, Box::pin(web::hook(self.dialer(target), action, target))).await.map_err(
-                |failure| {
-                    let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
-                    failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
-                },
-            )
+            let user_agent = format!("kube-lifecycle/{}", self.release);
+            let request = Box::pin(web::hook(self.dialer(target), &user_agent, action, target));
+            self.sockets.run(target.pod, request).await.map_err(|failure| {
+                let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
+                failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
+            })
         } else if let Some(action) = &handler.sleep {
             tokio::time::sleep(Duration::from_secs(action.seconds.max(0).unsigned_abs())).await;
             Ok(())
@@ -148,12 +150,6 @@ impl ProbeTarget<'_> {
             _ => Err(Failure::failed(format_args!("invalid port number: {number}"))),
         }
     }
-}
-
-/// A `User-Agent` such as `kube-probe/1.34`.
-fn user_agent(role: &str) -> String {
-    let mut version = keelet_model::KUBERNETES_VERSION.trim_start_matches('v').split('.');
-    format!("kube-{role}/{}.{}", version.next().unwrap_or_default(), version.next().unwrap_or_default())
 }
 
 /// The part of an application's answer that is kept, as text.

@@ -41,7 +41,7 @@ async fn run(spec: Value, address: SocketAddr, is_hook: bool) -> Result<ProbeRes
         id: &ContainerId::new("c"),
         pod_ip: Some(address.ip()),
     };
-    let prober = Prober::new(Arc::new(Echo));
+    let prober = Prober::new(Arc::new(Echo), Release::new(36));
     if is_hook {
         return prober.hook(&from_value(spec).unwrap(), target).await.map(|()| ProbeResult::Passed);
     }
@@ -111,7 +111,7 @@ async fn http_sends_the_kubelets_headers_unless_overridden() {
     let (listener, address) = listen().await;
     let mut requests = serve(listener);
     assert_eq!(probe(get("a b?c=1"), address).await, ProbeResult::Passed);
-    let expected = format!("User-Agent: kube-probe/1.34\r\nAccept: */*\r\nHost: {address}\r\nConnection: close");
+    let expected = format!("User-Agent: kube-probe/1.36\r\nAccept: */*\r\nHost: {address}\r\nConnection: close");
     assert_eq!(requests.recv().await.unwrap(), format!("GET /a%20b?c=1 HTTP/1.1\r\n{expected}\r\n\r\n"));
 
     let mut custom = get("/near");
@@ -155,7 +155,7 @@ async fn http_hook_takes_any_status_and_falls_back_from_https() {
     assert_eq!(run(hook, address, true).await, Ok(ProbeResult::Passed));
     requests.recv().await.unwrap();
     let plain = requests.recv().await.unwrap();
-    assert!(plain.contains("kube-lifecycle/1.34") && !plain.contains("Authorization"), "{plain}");
+    assert!(plain.contains("kube-lifecycle/1.36") && !plain.contains("Authorization"), "{plain}");
 }
 
 #[tokio::test]

@@ -11,16 +11,17 @@ use keelet_net::{
 };
 use tokio::time::Instant;
 
-use crate::{OUTPUT_LIMIT, ProbeTarget, excerpt, tls, unless_exhausted, user_agent};
+use crate::{OUTPUT_LIMIT, ProbeTarget, excerpt, tls, unless_exhausted};
 
 pub(crate) async fn probe(
     dialer: Dialer<'_>,
+    user_agent: &str,
     action: &api::HTTPGetAction,
     target: ProbeTarget<'_>,
     timeout: Duration,
 ) -> Result<ProbeResult, Failure> {
     let url = url(action, target)?;
-    let mut get = match request(dialer, url, action, "probe") {
+    let mut get = match request(dialer, url, action, user_agent) {
         Ok(get) => Get { deadline: Some(Instant::now() + timeout), ..get },
         Err(failure) => return Ok(ProbeResult::Failed(failure.message)),
     };
@@ -40,10 +41,11 @@ pub(crate) async fn probe(
 /// Any answer will do, whatever its status.
 pub(crate) async fn hook(
     dialer: Dialer<'_>,
+    user_agent: &str,
     action: &api::HTTPGetAction,
     target: ProbeTarget<'_>,
 ) -> Result<(), Failure> {
-    let mut get = request(dialer, url(action, target)?, action, "lifecycle")?;
+    let mut get = request(dialer, url(action, target)?, action, user_agent)?;
     let mut outcome = get.send().await;
     if let Err(Error::NotTls) = outcome {
         // Hooks once ignored their scheme, and pods still rely on that.
@@ -64,10 +66,14 @@ fn url(action: &api::HTTPGetAction, target: ProbeTarget<'_>) -> Result<Url, Fail
     Url::new(https, &address, action.path.as_deref().unwrap_or_default()).map_err(Failure::failed)
 }
 
-fn request<'a>(dialer: Dialer<'a>, url: Url, action: &api::HTTPGetAction, role: &str) -> Result<Get<'a>, Failure> {
+fn request<'a>(
+    dialer: Dialer<'a>,
+    url: Url,
+    action: &api::HTTPGetAction,
+    user_agent: &str,
+) -> Result<Get<'a>, Failure> {
     let given = items(&action.http_headers).iter().map(|header| (header.name.as_str(), header.value.as_str()));
-    let agent = user_agent(role);
-    let defaults = [("user-agent", agent.as_str()), ("accept", "*/*")];
+    let defaults = [("user-agent", user_agent), ("accept", "*/*")];
     let missing =
         defaults.into_iter().filter(|(name, _)| !given.clone().any(|(own, _)| own.eq_ignore_ascii_case(name)));
     let mut headers = fetch::headers(missing.chain(given.clone()))?;

@@ -7,6 +7,9 @@ use std::{
 
 use http::{Request, Response};
 use hyper::body::Incoming;
+use jiff::Timestamp;
+use keelet_host::Bulkhead;
+use tokio::sync::Semaphore;
 
 use crate::{
     Backends, Observer, Port, RequestLabels, ServerSettings,
@@ -23,6 +26,10 @@ const METHOD_LABELS: [&str; 8] = ["OPTIONS", "GET", "HEAD", "POST", "PUT", "DELE
 
 pub(crate) struct Api {
     pub settings: ServerSettings,
+    pub started_at: Timestamp,
+    /// The threads for files other than container logs.
+    pub files: Bulkhead,
+    pub log_queries: Arc<Semaphore>,
     pub backends: Backends,
     pub tls: Tls,
     pub auth: Auth,

@@ -3,8 +3,10 @@
 mod commands;
 mod container_logs;
 mod health;
+mod log_query;
 mod pods;
 mod system_logs;
+mod zpages;
 
 use http::{Request, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -12,7 +14,7 @@ use hyper::body::Incoming;
 use keelet_model::{PodName, text::quote, view::PodView};
 use tokio::time::timeout;
 
-pub(crate) use self::health::HealthRecord;
+pub(crate) use self::{health::HealthRecord, log_query::CONCURRENT_LOG_QUERIES};
 use crate::{
     Port, Report,
     api::Api,
@@ -63,6 +65,8 @@ pub(crate) async fn handle(api: &Api, endpoint: Endpoint, call: Call) -> Result<
         Endpoint::Run => commands::run(api, call).await,
         Endpoint::Checkpoint => commands::checkpoint(api, &call).await,
         Endpoint::Verbosity => set_verbosity(api, call).await,
+        Endpoint::Statusz => zpages::statusz(api, &call),
+        Endpoint::Flagz => zpages::flagz(api, &call),
         Endpoint::Profiling => Err(Refusal::disabled("profiling endpoint is")),
     }
 }

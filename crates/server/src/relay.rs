@@ -1,4 +1,9 @@
-//! Joins a caller to the runtime's streaming server. After the upgrade, SPDY and WebSocket are both just bytes.
+//! Joins a caller to the runtime's streaming server. After the upgrade, SPDY and WebSocket are both just bytes,
+//! unless the runtime does not speak the caller's protocol: see [`websocket`].
+
+mod channels;
+mod spdy;
+pub(crate) mod websocket;
 
 use std::{error::Error, io, time::Duration};
 
@@ -39,11 +44,7 @@ pub(crate) fn require_upgrade(request: &Request<Incoming>) -> Result<(), Refusal
 pub(crate) async fn relay(api: &Api, mut request: Request<Incoming>, url: &str) -> Result<Reply, Refusal> {
     let caller = upgrade::on(&mut request);
     let (head, _) = request.into_parts();
-    // The URL holds a one-time token, so no message repeats it.
-    let failed = |error: Problem| Refusal::internal(format!("error dialing the runtime's streaming server: {error}"));
-    let url = absolute(url, api.settings.streaming_address.as_deref()).map_err(failed)?;
-    let answer = timeout(ANSWER_DEADLINE, ask_runtime(&url, head.method, head.headers)).await;
-    let (answer, runtime) = answer.unwrap_or_else(|late| Err(late.into())).map_err(failed)?;
+    let (answer, runtime) = connect(api, url, head.method, head.headers).await?;
     let idle = api.stream_idle_timeout();
     Ok(answer.map(|refusal| match runtime {
         None => Content::Whole(refusal),
@@ -53,6 +54,20 @@ pub(crate) async fn relay(api: &Api, mut request: Request<Incoming>, url: &str) 
             }
         })),
     }))
+}
+
+/// The runtime's answer, and the connection if it has agreed to switch protocols.
+async fn connect(
+    api: &Api,
+    url: &str,
+    method: Method,
+    headers: HeaderMap,
+) -> Result<(Response<Bytes>, Option<upgrade::Upgraded>), Refusal> {
+    // The URL holds a one-time token, so no message repeats it.
+    let failed = |error: Problem| Refusal::internal(format!("error dialing the runtime's streaming server: {error}"));
+    let url = absolute(url, api.settings.streaming_address.as_deref()).map_err(failed)?;
+    let answer = timeout(ANSWER_DEADLINE, ask_runtime(&url, method, headers)).await;
+    answer.unwrap_or_else(|late| Err(late.into())).map_err(failed)
 }
 
 /// cri-dockerd leaves out the scheme, and some runtimes the address too.
@@ -66,7 +81,6 @@ fn absolute(url: &str, default_address: Option<&str>) -> Result<Uri, Problem> {
     })
 }
 
-/// The runtime's answer, and the connection if it has agreed to switch protocols.
 async fn ask_runtime(
     url: &Uri,
     method: Method,
@@ -101,7 +115,7 @@ async fn ask_runtime(
     Ok((Response::from_parts(head, body), runtime))
 }
 
-/// Copies both ways until either side is done, or nothing has moved for `idle`.
+/// Copies both ways.
 async fn join(caller: impl Transport, runtime: impl Transport, idle: Duration) {
     let ((mut from_caller, to_caller), (from_runtime, to_runtime)) =
         (tokio::io::split(caller), tokio::io::split(runtime));
@@ -110,13 +124,21 @@ async fn join(caller: impl Transport, runtime: impl Transport, idle: Duration) {
         let _ = pipe(&mut from_caller, to_runtime, &moved).await;
         let _ = tokio::io::copy(&mut from_caller, &mut tokio::io::sink()).await;
     };
+    let output = async {
+        let _ = pipe(from_runtime, to_caller, &moved).await;
+    };
+    supervise(input, output, &moved, idle).await;
+}
+
+/// Runs a session's two directions until either side is done, or nothing has `moved` for `idle`.
+async fn supervise(input: impl Future<Output = ()>, output: impl Future<Output = ()>, moved: &Notify, idle: Duration) {
     let session = async {
-        let (mut input, mut output) = (std::pin::pin!(input), std::pin::pin!(pipe(from_runtime, to_caller, &moved)));
+        let (mut input, mut output) = (std::pin::pin!(input), std::pin::pin!(output));
         tokio::select! {
             () = &mut input => {
                 let _ = timeout(LINGER, output).await;
             }
-            _ = &mut output => {
+            () = &mut output => {
                 let _ = timeout(LINGER, input).await;
             }
         }

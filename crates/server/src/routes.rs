@@ -1,6 +1,6 @@
 //! The one table that says what is served, where, and with which permission.
 
-use std::ops::RangeInclusive;
+use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use http::{Method, StatusCode};
 
@@ -23,6 +23,8 @@ pub(crate) enum Endpoint {
     Checkpoint,
     Verbosity,
     Profiling,
+    Statusz,
+    Flagz,
 }
 
 pub(crate) struct Route {
@@ -53,7 +55,7 @@ const UPGRADE: &[&str] = &["GET", "POST"];
 const PROXY: &[&str] = &["proxy"];
 
 #[rustfmt::skip]
-pub(crate) static ROUTES: [Route; 19] = {
+pub(crate) static ROUTES: [Route; 21] = {
     use Endpoint as E;
     use Exposure::{Debugging, Hidden, Public};
     [
@@ -76,6 +78,8 @@ pub(crate) static ROUTES: [Route; 19] = {
         route("debug/flags/v",    0..=0,   &["PUT"], PROXY,                 Hidden,    E::Verbosity),
         route("configz",          0..=0,   READ,     &["configz", "proxy"], Hidden,    E::Report(Report::Config)),
         route("checkpoint",       3..=3,   POST,     &["checkpoint"],       Hidden,    E::Checkpoint),
+        route("statusz",          0..=0,   READ,     &["statusz"],          Hidden,    E::Statusz),
+        route("flagz",            0..=0,   READ,     &["configz"],          Hidden,    E::Flagz),
     ]
 };
 
@@ -88,6 +92,13 @@ const fn route(
     endpoint: Endpoint,
 ) -> Route {
     Route { path, arguments, methods, subresources, exposure, endpoint }
+}
+
+/// The first segment of each path that is served, in order, as `/statusz` lists them.
+pub(crate) fn top_level_paths(settings: &ServerSettings) -> Vec<String> {
+    let served = ROUTES.iter().filter(|route| route.endpoint.exists(settings));
+    let segments: BTreeSet<_> = served.filter_map(|route| route.path.split('/').next()).collect();
+    segments.into_iter().map(|segment| format!("/{segment}")).collect()
 }
 
 /// Where a request's path leads. Authorization and dispatch both go by this, so they cannot disagree.
@@ -138,7 +149,7 @@ impl Destination {
         settings: &ServerSettings,
     ) -> Result<(Endpoint, Vec<String>), Refusal> {
         let route = self.route.filter(|route| port != Port::Health || route.endpoint == Endpoint::Health);
-        let route = route.ok_or_else(Refusal::no_such_page)?;
+        let route = route.filter(|route| route.endpoint.exists(settings)).ok_or_else(Refusal::no_such_page)?;
         let debugging = port == Port::Secure && settings.enable_debugging_handlers;
         match route.exposure {
             Exposure::Debugging if !debugging => return Err(Refusal::disabled("Debug endpoints are")),
@@ -154,6 +165,16 @@ impl Destination {
 }
 
 impl Endpoint {
+    /// Whether its feature gate, if it has one, is on.
+    fn exists(self, settings: &ServerSettings) -> bool {
+        match self {
+            Self::Checkpoint => settings.checkpoint_dir.is_some(),
+            Self::Statusz => settings.statusz,
+            Self::Flagz => settings.flagz.is_some(),
+            _ => true,
+        }
+    }
+
     /// Whether it may last as long as its caller likes.
     pub(crate) fn is_stream(self) -> bool {
         matches!(

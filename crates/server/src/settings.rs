@@ -1,11 +1,15 @@
 //! The node API's settings, and why it may refuse to start.
 
-use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, io, net::SocketAddr, path::PathBuf, time::Duration};
+
+use keelet_model::release::KubeletVersion;
 
 /// The default is the kubelet's, for a configuration file.
 #[derive(Clone, Debug)]
 pub struct ServerSettings {
     pub node_name: String,
+    /// The kubelet that keelet stands in for.
+    pub version: KubeletVersion,
     /// `tlsMinVersion` and `tlsCipherSuites`, by Go's names. Empty means the default.
     pub tls_min_version: String,
     pub tls_cipher_suites: Vec<String>,
@@ -18,13 +22,23 @@ pub struct ServerSettings {
     pub fine_grained_authorization: bool,
     pub enable_debugging_handlers: bool,
     pub enable_system_log_handler: bool,
+    /// `enableSystemLogQuery`, with the `NodeLogQuery` feature gate.
+    pub enable_system_log_query: bool,
     pub enable_debug_flags_handler: bool,
+    /// The `ComponentStatusz` feature gate.
+    pub statusz: bool,
+    /// Each flag's name and value. `None` if the `ComponentFlagz` feature gate is off.
+    pub flagz: Option<BTreeMap<String, String>>,
+    /// The `ExtendWebSocketsToKubelet` feature gate.
+    pub translate_websockets: bool,
     /// The `PodLogsQuerySplitStreams` feature gate.
     pub split_log_streams: bool,
     /// `streamingConnectionIdleTimeout`. Zero means none.
     pub stream_idle_timeout: Duration,
     /// What `/logs/` serves.
     pub system_log_dir: PathBuf,
+    /// The program that answers log queries.
+    pub journalctl: PathBuf,
     /// `checkpoints` under the root directory. `None` if the `ContainerCheckpoint` feature gate is off.
     pub checkpoint_dir: Option<PathBuf>,
     /// The `host:port` for a streaming URL that names none.
@@ -59,6 +73,7 @@ impl Default for ServerSettings {
     fn default() -> Self {
         Self {
             node_name: String::new(),
+            version: KubeletVersion::DEFAULT,
             tls_min_version: String::new(),
             tls_cipher_suites: Vec::new(),
             client_ca_file: None,
@@ -71,10 +86,15 @@ impl Default for ServerSettings {
             fine_grained_authorization: true,
             enable_debugging_handlers: true,
             enable_system_log_handler: true,
+            enable_system_log_query: false,
             enable_debug_flags_handler: true,
+            statusz: false,
+            flagz: None,
+            translate_websockets: false,
             split_log_streams: false,
             stream_idle_timeout: Duration::from_secs(4 * 3600),
             system_log_dir: "/var/log".into(),
+            journalctl: "journalctl".into(),
             checkpoint_dir: Some("/var/lib/kubelet/checkpoints".into()),
             streaming_address: None,
             limits: Limits {

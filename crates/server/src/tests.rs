@@ -122,6 +122,11 @@ impl Node {
     }
 }
 
+fn with_zpages(settings: &mut ServerSettings) {
+    settings.statusz = true;
+    settings.flagz = Some([("max-pods".into(), "7".into())].into());
+}
+
 /// `line` is a method, a path and perhaps a body.
 fn request(token: &str, line: &str, headers: &[(&str, &str)]) -> Request<Full<Bytes>> {
     let words: Vec<_> = line.splitn(3, ' ').collect();

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_api_client::Registration;
+use keelet_api_client::{NodeStartup, Registration};
 use keelet_config::{Authorization, Config};
 use keelet_core::{EvictionSettings, ImageSettings};
 use keelet_host::{
@@ -28,7 +28,7 @@ use keelet_model::{
 };
 use keelet_runtime::{CredentialProviderPaths, Swap};
 use keelet_static_pods::{DirectorySource, StaticPodSettings, UrlSource};
-use keelet_stats::Metrics;
+use keelet_stats::{Metrics, NodeJoin};
 
 /// Device plugins look here whatever the root directory is.
 const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
@@ -115,9 +115,10 @@ impl AgentSettings {
     /// For the API client. `None` on a standalone node.
     pub fn api_client(&self, metrics: Metrics) -> Option<keelet_api_client::ApiClientSettings> {
         let cluster = self.config.cluster.as_ref()?;
-        let renewals = metrics.clone();
+        let (renewals, joins) = (metrics.clone(), metrics.clone());
         Some(keelet_api_client::ApiClientSettings {
             node_name: self.node_name.clone(),
+            version: self.config.version,
             kubeconfig: cluster.kubeconfig.clone(),
             bootstrap_kubeconfig: cluster.bootstrap_kubeconfig.clone(),
             cert_dir: self.config.cert_dir.clone(),
@@ -126,6 +127,9 @@ impl AgentSettings {
             burst: cluster.request_rate.burst,
             observer: Some(Arc::new(move |call| metrics.api_request(call.host, call.verb, call.code, call.duration))),
             renewal_failed: Some(Arc::new(move |certificate| renewals.certificate_renewal_failed(certificate))),
+            node_startup: Some(Arc::new(move |NodeStartup { first_attempt, registered, ready }| {
+                joins.node_joining(NodeJoin { first_attempt, registered, ready });
+            })),
         })
     }
 
@@ -144,6 +148,7 @@ impl AgentSettings {
             provided_node_ip: (!given.is_empty()).then(|| given.join(",")),
             reset_extended_resources: keelet_host::fs::entries(Path::new(DEVICE_PLUGINS))
                 .is_ok_and(|entries| entries.is_empty()),
+            declared_features: self.config.gates.declared_features(),
             report_frequency: node.status_report_frequency,
             lease_duration: node.lease_duration,
         }
@@ -255,6 +260,7 @@ impl AgentSettings {
         let config = &self.config;
         keelet_stats::StatsSettings {
             node_name: self.node_name.clone(),
+            version: config.version,
             host_root: self.host_root.clone(),
             root_dir: config.root_dir.clone(),
             pod_logs_dir: config.pod_logs_dir.clone(),
@@ -276,9 +282,10 @@ impl AgentSettings {
 
     /// For the node's API.
     pub fn server(&self) -> keelet_server::ServerSettings {
-        let (server, features) = (&self.config.server, self.config.features);
+        let Config { server, features, gates, .. } = &self.config;
         keelet_server::ServerSettings {
             node_name: self.node_name.clone(),
+            version: self.config.version,
             tls_min_version: if server.tls.only_1_3 { "VersionTLS13".into() } else { String::new() },
             tls_cipher_suites: server.tls.cipher_suites.clone(),
             client_ca_file: server.client_ca_file.clone(),
@@ -293,7 +300,11 @@ impl AgentSettings {
             fine_grained_authorization: features.fine_grained_authorization,
             enable_debugging_handlers: server.debugging_handlers,
             enable_system_log_handler: server.system_log_handler,
+            enable_system_log_query: server.system_log_query,
             enable_debug_flags_handler: server.debug_flags_handler,
+            statusz: gates.is_on("ComponentStatusz"),
+            flagz: gates.is_on("ComponentFlagz").then(|| self.config.flagz.clone()),
+            translate_websockets: gates.is_on("ExtendWebSocketsToKubelet"),
             split_log_streams: features.split_log_streams,
             stream_idle_timeout: server.stream_idle_timeout.unwrap_or_default(),
             checkpoint_dir: features

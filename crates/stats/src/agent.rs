@@ -1,13 +1,13 @@
 //! `/metrics` and `/metrics/probes`: what the agent has recorded, and the gauges that are worked out for each scrape.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_host::process;
-use keelet_model::{Failure, KUBERNETES_VERSION, VERSION, observation::Stage, view::PodView};
+use keelet_model::{Failure, Role, Timestamp, VERSION, control::PodSummary, observation::Stage, view::PodView};
 
 use crate::{
     Node, Stats, VolumeUsage,
-    metrics::Registry,
+    metrics::{NodeJoin, Registry},
     text::{Family, Labels, NO_LABELS, Text, counter, gauge, seconds},
     volumes::{mounted, plugin_of},
 };
@@ -20,7 +20,27 @@ const MIRROR_PODS: Family = gauge("kubelet_mirror_pods", "Static pods that have 
 const VOLUMES: Family = gauge("volume_manager_total_volumes", "Volumes that are wanted, and that are set up.");
 const LOG_BYTES: Family =
     gauge("kubelet_container_log_filesystem_used_bytes", "Bytes that a container's logs take up.");
+const EPHEMERAL_CONTAINERS: Family =
+    gauge("kubelet_managed_ephemeral_containers", "Ephemeral containers in the node's pods.");
+const WAITING_PODS: Family = gauge("keelet_waiting_pods", "Pods that wait for something, by the kind of wait.");
+const LONGEST_WAIT: Family = gauge("keelet_longest_wait_seconds", "Age of the oldest wait of each kind.");
 const START_TIME: Family = gauge("process_start_time_seconds", "When the process started, in Unix time.");
+
+mod startup {
+    use crate::text::{Family, gauge};
+
+    pub(super) const BEFORE_AGENT: Family =
+        gauge("kubelet_node_startup_pre_kubelet_duration_seconds", "Time from the boot until the agent started.");
+    pub(super) const BEFORE_REGISTRATION: Family = gauge(
+        "kubelet_node_startup_pre_registration_duration_seconds",
+        "Time until the agent first tried to register.",
+    );
+    pub(super) const REGISTRATION: Family =
+        gauge("kubelet_node_startup_registration_duration_seconds", "Time that it took to register the node.");
+    pub(super) const AFTER_REGISTRATION: Family =
+        gauge("kubelet_node_startup_post_registration_duration_seconds", "Time from registration until Ready.");
+    pub(super) const WHOLE: Family = gauge("kubelet_node_startup_duration_seconds", "Time from the boot until Ready.");
+}
 
 type ClaimSeries = (Family, fn(&VolumeUsage) -> Option<u64>);
 
@@ -34,8 +54,8 @@ const CLAIMS: [ClaimSeries; 6] = [
 ];
 
 impl Stats {
-    /// `/metrics`
-    pub async fn agent_metrics(&self) -> Result<String, Failure> {
+    /// `/metrics`. `summaries` say what the pods are waiting for.
+    pub async fn agent_metrics(&self, summaries: Vec<PodSummary>) -> Result<String, Failure> {
         let pods = self.pods().await;
         self.measure_volumes(&pods, true).await;
         self.read("/metrics", move |node| {
@@ -44,7 +64,9 @@ impl Stats {
             node.write_identity(&mut text);
             node.write_process(&mut text);
             node.write_claims(&mut text, &pods);
+            node.write_startup(&mut text);
             node.count(&pods).write(&mut text);
+            write_waits(&mut text, &summaries, Timestamp::now());
             text.finish()
         })
         .await
@@ -73,12 +95,12 @@ impl Node {
     }
 
     fn write_identity(&self, text: &mut Text) {
-        let mut numbers = KUBERNETES_VERSION.trim_start_matches('v').split('.');
+        let kubelet = self.settings.version;
         let build = Labels::new(&[
             ("compiler", "rustc"),
-            ("git_version", KUBERNETES_VERSION),
-            ("major", numbers.next().unwrap_or_default()),
-            ("minor", numbers.next().unwrap_or_default()),
+            ("git_version", &kubelet.to_string()),
+            ("major", "1"),
+            ("minor", &kubelet.release.minor().to_string()),
             ("platform", &format!("linux/{}", self.sources.machine.architecture)),
         ]);
         let name = Labels::new(&[("node", &self.settings.node_name)]);
@@ -102,6 +124,26 @@ impl Node {
         ] {
             if let Some(value) = value {
                 text.sample(&gauge(name, help), NO_LABELS, value);
+            }
+        }
+    }
+
+    /// Only an agent that has created its Node has these, since a restart is no start-up of the node.
+    fn write_startup(&self, text: &mut Text) {
+        let Some(NodeJoin { first_attempt, registered, ready }) = self.sources.metrics.node_join() else { return };
+        let booted = self.sources.machine.booted_at;
+        let started = process::usage(&self.settings.host_root)
+            .and_then(|usage| booted?.checked_add(usage.started_after_boot).ok());
+        let (attempted, registered) = (Some(first_attempt), Some(registered));
+        for (family, from, to) in [
+            (&startup::BEFORE_AGENT, booted, started),
+            (&startup::BEFORE_REGISTRATION, started, attempted),
+            (&startup::REGISTRATION, attempted, registered),
+            (&startup::AFTER_REGISTRATION, registered, ready),
+            (&startup::WHOLE, booted, ready),
+        ] {
+            if let Some((from, to)) = from.zip(to) {
+                text.sample(family, NO_LABELS, to.duration_since(from).as_secs_f64().max(0.0));
             }
         }
     }
@@ -132,6 +174,7 @@ impl Node {
         // These are there even when they are zero.
         add(&RUNNING_PODS, &[], 0);
         add(&MIRROR_PODS, &[], 0);
+        add(&EPHEMERAL_CONTAINERS, &[], 0);
         add(&CONTAINERS, &[("container_state", "running")], 0);
         for is_static in ["", "true"] {
             add(&DESIRED_PODS, &[("static", is_static)], 0);
@@ -143,6 +186,8 @@ impl Node {
             let is_static = [("static", if pod.is_static() { "true" } else { "" })];
             add(&RUNNING_PODS, &[], observation.sandboxes.iter().any(|sandbox| sandbox.ready).into());
             add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
+            let ephemeral = pod.containers().filter(|(role, _)| *role == Role::Ephemeral);
+            add(&EPHEMERAL_CONTAINERS, &[], ephemeral.count() as u64);
             add(&DESIRED_PODS, &is_static, 1);
             add(&ACTIVE_PODS, &is_static, active.into());
             for instance in &observation.instances {
@@ -167,6 +212,25 @@ impl Node {
             }
         }
         counts
+    }
+}
+
+/// A pod counts once for each kind, however many volumes or containers it waits for.
+fn write_waits(text: &mut Text, summaries: &[PodSummary], now: Timestamp) {
+    let mut kinds = BTreeMap::new();
+    for summary in summaries {
+        for wait in &summary.waiting_for {
+            let labels = Labels::new(&[("kind", &wait.kind)]);
+            let (pods, oldest) = kinds.entry(labels).or_insert_with(|| (BTreeSet::new(), now));
+            pods.insert(&summary.uid);
+            *oldest = wait.since.min(*oldest);
+        }
+    }
+    for (labels, (pods, _)) in &kinds {
+        text.sample(&WAITING_PODS, labels, pods.len());
+    }
+    for (labels, (_, oldest)) in &kinds {
+        text.sample(&LONGEST_WAIT, labels, now.duration_since(*oldest).as_secs());
     }
 }
 

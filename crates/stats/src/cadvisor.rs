@@ -1,5 +1,7 @@
 //! `/metrics/cadvisor`: cAdvisor's series, straight from the cgroups.
 
+mod descriptors;
+mod disk_stats;
 mod series;
 
 use std::{
@@ -13,6 +15,7 @@ use keelet_host::{
 };
 use keelet_model::{Failure, Pod, Timestamp, observation::ContainerInstance, resources::QosClass, view::PodView};
 
+use self::descriptors::Descriptors;
 use crate::{
     Node, Stats,
     disks::Disks,
@@ -33,6 +36,7 @@ struct Row {
     details: MemoryDetails,
     swap: Option<Swap>,
     processes: Option<u64>,
+    descriptors: Descriptors,
     tasks: Option<u64>,
     task_limit: Option<u64>,
     /// CPU, memory and I/O.
@@ -59,6 +63,7 @@ impl Stats {
             write_cgroups(&mut text, &rows);
             node.write_devices(&mut text, &rows);
             write_networks(&mut text, &networks);
+            text.sample(&series::SCRAPE_ERROR, NO_LABELS, u8::from(rows.is_empty()));
             text.finish()
         })
         .await
@@ -106,6 +111,8 @@ impl Node {
     ) -> Option<Row> {
         let memory = cgroup.memory()?;
         let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
+        // The other cgroups hold the same processes again, or all of the machine's.
+        let pids = instance.map(|_| cgroup.processes());
         Some(Row {
             labels: match instance {
                 Some(instance) => labels(cgroup.path(), pod, &instance.name, &instance.image, instance.id.as_str()),
@@ -119,7 +126,8 @@ impl Node {
             memory,
             details: cgroup.memory_details(),
             swap: cgroup.swap(&memory),
-            processes: instance.map(|_| cgroup.processes().len() as u64),
+            processes: pids.as_ref().map(|pids| pids.len() as u64),
+            descriptors: Descriptors::read(&self.settings.host_root, &pids.unwrap_or_default()),
             tasks: cgroup.tasks(),
             task_limit: cgroup.task_limit(),
             pressure: [Resource::Cpu, Resource::Memory, Resource::Io].map(pressure),
@@ -156,6 +164,14 @@ impl Node {
         for (family, get) in series::FILESYSTEMS {
             for (device, value) in by_device.iter().filter_map(|(device, disk)| Some((device, get(disk)?))) {
                 text.line(family, "", [&root, device], &value, None);
+            }
+        }
+        let counters = disk_stats::read(&self.settings.host_root);
+        for (family, get) in series::DISKS {
+            for (device, disk) in &by_device {
+                if let Some(stats) = counters.get(&machine::device_numbers(disk.device)) {
+                    text.line(family, "", [&root, device], &get(stats), None);
+                }
             }
         }
     }
@@ -236,6 +252,10 @@ fn write_cgroups(text: &mut Text, rows: &[Row]) {
     for row in rows {
         row.write(text, &series::PAGE_FAULTS, &minor, Some(row.memory.page_faults));
         row.write(text, &series::PAGE_FAULTS, &major, Some(row.memory.major_page_faults));
+    }
+    let open_files = Labels::new(&[("ulimit", "max_open_files")]);
+    for row in rows {
+        row.write(text, &series::ULIMITS, &open_files, row.descriptors.limit);
     }
     for (family, get) in series::SPEC {
         for (row, value) in rows.iter().filter_map(|row| Some((row, get(row)?))) {

@@ -31,16 +31,19 @@ use keelet_host::{
 };
 use keelet_model::{
     ContainerId, Failure, PodUid,
+    release::KubeletVersion,
     usage::{ContainerStats, RuntimeFilesystem, RuntimeFilesystems},
     view::{PodDirectory, PodView},
 };
 
-pub use self::metrics::{Metrics, PodStart};
+pub use self::metrics::{Metrics, NodeJoin, PodStart};
 
 /// The part of the configuration that the statistics need.
 #[derive(Clone, Debug)]
 pub struct StatsSettings {
     pub node_name: String,
+    /// The kubelet that keelet stands in for.
+    pub version: KubeletVersion,
     /// The directory that holds `proc` and `sys`: `/`, outside tests.
     pub host_root: PathBuf,
     /// `--root-dir`. The filesystem that it is on is `nodefs`.

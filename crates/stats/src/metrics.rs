@@ -49,6 +49,15 @@ struct Recorded {
     probes: BTreeMap<PodUid, Registry>,
     expiries: BTreeMap<Certificate, Timestamp>,
     last_relist: Option<Instant>,
+    node_join: Option<NodeJoin>,
+}
+
+/// When a new Node took each step of joining the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeJoin {
+    pub first_attempt: Timestamp,
+    pub registered: Timestamp,
+    pub ready: Option<Timestamp>,
 }
 
 /// How long a pod took until all of its containers had started.
@@ -194,6 +203,11 @@ impl Metrics {
         }
     }
 
+    /// How far a Node that this agent has created has come.
+    pub fn node_joining(&self, join: NodeJoin) {
+        self.0.lock().node_join = Some(join);
+    }
+
     /// For a certificate that the agent rotates.
     pub fn certificate_expires(&self, certificate: Certificate, at: Timestamp) {
         self.0.lock().expiries.insert(certificate, at);
@@ -243,6 +257,10 @@ impl Metrics {
             let family = if certificate == Certificate::Client { &CLIENT_TTL } else { &SERVER_TTL };
             text.sample(family, NO_LABELS, expiry.as_second() - Timestamp::now().as_second());
         }
+    }
+
+    pub(crate) fn node_join(&self) -> Option<NodeJoin> {
+        self.0.lock().node_join
     }
 
     /// Durations carry no UID, so those of two pods with one name are added up.

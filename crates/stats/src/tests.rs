@@ -182,6 +182,7 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
     };
     let settings = StatsSettings {
         node_name: "node1".into(),
+        version: KubeletVersion::DEFAULT,
         root_dir: host_root.clone(),
         pod_logs_dir: host_root.join("logs"),
         host_root,
@@ -398,7 +399,7 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
     for took in [None, None, Some(Duration::ZERO)] {
         metrics.http_request(request, took);
     }
-    let text = stats.agent_metrics().await.unwrap();
+    let text = stats.agent_metrics(Vec::new()).await.unwrap();
     assert_has(
         &text,
         &[
@@ -422,4 +423,33 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
         ],
     );
     assert!(text.contains(r#"major="1",minor="34""#) && !text.contains("kubelet_volume_stats_inodes"));
+}
+
+#[tokio::test]
+async fn waiting_pods_count_once_for_each_kind_and_start_up_shows_the_steps_taken() {
+    let (stats, _world) = node(&[], false);
+    let since = Timestamp::now() - Duration::from_secs(3600);
+    let summary = |uid: &str, kinds: &[&str]| {
+        let waits =
+            Vec::from_iter(kinds.iter().map(|kind| json!({"kind": kind, "what": "", "since": since, "failures": 0})));
+        let summary = json!({
+            "namespace": "shop", "name": "web", "uid": uid, "source": keelet_model::Source::Api, "state": "Starting",
+            "readyContainers": 0, "containers": 1, "restarts": 0, "since": since, "waitingFor": waits,
+        });
+        serde_json::from_slice(summary.to_string().as_bytes()).unwrap()
+    };
+    let registered = since + Duration::from_secs(3);
+    stats.0.sources.metrics.node_joining(NodeJoin { first_attempt: since, registered, ready: None });
+    let summaries = vec![summary("u1", &["Volume", "Volume", "Image"]), summary("u2", &["Volume"])];
+    let text = stats.agent_metrics(summaries).await.unwrap();
+    assert_has(
+        &text,
+        &[
+            r#"keelet_waiting_pods{kind="Volume"} 2"#,
+            r#"keelet_waiting_pods{kind="Image"} 1"#,
+            "kubelet_node_startup_registration_duration_seconds 3",
+        ],
+    );
+    assert!(text.contains(r#"keelet_longest_wait_seconds{kind="Image"} 36"#));
+    assert!(!text.contains("post_registration"), "the node is not Ready yet");
 }

@@ -40,6 +40,8 @@ pub struct Registration {
     pub provided_node_ip: Option<String>,
     /// Zeroes an existing Node's extended resources at the start: for a machine with no device plugin checkpoint.
     pub reset_extended_resources: bool,
+    /// For `status.declaredFeatures`: sorted, and each name once.
+    pub declared_features: Vec<&'static str>,
     /// `nodeStatusReportFrequency`.
     pub report_frequency: Duration,
     /// `nodeLeaseDurationSeconds`.

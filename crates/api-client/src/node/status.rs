@@ -14,7 +14,7 @@ use super::{Registration, object::Node};
 /// For a Node that is being created.
 pub(super) fn whole(report: &NodeReport, registration: &Registration, now: Timestamp) -> Value {
     let node = Node::default();
-    let mut status = common(report, &node, now);
+    let mut status = common(report, &node, registration, now);
     status["capacity"] = json!(resources::to_api(&report.capacity));
     status["allocatable"] = json!(resources::to_api(&report.allocatable));
     status["addresses"] = json!(addresses(report, &node, registration));
@@ -29,7 +29,7 @@ pub(super) fn patch(
     registration: &Registration,
     now: Timestamp,
 ) -> Value {
-    let mut status = common(report, node, now);
+    let mut status = common(report, node, registration, now);
     let withdrawn = |name: &str| match previous {
         Some(previous) => previous.capacity.contains_key(name),
         None => registration.register && registration.reset_extended_resources,
@@ -86,7 +86,7 @@ pub(super) fn already_announced(node: &Node) -> Vec<Condition> {
     ready.map(|_| Condition { kind: "Ready", status: true, reason: "KubeletReady", message: String::new() }).collect()
 }
 
-fn common(report: &NodeReport, node: &Node, now: Timestamp) -> Value {
+fn common(report: &NodeReport, node: &Node, registration: &Registration, now: Timestamp) -> Value {
     let now = format!("{now:.0}");
     let condition = |ours: &Condition| {
         let status = word(ours.status);
@@ -104,6 +104,9 @@ fn common(report: &NodeReport, node: &Node, now: Timestamp) -> Value {
         "runtimeHandlers": report.runtime_handlers,
         "features": report.features,
     });
+    // Left out of a patch, the field would keep what the kubelet declared.
+    let declared = &registration.declared_features;
+    status["declaredFeatures"] = if declared.is_empty() { Value::Null } else { json!(declared) };
     if let Some(volumes) = &report.volumes_in_use {
         status["volumesInUse"] = json!(volumes);
     }
@@ -176,6 +179,15 @@ mod tests {
             let node = json!({"status": {"conditions": [{"type": "Ready", "status": stored}]}});
             let conditions = already_announced(&serde_json::from_value(node).unwrap());
             assert_eq!(transitions(&NodeReport { conditions, ..NodeReport::default() }, &report).count(), events);
+        }
+    }
+
+    #[test]
+    fn declared_features_are_written_even_if_there_are_none() {
+        for (declared_features, written) in [(vec![], Value::Null), (vec!["A", "B"], json!(["A", "B"]))] {
+            let registration = Registration { declared_features, ..Registration::default() };
+            let patch = patch(&NodeReport::default(), None, &Node::default(), &registration, Timestamp::UNIX_EPOCH);
+            assert_eq!(patch.get("declaredFeatures"), Some(&written));
         }
     }
 

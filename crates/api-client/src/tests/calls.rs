@@ -124,7 +124,10 @@ async fn node_registers_takes_a_lease_and_is_repaired() {
         api_client.run_node(registration, reports, object, api_client.events(0, 0)).await
     });
 
+    server.expect("GET /version").await.answer_raw(http::Response::builder(), r#"{"gitVersion": "v1.33.7-eks-1"}"#);
     let creation = server.expect("POST /api/v1/nodes").await;
+    let version = creation.body["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap();
+    assert!(version.starts_with("v1.33.7+keelet"), "{version} is newer than the server");
     let mut node = json!({"metadata": {"uid": "u", "resourceVersion": "1"}, "status": {}});
     node["status"]["conditions"] = creation.body["status"]["conditions"].clone();
     creation.answer(201, node.clone());
@@ -143,4 +146,22 @@ async fn node_registers_takes_a_lease_and_is_repaired() {
     node["status"]["conditions"][0]["status"] = "Unknown".into();
     server.expect("GET /api/v1/nodes?").await.answer(200, list("2", &[node]));
     assert_eq!(server.expect("PATCH /api/v1/nodes/n/status").await.body["status"]["conditions"][0]["status"], "True");
+}
+
+#[tokio::test]
+async fn node_registers_with_its_own_version_if_the_server_does_not_tell_its() {
+    let mut server = Server::start("h2").await;
+    let ready = Condition { kind: "Ready", status: true, reason: "KubeletReady", message: String::new() };
+    let (_report, reports) = watch::channel(NodeReport { conditions: vec![ready], ..NodeReport::default() });
+    let settings = ApiClientSettings { version: "1.36.1".parse().unwrap(), ..server.settings(json!({"token": "t"})) };
+    let api_client = ApiClient::connect(settings).unwrap();
+    let _node = Task::spawn("the job under test", async move {
+        let registration = Registration { register: true, ..Default::default() };
+        api_client.run_node(registration, reports, watch::Sender::new(None), Arc::new(drop)).await
+    });
+
+    server.expect("GET /version").await.answer_raw(http::Response::builder().status(404), "no such route");
+    let creation = server.expect("POST /api/v1/nodes").await;
+    assert!(creation.body["status"]["nodeInfo"]["kubeletVersion"].as_str().unwrap().starts_with("v1.36.1+keelet"));
+    assert!(creation.headers["user-agent"].to_str().unwrap().starts_with("kubelet/v1.36.1+keelet"));
 }

@@ -28,6 +28,8 @@ pub(super) fn server(values: &Values) -> Result<Server, Error> {
         values.require(!tokens, "authentication.webhook.enabled", "must be false without --kubeconfig")?;
         values.require(!webhook, "authorization.mode", "must be AlwaysAllow without --kubeconfig")?;
     }
+    let system_log_query = values.is_on("enableSystemLogQuery");
+    gates::allow(values, system_log_query, "enableSystemLogQuery", "NodeLogQuery")?;
     let by_webhook = Authorization::Webhook {
         allowed_ttl: values.duration("authorization.webhook.cacheAuthorizedTTL"),
         denied_ttl: values.duration("authorization.webhook.cacheUnauthorizedTTL"),
@@ -43,6 +45,7 @@ pub(super) fn server(values: &Values) -> Result<Server, Error> {
         authorization: if webhook { by_webhook } else { Authorization::AlwaysAllow },
         debugging_handlers: values.is_on("enableDebuggingHandlers"),
         system_log_handler: values.is_on("enableSystemLogHandler"),
+        system_log_query,
         debug_flags_handler: values.is_on("enableDebugFlagsHandler"),
         stream_idle_timeout: nonzero(values.duration("streamingConnectionIdleTimeout")),
         volume_stats_period: nonzero(values.duration("volumeStatsAggPeriod")),

@@ -59,6 +59,11 @@ pub struct MemoryDetails {
     /// How often the usage met the limit.
     pub limit_hits: Option<u64>,
     pub oom_kills: Option<u64>,
+    pub kernel_bytes: Option<u64>,
+    /// `memory.min`, or on v1 the soft limit.
+    pub reservation_bytes: Option<u64>,
+    /// Only v1 limits the two together.
+    pub memory_and_swap_limit_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -194,6 +199,13 @@ impl Cgroup {
             peak_bytes: self.number(self.either("memory.max_usage_in_bytes", "memory.peak")),
             limit_hits: if self.tree.is_v2() { field(&events, "max") } else { self.number("memory.failcnt") },
             oom_kills: field(&events, "oom_kill"),
+            kernel_bytes: if self.tree.is_v2() {
+                self.read("memory.stat").and_then(|stat| field(&stat, "kernel"))
+            } else {
+                self.number("memory.kmem.usage_in_bytes")
+            },
+            reservation_bytes: self.limit(self.either("memory.soft_limit_in_bytes", "memory.min")),
+            memory_and_swap_limit_bytes: self.limit("memory.memsw.limit_in_bytes"),
         }
     }
 

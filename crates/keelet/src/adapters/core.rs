@@ -69,7 +69,8 @@ impl Agent for Reports {
             Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),
             Report::AgentMetrics => {
                 self.note_expiries();
-                stats.agent_metrics().await?.into()
+                let summaries = self.core.ask(|core, now| core.summaries(now)).await?;
+                stats.agent_metrics(summaries).await?.into()
             }
             Report::ResourceMetrics => stats.resource_metrics().await?.into(),
             Report::CadvisorMetrics => stats.cadvisor_metrics().await?.into(),

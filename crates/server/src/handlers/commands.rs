@@ -2,7 +2,6 @@
 
 use std::{fs::DirBuilder, num::NonZeroU16, os::unix::fs::DirBuilderExt, time::Duration};
 
-use http::header;
 use jiff::Timestamp;
 use keelet_model::{ContainerId, observation::InstanceState, text::quote, view::PodView};
 
@@ -11,7 +10,7 @@ use crate::{
     Stdio,
     api::Api,
     query::Query,
-    relay::{self, relay},
+    relay::{self, relay, websocket},
     reply::{self, JSON, Refusal, Reply},
 };
 
@@ -21,7 +20,7 @@ pub(super) async fn exec(api: &Api, call: Call) -> Result<Reply, Refusal> {
     relay::require_upgrade(&call.request)?;
     let command = call.query.all("command").map(str::to_owned).collect();
     let url = api.backends.containers.exec_url(&id, command, stdio).await.map_err(Refusal::internal)?;
-    relay(api, call.request, &url).await
+    relay_command(api, call, &url, stdio).await
 }
 
 pub(super) async fn attach(api: &Api, call: Call) -> Result<Reply, Refusal> {
@@ -33,14 +32,21 @@ pub(super) async fn attach(api: &Api, call: Call) -> Result<Reply, Refusal> {
     stdio.tty = view.pod.container(call.container_name()).is_some_and(|(_, spec)| spec.tty == Some(true));
     stdio.stderr &= !stdio.tty;
     let url = api.backends.containers.attach_url(&id, stdio).await.map_err(Refusal::internal)?;
-    relay(api, call.request, &url).await
+    relay_command(api, call, &url, stdio).await
+}
+
+async fn relay_command(api: &Api, call: Call, url: &str, stdio: Stdio) -> Result<Reply, Refusal> {
+    if websocket::CHANNELS.applies(api, &call.request) {
+        websocket::command(api, call.request, url, stdio).await
+    } else {
+        relay(api, call.request, url).await
+    }
 }
 
 pub(super) async fn port_forward(api: &Api, call: Call) -> Result<Reply, Refusal> {
+    let is_tunnel = websocket::TUNNEL.applies(api, &call.request);
     // Over SPDY, each stream names its own port.
-    let upgrade = call.request.headers().get(header::UPGRADE);
-    let websocket = upgrade.is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
-    let ports = if websocket { ports(&call.query)? } else { Vec::new() };
+    let ports = if websocket::is_requested(&call.request) && !is_tunnel { ports(&call.query)? } else { Vec::new() };
     let view = pod(api, &call).await?;
     if !has_uid(&view, call.arguments.get(2)) {
         return Err(Refusal::not_found("pod not found"));
@@ -50,7 +56,7 @@ pub(super) async fn port_forward(api: &Api, call: Call) -> Result<Reply, Refusal
     let sandbox = sandbox.ok_or_else(|| Refusal::internal(format!("pod not found ({})", quote(&full_name))))?;
     relay::require_upgrade(&call.request)?;
     let url = api.backends.containers.port_forward_url(&sandbox.id, ports).await.map_err(Refusal::internal)?;
-    relay(api, call.request, &url).await
+    if is_tunnel { websocket::tunnel(api, call.request, &url).await } else { relay(api, call.request, &url).await }
 }
 
 pub(super) async fn run(api: &Api, call: Call) -> Result<Reply, Refusal> {
@@ -81,7 +87,9 @@ pub(super) async fn checkpoint(api: &Api, call: &Call) -> Result<Reply, Refusal>
     // No argument holds a slash, so the archive stays in its directory.
     let (namespace, pod) = (call.argument(0), call.argument(1));
     let archive = directory.join(format!("checkpoint-{pod}_{namespace}-{name}-{:.0}.tar", Timestamp::now()));
-    let made = keelet_logs::blocking(move || DirBuilder::new().recursive(true).mode(0o700).create(directory)).await;
+    let make = move || DirBuilder::new().recursive(true).mode(0o700).create(directory);
+    let made =
+        api.files.run("/checkpoint", "the checkpoint directory", make).await.unwrap_or_else(|late| Err(late.into()));
     made.map_err(|error| failed(format!("{}: {error}", archive.display())))?;
     api.backends.containers.checkpoint(&id, &archive, timeout).await.map_err(|failure| failed(failure.message))?;
     Ok(reply::whole(JSON, serde_json::json!({ "items": [archive.to_string_lossy()] }).to_string()))

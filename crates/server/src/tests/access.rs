@@ -8,7 +8,7 @@ use super::*;
 use crate::routes::ROUTES;
 
 /// For each route, in the table's order: a request, the grants that open it, and whether the read-only port has it.
-const EXPECTED: [(&str, &str, bool); 19] = [
+const EXPECTED: [(&str, &str, bool); 21] = [
     ("GET /healthz", "healthz proxy", true),
     ("GET /pods", "pods proxy", true),
     ("GET /stats/summary", "stats", true),
@@ -28,19 +28,28 @@ const EXPECTED: [(&str, &str, bool); 19] = [
     ("PUT /debug/flags/v", "proxy", false),
     ("GET /configz", "configz proxy", false),
     ("POST /checkpoint/ns/app/main", "checkpoint", false),
+    ("GET /statusz", "statusz", false),
+    ("GET /flagz", "configz", false),
 ];
 
 #[tokio::test]
 async fn every_route_needs_an_identity_and_its_own_grant() {
-    let node = Node::start(|_| {});
-    let undebuggable = Node::start(|settings| settings.enable_debugging_handlers = false);
+    let node = Node::start(with_zpages);
+    let undebuggable = Node::start(|settings| {
+        with_zpages(settings);
+        settings.enable_debugging_handlers = false;
+    });
     assert_eq!(ROUTES.len(), EXPECTED.len());
     for (route, (line, grants, public)) in ROUTES.iter().zip(EXPECTED) {
         assert!(line.contains(route.path), "{line}");
         assert_eq!([node.ask_as("", line).await.0, node.ask_as("bad", line).await.0], [401, 401], "{line}");
-        for user in ["nobody", "proxy", "healthz", "pods", "stats", "metrics", "log", "configz", "checkpoint"] {
+        for user in "nobody proxy healthz pods stats metrics log configz checkpoint statusz".split(' ') {
             let status = node.ask_as(user, line).await.0;
-            assert_eq!(![401, 403, 404].contains(&status), grants.contains(user), "{user}: {line}: {status}");
+            assert_eq!(
+                ![401, 403, 404].contains(&status),
+                grants.split(' ').any(|grant| grant == user),
+                "{user}: {line}: {status}"
+            );
         }
         for status in [ask_plain(node.read_only, line).await.0, undebuggable.ask(line).await.0] {
             assert!(if public { status == 200 } else { status == 404 || status == 405 }, "{line}: {status}");

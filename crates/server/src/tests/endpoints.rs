@@ -173,3 +173,40 @@ async fn idle_session_is_closed() {
     let mut session = session(&node, "http://ADDRESS/t", "POST /portForward/ns/app", "SPDY/3.1").await;
     assert!(timeout(TEST_TIMEOUT, session.read_to_end(&mut Vec::new())).await.is_ok());
 }
+
+#[tokio::test]
+async fn zpages_exist_only_under_their_gates() {
+    let (plain, node) = (Node::start(|_| {}), Node::start(with_zpages));
+    assert_eq!([plain.ask("GET /statusz").await.0, plain.ask("GET /flagz").await.0], [404, 404]);
+    assert!(node.ask("GET /flagz").await.1.ends_with("\n\nmax-pods=7\n"));
+    let accept = [("accept", "application/json;g=config.k8s.io;v=v1beta1;as=Statusz")];
+    let (_, object) = read(node.send(request("admin", "GET /statusz", &accept)).await).await;
+    let object: Value = serde_json::from_str(&object).unwrap();
+    assert_eq!([&object["apiVersion"], &object["binaryVersion"]], ["config.k8s.io/v1beta1", "1.34.3"]);
+    assert!(object["paths"].as_array().unwrap().contains(&"/flagz".into()));
+}
+
+#[tokio::test]
+async fn log_query_reads_the_journal_or_else_a_file() {
+    let programs = tempfile::tempdir().unwrap();
+    let journalctl = programs.path().join("journalctl");
+    let script = "#!/bin/sh\ncase $2 in --field=*) echo kubelet.service;; *) shift 3; printf '%s\\n' \"$@\";; esac\n";
+    // Written by another process, since a file that a fork of this one holds open for writing cannot be run.
+    let install = format!("printf %s \"$0\" >{0}; chmod +x {0}", journalctl.display());
+    assert!(std::process::Command::new("sh").args(["-c", &install, script]).status().unwrap().success());
+    let node = Node::start(|settings| {
+        settings.enable_system_log_query = true;
+        settings.journalctl = journalctl;
+    });
+    fs::write(node.world.path("log/app.log"), "from a file\n").unwrap();
+    for (query, text) in [
+        ("query=kubelet&tailLines=5&pattern=a+--b%3B", "--lines=5\n--grep=a --b;\n--unit=kubelet\n"),
+        ("query=kubelet&untilTime=1970-01-01T01:00:09%2B01:00", "--until=@9\n--unit=kubelet\n"),
+        ("query=app&query=kubelet", "--unit=kubelet\nfrom a file\n"),
+        ("query=/app.log", "from a file\n"),
+        ("query=kube", "\nlog not found for kube\n"),
+    ] {
+        assert_eq!(node.ask(&format!("GET /logs/?{query}")).await, reply(200, text), "{query}");
+    }
+    assert!(Node::start(|_| {}).ask("GET /logs/?query=kubelet").await.1.contains("<pre>"));
+}

@@ -6,7 +6,7 @@ use keelet_host::{
 };
 use keelet_model::usage::Filesystem;
 
-use super::Row;
+use super::{Row, disk_stats::DiskStats};
 use crate::text::{Family, counter, gauge, seconds};
 
 type Series<T, V> = (Family, fn(&T) -> V);
@@ -18,7 +18,10 @@ pub(super) const SPEC: &[Series<Row, Option<u64>>] = &[
     (gauge("container_spec_cpu_quota", "CFS quota, in microseconds."), |row| row.cpu_settings.quota_us),
     (gauge("container_spec_cpu_shares", "CPU shares."), |row| row.cpu_settings.shares),
     (gauge("container_spec_memory_limit_bytes", "Memory limit, or 0."), |row| Some(row.memory.limit_bytes.unwrap_or(0))),
-    (gauge("container_spec_memory_swap_limit_bytes", "Swap limit."), |row| row.swap?.limit_bytes),
+    (gauge("container_spec_memory_reservation_limit_bytes", "Memory that is kept from reclaim, or 0."),
+        |row| Some(row.details.reservation_bytes.unwrap_or(0))),
+    (gauge("container_spec_memory_swap_limit_bytes", "Swap limit, or 0. On cgroup v1 it includes memory."),
+        |row| Some(row.swap.and_then(|swap| swap.limit_bytes).or(row.details.memory_and_swap_limit_bytes).unwrap_or(0))),
     (gauge("container_start_time_seconds", "Start, in Unix time."), |row| row.started?.as_second().try_into().ok()),
 ];
 
@@ -27,9 +30,11 @@ pub(super) const COUNTS: &[Series<Row, Option<u64>>] = &[
     (counter("container_cpu_cfs_periods_total", "CFS periods that have passed."), |row| Some(throttling(row)?.periods)),
     (counter("container_cpu_cfs_throttled_periods_total", "CFS periods in which the quota ran out."),
         |row| Some(throttling(row)?.throttled_periods)),
+    (gauge("container_file_descriptors", "Open file descriptors."), |row| row.descriptors.open),
     (gauge("container_last_seen", "This reading, in Unix time."), |row| (row.unix_millis / 1000).try_into().ok()),
     (gauge("container_memory_cache", "Page cache, in bytes."), |row| Some(row.memory.cache_bytes)),
     (counter("container_memory_failcnt", "Times that usage met the limit."), |row| row.details.limit_hits),
+    (gauge("container_memory_kernel_usage", "Kernel memory, in bytes."), |row| row.details.kernel_bytes),
     (gauge("container_memory_mapped_file", "Mapped files, in bytes."), |row| Some(row.memory.mapped_file_bytes)),
     (gauge("container_memory_max_usage_bytes", "Highest usage so far."), |row| row.details.peak_bytes),
     (gauge("container_memory_rss", "Anonymous memory, in bytes."), |row| Some(row.memory.rss_bytes)),
@@ -41,6 +46,7 @@ pub(super) const COUNTS: &[Series<Row, Option<u64>>] = &[
     (gauge("container_memory_working_set_bytes", "Working set."), |row| Some(row.memory.working_set_bytes)),
     (counter("container_oom_events_total", "Processes killed for lack of memory."), |row| row.details.oom_kills),
     (gauge("container_processes", "Processes."), |row| row.processes),
+    (gauge("container_sockets", "Open sockets."), |row| row.descriptors.sockets),
     (gauge("container_threads", "Threads."), |row| row.tasks),
     (gauge("container_threads_max", "Thread limit, or 0."), |row| row.tasks.map(|_| row.task_limit.unwrap_or(0))),
 ];
@@ -82,6 +88,20 @@ pub(super) const FILESYSTEMS: &[Series<Filesystem, Option<u64>>] = &[
 ];
 
 #[rustfmt::skip]
+pub(super) const DISKS: &[Series<DiskStats, f64>] = &[
+    (gauge("container_fs_io_current", "Requests in progress."), |disk| disk.in_progress as f64),
+    (counter("container_fs_io_time_seconds_total", "Time with a request in progress."), |disk| disk.busy_millis as f64 / 1e3),
+    (counter("container_fs_io_time_weighted_seconds_total", "That time, weighted by the number of requests."),
+        |disk| disk.weighted_millis as f64 / 1e3),
+    (counter("container_fs_read_seconds_total", "Time spent on reads."), |disk| disk.read_millis as f64 / 1e3),
+    (counter("container_fs_reads_merged_total", "Reads that were merged."), |disk| disk.reads_merged as f64),
+    (counter("container_fs_sector_reads_total", "Sectors read."), |disk| disk.sectors_read as f64),
+    (counter("container_fs_sector_writes_total", "Sectors written."), |disk| disk.sectors_written as f64),
+    (counter("container_fs_write_seconds_total", "Time spent on writes."), |disk| disk.write_millis as f64 / 1e3),
+    (counter("container_fs_writes_merged_total", "Writes that were merged."), |disk| disk.writes_merged as f64),
+];
+
+#[rustfmt::skip]
 pub(super) const INTERFACES: &[Series<Interface, u64>] = &[
     (counter("container_network_receive_bytes_total", "Bytes received."), |link| link.received.bytes),
     (counter("container_network_receive_errors_total", "Errors in receiving."), |link| link.received.errors),
@@ -96,6 +116,8 @@ pub(super) const INTERFACES: &[Series<Interface, u64>] = &[
 
 pub(super) const CPU_USAGE: Family = counter("container_cpu_usage_seconds_total", "CPU time used.");
 pub(super) const PAGE_FAULTS: Family = counter("container_memory_failures_total", "Page faults.");
+pub(super) const ULIMITS: Family = gauge("container_ulimits_soft", "A soft limit of the container's first process.");
+pub(super) const SCRAPE_ERROR: Family = gauge("container_scrape_error", "1 if no cgroup could be read.");
 pub(super) const BLOCK_BYTES: Family =
     counter("container_blkio_device_usage_total", "Bytes moved to or from a device.");
 
