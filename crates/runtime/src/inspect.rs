@@ -192,5 +192,5 @@ fn user(user: &cri::LinuxContainerUser) -> api::ContainerUser {
 
 /// "Never" is zero, or for Docker the year 1.
 fn time(nanoseconds: i64) -> Option<Timestamp> {
-    Timestamp::from_nanosecond(nanoseconds.into()).ok().filter(|_| nanoseconds > 0)
+    if nanoseconds > 0 { Timestamp::from_nanosecond(nanoseconds.into()).ok() } else { None }
 }

@@ -91,15 +91,13 @@ impl Reports {
     /// Only certificates that keelet renews have these series.
     fn note_expiries(&self) {
         let config = &self.settings.config;
-        let rotated = self
-            .api_client
-            .as_ref()
-            .filter(|_| config.cluster.as_ref().is_some_and(|api_client| api_client.rotate_certificates));
-        if let Some(expiry) = rotated.and_then(ApiClient::client_certificate_expiry) {
+        if config.cluster.as_ref().is_some_and(|cluster| cluster.rotate_certificates)
+            && let Some(expiry) = self.api_client.as_ref().and_then(ApiClient::client_certificate_expiry)
+        {
             self.metrics.certificate_expires(Certificate::Client, expiry);
         }
-        if let Some(expiry) =
-            self.certificate.borrow().as_deref().filter(|_| config.server.tls.bootstrap).and_then(certificate_expiry)
+        if config.server.tls.bootstrap
+            && let Some(expiry) = self.certificate.borrow().as_deref().and_then(certificate_expiry)
         {
             self.metrics.certificate_expires(Certificate::Server, expiry);
         }
