@@ -35,6 +35,10 @@ pub(crate) fn rotated_path(live: &Path, stamp: Stamp) -> PathBuf {
     with_suffix(live, &format!(".{}", stamp.strftime(STAMP)))
 }
 
+pub(crate) fn compressed_path(live: &Path, stamp: Stamp) -> PathBuf {
+    with_suffix(&rotated_path(live, stamp), COMPRESSED)
+}
+
 pub(crate) fn stamps(live: &Path) -> io::Result<BTreeSet<Stamp>> {
     let mut stamps = BTreeSet::new();
     for entry in fs::read_dir(live.parent().unwrap_or(live))? {

@@ -16,6 +16,7 @@ mod changes;
 mod disk;
 mod files;
 mod follow;
+mod history;
 mod line;
 mod reader;
 mod render;

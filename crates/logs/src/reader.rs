@@ -9,12 +9,13 @@ use crate::{
     disk::READS,
     files,
     follow::{AtEnd, Followers, Successors},
+    history::History,
     render::{Options, Renderer},
     segment::Segment,
-    tail::start_of_last_lines,
+    tail::{Tail, last_lines},
 };
 
-const CHUNK: u64 = 64 << 10;
+pub(crate) const CHUNK: u64 = 64 << 10;
 
 /// What a container wrote, in chunks that need not end with a line.
 pub type LogStream = BoxStream<'static, io::Result<Bytes>>;
@@ -46,15 +47,23 @@ async fn stream_from(
     options: Options,
     successors: Option<Successors>,
 ) -> io::Result<LogStream> {
-    let (file, tail) = (segment.file(), options.tail_lines);
+    let Options { tail_lines, since, rotated_files, .. } = options;
+    let (file, live) = (segment.file(), path.clone());
     let find_range = move || {
-        let Some(file) = file else { return Ok((0, 0)) };
-        let offset = tail.map_or(Ok(0), |count| start_of_last_lines(&file, count))?;
-        Ok((offset, file.metadata()?.len()))
+        let whole = Tail { start: 0, lacking: None };
+        let Some(file) = file else { return Ok((whole, 0, History::default())) };
+        let tail = tail_lines.map_or(Ok(whole), |count| last_lines(&file, count))?;
+        let reaches_back = rotated_files && (tail_lines.is_none() || tail.lacking.is_some());
+        let history = if reaches_back { History::before(&live, &file, since)? } else { History::default() };
+        Ok((tail, file.metadata()?.len(), history))
     };
-    let (offset, length) = READS.run(&path, find_range).await?;
+    let (tail, length, mut history) = READS.run(&path, find_range).await?;
+    if let Some(count) = tail.lacking {
+        history = history.last_lines(count).await?;
+    }
     let end = successors.is_none().then_some(length);
-    let reader = Reader { path, cursor: Cursor { segment, offset, renderer: Renderer::new(options) }, end, successors };
+    let cursor = Cursor { history, segment, offset: tail.start, renderer: Renderer::new(options) };
+    let reader = Reader { path, cursor, end, successors };
     Ok(stream::try_unfold(Some(reader), |reader| async move {
         match reader {
             Some(reader) => reader.next_chunk().await.map(|(chunk, reader)| Some((Bytes::from(chunk), reader))),
@@ -65,6 +74,8 @@ async fn stream_from(
 }
 
 struct Cursor {
+    /// It is read before `segment`.
+    history: History,
     segment: Arc<Segment>,
     offset: u64,
     renderer: Renderer,
@@ -73,6 +84,9 @@ struct Cursor {
 impl Cursor {
     /// `None` at the end of the file. Blocks.
     fn advance(&mut self) -> io::Result<Option<Vec<u8>>> {
+        if let Some(output) = self.history.advance(&mut self.renderer)? {
+            return Ok(Some(output));
+        }
         let Some(file) = self.segment.file() else { return Ok(None) };
         let length = file.metadata()?.len();
         if length < self.offset {

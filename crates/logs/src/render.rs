@@ -19,6 +19,8 @@ pub struct Options {
     pub timestamps: bool,
     /// `None` gives both.
     pub only: Option<Output>,
+    /// Begin in the oldest rotated file, and not in the newest.
+    pub rotated_files: bool,
 }
 
 pub(crate) struct Renderer {
@@ -29,6 +31,8 @@ pub(crate) struct Renderer {
     /// Set while inside a record that is too long to hold.
     oversized: Option<Rest>,
     mid_line: bool,
+    /// So many whole lines are left out before any is given. It counts down.
+    pub(crate) lines_to_skip: u64,
 }
 
 /// What to do with the rest of a record whose start has been dealt with.
@@ -40,7 +44,7 @@ enum Rest {
 
 impl Renderer {
     pub(crate) fn new(options: Options) -> Self {
-        Self { options, pending: Vec::new(), oversized: None, mid_line: false }
+        Self { options, pending: Vec::new(), oversized: None, mid_line: false, lines_to_skip: 0 }
     }
 
     pub(crate) fn is_full(&self) -> bool {
@@ -98,12 +102,16 @@ impl Renderer {
     }
 
     /// Writes as much of a record as there is, unless it is damaged or unwanted.
-    fn begin(&self, record: &[u8], out: &mut Vec<u8>) -> Rest {
+    fn begin(&mut self, record: &[u8], out: &mut Vec<u8>) -> Rest {
         let Options { since, only, timestamps, .. } = self.options;
-        let wanted = |record: &LogLine| {
-            since.is_none_or(|since| record.time >= since) && only.is_none_or(|only| record.output == only)
-        };
-        let Some(record) = LogLine::parse(record).filter(wanted) else { return Rest::Skip };
+        let Some(record) = LogLine::parse(record) else { return Rest::Skip };
+        if self.lines_to_skip > 0 {
+            self.lines_to_skip -= u64::from(!record.partial);
+            return Rest::Skip;
+        }
+        if since.is_some_and(|since| record.time < since) || only.is_some_and(|only| record.output != only) {
+            return Rest::Skip;
+        }
         if timestamps && !self.mid_line {
             let _ = write!(out, "{:.9} ", record.time);
         }

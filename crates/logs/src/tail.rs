@@ -19,7 +19,7 @@ const MESSAGE_BYTES: usize = 2048;
 /// The termination message under `FallbackToLogsOnError`: the last 80 lines, cut to their last 2,048 bytes. Blocks.
 pub fn tail_for_message(path: &Path) -> io::Result<String> {
     let mut file = files::open_newest(path)?;
-    file.seek(SeekFrom::Start(start_of_last_lines(&file, MESSAGE_LINES)?))?;
+    file.seek(SeekFrom::Start(last_lines(&file, MESSAGE_LINES)?.start))?;
     let mut reader = BufReader::new(file);
     let (mut line, mut message) = (Vec::new(), Vec::new());
     while reader.by_ref().take(MAX_RECORD as u64).read_until(b'\n', &mut line)? > 0 {
@@ -35,8 +35,15 @@ pub fn tail_for_message(path: &Path) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&message).into_owned())
 }
 
-/// Where the last `count` lines of output begin. A line that the runtime split counts once, a damaged one not at all.
-pub(crate) fn start_of_last_lines(file: &File, count: u64) -> io::Result<u64> {
+/// Where the wanted lines of a file begin.
+pub(crate) struct Tail {
+    pub(crate) start: u64,
+    /// How many more lines are wanted from earlier files. `None` if not even a part of one is.
+    pub(crate) lacking: Option<u64>,
+}
+
+/// The last `count` lines of output. A line that the runtime split counts once, a damaged one not at all.
+pub(crate) fn last_lines(file: &File, count: u64) -> io::Result<Tail> {
     let mut lines = Backwards { file, offset: file.metadata()?.len(), buffer: Vec::new() };
     // What follows the last newline is still being written.
     let mut start = lines.next()?.map_or(0, |(start, _)| start);
@@ -44,13 +51,13 @@ pub(crate) fn start_of_last_lines(file: &File, count: u64) -> io::Result<u64> {
     while let Some((offset, line)) = lines.next()? {
         if LogLine::parse(&line).is_some_and(|record| !record.partial || found == 0) {
             if found == count {
-                break;
+                return Ok(Tail { start, lacking: None });
             }
             found += 1;
         }
         start = offset;
     }
-    Ok(start)
+    Ok(Tail { start, lacking: (count > 0).then_some(count - found) })
 }
 
 /// A file's lines from last to first.

@@ -123,6 +123,65 @@ async fn followed(followers: &Followers, runtime: &Runtime) -> (LogStream, onesh
     (followers.follow(runtime.path(), Options::default(), stopped.map(drop)).await.unwrap(), running)
 }
 
+/// Cuts the records into files at these positions. All but the last two are compressed.
+fn spread_over_files(runtime: &Runtime, records: &[String], cuts: &[usize]) {
+    for (index, record) in records.iter().enumerate() {
+        for _ in cuts.iter().filter(|cut| **cut == index) {
+            runtime.set_aside(99);
+            runtime.reopen().unwrap();
+        }
+        runtime.file.lock().write_all(record.as_bytes()).unwrap();
+    }
+    LogFiles::new(runtime.path()).compress_older(Duration::ZERO).unwrap();
+}
+
+fn across_files() -> Options {
+    Options { rotated_files: true, ..Options::default() }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 48, ..ProptestConfig::default() })]
+    #[test]
+    fn rotated_files_read_as_one_file_would(
+        partial in prop::collection::vec(any::<bool>(), 11),
+        cuts in prop::collection::vec(0..12_usize, 0..5),
+        tail_lines in prop::option::of(0..9_u64),
+        since in prop::option::of(0..12_i64),
+    ) {
+        let record = |(second, partial)| format!("1970-01-01T00:00:{second:02}Z stdout {} <{second}>\n", if partial { "P" } else { "F" });
+        let records: Vec<_> = partial.into_iter().chain([false]).enumerate().map(record).collect();
+        let since = since.map(|second| jiff::Timestamp::from_second(second).unwrap());
+        let options = Options { tail_lines, since, timestamps: true, ..across_files() };
+        let runtime = Runtime::new();
+        spread_over_files(&runtime, &records, &cuts);
+        let (spread, whole) = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            (text(read(runtime.path(), options.clone()).await.unwrap()).await, shown(&records.concat(), options).await)
+        });
+        prop_assert_eq!(spread, whole);
+    }
+}
+
+#[tokio::test]
+async fn rotated_files_are_read_only_if_asked_for_and_a_bad_one_costs_only_itself() {
+    let runtime = Runtime::new();
+    let records = ["a", "b", "c", "d", "e"].map(|text| format!("2025-01-01T00:00:00Z stdout F {text}\n"));
+    spread_over_files(&runtime, &records, &[1, 2, 3, 4]);
+    assert_eq!(text(read(runtime.path(), Options::default()).await.unwrap()).await, "e\n");
+
+    let (running, stopped) = oneshot::channel::<()>();
+    let followers = Followers::default();
+    let stream = followers.follow(runtime.path(), across_files(), stopped.map(drop)).await.unwrap();
+    let files = runtime.files();
+    assert_eq!(files[2].extension().unwrap(), "gz");
+    fs::write(&files[2], "this is not what gzip writes").unwrap();
+    fs::remove_file(&files[3]).unwrap();
+    runtime.set_aside(99);
+    runtime.reopen().unwrap();
+    runtime.say("f");
+    drop(running);
+    assert_eq!(text(stream).await, "a\nd\ne\nf\n");
+}
+
 #[tokio::test]
 async fn options_cut_the_log() {
     let all = Options::default;

@@ -1,5 +1,22 @@
 //! Requests to the node API, as the runtime and the metrics see them.
 
+use crate::{
+    Pod,
+    text::{quote, truncate},
+};
+
+/// With `"true"`, a request for the log of one of the pod's containers reaches back into its rotated files.
+pub const READ_ROTATED_LOGS: &str = "keelet.io/read-rotated-logs";
+
+/// Whether the pod has asked for [`READ_ROTATED_LOGS`]. The error says what is wrong with the annotation.
+pub fn reads_rotated_logs(pod: &Pod) -> Result<bool, String> {
+    match pod.annotation(READ_ROTATED_LOGS) {
+        None | Some("false") => Ok(false),
+        Some("true") => Ok(true),
+        Some(other) => Err(format!(r#"{} is neither "true" nor "false""#, quote(truncate(other, 64)))),
+    }
+}
+
 /// The streams of an exec or attach session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stdio {

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use keelet_logs::{Options, Output};
-use keelet_model::{ContainerId, api, items, text::quote};
+use keelet_model::{ContainerId, api, items, request::reads_rotated_logs, text::quote};
 
 use super::Call;
 use crate::{
@@ -18,12 +18,13 @@ use crate::{
 const RUNNING_CHECK: Duration = Duration::from_secs(1);
 
 pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
-    let options = options(&call.query, api.settings.split_log_streams)?;
+    let mut options = options(&call.query, api.settings.split_log_streams)?;
     let (pod, name) = (call.argument(1), call.container_name());
     let view = call.pod(api).await.ok_or_else(|| Refusal::not_found(format!("pod {} does not exist", quote(pod))))?;
     if view.pod.container(name).is_none() {
         return Err(Refusal::not_found(format!("container {} not found in pod {}", quote(name), quote(pod))));
     }
+    options.rotated_files = reads_rotated_logs(&view.pod) == Ok(true);
     let full_id =
         choose_instance(&view.status, pod, name, call.query.flag("previous")).map_err(Refusal::bad_request)?;
     let id = ContainerId::new(full_id.split_once("://").map_or(full_id, |(_, id)| id));
@@ -84,6 +85,7 @@ fn options(query: &Query, split_streams: bool) -> Result<Options, Refusal> {
         since,
         timestamps: query.flag("timestamps"),
         only,
+        rotated_files: false,
     })
 }
 
