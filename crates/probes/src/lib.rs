@@ -6,7 +6,6 @@
 
 mod exec;
 mod grpc;
-mod share;
 mod socket;
 mod tls;
 mod web;
@@ -17,13 +16,11 @@ pub use exec::{Exec, ExecOutcome};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use keelet_model::{ContainerId, Failure, Peer, PodUid, api, items, probe::ProbeResult, release::Release};
 use keelet_net::{
-    Resolver,
+    Resolver, Shares,
     tcp::{self, Address, DialError, Dialer},
 };
 use keelet_retry::LogOnce;
 use parking_lot::Mutex;
-
-use self::share::SocketShares;
 
 /// How much of an application's answer is kept.
 const OUTPUT_LIMIT: usize = 10 << 10;
@@ -44,14 +41,15 @@ pub struct Prober {
     exec: Arc<dyn Exec>,
     release: Release,
     resolver: Resolver,
-    sockets: Arc<SocketShares>,
+    /// The wait for one is no part of a probe's timeout.
+    sockets: Arc<Shares>,
     shortage: Arc<Mutex<LogOnce>>,
 }
 
 impl Prober {
     /// `exec` runs the commands of exec probes and hooks. Applications see `release` in the `User-Agent`.
     pub fn new(exec: Arc<dyn Exec>, release: Release) -> Self {
-        let sockets = Arc::new(SocketShares::new(tcp::descriptor_share(SOCKETS_PER_POD, 16)));
+        let sockets = Arc::new(Shares::new(tcp::descriptor_share(SOCKETS_PER_POD, 16)));
         Self { exec, release, resolver: Resolver::default(), sockets, shortage: Arc::default() }
     }
 
@@ -64,7 +62,8 @@ impl Prober {
         if let Some(action) = &probe.exec {
             return exec::probe(&*self.exec, action, target, timeout).await;
         }
-        let result = self.sockets.run(target.pod, Box::pin(self.probe_over_network(probe, target, timeout))).await;
+        let result =
+            self.sockets.run(target.pod.as_str(), Box::pin(self.probe_over_network(probe, target, timeout))).await;
         // No event tells of a probe that does not count, so the log must.
         match &result {
             Err(failure) if failure.is_away(Peer::Agent) => {
@@ -106,7 +105,7 @@ impl Prober {
         } else if let Some(action) = &handler.http_get {
             let user_agent = format!("kube-lifecycle/{}", self.release);
             let request = Box::pin(web::hook(self.dialer(target), &user_agent, action, target));
-            self.sockets.run(target.pod, request).await.map_err(|failure| {
+            self.sockets.run(target.pod.as_str(), request).await.map_err(|failure| {
                 let (path, name) = (action.path.as_deref().unwrap_or_default(), &target.container.name);
                 failure.context(format_args!("HTTP lifecycle hook ({path}) for Container {name:?} failed - error"))
             })

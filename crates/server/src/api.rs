@@ -87,8 +87,9 @@ impl Api {
             self.auth.authorize(peer, &user, request.method(), subresources).await?;
         }
         let (endpoint, arguments) = destination.resolve(request.method(), *port, &self.settings)?;
-        progress.permit = Some(slot.admit(endpoint.is_stream())?);
-        if endpoint.is_stream() {
+        let stream_owner = endpoint.stream_owner(&arguments);
+        progress.permit = Some(slot.admit(stream_owner.as_deref())?);
+        if stream_owner.is_some() {
             progress.timeout = self.stream_idle_timeout();
         }
         let query = Query::parse(request.uri().query().unwrap_or_default());

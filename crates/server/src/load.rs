@@ -10,7 +10,7 @@ use std::{
 };
 
 use http::StatusCode;
-use keelet_net::tcp::descriptor_share;
+use keelet_net::{Shares, tcp::descriptor_share};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore, watch},
@@ -25,6 +25,8 @@ pub(crate) struct LoadLimiter {
     /// Oldest first.
     slots: Mutex<Vec<Weak<ConnectionSlot>>>,
     streams: Arc<Semaphore>,
+    /// No pod has more than half of the streams.
+    streams_by_owner: Shares,
     requests: Arc<Semaphore>,
 }
 
@@ -46,6 +48,7 @@ struct Activity {
 pub(crate) struct RequestPermit {
     slot: Arc<ConnectionSlot>,
     _permit: OwnedSemaphorePermit,
+    _share: Option<OwnedSemaphorePermit>,
 }
 
 impl LoadLimiter {
@@ -58,7 +61,8 @@ impl LoadLimiter {
             ..limits
         };
         let [streams, requests] = [limits.streams, limits.requests].map(|count| Arc::new(Semaphore::new(count)));
-        Arc::new(Self { port, limits, slots: Mutex::default(), streams, requests })
+        let streams_by_owner = Shares::new(limits.streams.div_ceil(2));
+        Arc::new(Self { port, limits, slots: Mutex::default(), streams, streams_by_owner, requests })
     }
 
     pub(crate) fn slot(self: &Arc<Self>, address: IpAddr) -> Arc<ConnectionSlot> {
@@ -88,12 +92,18 @@ impl LoadLimiter {
 }
 
 impl ConnectionSlot {
-    pub(crate) fn admit(self: &Arc<Self>, stream: bool) -> Result<RequestPermit, Refusal> {
-        let pool = if stream { &self.limiter.streams } else { &self.limiter.requests };
-        let full = |_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, "Too many requests, please try again later.\n");
-        let permit = pool.clone().try_acquire_owned().map_err(full)?;
+    /// `stream_owner` is whose share a stream takes, and `None` for any other request.
+    pub(crate) fn admit(self: &Arc<Self>, stream_owner: Option<&str>) -> Result<RequestPermit, Refusal> {
+        let full = || Refusal::new(StatusCode::TOO_MANY_REQUESTS, "Too many requests, please try again later.\n");
+        let (pool, share) = match stream_owner {
+            Some(owner) => {
+                (&self.limiter.streams, Some(self.limiter.streams_by_owner.try_take(owner).ok_or_else(full)?))
+            }
+            None => (&self.limiter.requests, None),
+        };
+        let permit = pool.clone().try_acquire_owned().map_err(|_| full())?;
         self.activity.send_modify(|now| *now = Activity { under_way: now.under_way + 1, ever_let_in: true });
-        Ok(RequestPermit { slot: self.clone(), _permit: permit })
+        Ok(RequestPermit { slot: self.clone(), _permit: permit, _share: share })
     }
 
     /// Resolves when no request has been let in for too long. Refused ones and half-sent ones do not count.

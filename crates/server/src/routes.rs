@@ -175,11 +175,14 @@ impl Endpoint {
         }
     }
 
-    /// Whether it may last as long as its caller likes.
-    pub(crate) fn is_stream(self) -> bool {
-        matches!(
-            self,
-            Self::ContainerLogs | Self::SystemLogs | Self::Exec | Self::Attach | Self::PortForward | Self::Run
-        )
+    /// For an endpoint that may last as long as its caller likes, the pod that it is about, or else its own path.
+    pub(crate) fn stream_owner(self, arguments: &[String]) -> Option<String> {
+        match (self, arguments) {
+            (Self::SystemLogs, _) => Some("/logs".into()),
+            (Self::ContainerLogs | Self::Exec | Self::Attach | Self::PortForward | Self::Run, [namespace, pod, ..]) => {
+                Some(format!("{namespace}/{pod}"))
+            }
+            _ => None,
+        }
     }
 }

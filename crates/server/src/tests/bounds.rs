@@ -59,13 +59,14 @@ async fn spare_connections_make_room_and_busy_ones_stay() {
 }
 
 #[tokio::test]
-async fn streams_are_counted_apart_and_released_when_abandoned() {
-    let node = Node::start(|settings| settings.limits.streams = 2);
+async fn streams_are_counted_apart_and_by_pod_and_released_when_abandoned() {
+    let node = Node::start(|settings| settings.limits.streams = 4);
     let followers = [
         node.send(request("admin", FOLLOW, &[])).await,
         send_http2(node.connect(None).await, request("admin", FOLLOW, &[])).await,
     ];
     assert_eq!([node.ask(FOLLOW).await.0, node.ask("GET /pods").await.0], [429, 200]);
+    assert_eq!(node.ask("GET /containerLogs/ns/other/main").await.0, 404, "another pod is let in");
     drop(followers);
     until(async || node.world.in_flight.load(SeqCst) == 0).await;
     assert_eq!(node.ask("GET /containerLogs/ns/app/main").await.0, 200);
