@@ -1,8 +1,12 @@
 """The agent as a client: of what installers write, of load balancers, and of an API server that is busy."""
 
 import collections
+import contextlib
 import itertools
 import json
+import os
+import resource
+import socket
 import ssl
 import time
 from urllib.parse import parse_qs, urlsplit
@@ -183,6 +187,28 @@ def test_a_stray_404_for_the_node_does_not_stop_its_lease(make_node):
     # The first may have been under way already.
     renews(node, 20)
     renews(node, 20)
+
+
+@pytest.mark.beyond("a new connection needs a descriptor and a name lookup")
+def test_the_lease_finds_a_new_connection_with_no_descriptor_left_and_no_name_server(cluster, make_node):
+    node = make_node({"nodeLeaseDurationSeconds": 8, "healthzBindAddress": "0.0.0.0"}, start=False)
+    hosts = node.path("/etc/hosts").read_text()
+    node.write("/etc/hosts", f"{hosts}{HUB} api.lab\n")
+    by_name = {"server": "https://api.lab:6443", "tls-server-name": HUB}
+    edit_kubeconfig(node, lambda config: config["clusters"][0]["cluster"].update(by_name))
+    faults.boot(node)
+    node.write("/etc/hosts", hosts)
+    agent = node.pid("agent")
+    limit = max(map(int, os.listdir(f"/proc/{agent}/fd"))) + 1
+    resource.prlimit(agent, resource.RLIMIT_NOFILE, (limit, limit))
+    with contextlib.ExitStack() as callers:
+        # They wait in the backlog, and take each descriptor as it comes free.
+        for _ in range(200):
+            callers.enter_context(socket.create_connection((node.ip, 10248)))
+        until(lambda: "cannot accept connections" in node.log(), "the end of the descriptors")
+        cluster.kill("kube-apiserver")
+        cluster.start("kube-apiserver")
+        renews(node, 30)
 
 
 def test_a_server_whose_self_signed_certificate_is_the_kubeconfigs_authority_is_trusted(make_node):

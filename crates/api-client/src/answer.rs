@@ -32,6 +32,7 @@ pub(crate) struct Status {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Details {
+    name: String,
     retry_after_seconds: u64,
 }
 
@@ -51,6 +52,14 @@ impl Answer {
     /// Whether the API server itself has answered with this code.
     pub(crate) fn is(&self, code: StatusCode) -> bool {
         self.is_authentic && self.code == code
+    }
+
+    /// Whether the API server says that the object does not exist. Its 404 for a path that it does not serve, as while
+    /// it starts, names no object.
+    pub(crate) fn is_object_missing(&self) -> bool {
+        let names_an_object =
+            || serde_json::from_slice(&self.body).is_ok_and(|status: Status| !status.details.name.is_empty());
+        self.is(StatusCode::NOT_FOUND) && names_an_object()
     }
 
     pub(crate) fn is_success(&self) -> bool {

@@ -245,9 +245,10 @@ fn user(user: &Section<'_>, cluster: &Value) -> Result<User, SetupError> {
         (Some(_), None) => return Err(user.error("client-key", "is required with a client certificate")),
         (None, _) => None,
     };
+    let embedded = user.text("token")?.map(|token| Material::embedded(user.origin("token"), token.into()));
     let token = match user.path("tokenFile")? {
-        Some(path) => Some(Material::file(user.origin("tokenFile"), path)),
-        None => user.text("token")?.map(|token| Material::embedded(user.origin("token"), token.into())),
+        Some(path) if embedded.is_none() || path.exists() => Some(Material::file(user.origin("tokenFile"), path)),
+        _ => embedded,
     };
     let password = user.text("password")?.unwrap_or_default();
     let login = user.text("username")?.map(|name| BASE64_STANDARD.encode(format!("{name}:{password}")));

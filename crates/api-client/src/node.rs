@@ -215,10 +215,8 @@ impl NodeStatusUpdater<'_> {
         });
         let path = format!("{}/status", self.path);
         let answer = self.api_client.call(&beat(Call::patch(&path, PatchKind::Strategic, &patch)?)).await?;
-        let Some(stored) = answer.unless(StatusCode::NOT_FOUND)? else {
-            self.accept(None);
-            return Ok(());
-        };
+        // Even a 404 is only a failure: the watch tells of a deletion, and would not undo a mistaken one.
+        let stored = answer.success()?;
         let (old_boot, boot) = (&node.status.node_info.boot_id, &report.info.boot_id);
         if !old_boot.is_empty() && old_boot != boot {
             let message = format!("Node {} has been rebooted, boot id: {boot}", self.api_client.node_name());

@@ -100,7 +100,7 @@ fn path_of(pod: &ObjectRef) -> String {
 /// `None` if the pod is gone, or its name now belongs to another, here or on another node.
 fn unless_gone(answer: Answer) -> Result<Option<Vec<u8>>, Failure> {
     let says = |code, words: &str| answer.is(code) && answer.failure().message.contains(words);
-    let gone = answer.is(StatusCode::NOT_FOUND)
+    let gone = answer.is_object_missing()
         || says(StatusCode::CONFLICT, "UID in ")
         || says(StatusCode::UNPROCESSABLE_ENTITY, "metadata.uid")
         || says(StatusCode::FORBIDDEN, "spec.nodeName set to itself");

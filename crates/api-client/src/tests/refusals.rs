@@ -1,6 +1,9 @@
 //! Answers from a load balancer, and from a server that is busy.
 
-use keelet_model::{Peer, node::PodUpdate};
+use keelet_model::{
+    Peer, PodName, PodUid,
+    node::{ObjectRef, PodUpdate},
+};
 
 use super::*;
 
@@ -53,4 +56,16 @@ async fn refused_page_is_asked_for_again_and_an_expired_one_restarts_the_list() 
 
     server.expect("resourceVersion=5").await.answer(200, json!({"type": "ERROR", "object": {"code": 429}}));
     server.expect("resourceVersion=5").await;
+}
+
+#[tokio::test]
+async fn pod_is_gone_only_if_the_404_names_it() {
+    let mut server = Server::start("h2").await;
+    let api_client = server.connect();
+    let name = PodName { namespace: "ns".into(), name: "a".into() };
+    let pod = ObjectRef { name, uid: PodUid::new("a").unwrap() };
+    for (details, is_gone) in [(json!({}), false), (json!({"name": "a", "kind": "pods"}), true)] {
+        let answer = async { drop(server.expect("pods/a").await.answer(404, json!({"details": details}))) };
+        assert_eq!(tokio::join!(api_client.delete_pod(&pod), answer).0.is_ok(), is_gone);
+    }
 }
