@@ -1,4 +1,4 @@
-# Sourced by setup and setup-vm: the places that programs come from.
+# Sourced by the setup scripts: the places that programs come from.
 # shellcheck shell=bash disable=SC2154
 export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 # or apt may restart the host's services
 arch=$(dpkg --print-architecture)
