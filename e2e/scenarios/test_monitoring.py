@@ -1,6 +1,10 @@
 """What dashboards, alerts and autoscalers read of a node."""
 
-from kubelab.access import Metrics
+import pytest
+
+from kubelab.access import Metrics, read_json
+from kubelab.mounts import hung_mount
+from kubelab.pods import IDLE, container
 from kubelab.tools import BIN, until
 from kubelab.workloads import boot
 
@@ -34,3 +38,16 @@ def test_a_pods_traffic_is_found_by_queries_that_ask_for_an_image(node, pods):
     series = until(lambda: Metrics(node, "/metrics/cadvisor").select("container_network_receive_bytes_total", pod="p"),
                    "the pod's network series", every=2)
     assert all(sample.labels.get("image") for sample in series), series
+
+
+@pytest.mark.beyond("it measures every pod's logs in one pass")
+def test_a_log_directory_that_hangs_costs_only_its_own_pods_log_figures(node, pods):
+    pods.create("hung")
+    pods.create("bystander", container(f"echo hello; {IDLE}"))
+    uid = pods.ready("hung")["metadata"]["uid"]
+    pods.ready("bystander")
+    with hung_mount(node, f"/var/log/pods/{pods.namespace}_hung_{uid}"):
+        for _ in range(2):
+            figures = {pod["podRef"]["name"]: pod["containers"][0] for pod in read_json(node, "/stats/summary")["pods"]}
+            assert figures["bystander"]["logs"]["usedBytes"] and figures["hung"]["memory"]["workingSetBytes"]
+        assert Metrics(node, "/metrics").one("kubelet_container_log_filesystem_used_bytes").labels["pod"] == "bystander"

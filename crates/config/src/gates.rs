@@ -27,6 +27,15 @@ pub struct Gates {
     given: BTreeMap<String, bool>,
 }
 
+/// One gate, as `kubernetes_feature_enabled` shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GateState {
+    pub name: &'static str,
+    /// `ALPHA`, `BETA`, or empty.
+    pub stage: &'static str,
+    pub is_in_effect: bool,
+}
+
 impl Gates {
     pub(crate) fn new(values: &Values) -> Self {
         let given = values.entries(KEY).filter_map(|(name, value)| Some((name.to_owned(), value.as_bool()?)));
@@ -47,6 +56,24 @@ impl Gates {
     pub fn missing(&self) -> Vec<&'static str> {
         let missing = supports().filter(|row| row.support == GateSupport::Missing).map(|row| row.name);
         missing.filter(|name| self.is_on(name)).collect()
+    }
+
+    /// Each gate of the release that keelet has classified, and what keelet makes of it.
+    pub fn states(&self) -> Vec<GateState> {
+        let state = |row: SupportRow| {
+            let stage = match Gate::find(row.name)?.in_release(self.release)?.stage {
+                Stage::Alpha => "ALPHA",
+                Stage::Beta => "BETA",
+                Stage::Settled => "",
+            };
+            let is_in_effect = match row.support {
+                GateSupport::Honoured => self.is_on(row.name),
+                GateSupport::Always => true,
+                GateSupport::Missing => false,
+            };
+            Some(GateState { name: row.name, stage, is_in_effect })
+        };
+        supports().filter_map(state).collect()
     }
 
     /// The value of the Node's `status.declaredFeatures`: those that are on, and that keelet implements.

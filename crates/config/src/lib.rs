@@ -25,7 +25,7 @@ mod values;
 use std::{ffi::OsString, fmt::Display};
 
 pub use config::*;
-pub use gates::Gates;
+pub use gates::{GateState, Gates};
 use keelet_model::{release::KubeletVersion, text::printable};
 pub use release::{RELEASE_FILE, RELEASE_VARIABLE, chosen_version};
 

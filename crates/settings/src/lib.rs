@@ -15,7 +15,7 @@ use std::{
 };
 
 use keelet_api_client::{NodeStartup, Registration};
-use keelet_config::{Authorization, Config};
+use keelet_config::{Authorization, Config, GateState};
 use keelet_core::{EvictionSettings, ImageSettings};
 use keelet_host::{
     cgroup,
@@ -28,7 +28,7 @@ use keelet_model::{
 };
 use keelet_runtime::{CredentialProviderPaths, Swap};
 use keelet_static_pods::{DirectorySource, StaticPodSettings, UrlSource};
-use keelet_stats::{Metrics, NodeJoin};
+use keelet_stats::{FeatureGate, Metrics, NodeJoin};
 
 /// Device plugins look here whatever the root directory is.
 const DEVICE_PLUGINS: &str = "/var/lib/kubelet/device-plugins";
@@ -258,6 +258,7 @@ impl AgentSettings {
     /// For the statistics.
     pub fn stats(&self) -> keelet_stats::StatsSettings {
         let config = &self.config;
+        let series = |GateState { name, stage, is_in_effect }| FeatureGate { name, stage, is_in_effect };
         keelet_stats::StatsSettings {
             node_name: self.node_name.clone(),
             version: config.version,
@@ -267,6 +268,7 @@ impl AgentSettings {
             volume_stats_period: config.server.volume_stats_period.unwrap_or_default(),
             runtime_cgroup: config.cgroups.runtime.clone(),
             pressure_stalls: config.features.pressure_stats,
+            feature_gates: config.gates.states().into_iter().map(series).collect(),
         }
     }
 

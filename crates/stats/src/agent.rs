@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelet_host::process;
-use keelet_model::{Failure, Role, Timestamp, VERSION, control::PodSummary, observation::Stage, view::PodView};
+use keelet_model::{Failure, Role, Timestamp, VERSION, control::PodSummary, items, observation::Stage, view::PodView};
 
 use crate::{
     Node, Stats, VolumeUsage,
+    logs::LogUsage,
     metrics::{NodeJoin, Registry},
     text::{Family, Labels, NO_LABELS, Text, counter, gauge, seconds},
     volumes::{mounted, plugin_of},
@@ -22,6 +23,13 @@ const LOG_BYTES: Family =
     gauge("kubelet_container_log_filesystem_used_bytes", "Bytes that a container's logs take up.");
 const EPHEMERAL_CONTAINERS: Family =
     gauge("kubelet_managed_ephemeral_containers", "Ephemeral containers in the node's pods.");
+const RESIZES_IN_PROGRESS: Family = gauge("kubelet_pod_in_progress_resizes", "Pods whose resize is being applied.");
+const PENDING_RESIZES: Family = gauge("kubelet_pod_pending_resizes", "Pods whose resize is deferred or infeasible.");
+const SHARED_POOL: Family =
+    gauge("kubelet_cpu_manager_shared_pool_size_millicores", "CPUs that containers share, under the static policy.");
+const EXCLUSIVE_CPUS: Family =
+    gauge("kubelet_cpu_manager_exclusive_cpu_allocation_count", "CPUs that containers have to themselves.");
+const FEATURE_GATES: Family = gauge("kubernetes_feature_enabled", "Whether keelet behaves as with the gate on.");
 const WAITING_PODS: Family = gauge("keelet_waiting_pods", "Pods that wait for something, by the kind of wait.");
 const LONGEST_WAIT: Family = gauge("keelet_longest_wait_seconds", "Age of the oldest wait of each kind.");
 const START_TIME: Family = gauge("process_start_time_seconds", "When the process started, in Unix time.");
@@ -53,11 +61,30 @@ const CLAIMS: [ClaimSeries; 6] = [
     (gauge("kubelet_volume_stats_inodes_used", "Inodes in use in the volume."), |usage| usage.inodes_used),
 ];
 
+/// What `/metrics` needs from the core, beyond the pods' views.
+#[derive(Clone, Debug, Default)]
+pub struct CoreState {
+    /// They say what each pod is waiting for.
+    pub pods: Vec<PodSummary>,
+    /// Both are zero without the static CPU policy.
+    pub shared_cpus: usize,
+    pub exclusive_cpus: usize,
+}
+
+/// One series of `kubernetes_feature_enabled`.
+#[derive(Clone, Copy, Debug)]
+pub struct FeatureGate {
+    pub name: &'static str,
+    /// `ALPHA`, `BETA`, or empty.
+    pub stage: &'static str,
+    pub is_in_effect: bool,
+}
+
 impl Stats {
-    /// `/metrics`. `summaries` say what the pods are waiting for.
-    pub async fn agent_metrics(&self, summaries: Vec<PodSummary>) -> Result<String, Failure> {
+    /// `/metrics`
+    pub async fn agent_metrics(&self, core: CoreState) -> Result<String, Failure> {
         let pods = self.pods().await;
-        self.measure_volumes(&pods, true).await;
+        let (logs, ()) = tokio::join!(self.measure_logs(&pods), self.measure_volumes(&pods, true));
         self.read("/metrics", move |node| {
             let mut text = Text::default();
             node.sources.metrics.write_agent(&mut text);
@@ -65,8 +92,10 @@ impl Stats {
             node.write_process(&mut text);
             node.write_claims(&mut text, &pods);
             node.write_startup(&mut text);
-            node.count(&pods).write(&mut text);
-            write_waits(&mut text, &summaries, Timestamp::now());
+            count(&pods, &logs).write(&mut text);
+            write_waits(&mut text, &core.pods, Timestamp::now());
+            text.sample(&SHARED_POOL, NO_LABELS, core.shared_cpus * 1000);
+            text.sample(&EXCLUSIVE_CPUS, NO_LABELS, core.exclusive_cpus);
             text.finish()
         })
         .await
@@ -110,6 +139,10 @@ impl Node {
         text.sample(&gauge("kubelet_node_name", "Always 1. The label gives the node's name."), &name, 1);
         let cgroups = if self.cgroups().is_v2() { 2 } else { 1 };
         text.sample(&gauge("kubelet_cgroup_version", "The host's cgroup version."), NO_LABELS, cgroups);
+        for gate in &self.settings.feature_gates {
+            let labels = Labels::new(&[("name", gate.name), ("stage", gate.stage)]);
+            text.sample(&FEATURE_GATES, &labels, u8::from(gate.is_in_effect));
+        }
     }
 
     fn write_process(&self, text: &mut Text) {
@@ -165,54 +198,63 @@ impl Node {
             }
         }
     }
+}
 
-    fn count(&self, pods: &[PodView]) -> Registry {
-        let mut counts = Registry::default();
-        let mut add = |family: &'static Family, labels: &[(&'static str, &str)], amount: u64| {
-            counts.record(family, labels, amount as f64);
-        };
-        // These are there even when they are zero.
-        add(&RUNNING_PODS, &[], 0);
-        add(&MIRROR_PODS, &[], 0);
-        add(&EPHEMERAL_CONTAINERS, &[], 0);
-        add(&CONTAINERS, &[("container_state", "running")], 0);
-        for is_static in ["", "true"] {
-            add(&DESIRED_PODS, &[("static", is_static)], 0);
-            add(&ACTIVE_PODS, &[("static", is_static)], 0);
+fn count(pods: &[PodView], logs: &LogUsage) -> Registry {
+    let mut counts = Registry::default();
+    let mut add = |family: &'static Family, labels: &[(&'static str, &str)], amount: u64| {
+        counts.record(family, labels, amount as f64);
+    };
+    // These are there even when they are zero.
+    add(&RUNNING_PODS, &[], 0);
+    add(&MIRROR_PODS, &[], 0);
+    add(&EPHEMERAL_CONTAINERS, &[], 0);
+    add(&RESIZES_IN_PROGRESS, &[], 0);
+    add(&CONTAINERS, &[("container_state", "running")], 0);
+    for is_static in ["", "true"] {
+        add(&DESIRED_PODS, &[("static", is_static)], 0);
+        add(&ACTIVE_PODS, &[("static", is_static)], 0);
+    }
+    for view in pods {
+        let (pod, observation) = (&view.pod, &view.observation);
+        let active = !matches!(view.status.phase.as_deref(), Some("Succeeded" | "Failed"));
+        let is_static = [("static", if pod.is_static() { "true" } else { "" })];
+        add(&RUNNING_PODS, &[], observation.sandboxes.iter().any(|sandbox| sandbox.ready).into());
+        add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
+        let ephemeral = pod.containers().filter(|(role, _)| *role == Role::Ephemeral);
+        add(&EPHEMERAL_CONTAINERS, &[], ephemeral.count() as u64);
+        add(&DESIRED_PODS, &is_static, 1);
+        add(&ACTIVE_PODS, &is_static, active.into());
+        for instance in &observation.instances {
+            add(&CONTAINERS, &[("container_state", state_label(instance.state.stage()))], 1);
         }
-        for view in pods {
-            let (pod, observation) = (&view.pod, &view.observation);
-            let active = !matches!(view.status.phase.as_deref(), Some("Succeeded" | "Failed"));
-            let is_static = [("static", if pod.is_static() { "true" } else { "" })];
-            add(&RUNNING_PODS, &[], observation.sandboxes.iter().any(|sandbox| sandbox.ready).into());
-            add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
-            let ephemeral = pod.containers().filter(|(role, _)| *role == Role::Ephemeral);
-            add(&EPHEMERAL_CONTAINERS, &[], ephemeral.count() as u64);
-            add(&DESIRED_PODS, &is_static, 1);
-            add(&ACTIVE_PODS, &is_static, active.into());
-            for instance in &observation.instances {
-                add(&CONTAINERS, &[("container_state", state_label(instance.state.stage()))], 1);
-            }
-            if active {
-                for (_, container) in pod.containers() {
-                    let uid = ("uid", pod.uid().as_str());
-                    let labels =
-                        [("container", &*container.name), ("namespace", pod.namespace()), ("pod", pod.name()), uid];
-                    if let Some(logs) = self.logs(pod, &container.name) {
-                        add(&LOG_BYTES, &labels, logs.bytes);
-                    }
+        if active {
+            for condition in items(&view.status.conditions).iter().filter(|condition| condition.status == "True") {
+                let reason = condition.reason.as_deref().unwrap_or_default();
+                match condition.type_.as_str() {
+                    "PodResizeInProgress" => add(&RESIZES_IN_PROGRESS, &[], 1),
+                    "PodResizePending" => add(&PENDING_RESIZES, &[("reason", &reason.to_lowercase())], 1),
+                    _ => {}
                 }
             }
-            let set_up = mounted(view).map(|volume| (volume.plugin, true));
-            let pending = pod.volumes().iter().filter(|spec| active && !view.volumes.contains_key(&spec.name));
-            for (plugin, actual) in set_up.chain(pending.filter_map(|spec| Some((plugin_of(spec)?, false)))) {
-                let plugin = format!("kubernetes.io/{plugin}");
-                add(&VOLUMES, &[("plugin_name", &plugin), ("state", "actual_state_of_world")], actual.into());
-                add(&VOLUMES, &[("plugin_name", &plugin), ("state", "desired_state_of_world")], active.into());
+            for (_, container) in pod.containers() {
+                let uid = ("uid", pod.uid().as_str());
+                let labels =
+                    [("container", &*container.name), ("namespace", pod.namespace()), ("pod", pod.name()), uid];
+                if let Some(logs) = logs.of(pod, &container.name) {
+                    add(&LOG_BYTES, &labels, logs.bytes);
+                }
             }
         }
-        counts
+        let set_up = mounted(view).map(|volume| (volume.plugin, true));
+        let pending = pod.volumes().iter().filter(|spec| active && !view.volumes.contains_key(&spec.name));
+        for (plugin, actual) in set_up.chain(pending.filter_map(|spec| Some((plugin_of(spec)?, false)))) {
+            let plugin = format!("kubernetes.io/{plugin}");
+            add(&VOLUMES, &[("plugin_name", &plugin), ("state", "actual_state_of_world")], actual.into());
+            add(&VOLUMES, &[("plugin_name", &plugin), ("state", "desired_state_of_world")], active.into());
+        }
     }
+    counts
 }
 
 /// A pod counts once for each kind, however many volumes or containers it waits for.

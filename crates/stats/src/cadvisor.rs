@@ -15,7 +15,7 @@ use keelet_host::{
 };
 use keelet_model::{Failure, Pod, Timestamp, observation::ContainerInstance, resources::QosClass, view::PodView};
 
-use self::descriptors::Descriptors;
+use self::{descriptors::Descriptors, disk_stats::DiskStats};
 use crate::{
     Node, Stats,
     disks::Disks,
@@ -41,7 +41,7 @@ struct Row {
     task_limit: Option<u64>,
     /// CPU, memory and I/O.
     pressure: [Option<Pressure>; 3],
-    io: Vec<((u32, u32), DeviceIo)>,
+    io: BTreeMap<(u32, u32), DeviceIo>,
 }
 
 /// One reading of a network namespace.
@@ -57,9 +57,11 @@ impl Stats {
         let disks = self.disks(&self.runtime_filesystems(LOCATION_AGE).await).await;
         let pods = self.pods().await;
         self.read("/metrics/cadvisor", move |node| {
-            let (rows, networks) = node.read_cgroups(pods);
+            let (mut rows, networks) = node.read_cgroups(pods);
+            let counters = disk_stats::read(&node.settings.host_root);
+            add_node_disks(&mut rows, &disks, &counters);
             let mut text = Text::default();
-            node.write_machine(&mut text, &disks);
+            node.write_machine(&mut text, &disks, &counters);
             write_cgroups(&mut text, &rows);
             node.write_devices(&mut text, &rows);
             write_networks(&mut text, &networks);
@@ -131,11 +133,11 @@ impl Node {
             tasks: cgroup.tasks(),
             task_limit: cgroup.task_limit(),
             pressure: [Resource::Cpu, Resource::Memory, Resource::Io].map(pressure),
-            io: cgroup.io().into_iter().collect(),
+            io: cgroup.io(),
         })
     }
 
-    fn write_machine(&self, text: &mut Text, disks: &Disks) {
+    fn write_machine(&self, text: &mut Text, disks: &Disks, counters: &BTreeMap<(u32, u32), DiskStats>) {
         let machine = &self.sources.machine;
         let cpus = || machine.topology.cpus.values();
         let cores = cpus().map(|cpu| cpu.core).collect::<BTreeSet<_>>().len() as u64;
@@ -166,7 +168,6 @@ impl Node {
                 text.line(family, "", [&root, device], &value, None);
             }
         }
-        let counters = disk_stats::read(&self.settings.host_root);
         for (family, get) in series::DISKS {
             for (device, disk) in &by_device {
                 if let Some(stats) = counters.get(&machine::device_numbers(disk.device)) {
@@ -230,6 +231,18 @@ fn labels(id: &str, pod: Option<&Pod>, container: &str, image: &str, name: &str)
         ("namespace", pod.map_or("", Pod::namespace)),
         ("pod", pod.map_or("", Pod::name)),
     ])
+}
+
+/// The root cgroup does not count the I/O of a partition, nor on v1 that of a disk that was never throttled.
+fn add_node_disks(rows: &mut [Row], disks: &Disks, counters: &BTreeMap<(u32, u32), DiskStats>) {
+    let root = labels("/", None, "", "", "");
+    let Some(row) = rows.iter_mut().find(|row| row.labels == root) else { return };
+    for disk in [disks.node, disks.images, disks.containers].into_iter().flatten() {
+        let device = machine::device_numbers(disk.device);
+        if let Some(stats) = counters.get(&device) {
+            row.io.entry(device).or_insert_with(|| stats.io());
+        }
+    }
 }
 
 fn write_cgroups(text: &mut Text, rows: &[Row]) {

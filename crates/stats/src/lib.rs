@@ -9,6 +9,7 @@
 mod agent;
 mod cadvisor;
 mod disks;
+mod logs;
 mod metrics;
 mod pods;
 mod rates;
@@ -36,6 +37,7 @@ use keelet_model::{
     view::{PodDirectory, PodView},
 };
 
+pub use self::agent::{CoreState, FeatureGate};
 pub use self::metrics::{Metrics, NodeJoin, PodStart};
 
 /// The part of the configuration that the statistics need.
@@ -56,6 +58,7 @@ pub struct StatsSettings {
     pub runtime_cgroup: Option<String>,
     /// The `KubeletPSI` feature gate.
     pub pressure_stalls: bool,
+    pub feature_gates: Vec<FeatureGate>,
 }
 
 /// What only the runtime and the CSI drivers can measure. After a failure, the figures in question are left out.

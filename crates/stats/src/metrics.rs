@@ -248,10 +248,12 @@ impl Metrics {
 
     /// The lock is not held while text is written, since the async thread needs it.
     pub(crate) fn write_agent(&self, text: &mut Text) {
-        let (agent, expiries) = {
+        let (mut agent, expiries) = {
             let recorded = self.0.lock();
             (recorded.agent.clone(), recorded.expiries.clone())
         };
+        // An alert on its increase would miss the first drop if the series began with it.
+        agent.record(&LOG_BYTES_DROPPED, &[], 0.0);
         agent.write(text);
         for (certificate, expiry) in expiries {
             let family = if certificate == Certificate::Client { &CLIENT_TTL } else { &SERVER_TTL };

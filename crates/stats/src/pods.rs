@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use keelet_host::{cgroup::Cgroup, fs, layout, machine};
+use keelet_host::{cgroup::Cgroup, layout, machine};
 use keelet_model::{
     Pod, Timestamp,
     observation::{ContainerInstance, InstanceState, Sandbox},
     resources::QosClass,
-    usage::DiskUsage,
     view::PodView,
 };
 
@@ -67,11 +66,6 @@ impl Node {
             let interfaces = machine::interfaces(&self.settings.host_root, *cgroup.processes().first()?)?;
             Some((cgroup.clone(), interfaces))
         })
-    }
-
-    /// What the logs of all of a container's runs take up. The directory has only a few files.
-    pub(crate) fn logs(&self, pod: &Pod, container: &str) -> Option<DiskUsage> {
-        fs::disk_usage(&self.log_dir(pod, container)).ok()
     }
 
     pub(crate) fn log_dir(&self, pod: &Pod, container: &str) -> PathBuf {

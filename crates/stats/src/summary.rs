@@ -17,6 +17,7 @@ use self::wire::{Entity, Psi, Reference, Space, Time, now};
 use crate::{
     Node, RuntimeFilesystem, RuntimeFilesystems, Stats, VolumeUsage,
     disks::Disks,
+    logs::LogUsage,
     pods::{LivePod, created},
     rates::SHORTEST_WINDOW,
     runtime::{Containers, USAGE_AGE},
@@ -29,6 +30,7 @@ const ENDPOINT: &str = "/stats/summary";
 struct Storage {
     runtime: RuntimeFilesystems,
     disks: Disks,
+    logs: LogUsage,
 }
 
 impl Stats {
@@ -46,9 +48,13 @@ impl Stats {
             (self.runtime_containers_if_needed(&pods).await, None)
         } else {
             let volumes = self.measure_volumes(&pods, false);
-            let (runtime, containers, ()) =
-                tokio::join!(self.runtime_filesystems(USAGE_AGE), self.runtime_containers(), volumes);
-            (containers, Some(Storage { disks: self.disks(&runtime).await, runtime }))
+            let (runtime, containers, logs, ()) = tokio::join!(
+                self.runtime_filesystems(USAGE_AGE),
+                self.runtime_containers(),
+                self.measure_logs(&pods),
+                volumes
+            );
+            (containers, Some(Storage { disks: self.disks(&runtime).await, runtime, logs }))
         };
         let json = self.read(ENDPOINT, move |node| node.summary(&pods, &containers, storage.as_ref()));
         json.await?.map_err(Failure::failed)
@@ -111,9 +117,9 @@ impl Node {
         let mut ephemeral = Vec::new();
         let mut add = |instance: &ContainerInstance, mut container: Entity| {
             container.name = Some(instance.name.clone());
-            if let Some(Storage { disks, .. }) = storage {
+            if let Some(Storage { disks, logs, .. }) = storage {
                 let layer = from_runtime.get(&instance.id).and_then(|stats| stats.writable_layer);
-                let logs = self.logs(&view.pod, &instance.name);
+                let logs = logs.of(&view.pod, &instance.name);
                 container.rootfs = files(&disks.containers, layer);
                 container.logs = files(&disks.node, logs);
                 ephemeral.extend(layer.into_iter().chain(logs));

@@ -189,6 +189,7 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
         volume_stats_period: Duration::from_secs(60),
         runtime_cgroup: None,
         pressure_stalls: true,
+        feature_gates: Vec::new(),
     };
     (Stats::new(settings, sources), world)
 }
@@ -399,7 +400,7 @@ async fn agent_metrics_join_what_was_recorded_with_what_is_there() {
     for took in [None, None, Some(Duration::ZERO)] {
         metrics.http_request(request, took);
     }
-    let text = stats.agent_metrics(Vec::new()).await.unwrap();
+    let text = stats.agent_metrics(CoreState::default()).await.unwrap();
     assert_has(
         &text,
         &[
@@ -441,7 +442,7 @@ async fn waiting_pods_count_once_for_each_kind_and_start_up_shows_the_steps_take
     let registered = since + Duration::from_secs(3);
     stats.0.sources.metrics.node_joining(NodeJoin { first_attempt: since, registered, ready: None });
     let summaries = vec![summary("u1", &["Volume", "Volume", "Image"]), summary("u2", &["Volume"])];
-    let text = stats.agent_metrics(summaries).await.unwrap();
+    let text = stats.agent_metrics(CoreState { pods: summaries, ..CoreState::default() }).await.unwrap();
     assert_has(
         &text,
         &[

@@ -1,10 +1,11 @@
 //! The core, as the node API, the statistics and the pod-resources API read it.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_api_client::{ApiClient, certificate_expiry};
+use keelet_core::{Core, Now};
 use keelet_model::{
     Failure, PodName,
     access::Certificate,
@@ -12,10 +13,11 @@ use keelet_model::{
     share::Share,
     view::{PodDirectory, PodView},
 };
+use keelet_placement::cpu_list;
 use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report, ServingCertificate};
 use keelet_settings::AgentSettings;
-use keelet_stats::{Metrics, Stats};
+use keelet_stats::{CoreState, Metrics, Stats};
 
 use crate::{logging, sync_loop::CoreHandle};
 
@@ -69,8 +71,7 @@ impl Agent for Reports {
             Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),
             Report::AgentMetrics => {
                 self.note_expiries();
-                let summaries = self.core.ask(|core, now| core.summaries(now)).await?;
-                stats.agent_metrics(summaries).await?.into()
+                stats.agent_metrics(self.core.ask(|core, now| core_state(core, now)).await?).await?.into()
             }
             Report::ResourceMetrics => stats.resource_metrics().await?.into(),
             Report::CadvisorMetrics => stats.cadvisor_metrics().await?.into(),
@@ -102,4 +103,12 @@ impl Reports {
             self.metrics.certificate_expires(Certificate::Server, expiry);
         }
     }
+}
+
+fn core_state(core: &Core, now: Now) -> CoreState {
+    let shares = core.placer().snapshot().pods;
+    // A container can take over the CPUs of an init container, so some are listed twice.
+    let exclusive: BTreeSet<_> = shares.values().flat_map(|pod| pod.values()).flat_map(|share| &share.cpus).collect();
+    let shared = cpu_list::parse(&core.placer().shared_cpus()).unwrap_or_default();
+    CoreState { pods: core.summaries(now), shared_cpus: shared.len(), exclusive_cpus: exclusive.len() }
 }

@@ -2,18 +2,37 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
-/// The columns that cgroups have no counterpart for.
+use keelet_host::cgroup::DeviceIo;
+
+/// The kernel counts in these, whatever the device's own sectors are.
+const SECTOR_BYTES: u64 = 512;
+
+/// One device's counters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct DiskStats {
+    pub(super) reads: u64,
     pub(super) reads_merged: u64,
     pub(super) sectors_read: u64,
     pub(super) read_millis: u64,
+    pub(super) writes: u64,
     pub(super) writes_merged: u64,
     pub(super) sectors_written: u64,
     pub(super) write_millis: u64,
     pub(super) in_progress: u64,
     pub(super) busy_millis: u64,
     pub(super) weighted_millis: u64,
+}
+
+impl DiskStats {
+    /// The counters that a cgroup has too.
+    pub(super) fn io(&self) -> DeviceIo {
+        DeviceIo {
+            reads: self.reads,
+            writes: self.writes,
+            read_bytes: self.sectors_read.saturating_mul(SECTOR_BYTES),
+            written_bytes: self.sectors_written.saturating_mul(SECTOR_BYTES),
+        }
+    }
 }
 
 /// By major and minor device number.
@@ -28,9 +47,11 @@ fn parse(line: &str) -> Option<((u32, u32), DiskStats)> {
     let counters: Vec<u64> = words.skip(1).map_while(|word| word.parse().ok()).collect();
     let columns: &[u64; 11] = counters.first_chunk()?;
     let stats = DiskStats {
+        reads: columns[0],
         reads_merged: columns[1],
         sectors_read: columns[2],
         read_millis: columns[3],
+        writes: columns[4],
         writes_merged: columns[5],
         sectors_written: columns[6],
         write_millis: columns[7],
