@@ -9,6 +9,7 @@ from pathlib import Path
 from .cluster import Cluster, Json
 from .node import SOCKET, Node
 from .pods import is_ready
+from .registry import with_libraries
 from .tools import BIN, TOOLS, sh, until
 
 ETCD = BIN / "etcd"
@@ -106,15 +107,8 @@ def _publish_images(cluster: Cluster) -> tuple[str, str]:
     etcd = sh(f"{ETCD} --version").split()[2] + "-0"
     pause = re.findall(r"pause:\S+", sh(f"{BIN}/kubeadm config images list --kubernetes-version={version}"))[0]
     cluster.registry.add(pause, {"pause": TOOLS / "pause"}, busybox=False, Cmd=["/pause"])
-    cluster.registry.add(f"etcd:{etcd}", _programs(ETCD))
-    cluster.registry.add(f"kube-proxy:{version}", _programs(BIN / "kube-proxy", Path("/usr/sbin/nft")))
+    cluster.registry.add(f"etcd:{etcd}", with_libraries(ETCD))
+    cluster.registry.add(f"kube-proxy:{version}", with_libraries(BIN / "kube-proxy", Path("/usr/sbin/nft")))
     for name in COMPONENTS[1:]:
-        cluster.registry.add(f"{name}:{version}", _programs(BIN / name))
+        cluster.registry.add(f"{name}:{version}", with_libraries(BIN / name))
     return version, etcd
-
-
-def _programs(*programs: Path) -> dict[str, bytes | Path]:
-    """An image's files. The shell's libraries bring the loader, which ldd omits for a Go program that needs it."""
-    libraries = re.findall(r"/(\S+) \(0x", sh(f"ldd /bin/sh {' '.join(map(str, programs))} || true"))
-    return {**{f"usr/local/bin/{program.name}": program for program in programs},
-            **{library: Path("/", library) for library in libraries}}

@@ -5,11 +5,13 @@ import gzip
 import hashlib
 import io
 import json
+import re
 import tarfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
 
 from .tools import BIN, HUB, TOOLS, sh
 
@@ -17,6 +19,13 @@ BUSYBOX = "registry.lab/busybox:1"
 PAUSE = "registry.lab/pause:1"
 USER, PASSWORD = "puller", "open-sesame"  # needed for repositories under private/
 OCI = "application/vnd.oci.image."
+
+
+class Setuid(NamedTuple):
+    program: Path
+
+
+Files = dict[str, bytes | Path | Setuid | str]  # by path: the content, a file of the host's, or a link's target
 
 
 class Registry:
@@ -29,8 +38,7 @@ class Registry:
         server = ThreadingHTTPServer((HUB, 80), self._handler())
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-    def add(self, name: str, files: dict[str, bytes | Path] | None = None, busybox: bool = True,
-            **config: object) -> str:
+    def add(self, name: str, files: Files | None = None, busybox: bool = True, **config: object) -> str:
         """Publishes `repository:tag` with `files` and OCI `config` keys; returns its full name."""
         layer = _layer(files or {}, busybox)
         image = {
@@ -47,6 +55,13 @@ class Registry:
         }).encode()
         self.content[name] = self.content[_digest(manifest)] = manifest
         return f"registry.lab/{name}"
+
+    def load(self, name: str, directory: Path) -> None:
+        """Publishes `repository:tag` from what `skopeo copy --format oci` wrote to a `dir:`."""
+        for file in directory.iterdir():
+            data = file.read_bytes()
+            self.content[_digest(data)] = data
+        self.content[name] = (directory / "manifest.json").read_bytes()
 
     def _blob(self, kind: str, data: bytes) -> dict[str, object]:
         self.content[_digest(data)] = data
@@ -91,11 +106,18 @@ class Registry:
         return Handler
 
 
+def with_libraries(*programs: Path) -> Files:
+    """An image's files. The shell's libraries bring the loader, which ldd omits for a Go program that needs it."""
+    libraries = re.findall(r"/(\S+) \(0x", sh(f"ldd /bin/sh {' '.join(map(str, programs))} || true"))
+    return {**{f"usr/local/bin/{program.name}": program for program in programs},
+            **{library: Path("/", library) for library in libraries}}
+
+
 def _digest(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-def _layer(files: dict[str, bytes | Path], busybox: bool) -> bytes:
+def _layer(files: Files, busybox: bool) -> bytes:
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as tar:
 
@@ -114,5 +136,12 @@ def _layer(files: dict[str, bytes | Path], busybox: bool) -> bytes:
             for applet in sorted(set(sh(f"{BIN}/busybox --list").split()) - {"busybox"}):
                 add(f"bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
         for name, source in files.items():
-            add(name, source.read_bytes() if isinstance(source, Path) else source)
+            if isinstance(source, Path):
+                add(name, source.read_bytes())
+            elif isinstance(source, Setuid):
+                add(name, source.program.read_bytes(), 0o4755)
+            elif isinstance(source, str):
+                add(name, type=tarfile.SYMTYPE, linkname=source)
+            else:
+                add(name, source)
     return out.getvalue()

@@ -1,0 +1,9 @@
+"""Where `lab/setup-conformance` has put things."""
+
+import os
+from pathlib import Path
+
+from ..tools import TOOLS
+
+HOME = TOOLS / "conformance"
+PROGRAMS = Path(os.environ.get("KUBELAB_TEST_BINARIES") or HOME / "kubernetes/test/bin")
