@@ -29,9 +29,9 @@ echo "$NODE" >etc/hostname
 echo "$NODE" | md5sum | cut -c-32 >etc/machine-id
 
 # D-Bus, logind and the lab's way in, and none of the host's own services.
-for folder in etc/systemd/system lib/systemd/system-generators lib/systemd/system/sysinit.target.wants \
+for directory in etc/systemd/system lib/systemd/system-generators lib/systemd/system/sysinit.target.wants \
   lib/systemd/system/sockets.target.wants; do
-  [ ! -d $folder ] || mount -t tmpfs tmpfs $folder
+  [ ! -d $directory ] || mount -t tmpfs tmpfs $directory
 done
 cd etc/systemd/system
 ln -s /dev/null modprobe@.service

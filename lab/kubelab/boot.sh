@@ -23,8 +23,8 @@ mount -t sysfs -o ro sysfs /sys
 if [ -z "$HIERARCHIES" ]; then
   mount -t cgroup2 cgroup2 /sys/fs/cgroup
   mkdir /sys/fs/cgroup/lab
-  for folder in /sys/fs/cgroup{,/lab}; do
-    sed -E 's/[^ ]+/+&/g' "$folder/cgroup.controllers" >"$folder/cgroup.subtree_control"
+  for directory in /sys/fs/cgroup{,/lab}; do
+    sed -E 's/[^ ]+/+&/g' "$directory/cgroup.controllers" >"$directory/cgroup.subtree_control"
   done
 else
   mount -t tmpfs -o mode=755 tmpfs /sys/fs/cgroup

@@ -11,7 +11,7 @@ V2 = (MOUNT / "cgroup.controllers").exists()
 
 
 def hierarchies() -> dict[str, Path]:
-    """The lab's folder in each hierarchy, by the hierarchy's mount name. On cgroup v2 the only name is empty."""
+    """The lab's directory in each hierarchy, by the hierarchy's mount name. On cgroup v2 the only name is empty."""
     if V2:
         return {"": Path(os.environ["KUBELAB_CGROUP"], WORK.name)}
     found = {}
@@ -28,15 +28,15 @@ def hierarchies() -> dict[str, Path]:
 def create(node: str) -> list[str]:
     """Makes a node's cgroups. Returns the start of a command that runs in them, in a cgroup namespace of its own."""
     for name, lab in hierarchies().items():
-        for folder in (lab, lab / node):
-            folder.mkdir(exist_ok=True)
+        for directory in (lab, lab / node):
+            directory.mkdir(exist_ok=True)
             if V2:
-                offered = (folder.parent / "cgroup.controllers").read_text().split()
-                (folder.parent / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in offered))
+                offered = (directory.parent / "cgroup.controllers").read_text().split()
+                (directory.parent / "cgroup.subtree_control").write_text(" ".join(f"+{each}" for each in offered))
             elif name == "cpuset":
                 for setting in ("cpuset.cpus", "cpuset.mems"):
-                    (folder / setting).write_text((folder.parent / setting).read_text())
-                (folder / "cgroup.clone_children").write_text("1")
+                    (directory / setting).write_text((directory.parent / setting).read_text())
+                (directory / "cgroup.clone_children").write_text("1")
     # On v2, a cgroup with processes in it cannot share out its controllers.
     return [*_joining(node), "unshare", "--cgroup", *(_joining(f"{node}/init.scope") if V2 else [])]
 
@@ -47,8 +47,8 @@ def visit(node: str) -> list[str]:
 
 
 def _joining(cgroup: str) -> list[str]:
-    folders = [lab / cgroup for lab in hierarchies().values()]
-    join = "".join(f"[ -d '{each}' ] || mkdir -p '{each}'; echo $$ >'{each}/cgroup.procs'\n" for each in folders)
+    directories = [lab / cgroup for lab in hierarchies().values()]
+    join = "".join(f"[ -d '{each}' ] || mkdir -p '{each}'; echo $$ >'{each}/cgroup.procs'\n" for each in directories)
     return ["sh", "-ec", join + 'exec "$@"', "join"]
 
 
@@ -57,11 +57,11 @@ def remove(node: str = "") -> None:
     roots = [lab / node for lab in hierarchies().values()]
     for _ in range(300):
         for root in roots:
-            for folder, _, files in os.walk(root, topdown=False):
+            for directory, _, files in os.walk(root, topdown=False):
                 try:
                     if "freezer.state" in files:
-                        Path(folder, "freezer.state").write_text("THAWED")
-                    os.rmdir(folder)
+                        Path(directory, "freezer.state").write_text("THAWED")
+                    os.rmdir(directory)
                 except OSError:
                     pass
         if not any(root.exists() for root in roots):

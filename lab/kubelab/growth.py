@@ -36,7 +36,7 @@ def come_and_go(pods: Pods, number: int) -> None:
 
 
 def holdings(node: Node) -> dict[str, float]:
-    until(lambda: not any(node.path("/var/lib/kubelet/pods").iterdir()), "the pods' folders removed", 180)
+    until(lambda: not any(node.path("/var/lib/kubelet/pods").iterdir()), "the pods' directories removed", 180)
     time.sleep(SETTLE)
     process = Path(f"/proc/{node.pid('agent')}")
     status = dict(re.findall(r"(\w+):\s*(\d+)", (process / "status").read_text()))

@@ -126,7 +126,7 @@ class Node:
         until(ready, f"{self.name} Ready and untainted", self.patience)
 
     def leftovers(self, uid: str) -> list[str]:
-        """What the node still holds of a pod: sandboxes, containers, cgroups, mounts and folders."""
+        """What the node still holds of a pod: sandboxes, containers, cgroups, mounts and directories."""
         pattern = uid.replace("-", "[-_]")
         return self.sh(f"""
             {self.runtime.listing(uid)}

@@ -1,7 +1,7 @@
 """The container runtimes that a node can run, all on one socket and pulling from the lab's registry.
 
 The default is containerd 2. KUBELAB_RUNTIME=containerd1 picks containerd 1.7. KUBELAB_CRIO picks CRI-O:
-it names a folder that holds `crio`, `pinns` and `crictl`, and `conmon` unless that is installed.
+it names a directory that holds `crio`, `pinns` and `crictl`, and `conmon` unless that is installed.
 """
 
 import json
@@ -64,8 +64,8 @@ class Crio:
     # CRI-O has no rule for every host, and sends credentials only to the host that an image names: registry.lab.
     domains = "com dev example invalid io lab net org test".split()
 
-    def __init__(self, folder: str) -> None:
-        self.programs = Path(folder).resolve()
+    def __init__(self, directory: str) -> None:
+        self.programs = Path(directory).resolve()
 
     def install(self, node: "Node") -> None:
         node.write("/etc/crictl.yaml", {"runtime-endpoint": f"unix://{SOCKET}", "timeout": 60})
@@ -106,5 +106,5 @@ plugin_dirs = ["{TOOLS}/cni"]
 
 
 def chosen() -> Containerd | Crio:
-    folder = os.environ.get("KUBELAB_CRIO")
-    return Crio(folder) if folder else Containerd(os.environ.get("KUBELAB_RUNTIME", "containerd2"))
+    directory = os.environ.get("KUBELAB_CRIO")
+    return Crio(directory) if directory else Containerd(os.environ.get("KUBELAB_RUNTIME", "containerd2"))

@@ -18,7 +18,7 @@ from .tools import HUB, TOOLS, sh, until
 
 VM = TOOLS / "vm"
 SHELL_PORT = 23  # a root shell, which only the lab's own network can reach
-LOGS = "/run/lab"  # the node's folder in the lab, as the machine sees it
+LOGS = "/run/lab"  # the node's directory in the lab, as the machine sees it
 FAST = """tsc=reliable clocksource=tsc mitigations=off lsm=capability audit=0 init_on_alloc=0 hardened_usercopy=off
     randomize_kstack_offset=off preempt=none nowatchdog cryptomgr.notests"""  # what emulation makes costly
 # With less than half a core, the machine spends it all on polling and gets nothing done.

@@ -108,7 +108,7 @@ def note(text: str, file: str = "notes") -> str:
 
 
 class Board:
-    """A folder of the node's that every container of a pod made by `create` has at /board."""
+    """A directory of the node's that every container of a pod made by `create` has at /board."""
 
     def __init__(self, node: Node, pods: Pods) -> None:
         self.pods, self.dir = pods, node.path("/var/board")

@@ -1,5 +1,8 @@
 //! The machine under keelet: files, mounts, cgroups, hardware, the process itself, and logind.
 //!
+//! It owns the pods' cgroups, the layout of the root directory, and all of keelet's `unsafe` code. It may not decide
+//! anything about a pod, or talk to the runtime or the API server.
+//!
 //! [`logind::start`] spawns the one task here, which reports shutdowns on a channel. Each D-Bus connection has a reader
 //! of its own. [`process::keep_iptables_chains`] and [`cgroup::MemoryAlarm`] are futures for the caller to drive.
 

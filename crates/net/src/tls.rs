@@ -62,7 +62,7 @@ pub fn system_roots() -> Option<RootCertStore> {
     std::env::var_os("SSL_CERT_FILE").and_then(roots_in).or_else(distribution_roots)
 }
 
-/// Takes no certificate, or any whose key the client proves to hold. The caller must judge who issued it.
+/// Takes no certificate, or any whose key the client proves to hold. The caller must check who issued it.
 pub fn any_client(hints: &[DistinguishedName]) -> Arc<dyn ClientCertVerifier> {
     Arc::new(AnyIssuer { proof: Some(provider().signature_verification_algorithms), hints: hints.to_vec() })
 }

@@ -172,7 +172,7 @@ pub(crate) fn remove_container_files(
     }
 }
 
-/// A link also dangles while its log is rotated, so it is judged by the log's directory.
+/// A link also dangles while its log is rotated, so what counts is the log's directory.
 fn remove_orphaned_links(settings: &RuntimeSettings) -> Result<(), Failure> {
     let orphaned = |log: PathBuf| log.is_absolute() && log.parent().is_some_and(|directory| !directory.exists());
     let links = entries(&settings.container_logs_dir)?;

@@ -1,5 +1,7 @@
-//! The node's HTTP endpoints: the API over TLS, the read-only port and the health port. Nothing here changes a pod's
-//! record.
+//! The node's HTTP endpoints: the API over TLS, the read-only port and the health port.
+//!
+//! It owns the listening sockets, their connections, and the caches of who may call. It reaches the rest of the agent
+//! only through [`Backends`], and may not change a pod's record.
 //!
 //! Tasks and channels:
 //! - One accept loop for each [`Listener`], and one task for each connection and each HTTP/2 stream.

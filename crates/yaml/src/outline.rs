@@ -24,7 +24,7 @@ impl Outline {
             if let Some(place) = self.places.get(path) {
                 return Some(place.line);
             }
-            (path, _) = path.rsplit_once(['.', '['])?;
+            path = &path[..path.rfind(['.', '['])?];
         }
     }
 

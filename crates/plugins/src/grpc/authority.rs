@@ -60,7 +60,9 @@ pub(super) async fn relay(client: impl AsyncRead + Unpin, mut server: impl Async
             let last = if later.is_empty() { END_HEADERS } else { 0 };
             let frame = Frame { kind, flags: flags | last, stream: first.stream, payload: part.to_vec() };
             server.write_all(&frame.encode()).await?;
-            (kind, flags, rest) = (CONTINUATION, last, later);
+            kind = CONTINUATION;
+            flags = last;
+            rest = later;
         }
     }
 }
@@ -122,7 +124,10 @@ fn take_integer<'a>(rest: &mut &'a [u8], prefix_bits: u32) -> Option<(usize, &'a
     let mut length = 1;
     let mut more = value == full;
     while more {
-        let byte = *rest.get(length).filter(|_| length <= 4)?;
+        if length > 4 {
+            return None;
+        }
+        let byte = *rest.get(length)?;
         value += usize::from(byte & 0x7f) << (7 * (length - 1));
         more = byte & 0x80 != 0;
         length += 1;
