@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from kubelab.kubeadm import UNIT, install
-from kubelab.pods import Pods, container
+from kubelab.kubeadm import COMPONENTS, UNIT, Kubeadm, install
+from kubelab.pods import Pods, container, manifest
 from kubelab.registry import BUSYBOX
 from kubelab.tools import AGENT, REFERENCE, WORK, sh, stays, until
-from scenarios.test_drop_in import runs
+from scenarios.test_drop_in import processes, runs
 
 pytestmark = pytest.mark.skipif(AGENT == REFERENCE, reason="needs keelet and keeletctl")
 
@@ -111,7 +111,7 @@ def test_a_verified_switch_needs_neither_dpkg_nor_a_writable_usr(cluster, node, 
             "rm /usr/bin/dpkg-divert; mount --bind -o ro /usr/bin /usr/bin")
 
     assert "kept 1 running container" in node.sh("/var/keelet/keelet-switch on --verify", 240)
-    assert "+keelet" in node.sh("kubelet --version") and labelled(node)
+    assert "+keelet" in node.sh("/usr/bin/kubelet --version") and labelled(node)
     node.sh("umount --lazy /usr/bin/kubelet; systemctl restart kubelet")  # as after a reboot
     assert serves(pods, "on") and "runs /var/keelet/keelet" in node.sh("/var/keelet/keelet-switch status")
 
@@ -133,6 +133,29 @@ def test_a_verified_switch_goes_back_by_itself_and_says_why(cluster, node, packa
     said = node.sh("! keelet-switch on --verify 2>&1", 240)
     assert f"container main of pod {pods.namespace}/app was stopped" in said and "the kubelet is back" in said
     assert serves(pods, "back") and running(node)[1] == "/usr/bin/kubelet" and not labelled(node)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_kubeadm_control_plane_is_switched_both_ways_and_nothing_restarts(make_node, package):
+    node = make_node(agent=REFERENCE, systemd=True, start=False)
+    node.sh("rm -rf /etc/keelet; mkdir -p /var/lib/dpkg/{info,updates}; touch /var/lib/dpkg/status")
+    kubeadm = Kubeadm(node)
+    kubeadm.create(manifest("app", nodeName=node.name))
+    names = [("app", "default"), *((f"{name}-{node.name}", "kube-system") for name in COMPONENTS)]
+    before = [runs(kubeadm.ready(*each)) for each in names]
+    version = node.sh("/usr/bin/kubelet --version").split()[1].split("+")[0].split("-")[0]
+    dpkg_install(node, package)
+
+    for step, reported in (("on --verify", f"{version}+keelet"), ("off --restart", version)):
+        tasks = processes(node)
+        node.sh(f"keelet-switch {step}", 240)
+        later = f"after-{step.split()[0]}"
+        kubeadm.create(manifest(later, nodeName=node.name))
+        kubeadm.ready(later, "default")
+        assert kubeadm.get(f"node {node.name}")["status"]["nodeInfo"]["kubeletVersion"].startswith(reported)
+        assert running(node)[1].endswith("keelet") == ("keelet" in reported)
+        assert tasks <= processes(node) and [runs(kubeadm.ready(*each)) for each in names] == before
 
 
 @pytest.mark.slow

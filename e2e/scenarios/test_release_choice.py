@@ -1,7 +1,11 @@
 """One binary stands in for the kubelet of any release from 1.33 to 1.37."""
 
+import json
+import subprocess
+
 import pytest
 
+from kubelab import pki
 from kubelab.faults import caught_up, container_id, install, static
 from kubelab.keeletctl import findings
 from kubelab.node import MANIFESTS
@@ -100,3 +104,37 @@ def test_doctor_names_both_releases(make_node, cluster):
                        for text in (sh(f"{REFERENCE} --version"), cluster.get("/version")["gitVersion"]))
     passed = [message for level, message in findings(node, "releases") if level == "ok"]
     assert passed == [f"the kubelet is {kubelet}, and keelet would report {kubelet}", f"the API server is {server}"]
+
+
+@needs_keelet
+def test_doctor_checks_a_whole_cluster_from_outside(cluster):
+    def survey(kubeconfig):
+        done = subprocess.run([f"{AGENT}ctl", "doctor", "--cluster", "-o", "json"], capture_output=True, text=True,
+                              env={"KUBECONFIG": str(kubeconfig)}, timeout=120)
+        assert done.returncode == 1, done.stderr
+        return "\n".join("{level} {check} {message}".format(**each) for each in json.loads(done.stdout)["findings"])
+
+    flex = {"flexVolume": {"driver": "old/flex"}}
+    objects = {
+        "/api/v1/nodes": {"status": {"nodeInfo": {"kubeletVersion": "v1.31.2", "operatingSystem": "linux"}}},
+        "/apis/storage.k8s.io/v1/storageclasses": {"provisioner": "kubernetes.io/rbd"},
+    }
+    volume = {"spec": {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1Gi"}, **flex}}
+    volumes = [f"survey-{number:03}" for number in range(501)]  # more than a page
+    Pods(cluster, "old").create("app", volumes=[{"name": "data", **flex}])
+    try:
+        for path, body in objects.items():
+            cluster.request("POST", path, {"metadata": {"name": "old"}, **body})
+        for name in volumes:
+            cluster.request("POST", "/api/v1/persistentvolumes", {"metadata": {"name": name, "labels": {"survey": ""}},
+                                                                  **volume})
+        said = survey(cluster.admin)
+    finally:
+        cluster.request("DELETE", "/api/v1/persistentvolumes?labelSelector=survey")
+        for path in objects:
+            cluster.request("DELETE", f"{path}/old")
+    assert "blocker releases 1 node (old): kubelet 1.31, and keelet stands in for" in said
+    assert "/app): volume data: keelet cannot mount flexVolume volumes" in said
+    assert "blocker volumes 501 PersistentVolumes (survey-000, survey-001, survey-002, …)" in said
+    assert "warning classes 1 StorageClass (old): keelet cannot mount the rbd volumes" in said
+    assert "blocker volumes cannot list" in survey(pki.kubeconfig("nobody", "/CN=nobody"))

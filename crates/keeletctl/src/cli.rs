@@ -108,12 +108,21 @@ pub(crate) enum Command {
   # Use the flags of the kubelet that is running
   keeletctl doctor
 
+  # From anywhere, check the releases, pods, volumes and classes of the whole cluster
+  keeletctl doctor --cluster
+
   # Use these flags instead
   keeletctl doctor -- --config=/var/lib/kubelet/config.yaml --kubeconfig=/etc/kubernetes/kubelet.conf")]
     Doctor {
         /// Run the kubeconfig's exec plugin, which may write files or renew credentials
         #[arg(long)]
         run_credential_plugin: bool,
+        /// Check the whole cluster through its API server, in place of this node
+        #[arg(long, conflicts_with_all = ["flags", "run_credential_plugin"])]
+        cluster: bool,
+        /// For --cluster. By default $KUBECONFIG, or else ~/.kube/config
+        #[arg(long, requires = "cluster", value_name = "PATH")]
+        kubeconfig: Option<PathBuf>,
         /// By default, those of the kubelet or keelet that is running
         #[arg(last = true, value_name = "KUBELET FLAGS")]
         flags: Vec<OsString>,

@@ -11,6 +11,7 @@ mod pods;
 mod releases;
 mod running;
 mod sources;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +35,7 @@ use self::{leaks::Traces, sources::Wanted};
 pub(crate) use self::{
     node::Found,
     running::{RunningAgent, observe, running_flags},
+    survey::survey,
 };
 
 /// How long the runtime, systemd or a server may take over one question.
@@ -75,6 +77,8 @@ pub(crate) enum Check {
     Api,
     Manifests,
     Features,
+    Volumes,
+    Classes,
     Restarts,
     Leaks,
 }
@@ -92,6 +96,8 @@ impl Check {
             Self::Api => "api",
             Self::Manifests => "manifests",
             Self::Features => "features",
+            Self::Volumes => "volumes",
+            Self::Classes => "classes",
             Self::Restarts => "restarts",
             Self::Leaks => "leaks",
         }

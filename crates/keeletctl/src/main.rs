@@ -100,9 +100,13 @@ async fn run(cli: Cli) -> Result<ExitCode, Failure> {
             }
             output.show(&board.latest, || board.page(output.columns))?;
         }
-        Command::Doctor { run_credential_plugin, flags } => {
-            let report = doctor::examine(flags, run_credential_plugin).await?;
-            output.show(&report, || view::report::page(&report, output.columns))?;
+        Command::Doctor { run_credential_plugin, cluster, kubeconfig, flags } => {
+            let (report, subject) = if cluster {
+                (doctor::survey(kubeconfig).await?, "all of this cluster")
+            } else {
+                (doctor::examine(flags, run_credential_plugin).await?, "this node")
+            };
+            output.show(&report, || view::report::page(&report, subject, output.columns))?;
             if report.blocked {
                 return Ok(ExitCode::FAILURE);
             }

@@ -47,6 +47,6 @@ pub(crate) fn bytes(bytes: u64) -> String {
 
 /// `1 pod`, `2 pods`, `2 sandboxes`.
 pub(crate) fn count(number: usize, noun: &str) -> String {
-    let ending = if noun.ends_with('x') { "es" } else { "s" };
+    let ending = if noun.ends_with(['x', 's']) { "es" } else { "s" };
     format!("{number} {noun}{}", if number == 1 { "" } else { ending })
 }

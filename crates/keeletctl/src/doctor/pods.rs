@@ -1,31 +1,37 @@
 //! What a swap would do to the pods.
 
+use keelet_core::pod_fields::{self, Unsupported};
 use keelet_model::{Pod, Source, hash::container_hash, observation::Observation};
 
-use super::{Check, Report, node::Found, sources::Wanted};
+use super::{Check, Level, Report, node::Found, sources::Wanted};
 use crate::units::count;
 
 pub(super) fn features(wanted: &Wanted, report: &mut Report) {
     for pod in &wanted.pods {
-        let name = pod.full_name();
-        for keelet_core::pod_fields::Unsupported { field, refuse, why } in keelet_core::pod_fields::unsupported(pod) {
-            if refuse {
-                report.block(Check::Features, format_args!("{name}: keelet refuses {field}: {why}"));
-            } else {
-                report.warn(Check::Features, format_args!("{name}: keelet ignores {field}: {why}"));
-            }
-        }
-        for volume in pod.volumes() {
-            if let Some(kind) = keelet_volumes::unsupported_kind(volume) {
-                report.block(
-                    Check::Features,
-                    format_args!("{name}: volume {}: keelet cannot mount {kind} volumes", volume.name),
-                );
-            }
+        for (level, message) in unsupported(pod) {
+            report.note(Check::Features, level, format_args!("{}: {message}", pod.full_name()));
         }
     }
     let (pods, caveat) = (count(wanted.pods.len(), "pod"), wanted.caveat());
     report.pass_if_silent(Check::Features, format_args!("nothing unsupported in {pods}{caveat}"));
+}
+
+/// Each field that keelet refuses or ignores, and each volume that it cannot mount.
+pub(super) fn unsupported(pod: &Pod) -> Vec<(Level, String)> {
+    let mut found = Vec::new();
+    for Unsupported { field, refuse, why } in pod_fields::unsupported(pod) {
+        found.push(if refuse {
+            (Level::Blocker, format!("keelet refuses {field}: {why}"))
+        } else {
+            (Level::Warning, format!("keelet ignores {field}: {why}"))
+        });
+    }
+    for volume in pod.volumes() {
+        if let Some(kind) = keelet_volumes::unsupported_kind(volume) {
+            found.push((Level::Blocker, format!("volume {}: keelet cannot mount {kind} volumes", volume.name)));
+        }
+    }
+    found
 }
 
 pub(super) fn restarts(wanted: &Wanted, found: &Found, report: &mut Report) {

@@ -75,7 +75,7 @@ pub(super) async fn api_server(api_client: &ApiClient, own: Release, report: &mu
     }
 }
 
-async fn server_version(api_client: &ApiClient) -> Result<KubeletVersion, Failure> {
+pub(super) async fn server_version(api_client: &ApiClient) -> Result<KubeletVersion, Failure> {
     let info = api_client.get::<serde_json::Value>("/version").await?.unwrap_or_default();
     info["gitVersion"].as_str().unwrap_or_default().parse().map_err(Failure::failed)
 }
@@ -92,6 +92,6 @@ pub(super) fn skew(own: Release, api_server: KubeletVersion, report: &mut Report
     }
 }
 
-fn short(version: KubeletVersion) -> String {
+pub(super) fn short(version: KubeletVersion) -> String {
     format!("{}.{}", version.release, version.patch)
 }

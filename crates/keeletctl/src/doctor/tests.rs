@@ -82,7 +82,7 @@ fn files(directory: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 }
 
 fn shown(report: &Report) -> String {
-    render(&view::report::page(report, None), false)
+    render(&view::report::page(report, "this node", None), false)
 }
 
 fn examined(wanted: &Wanted, traces: &Traces, found: &Found) -> Report {
@@ -125,7 +125,10 @@ fn each_kind_of_trouble_with_pods_is_named() {
         directories: [(uid("orphan"), "/k/pods/orphan".into())].into(),
         mounts: leaks::mounts_by_pod(&table, Path::new("/k/pods")),
     };
-    assert_snapshot!("doctor", render(&view::report::page(&examined(&wanted, &traces, &found), Some(100)), false));
+    assert_snapshot!(
+        "doctor",
+        render(&view::report::page(&examined(&wanted, &traces, &found), "this node", Some(100)), false)
+    );
 }
 
 #[test]
@@ -278,4 +281,13 @@ async fn a_setting_that_keelet_refuses_blocks() {
     let mut report = Report::default();
     assert!(settings(KubeletVersion::DEFAULT, vec!["--runonce".into()], &mut report).await.is_none() && report.blocked);
     assert!(shown(&report).contains("runonce"));
+}
+
+#[test]
+fn a_survey_blocks_releases_out_of_range_or_skew_and_knows_in_tree_classes() {
+    let level = |reported, server: &str| survey::release(reported, server.parse().unwrap()).0;
+    assert_eq!([level("v1.33.4-eks-1", "1.36"), level("v1.36.0+keelet.0.1.0", "1.36")], [Level::Ok; 2]);
+    assert_eq!([level("v1.32.9", "1.33"), level("v1.35.0", "1.34"), level("v1.33.4", "1.37")], [Level::Blocker; 3]);
+    assert_eq!(level("", "1.34"), Level::Warning);
+    assert_eq!(["kubernetes.io/rbd", "rbd.csi.ceph.com"].map(survey::unsupported_product), [Some("rbd"), None]);
 }

@@ -7,7 +7,8 @@ use crate::{
     units::count,
 };
 
-pub(crate) fn page(report: &Report, columns: Option<usize>) -> Vec<Line> {
+/// `subject` is what keelet would take over.
+pub(crate) fn page(report: &Report, subject: &str, columns: Option<usize>) -> Vec<Line> {
     let mut lines = Vec::new();
     for finding in &report.findings {
         let level = match finding.level {
@@ -21,7 +22,7 @@ pub(crate) fn page(report: &Report, columns: Option<usize>) -> Vec<Line> {
     let tally = |level| report.findings.iter().filter(|finding| finding.level == level).count();
     let (blockers, warnings) = (count(tally(Level::Blocker), "blocker"), count(tally(Level::Warning), "warning"));
     let verdict = match report.blocked {
-        true => format!("keelet cannot take this node over yet: {blockers}, {warnings}."),
+        true => format!("keelet cannot take {subject} over yet: {blockers}, {warnings}."),
         false => format!("Nothing found blocks a swap: {warnings}."),
     };
     lines.extend([Line::default(), Style::Bold.of(verdict)]);
