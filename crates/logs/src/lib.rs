@@ -26,16 +26,9 @@ mod tail;
 #[cfg(test)]
 mod tests;
 
-use std::io;
-
 pub use follow::Followers;
 pub use line::Output;
 pub use reader::{LogStream, read};
 pub use render::Options;
 pub use rotator::{OnDropped, Reopen, RotationSettings, Rotator};
 pub use tail::tail_for_message;
-
-/// Runs file I/O off the async thread.
-pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
