@@ -1,8 +1,11 @@
-"""Pods that write or fork faster than a node likes."""
+"""Pods that are larger, or write or fork faster, than a node likes."""
 
 import json
 from pathlib import Path
 
+import pytest
+
+from kubelab.cri import Relay
 from kubelab.node import CONFIG
 from kubelab.pods import Pods, container
 from kubelab.tools import until
@@ -42,3 +45,18 @@ def test_pid_pressure_evicts_a_forking_pod_and_spares_one_of_higher_priority(clu
     until(lambda: node.condition("PIDPressure") == "True", "PIDPressure")
     until(lambda: node.condition("PIDPressure") == "False", "the pressure's end")
     assert untouched(pods, "modest")
+
+
+@pytest.mark.slow
+def test_deleting_a_pod_of_a_hundred_containers_costs_few_calls_for_each(make_node):
+    """Reading every container again after each one's exit would take 5,000 calls, and starve the stops."""
+    node = make_node(start=False)
+    relay = Relay(node)
+    pods = boot(node)
+    pods.create("wide", *(container(name=f"c{number}") for number in range(100)))
+    uid = pods.ready("wide", 300)["metadata"]["uid"]
+    before = len(relay.calls)
+    pods.delete("wide")
+    pods.gone("wide", 120)
+    until(lambda: not node.leftovers(uid), "nothing left", 120)
+    assert relay.calls[before:].count("ContainerStatus") < 1000

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kubelab.pods import Pods, container
 from kubelab.tools import AGENT, REFERENCE, stays, until
 from scenarios.test_drop_in import BRISK, start, swap
 
@@ -46,3 +47,14 @@ def test_the_log_says_why_the_node_turned_unready(node):
     node.sh("rm /etc/cni/net.d/10-lab.conflist")
     until(lambda: node.condition("Ready") == "False", "the node to turn unready")
     until(lambda: "NetworkPluginNotReady" in node.log()[before:], "the reason in the log", 10)
+
+
+def test_a_pod_may_request_a_resource_that_a_controller_advertises_under_kubernetes_io(cluster, make_node):
+    """As colocation schedulers do for reclaimed CPU."""
+    node = make_node(BRISK)
+    pods = Pods(cluster, node.name)
+    advertise(node, "kubernetes.io/batch-cpu")
+    amount = {"kubernetes.io/batch-cpu": "1"}
+    pods.create("batch", container("true", resources={"requests": amount, "limits": amount}), restartPolicy="Never")
+    status = pods.wait("batch", lambda pod: pod["status"]["phase"] in ("Succeeded", "Failed"))["status"]
+    assert status["phase"] == "Succeeded", status.get("message")

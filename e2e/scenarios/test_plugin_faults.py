@@ -1,20 +1,27 @@
 """CSI drivers and device plugins that fail, hang or are old."""
 
 import threading
+import time
 
 import pytest
 from grpc import StatusCode
 
-from kubelab.devices import WIDGET, install_widgets, wanting
-from kubelab.plugins import POD_RESOURCES, CsiDriver, DevicePlugin, Refusal, _ask
+from kubelab import faults
+from kubelab.cri import Relay, hanging
+from kubelab.devices import WIDGET, advertised, install_widgets, wanting, widgets
+from kubelab.logind import Logind
+from kubelab.plugins import POD_RESOURCES, CsiDriver, DevicePlugin, PodResources, Refusal, _ask
 from kubelab.pods import container
 from kubelab.storage import AT_DATA, STORAGE, attach, install_csi, provision, renamed, wait_released
 from kubelab.tools import stays, until
+from kubelab.workloads import Board, boot, gate, note
+
+QUICK = {"nodeStatusUpdateFrequency": "2s", "syncFrequency": "3s", "volumeStatsAggPeriod": "2s"}
 
 
 @pytest.fixture
 def node(make_node):
-    return make_node({"nodeStatusUpdateFrequency": "2s", "syncFrequency": "3s", "volumeStatsAggPeriod": "2s"})
+    return make_node(QUICK)
 
 
 def test_a_pod_whose_volume_the_driver_does_not_know_can_be_deleted(cluster, node, pods, plug):
@@ -111,3 +118,74 @@ def test_a_device_plugin_that_lists_nothing_before_it_fails_shows_as_zero_device
             until(lambda side=side: node.object()["status"][side][plugin.resource] == "0", f"a {side} of 0", 30)
     finally:
         plugin.stop()
+
+
+def test_shutdown_unmounts_volumes_before_it_stops_their_driver(make_node, plug):
+    node = make_node(QUICK | {"shutdownGracePeriod": "90s", "shutdownGracePeriodCriticalPods": "30s"},
+                     systemd=True, start=False)
+    logind = Logind(node)
+    pods = boot(node)
+    until(logind.inhibited, "the lock")
+    driver = install_csi(plug, node)
+    pods.create("app", container(**AT_DATA), **provision(pods, driver))
+    pods.create("driver", faults.marking("trap 'mark stopped; exit' TERM; mark up; sleep 86400 & wait"),
+                volumes=faults.MARKS, priorityClassName="system-node-critical")
+    pods.ready("app")
+    faults.marked(node, "up")
+    seen = []
+
+    def slowly(work):
+        time.sleep(5)
+        seen.append(("stopped" in faults.marks(node), logind.inhibited()))
+        return work()
+
+    driver.hooks["NodeUnpublishVolume"] = slowly
+    logind.announce(True)
+    driver_stopped, machine_held = until(lambda: seen, "the volume's unmounting")[0]
+    assert (driver_stopped, machine_held) == (False, True)
+
+
+def test_a_pods_devices_are_known_to_the_network_plugin(make_node, plug):
+    """Multus asks the pod-resources API, while the sandbox is made, which virtual function to move into it."""
+    node = make_node(QUICK, start=False)
+    relay, seen = Relay(node), []
+    pods = boot(node)
+    plugin = install_widgets(plug, node, 1)
+    plugin.hooks["Allocate"] = lambda work: time.sleep(3) or work()
+
+    def look_then(request, forward, context):
+        seen.append(PodResources(node).containers().get("app/main", {}).get("devices"))
+        return forward()
+
+    relay.hooks["RunPodSandbox"] = look_then
+    pods.create("app", wanting(1))
+    pods.ready("app")
+    assert seen[0] == {WIDGET: ["w0"]}
+
+
+def test_a_device_is_not_given_away_while_the_network_of_its_last_pod_is_up(make_node, plug):
+    node = make_node(QUICK, start=False)
+    relay, release = Relay(node), threading.Event()
+    pods = boot(node)
+    install_widgets(plug, node, 1)
+    relay.hooks["StopPodSandbox"] = hanging(release)
+    try:
+        pods.create("first", wanting(1, "true"), restartPolicy="Never")
+        until(lambda: "StopPodSandbox" in relay.calls, "the end of the first pod")
+        pods.create("second", wanting(1), nodeName=None)
+        stays(lambda: pods.get("second")["status"]["phase"] == "Pending", "the second pod's wait", 15)
+    finally:
+        release.set()
+    assert widgets(pods, "second") == ["w0"]
+
+
+def test_container_with_a_device_restarts_while_its_plugin_is_being_upgraded(node, pods, plug):
+    """kubernetes/kubernetes#60176, kubernetes/kubernetes#62773"""
+    plugin, board = install_widgets(plug, node, 2), Board(node, pods)
+    board.create("p", wanting(1, f"{note('$WIDGETS')}; {gate('exit')}; rm /board/exit"))
+    pods.ready("p")
+    plugin.stop()
+    until(lambda: advertised(node)[1] == 0, "no devices to give")
+    board.put("exit")
+    until(lambda: len(board.lines()) == 2, "a second run", 30)
+    assert len(set(board.lines())) == 1
