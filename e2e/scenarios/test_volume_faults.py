@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from kubelab.access import api_calls
 from kubelab.cri import Relay
 from kubelab.mounts import dead_mount, hung_mount, with_scratch
 from kubelab.plugins import CsiDriver
@@ -234,3 +235,15 @@ def test_config_map_update_leaves_the_modes_in_a_volume_that_is_no_mount_alone(c
     cluster.patch(f"{pods.base}/configmaps/settings", {"data": {"key": "new"}})
     until(lambda: pods.exec("db", "cat /settings/key") == "new", "the update", 120, 1)
     stays(lambda: is_private(pods), "a private directory", 3)
+
+
+def test_changes_to_a_config_map_cost_no_reads_of_the_pods_claims(cluster, node, pods):
+    config_map(pods, "busy", {"count": "0"})
+    volumes = [local_claim(node, pods, "data"), {"name": "busy", "configMap": {"name": "busy"}}]
+    pods.create("reader", mounting(volumes), volumes=volumes)
+    pods.ready("reader")
+    before = len(api_calls(node))
+    for count in range(1, 51):
+        cluster.patch(f"{pods.base}/configmaps/busy", {"data": {"count": str(count)}})
+        time.sleep(0.2)
+    assert sum("persistentvolume" in call["requestURI"] for call in api_calls(node)[before:]) <= 10

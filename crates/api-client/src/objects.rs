@@ -10,7 +10,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use keelet_model::{
     Failure, Pod, PodUid, api,
-    objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
+    objects::{Dependency, ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -26,6 +26,9 @@ use crate::{
     client::{escape, namespaced},
 };
 
+/// Takes each change, with a pod that it concerns.
+type Changes = mpsc::UnboundedSender<(PodUid, Dependency)>;
+
 pub struct ObjectManager {
     api_client: ApiClient,
     cache: Cache,
@@ -34,8 +37,8 @@ pub struct ObjectManager {
 }
 
 impl ObjectManager {
-    /// `changed` gets each pod whose objects have changed or whose token is due. Call it within the runtime.
-    pub fn new(api_client: ApiClient, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+    /// `changed` gets each object that has changed and each token that is due, by pod. Call it within the runtime.
+    pub fn new(api_client: ApiClient, changed: Changes) -> Self {
         let (cache, tokens) = (Cache::new(api_client.clone(), changed.clone()), Tokens::new(changed));
         Self { services: Services::new(api_client.clone()), api_client, cache, tokens }
     }
@@ -89,11 +92,13 @@ fn service_account_path(pod: &Pod) -> String {
 #[async_trait]
 impl Objects for ObjectManager {
     async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::ConfigMap>>, Failure> {
-        self.cache.read(pod.uid(), &namespaced(pod.namespace(), "configmaps", name)).await
+        let path = namespaced(pod.namespace(), "configmaps", name);
+        self.cache.read(pod.uid(), &path, Dependency::ConfigMap(name.into())).await
     }
 
     async fn secret(&self, pod: &Pod, name: &str) -> Result<Option<Secret>, Failure> {
-        Ok(self.cache.read(pod.uid(), &namespaced(pod.namespace(), "secrets", name)).await?.map(Secret))
+        let path = namespaced(pod.namespace(), "secrets", name);
+        Ok(self.cache.read(pod.uid(), &path, Dependency::Secret(name.into())).await?.map(Secret))
     }
 
     async fn token(&self, pod: &Pod, audiences: &[String], lifetime_seconds: Option<i64>) -> Result<Token, Failure> {
@@ -106,11 +111,13 @@ impl Objects for ObjectManager {
 
     async fn runtime_handler(&self, pod: &Pod, class: &str) -> Result<Option<String>, Failure> {
         let path = format!("/apis/node.k8s.io/v1/runtimeclasses/{}", escape(class));
-        Ok(self.cache.read::<RuntimeClass>(pod.uid(), &path).await?.map(|class| class.handler.clone()))
+        let class = self.cache.read::<RuntimeClass>(pod.uid(), &path, Dependency::RuntimeClass).await?;
+        Ok(class.map(|class| class.handler.clone()))
     }
 
     async fn volume_claim(&self, pod: &Pod, name: &str) -> Result<Option<Arc<api::PersistentVolumeClaim>>, Failure> {
-        self.cache.read(pod.uid(), &namespaced(pod.namespace(), "persistentvolumeclaims", name)).await
+        let path = namespaced(pod.namespace(), "persistentvolumeclaims", name);
+        self.cache.read(pod.uid(), &path, Dependency::VolumeClaim(name.into())).await
     }
 
     async fn persistent_volume(&self, name: &str) -> Result<Option<Arc<api::PersistentVolume>>, Failure> {

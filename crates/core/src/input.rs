@@ -10,6 +10,7 @@ use keelet_model::{
     device::DeviceUpdate,
     launch::{EnvSources, Grants, IdRange, Queue, RegistryLogin, Volume},
     node::{NodeObject, PodUpdate},
+    objects::Dependency,
     observation::{Image, Observation, RuntimeUpdate},
     probe::ProbeResult,
     usage::{NodeUsage, PodUsage},
@@ -29,8 +30,8 @@ pub enum Input {
     HostIps(Vec<IpAddr>),
     Runtime(RuntimeUpdate),
     Devices(DeviceUpdate),
-    /// Something that the pod refers to has appeared, changed or come due: an object, a token or a driver.
-    DependencyChanged(PodUid),
+    /// Something that the pod refers to has appeared, changed or come due.
+    DependencyChanged(PodUid, Dependency),
     /// The kernel says that memory may be short.
     MemoryAlarm,
     /// The machine is about to shut down, or no longer is.

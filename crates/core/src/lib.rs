@@ -124,9 +124,9 @@ impl Core {
                 self.records.touch_where(|_| true);
             }
             Input::Devices(update) => self.on_device_update(update),
-            Input::DependencyChanged(uid) => {
+            Input::DependencyChanged(uid, dependency) => {
                 if let Some(record) = self.records.touch(&uid) {
-                    record.on_dependency_changed();
+                    record.on_dependency_changed(&dependency);
                 }
             }
             Input::MemoryAlarm => self.on_memory_alarm(),

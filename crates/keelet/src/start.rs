@@ -57,9 +57,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let api_client =
         settings.api_client(metrics.clone()).map(ApiClient::connect).transpose().map_err(Failure::failed)?;
     let events = event_sink(config, api_client.as_ref());
-    let dependency_changes = core.channel(Input::DependencyChanged);
+    let dependency_changes = core.channel(|(pod, dependency)| Input::DependencyChanged(pod, dependency));
     let objects = Arc::new(api_client.clone().map(|api_client| {
-        ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency)
+        ObjectManager::new(api_client, dependency_changes).polling_every(config.pods.sync_frequency)
     }));
     let (object_sender, object) = watch::channel(None);
     let registration = settings.registration();
@@ -67,7 +67,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let wiring = Wiring {
         objects: objects.clone(),
         node: object.clone(),
-        wake: dependency_changes,
+        wake: core.channel(|pod| Input::DependencyChanged(pod, keelet_model::objects::Dependency::Driver)),
         device_updates: core.channel(Input::Devices),
         events: events.clone(),
         assignments: Arc::new(core.clone()),

@@ -46,6 +46,23 @@ pub trait Objects: Send + Sync {
     async fn request(&self, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure>;
 }
 
+/// Something outside a pod's spec that its volumes or containers are made from. A field is the object's name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Dependency {
+    /// A ConfigMap in the pod's namespace.
+    ConfigMap(String),
+    /// A Secret in the pod's namespace.
+    Secret(String),
+    /// A PersistentVolumeClaim in the pod's namespace.
+    VolumeClaim(String),
+    /// The pod's RuntimeClass.
+    RuntimeClass,
+    /// One of the pod's service account tokens.
+    Token,
+    /// A CSI or DRA driver, or something that one waits for.
+    Driver,
+}
+
 /// An object that plugins read or write with [`Objects::request`]. A single field is the object's name.
 #[derive(Clone, Copy, Debug)]
 pub enum ObjectKey<'a> {

@@ -84,7 +84,7 @@ impl Sim {
         *self.calls.counts.entry(name).or_default() += 1;
         if mutates(&op.work) {
             self.calls.last_mutation = self.now;
-            self.steps = self.steps + 1;
+            self.steps += 1;
         }
         self.judge_request(&op.work, name, fate);
         let delay = self.between(1..=10);

@@ -34,7 +34,9 @@ fn run(first: u64, end: u64, threads: usize) -> bool {
     }
     for (promise, failures) in by_promise {
         println!("{promise:?}: {} seeds", failures.len());
-        failures.iter().take(SHOWN).for_each(|(seed, violation)| println!("  seed {seed}: {}", violation.how));
+        for (seed, violation) in failures.iter().take(SHOWN) {
+            println!("  seed {seed}: {}", violation.how);
+        }
     }
     println!("{} seeds, {} failed, in {:.1?}", end - first, failures.len(), began.elapsed());
     failures.is_empty()

@@ -166,10 +166,7 @@ impl Workload {
             18 => sim.step_clock(dice.pick([-86_400, -30, 30, 86_400])),
             19 => sim.use_memory(dice.pick([3500, 4090])),
             20 => sim.use_disk(dice.pick([7600, 9400])),
-            21 => sim.tell(keelet_core::Input::DependencyChanged(match sim.api.named(&name) {
-                Some(object) => object.pod.uid().clone(),
-                None => return,
-            })),
+            21 => sim.change_config_map(&name, "data"),
             22..25 => {
                 let call = dice.pick(LASTING_FAILURES);
                 sim.decree(

@@ -30,7 +30,8 @@ use crate::{
 
 /// A pod may make a burst of calls of one kind, and after that one in each period.
 const BURST: u32 = 100;
-const BURST_PER_CONTAINER: u32 = 5;
+/// A large pod may make so many for each of its containers and volumes.
+const BURST_PER_PART: u32 = 5;
 const CALL_PERIOD: Duration = millis(400);
 
 /// `docs/guarantees.md` spells each of these out.
@@ -239,7 +240,8 @@ impl Sim {
                 case.may_be_stopped |= matches!(action, PodAction::Hook { .. }) && fate != Fate::Normal;
                 let whole_at = case.allowances.entry(name).or_default();
                 *whole_at = self.now.max(*whole_at) + CALL_PERIOD;
-                let burst = BURST.max(BURST_PER_CONTAINER * pod.containers().count() as u32);
+                let parts = pod.containers().count() + pod.volumes().len();
+                let burst = BURST.max(BURST_PER_PART * parts as u32);
                 let bounded = *whole_at <= self.now + CALL_PERIOD * burst;
                 self.require(bounded, Promise::CallsAreBounded, pod, format_args!("{name} is called without end"));
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_core::{Core, Input};
-use keelet_model::{Pod, PodUid, Source, hash::fnv1a, observation::InstanceState};
+use keelet_model::{Pod, PodUid, Source, hash::fnv1a, objects::Dependency, observation::InstanceState};
 
 use crate::{Fate, MIB, Sim, Violation, calls::Party, millis, seconds, sim::Happening, spec};
 
@@ -77,6 +77,13 @@ impl Sim {
             }
             object.metadata.generation = object.metadata.generation.map(|generation| generation + 1);
         });
+    }
+
+    /// The agent hears that a ConfigMap of the pod has changed. Each volume has one of its own name.
+    pub fn change_config_map(&mut self, name: &str, config_map: &str) {
+        if let Some(uid) = self.object_uid(name) {
+            self.tell(Input::DependencyChanged(uid, Dependency::ConfigMap(config_map.into())));
+        }
     }
 
     /// From now on, every such call about the pod has this fate. A call of the node has the pod `""`.

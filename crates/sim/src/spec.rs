@@ -84,8 +84,10 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
                 spec.resource_claims = Some(vec![api::PodResourceClaim { name: key.into(), ..Default::default() }])
             }
             "volume" => {
-                let config_map = Some(Default::default());
-                spec.volumes = Some(vec![api::Volume { name: "data".into(), config_map, ..Default::default() }]);
+                let name = if value.is_empty() { "data" } else { value };
+                let config_map = Some(api::ConfigMapVolumeSource { name: name.into(), ..Default::default() });
+                let volume = api::Volume { name: name.into(), config_map, ..Default::default() };
+                spec.volumes.get_or_insert_default().push(volume);
             }
             _ => panic!("a pod cannot have {key:?}"),
         }
@@ -108,8 +110,12 @@ pub(crate) fn amend(spec: &mut api::PodSpec, text: &str) {
     }
     let restart_policy = name.starts_with("side").then(|| "Always".to_owned());
     let is_init = name.starts_with("init") || restart_policy.is_some();
-    let mount = || vec![api::VolumeMount { name: "data".into(), mount_path: "/data".into(), ..Default::default() }];
-    let volume_mounts = spec.volumes.is_some().then(mount);
+    let mount = |volume: &api::Volume| api::VolumeMount {
+        name: volume.name.clone(),
+        mount_path: format!("/{}", volume.name),
+        ..Default::default()
+    };
+    let volume_mounts = spec.volumes.as_ref().map(|volumes| volumes.iter().map(mount).collect());
     let list = if is_init { spec.init_containers.get_or_insert_default() } else { &mut spec.containers };
     if list.iter().all(|each| each.name != name) {
         list.reserve_exact(1);

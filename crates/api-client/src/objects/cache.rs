@@ -7,15 +7,16 @@ use std::{
     time::Duration,
 };
 
-use keelet_model::{Failure, PodUid};
+use keelet_model::{Failure, PodUid, objects::Dependency};
 use keelet_retry::Backoff;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::watch,
     time::{sleep, timeout},
 };
 
+use super::Changes;
 use crate::{
     ApiClient,
     client::decode,
@@ -61,7 +62,7 @@ struct Codec {
 
 pub(super) struct Cache {
     api_client: ApiClient,
-    changed: mpsc::UnboundedSender<PodUid>,
+    changed: Changes,
     poll: Duration,
     /// Each refresh that has outlasted [`REFRESH_TIMEOUT`] holds a receiver. While there is one, the server is stalled.
     overdue: watch::Sender<()>,
@@ -71,8 +72,10 @@ pub(super) struct Cache {
 
 struct Entry {
     api_client: ApiClient,
-    changed: mpsc::UnboundedSender<PodUid>,
+    changed: Changes,
     path: String,
+    /// The object as pods are told of it.
+    dependency: Dependency,
     codec: Codec,
     poll: Duration,
     /// Held during a direct read, so that pods that start together share one.
@@ -99,7 +102,7 @@ struct Known {
 }
 
 impl Cache {
-    pub(super) fn new(api_client: ApiClient, changed: mpsc::UnboundedSender<PodUid>) -> Self {
+    pub(super) fn new(api_client: ApiClient, changed: Changes) -> Self {
         Self { api_client, changed, poll: DEFAULT_POLL, overdue: watch::Sender::new(()), entries: Mutex::default() }
     }
 
@@ -107,13 +110,18 @@ impl Cache {
         Self { poll: period.max(FASTEST_POLL), ..self }
     }
 
-    pub(super) async fn read<T: Kind>(&self, pod: &PodUid, path: &str) -> Result<Option<Arc<T>>, Failure> {
+    pub(super) async fn read<T: Kind>(
+        &self,
+        pod: &PodUid,
+        path: &str,
+        dependency: Dependency,
+    ) -> Result<Option<Arc<T>>, Failure> {
         let decode = |bytes: &[u8]| {
             let object: T = decode(bytes)?;
             let freshness = object.freshness();
             Ok((Arc::new(object) as Object, freshness))
         };
-        let entry = self.entry(path, Codec { decode, while_absent: T::WHILE_ABSENT });
+        let entry = self.entry(path, dependency, Codec { decode, while_absent: T::WHILE_ABSENT });
         Ok(entry.read(pod, &self.overdue).await?.and_then(|object| object.downcast().ok()))
     }
 
@@ -125,11 +133,20 @@ impl Cache {
         });
     }
 
-    fn entry(&self, path: &str, codec: Codec) -> Arc<Entry> {
+    fn entry(&self, path: &str, dependency: Dependency, codec: Codec) -> Arc<Entry> {
         let new = || {
             let (api_client, changed) = (self.api_client.clone(), self.changed.clone());
             let (reading, state) = Default::default();
-            Arc::new(Entry { api_client, changed, path: path.into(), codec, poll: self.poll, reading, state })
+            Arc::new(Entry {
+                api_client,
+                changed,
+                path: path.into(),
+                dependency,
+                codec,
+                poll: self.poll,
+                reading,
+                state,
+            })
         };
         self.entries.lock().entry(path.into()).or_insert_with(new).clone()
     }
@@ -210,7 +227,7 @@ impl Entry {
         state.changes += 1;
         if std::mem::take(&mut state.owed) || before.is_some() {
             for pod in state.pods.iter().filter(|pod| Some(*pod) != reader) {
-                let _ = self.changed.send(pod.clone());
+                let _ = self.changed.send((pod.clone(), self.dependency.clone()));
             }
         }
         self.keep(&mut state, freshness);

@@ -2,13 +2,16 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use keelet_model::{Failure, Pod, PodUid, Timestamp, objects::Token};
+use keelet_model::{
+    Failure, Pod, PodUid, Timestamp,
+    objects::{Dependency, Token},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::time::sleep;
 
-use super::service_account_path;
+use super::{Changes, service_account_path};
 use crate::{
     ApiClient,
     client::{Call, decode},
@@ -24,7 +27,7 @@ type Held = Arc<Mutex<HashMap<PodUid, Vec<CachedToken>>>>;
 
 pub(super) struct Tokens {
     held: Held,
-    changed: mpsc::UnboundedSender<PodUid>,
+    changed: Changes,
     _reminder: Task,
 }
 
@@ -43,7 +46,7 @@ struct CachedToken {
 }
 
 impl Tokens {
-    pub(super) fn new(changed: mpsc::UnboundedSender<PodUid>) -> Self {
+    pub(super) fn new(changed: Changes) -> Self {
         let held = Held::default();
         Self { _reminder: Task::spawn("the token reminder", remind(held.clone(), changed.clone())), held, changed }
     }
@@ -72,7 +75,7 @@ impl Tokens {
                 tokio::spawn(async move {
                     match renew(&held, &api_client, &pod, spec).await {
                         Ok(_) => {
-                            let _ = changed.send(pod.uid().clone());
+                            let _ = changed.send((pod.uid().clone(), Dependency::Token));
                         }
                         Err(failure) => tracing::debug!(pod = %pod.full_name(), "cannot renew a token: {failure}"),
                     }
@@ -124,14 +127,14 @@ async fn request(
     Ok(Token { value: status.token, expires_at: status.expiration_timestamp })
 }
 
-async fn remind(held: Held, changed: mpsc::UnboundedSender<PodUid>) {
+async fn remind(held: Held, changed: Changes) {
     loop {
         sleep(CHECK).await;
         let now = Timestamp::now();
         for (pod, _) in
             held.lock().iter().filter(|(_, cached_tokens)| cached_tokens.iter().any(|cached| cached.due <= now))
         {
-            let _ = changed.send(pod.clone());
+            let _ = changed.send((pod.clone(), Dependency::Token));
         }
     }
 }

@@ -1,5 +1,8 @@
 use futures::FutureExt;
-use keelet_model::{Pod, objects::Objects};
+use keelet_model::{
+    Pod,
+    objects::{Dependency, Objects},
+};
 
 use super::*;
 use crate::{ObjectManager, client::decode};
@@ -32,7 +35,7 @@ async fn pods_share_a_watch_that_ends_with_the_last_of_them() {
     objects.release(a.uid());
     server.expect("configmaps?").await.answer(200, list("1", &[map("1", false)]));
     let stream = server.expect("watch=true").await.answer(200, json!({"type": "MODIFIED", "object": map("2", false)}));
-    assert_eq!(soon(changed.recv()).await.as_ref(), Some(b.uid()));
+    assert_eq!(soon(changed.recv()).await, Some((b.uid().clone(), Dependency::ConfigMap("m".into()))));
     assert_eq!(version(&objects, &b).await.as_deref(), Some("2"));
     assert!(changed.is_empty());
     objects.release(b.uid());
@@ -59,7 +62,7 @@ async fn pod_hears_when_an_unreadable_object_can_be_read() {
     let answer = async { drop(server.expect("configmaps/m").await.answer(503, json!({}))) };
     assert!(tokio::join!(objects.config_map(&pod, "m"), answer).0.is_err());
     server.expect("configmaps?").await.answer(200, list("1", &[]));
-    assert_eq!(soon(changed.recv()).await.as_ref(), Some(pod.uid()));
+    assert_eq!(soon(changed.recv()).await, Some((pod.uid().clone(), Dependency::ConfigMap("m".into()))));
     assert_eq!(objects.config_map(&pod, "m").await, Ok(None));
 }
 
@@ -72,7 +75,7 @@ async fn bound_claim_is_read_again_at_the_period_asked_for() {
     let answer = async { drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("1"))) };
     assert!(tokio::join!(objects.volume_claim(&pod, "c"), answer).0.unwrap().is_some());
     drop(server.expect("persistentvolumeclaims/c").await.answer(200, claim("2")));
-    assert_eq!(soon(changed.recv()).await.as_ref(), Some(pod.uid()));
+    assert_eq!(soon(changed.recv()).await, Some((pod.uid().clone(), Dependency::VolumeClaim("c".into()))));
 }
 
 #[tokio::test]
@@ -104,5 +107,5 @@ async fn cached_objects_are_served_while_the_server_is_stalled() {
     assert!(at_once(&a) && at_once(&user("c")));
 
     drop(stalled.answer(200, claim("2")));
-    assert_eq!(soon(changed.recv()).await.as_ref(), Some(a.uid()));
+    assert_eq!(soon(changed.recv()).await, Some((a.uid().clone(), Dependency::VolumeClaim("c".into()))));
 }

@@ -7,6 +7,7 @@ mod cgroup;
 mod checkpoint;
 mod container_record;
 mod containers;
+mod dependencies;
 mod explain;
 mod history;
 mod images;

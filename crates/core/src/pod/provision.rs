@@ -44,12 +44,6 @@ impl PodRecord {
         self.provisions.stale_volumes.extend(chosen.map(|volume| volume.name.clone()));
     }
 
-    /// Something that the pod refers to has appeared, changed or come due.
-    pub(crate) fn on_dependency_changed(&mut self) {
-        self.refresh_volumes(|volume| volume.empty_dir.is_none() && volume.host_path.is_none() && volume.nfs.is_none());
-        self.tasks.reset_backoff(|step, _| step.reads_objects());
-    }
-
     fn lacks(&self, volume: &api::Volume) -> bool {
         volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
     }

@@ -66,3 +66,16 @@ fn the_runtime_hears_of_a_resize_and_its_refusal_holds_nothing_up() {
         assert_eq!((sim.count("ResizeSandbox"), sim.count("ResizeContainer")), (1, 1));
     });
 }
+
+#[test]
+fn a_change_of_one_config_map_refreshes_one_of_three_hundred_volumes() {
+    undisturbed(|sim| {
+        let volumes: String = (0..300).map(|number| format!(" volume=v{number}")).collect();
+        sim.run(&format!("wide{volumes} | main"));
+        for _ in 0..20 {
+            sim.change_config_map("wide", "v7");
+            sim.pass(seconds(1));
+        }
+        assert_eq!(sim.count("SetUpVolume"), 300 + 20);
+    });
+}

@@ -1,0 +1,93 @@
+//! What is done again when an object, a token or a driver that a pod depends on has changed.
+
+use keelet_model::{Pod, api, items, objects::Dependency};
+
+use super::{PodRecord, step::Step};
+
+impl PodRecord {
+    /// Refreshes the volumes that are made from it, and retries at once the steps that may have failed for want of it.
+    pub(crate) fn on_dependency_changed(&mut self, dependency: &Dependency) {
+        let pod = self.pod.clone();
+        let is_affected = |volume: &api::Volume| depends_on(&pod, volume, dependency);
+        self.refresh_volumes(is_affected);
+        self.tasks.reset_backoff(|step, _| match step {
+            Step::SetUpVolume(name) => pod.volumes().iter().any(|volume| volume.name == *name && is_affected(volume)),
+            // A registry is asked again early only if the login may be another.
+            Step::PullImage(_) => matches!(dependency, Dependency::Secret(_) | Dependency::Token),
+            step => step.reads_objects(),
+        });
+    }
+}
+
+/// Whether the volume's files are written from API objects or tokens.
+pub(super) fn is_made_from_objects(volume: &api::Volume) -> bool {
+    volume.config_map.is_some() || volume.secret.is_some() || volume.projected.is_some()
+}
+
+/// Whether a CSI driver may serve it: every kind but those that keelet always sets up by itself.
+fn may_have_driver(volume: &api::Volume) -> bool {
+    !(is_made_from_objects(volume)
+        || volume.downward_api.is_some()
+        || volume.empty_dir.is_some()
+        || volume.host_path.is_some()
+        || volume.nfs.is_some())
+}
+
+fn depends_on(pod: &Pod, volume: &api::Volume, dependency: &Dependency) -> bool {
+    let mut projections = volume.projected.iter().flat_map(|projected| items(&projected.sources));
+    match dependency {
+        Dependency::ConfigMap(name) => {
+            volume.config_map.as_ref().is_some_and(|source| source.name == *name)
+                || projections.filter_map(|each| each.config_map.as_ref()).any(|source| source.name == *name)
+        }
+        Dependency::Secret(name) => {
+            volume.secret.as_ref().is_some_and(|source| source.secret_name.as_ref() == Some(name))
+                || projections.filter_map(|each| each.secret.as_ref()).any(|source| source.name == *name)
+        }
+        Dependency::VolumeClaim(name) => match &volume.persistent_volume_claim {
+            Some(source) => source.claim_name == *name,
+            None => volume.ephemeral.is_some() && *name == format!("{}-{}", pod.name(), volume.name),
+        },
+        // A CSI driver can ask for the pod's tokens too.
+        Dependency::Token => projections.any(|each| each.service_account_token.is_some()) || may_have_driver(volume),
+        Dependency::Driver => may_have_driver(volume),
+        Dependency::RuntimeClass => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_change_concerns_only_the_volumes_that_are_made_from_it() {
+        let projected = json!({"sources": [{"configMap": {"name": "b"}}, {"secret": {"name": "a"}}]});
+        let volumes = json!([
+            {"name": "map-a", "configMap": {"name": "a"}},
+            {"name": "map-b", "configMap": {"name": "b"}},
+            {"name": "secret-a", "secret": {"secretName": "a"}},
+            {"name": "both", "projected": projected},
+            {"name": "token", "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}},
+            {"name": "claim", "persistentVolumeClaim": {"claimName": "a"}},
+            {"name": "own", "ephemeral": {}},
+            {"name": "scratch", "emptyDir": {}},
+        ]);
+        let object = json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": {"volumes": volumes}});
+        let pod = Pod::new(serde_json::from_slice(object.to_string().as_bytes()).unwrap()).unwrap();
+        for (dependency, expected) in [
+            (Dependency::ConfigMap("a".into()), "map-a"),
+            (Dependency::ConfigMap("b".into()), "map-b both"),
+            (Dependency::Secret("a".into()), "secret-a both"),
+            (Dependency::VolumeClaim("a".into()), "claim"),
+            (Dependency::VolumeClaim("p-own".into()), "own"),
+            (Dependency::Token, "token claim own"),
+            (Dependency::Driver, "claim own"),
+            (Dependency::RuntimeClass, ""),
+        ] {
+            let affected = pod.volumes().iter().filter(|volume| depends_on(&pod, volume, &dependency));
+            assert_eq!(affected.map(|volume| &*volume.name).collect::<Vec<_>>().join(" "), expected, "{dependency:?}");
+        }
+    }
+}
