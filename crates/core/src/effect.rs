@@ -109,6 +109,8 @@ pub enum PodAction {
         id: ContainerId,
         attempt: u32,
     },
+    /// Yields `WorkingSet`.
+    MeasureMemory(ContainerId),
     /// Gives a running container the resources that the pod's spec now has for it.
     ResizeContainer {
         name: String,
@@ -272,6 +274,7 @@ impl PodAction {
             | Self::FindImage(_)
             | Self::CreateContainer { .. }
             | Self::StartContainer { .. }
+            | Self::MeasureMemory(_)
             | Self::ResizeContainer { .. }
             | Self::MoveContainer { .. }
             | Self::RemoveContainer(_) => runtime,

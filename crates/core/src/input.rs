@@ -63,6 +63,8 @@ pub enum Outcome {
     Logins(Vec<RegistryLogin>),
     Image(Option<Image>),
     Probed(ProbeResult),
+    /// In bytes.
+    WorkingSet(u64),
     /// The status as the API server now holds it.
     Written {
         status: Box<api::PodStatus>,

@@ -76,9 +76,19 @@ impl Runtime {
 
     /// What each container uses, as the runtime last measured it.
     pub async fn container_stats(&self) -> Result<BTreeMap<ContainerId, ContainerStats>, Failure> {
-        let request = cri::ListContainerStatsRequest { filter: Some(cri::Empty {}) };
+        let request = cri::ListContainerStatsRequest { filter: Some(Default::default()) };
         let reply: cri::ListContainerStatsResponse = self.0.runtime.call(rpc::LIST_STATS, &request).await?;
         Ok(reply.stats.into_iter().filter_map(container_stats).collect())
+    }
+
+    /// The memory that one container uses and that the kernel cannot simply drop, in bytes.
+    pub async fn working_set(&self, id: &ContainerId) -> Result<u64, Failure> {
+        let filter = cri::ContainerStatsFilter { id: id.to_string() };
+        let request = cri::ListContainerStatsRequest { filter: Some(filter) };
+        let reply: cri::ListContainerStatsResponse = self.0.runtime.call(rpc::LIST_STATS, &request).await?;
+        let own = reply.stats.into_iter().filter_map(container_stats).find(|(each, _)| each == id);
+        own.and_then(|(_, stats)| stats.working_set_bytes)
+            .ok_or_else(|| Failure::failed("the runtime does not say how much memory the container uses"))
     }
 
     async fn image_status(&self, spec: cri::ImageSpec) -> Result<Option<Image>, Failure> {

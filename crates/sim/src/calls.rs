@@ -242,7 +242,7 @@ fn mutates(work: &Work) -> bool {
     use {NodeAction::*, PodAction::*};
     !matches!(
         work,
-        Work::Pod(_, Inspect { .. } | Probe { .. } | FindImage(_))
+        Work::Pod(_, Inspect { .. } | Probe { .. } | FindImage(_) | MeasureMemory(_))
             | Work::Pod(_, ReadRuntimeClass | ReadEnvSources { .. } | FindLogins(_) | WatchObjects)
             | Work::Node(FindOrphans | MeasureNode | MeasurePods { .. } | ListImages)
     )
@@ -276,6 +276,7 @@ fn kind(work: &Work) -> (&'static str, Party) {
             PullImage(_) => ("PullImage", Runtime),
             CreateContainer { .. } => ("CreateContainer", Runtime),
             StartContainer { .. } => ("StartContainer", Runtime),
+            MeasureMemory(_) => ("MeasureMemory", Runtime),
             ResizeContainer { .. } => ("ResizeContainer", Runtime),
             MoveContainer { .. } => ("MoveContainer", Runtime),
             Hook { .. } => ("Hook", Runtime),

@@ -189,6 +189,10 @@ impl Sim {
                 return Ok(Turn::Reached(Stage::Begun, work));
             }
             (PodAction::StartContainer { id, .. }, _) => self.spawn(id, !matches!(call.fate, Fate::Fails(_)))?,
+            (PodAction::MeasureMemory(id), _) => {
+                let container = runtime.container(id).ok_or_else(|| Failure::failed("no such container"))?;
+                return Ok(Turn::Ended(Outcome::WorkingSet(container.program.memory)));
+            }
             (PodAction::ResizeContainer { name, id, placement }, _) => {
                 let container = runtime.container(id).ok_or_else(|| Failure::failed("no such container"))?;
                 container.size = pod.container(name).and_then(|(_, spec)| spec.resources.clone());

@@ -139,6 +139,7 @@ fn set(container: &mut api::Container, word: &str) {
     };
     match pair(word) {
         (resource @ ("cpu" | "memory"), amount) => size(resource, amount, false),
+        ("limit", amount) => size("memory", amount, true),
         ("gpu", count) => size(GPU, count, true),
         ("storage", amount) => size("ephemeral-storage", amount, true),
         ("exclusive", cpus) => {

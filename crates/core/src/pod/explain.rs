@@ -232,6 +232,7 @@ impl Step {
             Create(..) | Start(..) => {
                 ("Container", RUNTIME, "Mend what the error names, or else read the runtime's log.")
             }
+            MeasureMemory(_) => ("Resize", "keelet", "Have the container free some memory, or raise the limit again."),
             Inspect | ResizeSandbox | Resize(_) | Move(_) | Probe(..) | Remove(..) => {
                 ("Runtime", RUNTIME, "Read the runtime's log.")
             }

@@ -88,7 +88,7 @@ impl PodSync<'_> {
     }
 
     /// Every try of `consumer` gets a read of its own, which is made only when that try is due.
-    fn take_read(&mut self, read: Step, action: PodAction, consumer: &Step) -> Option<Outcome> {
+    pub(super) fn take_read(&mut self, read: Step, action: PodAction, consumer: &Step) -> Option<Outcome> {
         if self.record.tasks.keep_until_due(consumer, self.outbox) {
             return None;
         }

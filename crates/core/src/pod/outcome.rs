@@ -17,6 +17,7 @@ impl PodSync<'_> {
     /// `pod` is the spec that the operation was given, which the record may have moved on from.
     pub(crate) fn finish(mut self, op: OpId, pod: &Pod, action: PodAction, result: Result<Outcome, Failure>) {
         let now = self.outbox.moment();
+        let result = result.and_then(|outcome| self.record.check_memory_limit(&action, outcome));
         let Some(Finished { key: step, started, queued_for, is_new_failure }) =
             self.record.tasks.finish(op, now, result.as_ref().err())
         else {
@@ -58,6 +59,7 @@ impl PodSync<'_> {
             }
             (Step::WatchObjects, ..) => record.provisions.objects_watched = true,
             (read @ Step::ReadEnvSources(_), _, outcome @ Outcome::EnvSources(_))
+            | (read @ Step::MeasureMemory(_), _, outcome @ Outcome::WorkingSet(_))
             | (read @ Step::FindLogins(_), _, outcome @ Outcome::Logins(_)) => {
                 record.finish_read(read, outcome, self.outbox.moment());
             }
@@ -216,7 +218,7 @@ impl PodSync<'_> {
             (step @ (Step::Stop(..) | Step::StopSandbox(_)), _) => {
                 self.event(Severity::Warning, "FailedKillPod", format!("error killing pod: cannot {step}: {failure}"));
             }
-            (Step::Resize(_), _) => {
+            (Step::Resize(_) | Step::MeasureMemory(_), _) => {
                 self.event(Severity::Warning, "ResizeError", format!("Pod resize error: {failure}"))
             }
             _ => {}

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 
 use keelet_model::{
-    Pod, api,
+    Failure, Pod, api,
     event::Severity,
     items,
     launch::Placement,
     observation::{AppliedResources, ContainerInstance},
     resources::{self, CPU, MEMORY},
+    text::quote,
 };
 
 use super::{PodRecord, PodSync, Wait, container_record::ContainerRecord, step::Step};
-use crate::PodAction;
+use crate::{Outcome, PodAction};
 
 /// Resources by container name.
 pub(crate) type ContainerResources = BTreeMap<String, api::ResourceRequirements>;
@@ -70,6 +71,18 @@ fn is_applied(applied: &AppliedResources, size: Option<&api::ResourceRequirement
     (cpu.is_zero() || applied.cpu_shares == resources::cpu_shares(cpu))
         && (most_cpu.is_zero() || applied.cpu_limit_millis == 0 || same_quota)
         && (most_memory.is_zero() || applied.memory_limit_bytes == most_memory.bytes())
+}
+
+/// Whether the container's memory limit is about to fall, or to be set for the first time.
+fn lowers_memory_limit(
+    container: &api::Container,
+    actuated: Option<&api::ResourceRequirements>,
+    instance: &ContainerInstance,
+) -> bool {
+    let wanted = resources::limit(container.resources.as_ref(), MEMORY).bytes();
+    let given = resources::limit(actuated, MEMORY).bytes();
+    let reported = instance.resources.as_ref().map_or(0, |applied| applied.memory_limit_bytes);
+    wanted > 0 && (given == 0 || wanted < given.max(reported))
 }
 
 /// The containers that have any resources.
@@ -183,11 +196,27 @@ impl PodRecord {
         with_resources(&self.pod, &size)
     }
 
+    /// Turns a measurement that leaves no room for a container's new limit into a failure, so that it backs off and
+    /// shows in the status. On cgroup v2 the kernel would take the limit, and kill the container to meet it.
+    pub(super) fn check_memory_limit(&self, action: &PodAction, outcome: Outcome) -> Result<Outcome, Failure> {
+        let (PodAction::MeasureMemory(id), &Outcome::WorkingSet(used)) = (action, &outcome) else { return Ok(outcome) };
+        let instance = self.live_instances().find(|instance| instance.id == *id);
+        let Some((_, container)) = instance.and_then(|instance| self.pod.container(&instance.name)) else {
+            return Ok(outcome);
+        };
+        let limit = resources::limit(container.resources.as_ref(), MEMORY).bytes();
+        if limit == 0 || used < limit {
+            return Ok(outcome);
+        }
+        Err(Failure::failed(format_args!(
+            "cannot decrease memory limits: attempting to set container {} memory limit ({limit}) below current usage ({used})",
+            quote(&container.name)
+        )))
+    }
+
     pub(super) fn resize_failure(&self) -> Option<&str> {
-        let resizes = self
-            .tasks
-            .iter()
-            .filter(|(step, task)| task.wanted && matches!(step, Step::Resize(_) | Step::EnsureCgroup));
+        let is_resize = |step: &Step| matches!(step, Step::MeasureMemory(_) | Step::Resize(_) | Step::EnsureCgroup);
+        let resizes = self.tasks.iter().filter(|(step, task)| task.wanted && is_resize(step));
         resizes.filter_map(|(_, task)| task.failure.as_ref()).map(|failure| failure.message.as_str()).next()
     }
 }
@@ -210,8 +239,10 @@ impl PodSync<'_> {
             let message = format!("Container {name} resize requires restart");
             self.kill(instance, self.record.pod.termination_grace(), true, message);
         } else if !changed.is_empty() || !container_record.resources_confirmed {
+            let must_measure = lowers_memory_limit(container, actuated, instance);
             // The pod's cgroup grows before its containers do, and shrinks after them.
             if self.record.provisions.cgroup == Some(self.desired_cgroup())
+                && (!must_measure || self.fits_memory_limit(instance))
                 && self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement })
             {
                 self.record.actuating(&container.name);
@@ -224,6 +255,19 @@ impl PodSync<'_> {
             }
             self.want(Step::Move(name), || PodAction::MoveContainer { id, placement });
         }
+    }
+
+    /// Whether a measurement has just shown that the container can do with its new limit.
+    fn fits_memory_limit(&mut self, instance: &ContainerInstance) -> bool {
+        let (name, action) = (&instance.name, PodAction::MeasureMemory(instance.id.clone()));
+        let measured = self.take_read(Step::MeasureMemory(name.clone()), action.clone(), &Step::Resize(name.clone()));
+        let Some(outcome) = measured else { return false };
+        // The limit may have been lowered further since the measurement ended.
+        let fits = self.record.check_memory_limit(&action, outcome).is_ok();
+        if !fits {
+            self.decide_again();
+        }
+        fits
     }
 
     pub(super) fn follow_resize(&mut self) {

@@ -34,6 +34,8 @@ pub(crate) enum Step {
     /// By container name and attempt.
     Create(String, u32),
     Start(String, ContainerId),
+    /// Before the named container's memory limit is lowered.
+    MeasureMemory(String),
     Resize(String),
     Move(String),
     PostStart(String, ContainerId),
@@ -100,7 +102,7 @@ impl Step {
 
     /// Whether all that it does is to fetch what another step is to be given.
     pub(crate) fn is_read(&self) -> bool {
-        matches!(self, Self::ReadRuntimeClass | Self::FindLogins(_) | Self::ReadEnvSources(_))
+        matches!(self, Self::ReadRuntimeClass | Self::FindLogins(_) | Self::ReadEnvSources(_) | Self::MeasureMemory(_))
     }
 
     /// Whether its failure can be the absence of an object, a credential or a driver.
@@ -124,12 +126,13 @@ impl TaskKey for Step {
             PullImage(_) => (10_000, 300),
             Create(..) | FindImage(_) | RunSandbox | SetUpVolume(_) | PrepareClaims => (500, 30),
             AllocateUserIds | ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) => (500, 30),
+            MeasureMemory(_) => (500, 10),
             _ => (500, 60),
         };
         // Dropping a call that changes something leaves its result unknown, so it gets a moment to finish.
         let cancel_after = match self {
             Probe(..) | FindImage(_) | PullImage(_) | PostStart(..) | PreStop(..) | ChooseDevices(_) => Duration::ZERO,
-            ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) | WatchObjects => Duration::ZERO,
+            ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) | WatchObjects | MeasureMemory(_) => Duration::ZERO,
             WriteCheckpoint => Duration::MAX,
             _ => Duration::from_secs(5),
         };
@@ -170,6 +173,7 @@ impl fmt::Display for Step {
             Self::PullImage(image_use) => write!(f, "pull image {}", image_use.reference),
             Self::Create(name, _) => write!(f, "create container {name}"),
             Self::Start(name, _) => write!(f, "start container {name}"),
+            Self::MeasureMemory(name) => write!(f, "check that container {name} fits its new memory limit"),
             Self::Resize(name) => write!(f, "resize container {name}"),
             Self::Move(name) => write!(f, "move container {name} to its CPUs"),
             Self::PostStart(name, _) => write!(f, "run the postStart hook of {name}"),

@@ -67,6 +67,8 @@ impl PodSync<'_> {
             Some((_, container)) => container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.as_ref()),
             None => instance.stop_spec.pre_stop.as_deref(),
         };
+        // A hook that outlasts the grace period runs on beside the signal, and ends with its container.
+        self.record.tasks.carry_on(|step| matches!(step, Step::PreStop(_, each) if *each == id));
         if let Some(handler) = hook
             && !hook_done
             && instance.state == InstanceState::Running

@@ -69,6 +69,7 @@ impl Executor {
             PodAction::StartContainer { name, id, attempt } => {
                 announced(runtime.start_container(pod, name, *attempt, id))
             }
+            PodAction::MeasureMemory(id) => yielding(runtime.working_set(id), Outcome::WorkingSet),
             PodAction::ResizeContainer { name, id, placement } => {
                 done(runtime.update_container(pod, name, id, placement))
             }

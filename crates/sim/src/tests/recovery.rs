@@ -150,3 +150,13 @@ fn a_replacement_that_was_starting_at_a_crash_is_reported() {
         sim.shows("job", "Running, main/1 running ready, more/0 running ready");
     });
 }
+
+#[test]
+fn a_pod_is_pending_while_its_init_containers_run_again_after_a_reboot() {
+    crashing_everywhere(|sim| {
+        sim.run("web | init runs=5 | main");
+        sim.reboot(seconds(0), seconds(0));
+        sim.shows("web", "Pending, init/1 running");
+        sim.shows("web", "Running, init/1 exit 0 ready, main/1 running ready");
+    });
+}

@@ -204,3 +204,21 @@ fn what_others_add_to_the_nodes_allocatable_is_admitted() {
         sim.run("large | main cpu=6");
     });
 }
+
+#[test]
+fn a_memory_limit_is_lowered_only_once_the_container_fits_it() {
+    let limit = |sim: &Sim| sim.runtime.containers[0].instance.resources.as_ref().unwrap().memory_limit_bytes / MIB;
+    crashing_everywhere(|sim| {
+        sim.run("web | main limit=128Mi uses=64");
+        sim.settle();
+        sim.edit("web", "main limit=16Mi");
+        sim.until(seconds(20), |sim| {
+            let message = sim.condition("web", "PodResizeInProgress").and_then(|it| it.message.as_deref());
+            message.is_some_and(|it| it.contains("memory limit (16777216) below current usage (67108864)"))
+        });
+        sim.pass(seconds(30));
+        assert_eq!((limit(sim), sim.count("ResizeContainer")), (128, 0));
+        sim.runtime.containers[0].program.memory = 8 * MIB;
+        sim.until(seconds(15), |sim| limit(sim) == 16 && sim.condition("web", "PodResizeInProgress").is_none());
+    });
+}

@@ -78,6 +78,7 @@ impl PodRecord {
         match *self.lifecycle() {
             Lifecycle::Stopped(_, phase)
             | Lifecycle::Stopping(super::lifecycle::Ending { cause: Cause::Reported(phase), .. }) => phase,
+            _ if self.is_initializing_again() => Phase::Pending,
             _ if apps.all(|container_record| {
                 container_record.previous.is_some()
                     || (container_record.latest.is_some() && !container_record.awaits_post_start())
@@ -87,6 +88,18 @@ impl PodRecord {
             }
             _ => Phase::Pending,
         }
+    }
+
+    /// Whether an init container has yet to succeed in the pod's newest sandbox. That makes a pod `Pending` even if its
+    /// apps have run before, as after a reboot.
+    fn is_initializing_again(&self) -> bool {
+        if items(&self.pod.spec().init_containers).is_empty() {
+            return false;
+        }
+        let Some(sandbox) = self.sandbox().or(self.observation.latest_sandbox()) else { return false };
+        self.containers().skip(self.passed_in(sandbox)).any(|(role, _, container_record)| {
+            role == Role::Init && !(container_record.ran_in(&sandbox.id) && container_record.succeeded())
+        })
     }
 
     /// The init containers and sidecars that the apps are still waiting for. Once an app has run there are none.
