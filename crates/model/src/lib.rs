@@ -23,6 +23,7 @@ mod quantity;
 pub mod release;
 pub mod request;
 pub mod resources;
+mod restart;
 pub mod selector;
 pub mod share;
 pub mod storage;
@@ -38,8 +39,9 @@ pub use jiff::Timestamp;
 pub use k8s_openapi::api::core::v1 as api;
 /// The `meta/v1` API types.
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
-pub use pod::{InvalidPod, Pod, RestartPolicy, Role, Source, annotation};
+pub use pod::{InvalidPod, Pod, Role, Source, annotation};
 pub use quantity::{ApiQuantity, Format, InvalidQuantity, Quantity};
+pub use restart::{AfterExit, RestartPolicy, RestartRules};
 
 /// The Kubernetes release whose behaviour keelet follows, as nodes report it.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));

@@ -186,6 +186,13 @@ impl Observation {
     }
 }
 
+impl Exit {
+    /// Whether the kernel killed a process of the container for want of memory. If that was a child, the code can be 0.
+    pub fn is_oom_kill(&self) -> bool {
+        self.reason == "OOMKilled"
+    }
+}
+
 impl InstanceState {
     /// The state without its details.
     pub fn stage(&self) -> Stage {

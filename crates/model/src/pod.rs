@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InvalidUid, PodName, PodUid, api, items, meta::ObjectMeta};
+use crate::{InvalidUid, PodName, PodUid, RestartPolicy, api, items, meta::ObjectMeta};
 
 /// The annotations through which the kubelet records where a pod came from.
 pub mod annotation {
@@ -52,14 +52,6 @@ pub enum Role {
     Sidecar,
     App,
     Ephemeral,
-}
-
-/// When a container that has exited is started again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RestartPolicy {
-    Always,
-    OnFailure,
-    Never,
 }
 
 /// Why an API object cannot be made a [`Pod`].
@@ -178,11 +170,7 @@ impl Pod {
 
     /// `spec.restartPolicy`, which is `Always` by default.
     pub fn restart_policy(&self) -> RestartPolicy {
-        match self.0.spec.restart_policy.as_deref() {
-            Some("Never") => RestartPolicy::Never,
-            Some("OnFailure") => RestartPolicy::OnFailure,
-            _ => RestartPolicy::Always,
-        }
+        RestartPolicy::parse(self.0.spec.restart_policy.as_deref()).unwrap_or(RestartPolicy::Always)
     }
 
     /// `spec.terminationGracePeriodSeconds`, which is 30 s by default.

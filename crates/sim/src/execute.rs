@@ -15,6 +15,7 @@ use crate::{
     calls::{Call, CallId, Stage},
     millis, seconds,
     sim::Happening,
+    spec::CRASH,
     world::runtime::Container,
 };
 
@@ -243,8 +244,12 @@ impl Sim {
         let container = self.runtime.container(id).expect("it has just started");
         let program = container.program;
         container.sick = earlier_runs < program.sick;
-        let end =
-            if earlier_runs < program.crashes { Some((seconds(1), 1)) } else { program.runs.zip(Some(program.exit)) };
+        container.oom_killed = earlier_runs < program.oom_kills;
+        let end = if earlier_runs < program.crashes {
+            Some((seconds(1), CRASH))
+        } else {
+            program.runs.zip(Some(program.exit))
+        };
         if let Some((after, code)) = end {
             self.schedule(after + millis(1), Happening::Exit(id.clone(), code));
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Pod, PodUid, RestartPolicy, Role, Source, api, items,
+    Pod, PodUid, Role, Source, api, items,
     resources::{self, CPU},
 };
 
@@ -129,11 +129,7 @@ impl Sim {
         let reported = container_status(status, &spec.name).ok_or("has no status")?;
         let Some(process) = self.runtime.processes_of(pod.uid()).find(|each| each.instance.name == spec.name) else {
             let ended = reported.state.as_ref().and_then(|state| state.terminated.as_ref()).ok_or("does not run")?;
-            let is_done = match (role, pod.restart_policy()) {
-                (Role::Sidecar, _) | (Role::App, RestartPolicy::Always) => false,
-                (Role::Init | Role::Ephemeral, _) | (_, RestartPolicy::Never) => true,
-                (_, RestartPolicy::OnFailure) => ended.exit_code == 0,
-            };
+            let is_done = role == Role::Init || !crate::spec::restarts(pod, role, spec, ended.exit_code);
             return if is_done { Ok(()) } else { Err("is not restarted") };
         };
         let is_deferred = items(&status.conditions).iter().any(|each| each.type_ == "PodResizePending");

@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 use keelet_model::{Quantity, Source, resources::CPU};
 
-use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds};
+use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds, spec::RESTART_ALL};
 
 /// One seed in so many runs a crowd of up to `MOST_PODS`, which takes some twenty times as long as the usual four.
 const CROWD_PERIOD: u64 = 128;
@@ -208,24 +208,50 @@ impl Dice {
         if name != STATIC_POD {
             text += &self.words(&[("claim", 6), ("critical", 8), ("finalizer", 12), ("deadline=6", 16)]);
         }
-        if self.one_in(4) {
-            text += &format!(" | init runs={}{}", self.pick([0, 2]), self.words(&[("crashes=1", 5), ("gpu=1", 10)]));
+        // One pod in five has containers with a restart policy or a rule of their own.
+        let has_own_policies = self.one_in(5);
+        if self.one_in(if has_own_policies { 2 } else { 4 }) {
+            text += &format!(" | init runs={}", self.pick([0, 2]));
+            text += &self.words(&[("crashes=1", 5), ("oom=1", 10), ("gpu=1", 10)]);
+            if has_own_policies && self.one_in(2) {
+                text += &format!(" restart={}{}", self.pick(["OnFailure", "Never"]), self.rule());
+            }
         }
-        if self.one_in(6) {
+        if self.one_in(if has_own_policies { 3 } else { 6 }) {
             text += &format!(" | side{}", self.habits());
+            if has_own_policies {
+                text += &self.rule();
+            }
         }
-        for name in ["main", "more"].into_iter().take(self.pick([1, 1, 1, 1, 2])) {
+        for name in ["main", "more"].into_iter().take(if has_own_policies { 2 } else { self.pick([1, 1, 1, 1, 2]) }) {
+            let own = if has_own_policies {
+                self.pick([None, Some("Always"), Some("OnFailure"), Some("Never")])
+            } else {
+                None
+            };
             let size = self.pick(["", " cpu=500m", " cpu=2500m", " cpu=1 resize=RestartContainer", " exclusive=2"]);
             // Only a pod that may restart its containers can ask for that on a resize.
             let size = if policy == "Never" && size.contains("resize") { " cpu=1" } else { size };
             text += &format!(" | {name}{size}{}", self.habits());
             text += &self.words(&[("gpu=1", 6), ("image=other", 5), ("pull=Always", 12), ("uses=600", 4)]);
+            if let Some(own) = own {
+                text += &format!(" restart={own}{}", self.rule());
+            }
+            let policy = own.unwrap_or(policy);
             if policy != "Always" && !self.one_in(3) {
-                let code = if policy == "Never" { self.pick([0, 0, 1]) } else { 0 };
+                let code = if policy == "Never" { self.pick([0, 0, 2]) } else { 0 };
                 text += &format!(" runs={} exit={code}", self.pick([0, 1, 6]));
             }
         }
         text
+    }
+
+    /// Perhaps a rule, and a crash that it matches.
+    fn rule(&mut self) -> String {
+        match self.pick([None, Some("Restart"), Some(RESTART_ALL)]) {
+            Some(action) => format!(" rule={action} crashes={}", self.pick([1, 1, 2])),
+            None => String::new(),
+        }
     }
 
     fn habits(&mut self) -> String {

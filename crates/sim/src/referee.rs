@@ -4,6 +4,7 @@
 //! here, beside the promise, and the world is left as harsh as it is.
 
 mod order;
+mod restarts;
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -21,7 +22,7 @@ use keelet_placement::cpu_list;
 use crate::{
     Fate, GPU, Sim,
     calls::{Call, Stage},
-    millis,
+    millis, spec,
     world::{
         api::{container_status, container_statuses, is_final},
         runtime::Container,
@@ -40,6 +41,7 @@ pub enum Promise {
     OneInstance,
     RunsOnce,
     InitFirst,
+    AllRestartTogether,
     FinalPhaseIsFinal,
     RestartCountsNeverFall,
     NoNeedlessKill,
@@ -88,6 +90,9 @@ pub(crate) struct Referee {
 pub(crate) struct Case {
     /// By container name.
     pasts: BTreeMap<String, Past>,
+    /// How many processes of the pod have started, and how many exits have called for a restart of all containers.
+    starts: u64,
+    restarts_of_all: u64,
     had_sandbox: bool,
     /// The node has been given a reason to stop its containers.
     pub(crate) may_be_stopped: bool,
@@ -119,6 +124,12 @@ pub(crate) struct Case {
 #[derive(Default)]
 struct Past {
     runs: u64,
+    /// The further runs that its rule has asked for, and those of an init container in new sandboxes.
+    granted: u64,
+    /// The pod's `starts` when the latest run began, and when it ended if that called for a restart of all.
+    started_as: u64,
+    restarted_all_at: Option<u64>,
+    sandbox: Option<keelet_model::SandboxId>,
     succeeded: bool,
     /// An agent has died without the API server having heard of the latest run.
     unreported: bool,
@@ -178,22 +189,9 @@ impl Sim {
         let in_turn =
             role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
 
-        let Case { pasts, reborn, reimaged, may_be_stopped, pruned, checkpoint_lost, late_write, .. } =
-            self.referee.case(uid);
-        let past = pasts.entry(name.clone()).or_default();
-        // With the runtime's record pruned, the checkpoint lost and the API server not told, nothing says that it ran.
-        let traceless = *pruned && *checkpoint_lost && past.unreported;
-        let may_run = match (role, pod.restart_policy()) {
-            _ if *reborn || traceless => true,
-            (Role::Sidecar, _) => true,
-            (Role::App, _) if *reimaged => true,
-            (Role::Ephemeral, _) | (_, RestartPolicy::Never) => past.runs == 0,
-            // An exit is no success if it was pruned unseen, or came just as the node set out to replace the run.
-            (Role::App, RestartPolicy::OnFailure) => !past.succeeded || *pruned || *may_be_stopped,
-            _ => true,
-        };
-        let (earlier_runs, finished) = (past.runs, finished && !*late_write);
-        *past = Past { runs: past.runs + 1, ..Past::default() };
+        let finished = finished && !self.referee.case(uid).late_write;
+        self.judge_restart_of_all(&pod, &name);
+        let (may_run, earlier_runs) = self.referee.case(uid).count_run(&pod, role, spec, &sandbox);
 
         self.note(format_args!("{id} runs, as {name} of {uid}"));
         self.require(!doubled, Promise::OneInstance, &pod, format_args!("{name} runs twice at once"));
@@ -208,12 +206,6 @@ impl Sim {
             self.require(equipped, Promise::NothingGivenTwice, &pod, format_args!("{name} lacks its devices"));
         }
         earlier_runs
-    }
-
-    pub(crate) fn judge_exit(&mut self, id: &ContainerId, code: i32) {
-        let Some(Container { pod, instance, .. }) = self.runtime.container(id) else { return };
-        let case = self.referee.case(pod.uid());
-        case.pasts.entry(instance.name.clone()).or_default().succeeded = code == 0;
     }
 
     /// The core has asked for something.
@@ -279,8 +271,7 @@ impl Sim {
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
                 self.judge_kill(pod, |each| each.instance.sandbox == *id);
                 // An eviction frees the disk even if its termination could not be written, and then leaves no trace.
-                let is_recorded =
-                    self.host.pod_checkpoints.get(pod.uid()).is_some_and(PodCheckpoint::must_outlast_reboot);
+                let is_recorded = self.host.pod_checkpoints.get(pod.uid()).is_some_and(PodCheckpoint::has_termination);
                 let case = self.referee.case(pod.uid());
                 case.pruned |= case.evicted && !is_recorded && matches!(action, PodAction::RemoveSandbox(_));
             }
@@ -337,7 +328,10 @@ impl Sim {
         let processes = || self.runtime.processes_of(pod.uid());
         let Some(victim) = processes().find(|each| hits(each)) else { return };
         // Sidecars and ephemeral containers end with the work of a pod that can finish.
-        let is_idle = pod.restart_policy() != RestartPolicy::Always && !processes().any(|each| works(&each));
+        let can_finish = pod.containers().any(|(role, each)| {
+            matches!(role, Role::App | Role::Init) && spec::policy(pod, role, each) != RestartPolicy::Always
+        });
+        let is_idle = can_finish && !processes().any(|each| works(&each));
         let (name, case) = (victim.instance.name.clone(), self.referee.case(pod.uid()));
         case.may_be_stopped |= victim.sick || is_idle;
         case.signalled |= case.evicted;
@@ -408,7 +402,7 @@ impl Sim {
                 case.checkpoint_troubled || case.latest_checkpoint.take().is_some_and(|it| Some(&it) != checkpoint);
             // A termination that has had no effect yet can be forgotten, and a broken disk does not hold an eviction up.
             case.evicted &=
-                checkpoint.is_some_and(|it| it.must_outlast_reboot()) || (case.signalled && !case.checkpoint_troubled);
+                checkpoint.is_some_and(PodCheckpoint::has_termination) || (case.signalled && !case.checkpoint_troubled);
             for (name, past) in &mut case.pasts {
                 let reported = status.and_then(|status| container_status(status, name));
                 past.unreported |= reported.is_none_or(|reported| reported.container_id.is_none());

@@ -6,9 +6,13 @@
 
 use std::time::Duration;
 
-use keelet_model::{ApiQuantity, Source, annotation, api, items, meta::ObjectMeta};
+use keelet_model::{ApiQuantity, Pod, RestartPolicy, Role, Source, annotation, api, items, meta::ObjectMeta};
 
 use crate::{GPU, MIB, seconds};
+
+/// The exit code of a crash. It is the one that a container's `rule=ACTION` matches.
+pub(crate) const CRASH: i32 = 1;
+pub(crate) const RESTART_ALL: &str = "RestartAllContainers";
 
 /// What a container's process does.
 #[derive(Clone, Copy, Default)]
@@ -18,6 +22,8 @@ pub(crate) struct Program {
     pub(crate) exit: i32,
     /// `crashes=`: so many of its first runs fail after a second.
     pub(crate) crashes: u64,
+    /// `oom=`: in so many of its first runs the kernel kills a child, which does not change the exit code.
+    pub(crate) oom_kills: u64,
     /// `sick=`: so many of its first runs fail their probes and hooks.
     pub(crate) sick: u64,
     /// `lingers=`: it exits cleanly so many seconds after SIGTERM.
@@ -37,6 +43,7 @@ impl Program {
                 "runs" => program.runs = Some(seconds(number(value))),
                 "exit" => program.exit = number(value),
                 "crashes" => program.crashes = number(value),
+                "oom" => program.oom_kills = number(value),
                 "sick" => program.sick = number(value),
                 "lingers" => program.lingers = seconds(number(value)),
                 "hook" => program.hook = seconds(number(value)),
@@ -47,6 +54,33 @@ impl Program {
         }
         program
     }
+}
+
+/// The restart policy that applies to a container. The referee works it out by itself, and does not trust the core's.
+pub(crate) fn policy(pod: &Pod, role: Role, container: &api::Container) -> RestartPolicy {
+    match container.restart_policy.as_deref() {
+        _ if role == Role::Ephemeral => RestartPolicy::Never,
+        Some("Always") => RestartPolicy::Always,
+        Some("OnFailure") => RestartPolicy::OnFailure,
+        Some(_) => RestartPolicy::Never,
+        None => pod.restart_policy(),
+    }
+}
+
+/// The action of the container's rule, if it has one for this exit code.
+pub(crate) fn action(container: &api::Container, code: i32) -> Option<&str> {
+    let rule = items(&container.restart_policy_rules).first()?;
+    (code == CRASH).then_some(&rule.action)
+}
+
+/// Whether the container's own exit with this code calls for another run.
+pub(crate) fn restarts(pod: &Pod, role: Role, container: &api::Container, code: i32) -> bool {
+    action(container, code).is_some()
+        || match policy(pod, role, container) {
+            RestartPolicy::Always => true,
+            RestartPolicy::OnFailure => code != 0,
+            RestartPolicy::Never => false,
+        }
 }
 
 fn pair(word: &str) -> (&str, &str) {
@@ -147,6 +181,12 @@ fn set(container: &mut api::Container, word: &str) {
             size("memory", "64Mi", true);
         }
         ("image", image) => container.image = Some(image.into()),
+        ("restart", policy) => container.restart_policy = Some(policy.into()),
+        ("rule", action) => {
+            let codes = api::ContainerRestartRuleOnExitCodes { operator: "In".into(), values: Some(vec![CRASH]) };
+            let rule = api::ContainerRestartRule { action: action.into(), exit_codes: Some(codes) };
+            container.restart_policy_rules = Some(vec![rule]);
+        }
         ("pull", policy) => container.image_pull_policy = Some(policy.into()),
         ("startup", _) => container.startup_probe = probe(),
         ("liveness", _) => container.liveness_probe = probe(),

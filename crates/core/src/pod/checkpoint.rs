@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     PodRecord, PodSync,
-    container_record::{ContainerRecord, Start, exit_of, recovered_instance, runs_once},
+    container_record::{ContainerRecord, Start, exit_of, recovered_instance},
     lifecycle::{Cause, Lifecycle, Termination},
     step::Step,
 };
@@ -27,6 +27,9 @@ pub struct PodCheckpoint {
     instances: BTreeMap<String, PastInstance>,
     #[serde(rename = "verdict", default, skip_serializing_if = "Option::is_none")]
     pub(crate) termination: Option<Termination>,
+    /// For each container that has not run since all were restarted, the last attempt from before.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) superseded: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,9 +52,14 @@ struct End {
 }
 
 impl PodCheckpoint {
-    /// Whether it must be flushed to disk. The instances matter only while their sandbox lives, but a termination must
-    /// be known after a reboot too.
+    /// Whether it must be flushed to disk. The instances matter only while their sandbox lives, but a termination or a
+    /// restart of all containers must be known after a reboot too.
     pub fn must_outlast_reboot(&self) -> bool {
+        self.has_termination() || !self.superseded.is_empty()
+    }
+
+    /// Whether it says that the node has ended the pod.
+    pub fn has_termination(&self) -> bool {
         self.termination.is_some()
     }
 
@@ -97,7 +105,6 @@ impl PastInstance {
 impl PodRecord {
     /// `None` while the pod needs none.
     fn desired_checkpoint(&self) -> Option<PodCheckpoint> {
-        let policy = self.pod.restart_policy();
         let termination = match self.lifecycle() {
             Lifecycle::Active => None,
             // A static pod is meant to come back with the node, whatever ended it.
@@ -107,11 +114,18 @@ impl PodRecord {
                 _ => return None,
             },
         };
-        let past = |(role, _, container_record): (_, _, &ContainerRecord)| {
-            Some((container_record.name.clone(), PastInstance::of(container_record, runs_once(role, policy))?))
-        };
-        let checkpoint = PodCheckpoint { instances: self.containers().filter_map(past).collect(), termination };
-        let has_run_once = self.pod.containers().any(|(role, _)| runs_once(role, policy));
+        let mut checkpoint = PodCheckpoint { termination, ..PodCheckpoint::default() };
+        let mut has_run_once = false;
+        for (role, container, container_record) in self.containers() {
+            let once = self.pod.restart_rules(role, container).runs_once();
+            has_run_once |= once;
+            if let Some(instance) = PastInstance::of(container_record, once) {
+                checkpoint.instances.insert(container.name.clone(), instance);
+            }
+            if let Some(attempt) = container_record.pending_supersession() {
+                checkpoint.superseded.insert(container.name.clone(), attempt);
+            }
+        }
         (has_run_once || checkpoint != PodCheckpoint::default()).then_some(checkpoint)
     }
 

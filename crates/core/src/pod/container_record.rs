@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    ContainerId, RestartPolicy, Role, SandboxId, WaitingReason, api,
+    AfterExit, ContainerId, RestartRules, SandboxId, WaitingReason, api,
     launch::Placement,
     observation::{ContainerInstance, Exit, InstanceState, StopSpec},
 };
@@ -32,6 +32,8 @@ pub(crate) struct ContainerRecord {
     pub(crate) created: Option<Created>,
     /// The node stopped `latest` in order to start it again, so its exit code decides nothing.
     pub(crate) replacing: bool,
+    /// The attempt up to which its instances date from before a restart of all containers, and so no longer count.
+    pub(crate) superseded: Option<u32>,
     /// The end of the back-off that follows `latest`, once it has been worked out.
     pub(crate) restart_at: Option<Moment>,
     /// The instance whose `postStart` hook has yet to succeed.
@@ -67,11 +69,6 @@ pub(crate) enum Start {
     Asked,
     /// The process may have run though the runtime says "created": one that dies during a start can forget it.
     InDoubt,
-}
-
-/// Whether a container is never started again, whatever became of it.
-pub(crate) fn runs_once(role: Role, policy: RestartPolicy) -> bool {
-    role == Role::Ephemeral || (role != Role::Sidecar && policy == RestartPolicy::Never)
 }
 
 /// How an instance is reported when the runtime cannot say how it ended.
@@ -129,12 +126,24 @@ impl ContainerRecord {
         self.latest.as_deref().filter(|instance| instance.state.may_be_running())
     }
 
+    /// Whether an init container has done its work.
     pub(crate) fn succeeded(&self) -> bool {
-        self.exit().is_some_and(|exit| exit.code == 0) && !self.replacing
+        self.exit().is_some_and(|exit| exit.code == 0 && !exit.is_oom_kill())
+            && !self.replacing
+            && !self.is_superseded()
+    }
+
+    pub(crate) fn supersedes(&self, attempt: u32) -> bool {
+        self.superseded.is_some_and(|last| attempt <= last)
+    }
+
+    /// Whether its latest instance dates from before a restart of all containers.
+    pub(crate) fn is_superseded(&self) -> bool {
+        self.latest.as_ref().is_some_and(|instance| self.supersedes(instance.attempt))
     }
 
     pub(crate) fn ran_in(&self, sandbox: &SandboxId) -> bool {
-        self.latest.as_ref().is_some_and(|instance| instance.sandbox == *sandbox)
+        self.latest.as_ref().is_some_and(|instance| instance.sandbox == *sandbox) && !self.is_superseded()
     }
 
     /// Whether its latest instance, or the next, is in the sandbox.
@@ -147,14 +156,13 @@ impl ContainerRecord {
     }
 
     /// Whether it has ended and is not to run again in this sandbox.
-    pub(crate) fn is_done(&self, role: Role, policy: RestartPolicy) -> bool {
-        self.exit().is_some()
-            && !self.replacing
-            && match role {
-                Role::Sidecar => false,
-                Role::App if policy == RestartPolicy::Always => false,
-                _ => runs_once(role, policy) || self.succeeded(),
-            }
+    pub(crate) fn is_done(&self, rules: RestartRules<'_>) -> bool {
+        self.after_exit(rules) == Some(AfterExit::Nothing) && !self.replacing && !self.is_superseded()
+    }
+
+    /// What the latest instance's exit leads to, if it has exited.
+    pub(crate) fn after_exit(&self, rules: RestartRules<'_>) -> Option<AfterExit> {
+        self.exit().map(|exit| rules.after(exit))
     }
 
     /// Takes in an instance that has started. One older than `latest` changes nothing, unless it is still running.

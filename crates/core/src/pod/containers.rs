@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Role, WaitingReason, api,
+    AfterExit, Role, WaitingReason, api,
     event::Severity,
     hash::container_hash,
     launch::{ContainerLaunch, EnvSources},
@@ -13,7 +13,7 @@ use keelet_model::{
 
 use super::{
     PodRecord, PodSync, Wait,
-    container_record::{ContainerRecord, Created, Start, runs_once},
+    container_record::{ContainerRecord, Created, Start},
     step::{ImageUse, ImageUser, Step},
 };
 use crate::{ContainerTarget, PodAction};
@@ -29,11 +29,30 @@ enum Progress {
     AtRest,
 }
 
+/// Why a container gets a new instance, which decides its back-off.
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    /// Its first run, or the next after one that ended.
+    Usual,
+    /// An init container that has succeeded runs again in a new sandbox.
+    NewSandbox,
+    /// Another container's exit has restarted all of them.
+    RestartOfAll,
+}
+
 impl PodRecord {
     /// How many containers, in starting order, the pod has got past in this sandbox. A container is made only after the
     /// init containers before it have succeeded, so its existence proves that even if their records were pruned.
     pub(super) fn passed_in(&self, sandbox: &Sandbox) -> usize {
-        let there = |container_record: &ContainerRecord| container_record.has_reached(&sandbox.id);
+        // If all containers can be restarted, one that has not started may have been made for an earlier round.
+        let trusts_created = !self.pod.may_restart_all();
+        let there = |container_record: &ContainerRecord| {
+            if trusts_created {
+                container_record.has_reached(&sandbox.id)
+            } else {
+                container_record.ran_in(&sandbox.id)
+            }
+        };
         let reached = self
             .containers()
             .enumerate()
@@ -99,19 +118,23 @@ impl PodSync<'_> {
         if let Some(instance) = container_record.live().cloned() {
             return self.sync_live_container(role, container, &instance);
         }
-        // Init containers run again in a new sandbox, whatever they did in the last.
-        let afresh = role == Role::Init && !container_record.ran_in(&sandbox.id) && container_record.succeeded();
-        if container_record.is_done(role, self.record.pod.restart_policy()) && !afresh {
+        let rules = self.record.pod.restart_rules(role, container);
+        let occasion = if container_record.is_superseded() {
+            let asked_for_it = container_record.after_exit(rules) == Some(AfterExit::RestartAll);
+            if asked_for_it { Occasion::Usual } else { Occasion::RestartOfAll }
+        } else if role == Role::Init && !container_record.ran_in(&sandbox.id) && container_record.succeeded() {
+            Occasion::NewSandbox
+        } else if container_record.is_done(rules) {
             return Progress::AtRest;
-        }
+        } else {
+            Occasion::Usual
+        };
         match container_record.created.clone() {
             Some(created) if created.sandbox == sandbox.id => self.start(role, container, created, provided),
-            Some(created) if created.start != Start::NotAsked && runs_once(role, self.record.pod.restart_policy()) => {
-                self.write_off(name)
-            }
-            _ if !afresh && self.backs_off(container) => Progress::AtRest,
+            Some(created) if created.start != Start::NotAsked && rules.runs_once() => self.write_off(name),
+            _ if occasion == Occasion::Usual && self.backs_off(container) => Progress::AtRest,
             _ if !provided || !self.record.has_volumes_for(container) => Progress::Starting,
-            _ => self.create(container, sandbox, afresh),
+            _ => self.create(container, sandbox, occasion),
         }
     }
 
@@ -191,15 +214,20 @@ impl PodSync<'_> {
         true
     }
 
-    fn create(&mut self, container: &api::Container, sandbox: &Sandbox, afresh: bool) -> Progress {
+    fn create(&mut self, container: &api::Container, sandbox: &Sandbox, occasion: Occasion) -> Progress {
         let name = &container.name;
         let Some(container_record) = self.record.container_record(name) else { return Progress::AtRest };
         // A retry takes the same number, so the runtime refuses it if the first call is still under way.
         let known = self.record.observation.latest_instance(name).into_iter().chain(container_record.latest.as_deref());
-        let attempt = known.map(|instance| instance.attempt.saturating_add(1)).max().unwrap_or_default();
-        let crashed =
-            !afresh && container_record.latest.as_ref().is_some_and(|instance| !is_outdated(instance, container));
-        let crash_streak = if crashed { container_record.crash_streak().saturating_add(1) } else { 0 };
+        let last = known.map(|instance| instance.attempt).chain(container_record.superseded).max();
+        let attempt = last.map_or(0, |last| last.saturating_add(1));
+        let is_unchanged = container_record.latest.as_ref().is_some_and(|instance| !is_outdated(instance, container));
+        let crash_streak = match occasion {
+            Occasion::Usual if is_unchanged => container_record.crash_streak().saturating_add(1),
+            // It keeps its streak, or two containers that take turns to crash would never back off.
+            Occasion::RestartOfAll => container_record.crash_streak(),
+            Occasion::Usual | Occasion::NewSandbox => 0,
+        };
         let troubled = container_record.waiting.is_some();
 
         let step = Step::Create(name.clone(), attempt);
@@ -253,7 +281,7 @@ impl PodSync<'_> {
     }
 
     fn start(&mut self, role: Role, container: &api::Container, created: Created, provided: bool) -> Progress {
-        let (name, once) = (&container.name, runs_once(role, self.record.pod.restart_policy()));
+        let (name, once) = (&container.name, self.record.pod.restart_rules(role, container).runs_once());
         let Created { id, attempt, start, .. } = created;
         if once && start == Start::InDoubt {
             let give_up = self.wait_at_least(Wait::DoubtfulStart(name.clone()), UNKNOWN_STATE_TIMEOUT);

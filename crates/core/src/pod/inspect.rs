@@ -10,7 +10,7 @@ use keelet_model::{
 
 use super::{
     Origin, PodRecord, PodSync,
-    container_record::{ContainerRecord, Created, Start, exit_of, runs_once, unknown_exit},
+    container_record::{ContainerRecord, Created, Start, exit_of, unknown_exit},
     lifecycle::Lifecycle,
     orphan,
     step::Step,
@@ -231,8 +231,9 @@ impl PodRecord {
 
     fn fill_created(&self, container_record: &mut ContainerRecord, inherited: bool) {
         let name = container_record.name.clone();
-        let role = self.pod.container(&name).map(|(role, _)| role);
-        let once = role.is_some_and(|role| runs_once(role, self.pod.restart_policy()));
+        let spec = self.pod.container(&name);
+        let role = spec.map(|(role, _)| role);
+        let once = spec.is_some_and(|(role, container)| self.pod.restart_rules(role, container).runs_once());
         let is_next = |instance: &&ContainerInstance| {
             container_record.latest.as_ref().is_none_or(|latest| latest.attempt < instance.attempt)
         };

@@ -23,6 +23,7 @@ mod record;
 pub(crate) mod recover;
 mod release;
 pub(crate) mod resize;
+mod restart_all;
 mod sandbox;
 mod status;
 pub(crate) mod status_sync;
@@ -133,7 +134,10 @@ impl<'a> PodSync<'a> {
             Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => {}
             Lifecycle::Active => {
                 let provided = self.provide();
-                if let Some(sandbox) = self.keep_sandbox(provided) {
+                let is_restarting = self.restart_all();
+                if let Some(sandbox) = self.keep_sandbox(provided)
+                    && !is_restarting
+                {
                     self.run_containers(&sandbox, provided);
                 }
                 self.follow_resize();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    ContainerId, Failure, FailureKind, RestartPolicy, Role, api,
+    ContainerId, Failure, FailureKind, Role, api,
     event::Severity,
     hash::fnv1a,
     observation::{ContainerInstance, InstanceState},
@@ -223,7 +223,7 @@ impl PodSync<'_> {
         self.record.status_is_stale = true;
         if !passed && kind != ProbeKind::Readiness && self.record.lifecycle().is_active() {
             let grace = probe.termination_grace_period_seconds.map_or(pod.termination_grace(), seconds);
-            let again = role == Role::Sidecar || pod.restart_policy() != RestartPolicy::Never;
+            let again = !pod.restart_rules(role, container).runs_once();
             let (probe, sequel) = (kind.as_str().to_lowercase(), if again { ", will be restarted" } else { "" });
             self.kill(&instance, grace, again, format!("Container {name} failed {probe} probe{sequel}"));
         }

@@ -234,9 +234,8 @@ impl PodRecord {
 
     /// Whether a container that is to run has no process.
     pub(super) fn has_idle_container(&self) -> bool {
-        let policy = self.pod.restart_policy();
-        self.containers().any(|(role, _, container_record)| {
-            container_record.live().is_none() && !container_record.is_done(role, policy)
+        self.containers().any(|(role, container, container_record)| {
+            container_record.live().is_none() && !container_record.is_done(self.pod.restart_rules(role, container))
         })
     }
 

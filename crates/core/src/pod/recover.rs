@@ -8,6 +8,7 @@ use keelet_model::{
 use super::{
     PodRecord,
     container_record::{exit_of, recovered_instance},
+    restart_all,
 };
 use crate::Now;
 
@@ -28,6 +29,8 @@ impl PodRecord {
             for instance in reported.into_iter().flat_map(reported_instances) {
                 container_record.note(instance);
             }
+            let marked = self.checkpoint.as_ref().and_then(|it| it.superseded.get(&container_record.name).copied());
+            container_record.superseded = marked.max(reported.and_then(restart_all::superseded_in));
             let Some(checkpointed) =
                 self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.instance_of(&container_record.name))
             else {

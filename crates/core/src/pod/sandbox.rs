@@ -1,7 +1,7 @@
 //! Keeping exactly one sandbox under an active pod.
 
 use keelet_model::{
-    RestartPolicy, Role, SandboxId,
+    Role, SandboxId, api,
     event::Severity,
     observation::{ContainerInstance, Sandbox},
 };
@@ -16,20 +16,29 @@ use crate::PodAction;
 impl PodRecord {
     /// Whether its containers have done all that they will do.
     pub(super) fn has_finished(&self) -> bool {
-        let policy = self.pod.restart_policy();
-        let of = |wanted| {
-            self.containers().filter(move |(role, ..)| *role == wanted).map(|(_, _, container_record)| container_record)
+        let is_done = |role, container: &api::Container, container_record: &ContainerRecord| {
+            container_record.is_done(self.pod.restart_rules(role, container))
         };
+        let apps_are_done = self
+            .containers()
+            .all(|(role, container, container_record)| role != Role::App || is_done(role, container, container_record));
+        // An init container that the pod has got past has done its work, whatever the runtime has said of it since.
+        let passed = self.sandbox().map_or(0, |sandbox| self.passed_in(sandbox));
+        let init_has_failed = self.containers().skip(passed).any(|(role, container, container_record)| {
+            role == Role::Init && is_done(role, container, container_record) && !container_record.succeeded()
+        });
+        apps_are_done || init_has_failed || self.is_stranded()
+    }
+
+    /// Whether a run-once pod has lost its sandbox. A new one would start the pod from its first container again.
+    fn is_stranded(&self) -> bool {
         let began = |container_record: &ContainerRecord| {
             container_record.latest.is_some()
                 || container_record.created.as_ref().is_some_and(|created| created.start != Start::NotAsked)
         };
-        // A new sandbox would start the pod from its first container again.
-        let is_stranded = || self.sandbox().is_none() && of(Role::Init).chain(of(Role::App)).any(began);
-        of(Role::App).all(|container_record| container_record.is_done(Role::App, policy))
-            || of(Role::Init)
-                .any(|container_record| container_record.is_done(Role::Init, policy) && !container_record.succeeded())
-            || (policy == RestartPolicy::Never && is_stranded())
+        self.pod.ends_with_sandbox()
+            && self.sandbox().is_none()
+            && self.containers().any(|(role, _, each)| matches!(role, Role::Init | Role::App) && began(each))
     }
 
     /// Compares the sandboxes of a new observation with the last one's. One that lands after the pod's release calls
@@ -88,11 +97,11 @@ impl PodSync<'_> {
         let is_current = |id| current.is_some_and(|sandbox| sandbox.id == id);
         let stranded: Vec<ContainerInstance> =
             self.record.live_instances().filter(|instance| !is_current(instance.sandbox.clone())).cloned().collect();
-        let restarts = self.record.pod.restart_policy() != RestartPolicy::Never;
+        let pod = self.record.pod.clone();
         for instance in &stranded {
-            let grace = self.record.pod.termination_grace();
-            let lasts = self.record.pod.container(&instance.name).is_some_and(|(role, _)| role != Role::Ephemeral);
-            self.kill(instance, grace, restarts && lasts, format!("Stopping container {}", instance.name));
+            let spec = pod.container(&instance.name);
+            let restarts = spec.is_some_and(|(role, container)| !pod.restart_rules(role, container).runs_once());
+            self.kill(instance, pod.termination_grace(), restarts, format!("Stopping container {}", instance.name));
         }
         let mut others: Vec<_> = self.record.observation.sandboxes.iter().map(|sandbox| sandbox.id.clone()).collect();
         others.retain(|id| !is_current(id.clone()) && !self.record.stopped_sandboxes.contains(id));

@@ -131,7 +131,7 @@ impl PodRecord {
             return false;
         };
         let is_revived = |(role, spec, container_record): (Role, &api::Container, &ContainerRecord)| {
-            role == Role::App && container_record.live().is_some() && self.sealed_status(role, &spec.name).is_some()
+            role == Role::App && container_record.live().is_some() && self.sealed_status(role, spec).is_some()
         };
         let is_past_admission =
             self.freshness.seen && !matches!(self.lifecycle(), Lifecycle::Unclaimed | Lifecycle::Arrived { .. });

@@ -36,7 +36,7 @@ pub fn unsupported(pod: &Pod) -> Vec<Unsupported> {
             Role::App => "containers",
             Role::Ephemeral => "ephemeralContainers",
         };
-        check_container(pod, role, container, |owner, path| {
+        check_container(container, |owner, path| {
             found.push(classify(owner, format!("spec.{list}{{{}}}.{path}", container.name)));
         });
     }
@@ -97,14 +97,7 @@ fn check_volume(volume: &api::Volume, mut report: impl FnMut(&str, &str)) {
 }
 
 /// `report` takes the API type that has the field, and the field's path within the container.
-fn check_container(pod: &Pod, role: Role, container: &api::Container, mut report: impl FnMut(&str, &str)) {
-    let of_pod = pod.spec().restart_policy.as_deref().unwrap_or("Always");
-    if role != Role::Sidecar && container.restart_policy.as_deref().is_some_and(|own| own != of_pod) {
-        report("Container", "restartPolicy");
-    }
-    if !items(&container.restart_policy_rules).is_empty() {
-        report("Container", "restartPolicyRules");
-    }
+fn check_container(container: &api::Container, mut report: impl FnMut(&str, &str)) {
     for mount in items(&container.volume_mounts).iter().filter(|mount| !items(&mount.bind_mount_options).is_empty()) {
         report("VolumeMount", &format!("volumeMounts{{{}}}.bindMountOptions", mount.name));
     }

@@ -42,8 +42,6 @@ fn every_field_of_the_schema_is_classified_once() {
 fn each_unsupported_field_is_detected() {
     for (owner, field) in fields_of(&[Class::Warned, Class::Refused]) {
         let spec = match field {
-            "restartPolicy" => with_container(json!({field: "Never"})),
-            "restartPolicyRules" => with_container(json!({field: [{"action": "Restart"}]})),
             "stopSignal" => with_container(json!({"lifecycle": {field: "SIGHUP"}})),
             "tcpSocket" => with_container(json!({"lifecycle": {"preStop": {field: {"port": 80}}}})),
             "seLinuxChangePolicy" => json!({"securityContext": {field: "MountOption"}}),
@@ -95,7 +93,7 @@ fn honoured_values_pass_and_paths_name_the_container() {
     })));
     assert_eq!(
         found.iter().map(|found| &found.field).collect::<Vec<_>>(),
-        ["spec.initContainers{i}.restartPolicy", "spec.ephemeralContainers{debug}.volumeMounts{a.b}.bindMountOptions"]
+        ["spec.ephemeralContainers{debug}.volumeMounts{a.b}.bindMountOptions"]
     );
 }
 

@@ -9,6 +9,7 @@ mod lifecycle;
 mod operations;
 mod recovery;
 mod resources;
+mod restart_rules;
 mod static_pods;
 
 use std::time::Duration;

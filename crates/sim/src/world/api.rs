@@ -1,10 +1,12 @@
 //! The API server's pods on this node.
 
 use keelet_model::{
-    Failure, Pod, PodUid, RestartPolicy, Role, Source, Timestamp, annotation, api, items,
+    Failure, Pod, PodUid, Role, Source, Timestamp, annotation, api, items,
     meta::Time,
     node::{ApiPod, PodUpdate},
 };
+
+use crate::spec::{self, CRASH, RESTART_ALL};
 
 #[derive(Default)]
 pub(crate) struct Api {
@@ -116,16 +118,12 @@ impl Api {
 /// The server refuses a status in which a container that may not restart is no longer terminated.
 fn revived<'a>(pod: &'a Pod, old: &api::PodStatus, new: &api::PodStatus) -> Option<&'a str> {
     let end = |status, name| Some(container_status(status, name)?.state.as_ref()?.terminated.as_ref());
+    let all_may_restart = pod.containers().any(|(_, container)| spec::action(container, CRASH) == Some(RESTART_ALL));
     let is_revived = |(role, container): &(Role, &'a api::Container)| {
         let (Some(Some(ended)), Some(None)) = (end(old, &container.name), end(new, &container.name)) else {
             return false;
         };
-        match (role, pod.restart_policy()) {
-            (Role::Ephemeral, _) => true,
-            (Role::Sidecar, _) | (_, RestartPolicy::Always) => false,
-            (_, RestartPolicy::OnFailure) => ended.exit_code == 0,
-            (_, RestartPolicy::Never) => true,
-        }
+        *role == Role::Ephemeral || !(all_may_restart || spec::restarts(pod, *role, container, ended.exit_code))
     };
     pod.containers().find(is_revived).map(|(_, container)| container.name.as_str())
 }

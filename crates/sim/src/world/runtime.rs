@@ -64,6 +64,8 @@ pub(crate) struct Container {
     pub(crate) program: Program,
     /// It fails its probes and hooks.
     pub(crate) sick: bool,
+    /// The kernel has killed a child of its process.
+    pub(crate) oom_killed: bool,
     pub(crate) size: Option<api::ResourceRequirements>,
     pub(crate) placement: Placement,
     pub(crate) devices: Vec<String>,
@@ -245,6 +247,7 @@ impl Runtime {
             alive: false,
             program: Program::of(spec),
             sick: false,
+            oom_killed: false,
             size: spec.resources.clone(),
             placement: Placement::default(),
             devices: launch.grants.cdi_devices.clone(),
@@ -285,12 +288,12 @@ impl Runtime {
         let Some(container) = self.container(id).filter(|container| container.alive) else { return };
         container.alive = false;
         if container.instance.state == InstanceState::Running {
-            container.instance.state = exited(code, if code == 0 { "Completed" } else { "Error" }, now);
+            let succeeded = code == 0 && !container.oom_killed;
+            let failure = if container.oom_killed { "OOMKilled" } else { "Error" };
+            container.instance.state = exited(code, if succeeded { "Completed" } else { failure }, now);
             let Container { pod, instance, .. } = &*container;
             let (uid, sandbox, name) = (pod.uid().clone(), instance.sandbox.clone(), instance.name.clone());
-            if code == 0
-                && let Some(sandbox) = self.sandbox(&sandbox)
-            {
+            if succeeded && let Some(sandbox) = self.sandbox(&sandbox) {
                 sandbox.initialized.push(name);
             }
             self.changed.push(uid);

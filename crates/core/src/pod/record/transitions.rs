@@ -58,7 +58,8 @@ impl PodRecord {
     pub(crate) fn finish_stopping(&mut self) {
         let Lifecycle::Stopping(ending) = &self.lifecycle else { return };
         let succeeded = self.containers().all(|(role, _, container_record)| {
-            role != Role::App || container_record.exit().is_some_and(|exit| exit.code == 0)
+            role != Role::App
+                || (container_record.exit().is_some_and(|exit| exit.code == 0) && !container_record.is_superseded())
         });
         let phase = match ending.cause {
             Cause::Reported(phase) => phase,

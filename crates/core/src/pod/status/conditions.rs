@@ -52,6 +52,9 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
         ("ContainersReady", Some(containers_ready)),
         ("PodScheduled", Some(Finding::plain(true))),
     ];
+    if record.pod.may_restart_all() {
+        findings.push(("AllContainersRestarting", Some(all_containers_restarting(record))));
+    }
     if let Some(termination) = record.lifecycle().termination().filter(|termination| termination.disruption) {
         let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(termination.message.clone()));
         findings.push((DISRUPTION_TARGET, Some(finding)));
@@ -82,6 +85,18 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
         }
     }
     conditions.shrink_to_fit();
+}
+
+fn all_containers_restarting(record: &PodRecord) -> Finding {
+    match record.phase() {
+        Phase::Succeeded => Finding::because(false, "PodCompleted", None),
+        Phase::Failed => Finding::because(false, "PodFailed", None),
+        _ if record.lifecycle().is_active() && record.is_restarting_all() => {
+            let message = "container exited with restart policy rule".to_owned();
+            Finding::because(true, "RestartAllContainersStarted", Some(message))
+        }
+        _ => Finding::plain(false),
+    }
 }
 
 fn initialized(record: &PodRecord) -> Finding {

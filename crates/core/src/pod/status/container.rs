@@ -1,7 +1,7 @@
 //! The status of one container.
 
 use keelet_model::{
-    RestartPolicy, Role, api, items,
+    AfterExit, Role, api, items,
     observation::{ContainerInstance, Exit, InstanceState},
 };
 
@@ -9,8 +9,9 @@ use super::list;
 use crate::{
     pod::{
         NodeView, PodRecord,
-        container_record::{ContainerRecord, Waiting, exit_of, runs_once, unknown_exit},
+        container_record::{ContainerRecord, Waiting, exit_of, unknown_exit},
         recover::container_statuses,
+        restart_all,
     },
     time::api_time,
 };
@@ -24,9 +25,9 @@ pub(super) fn build(
 ) -> api::ContainerStatus {
     let runtime = node.health.runtime_name();
     let latest = container_record.latest.as_deref();
-    let (state, last) = states(record, role, container_record, runtime);
+    let (state, last) = states(record, role, spec, container_record, runtime);
     if state.terminated.is_none()
-        && let Some(sealed) = record.sealed_status(role, &spec.name)
+        && let Some(sealed) = record.sealed_status(role, spec)
     {
         return sealed.clone();
     }
@@ -46,9 +47,7 @@ pub(super) fn build(
         },
         started: (role != Role::Ephemeral).then(|| container_record.is_started(spec)),
         state: Some(state),
-        last_state: Some(
-            last.and_then(|instance| Some(terminated(runtime, Some(instance), exit_of(instance)?))).unwrap_or_default(),
-        ),
+        last_state: Some(last.and_then(|instance| ended(runtime, container_record, instance)).unwrap_or_default()),
         allocated_resources: requests.filter(|requests| !requests.is_empty()),
         resources: latest.map(|_| actuated.or(spec.resources.as_ref()).cloned().unwrap_or_default()),
         user: latest.and_then(|instance| instance.user.clone()),
@@ -57,18 +56,18 @@ pub(super) fn build(
     }
 }
 
-/// Whether the restart policy lets no instance follow one that ended so.
-fn is_last_exit(record: &PodRecord, role: Role, code: i32) -> bool {
-    let policy = record.pod.restart_policy();
-    runs_once(role, policy) || (role != Role::Sidecar && policy == RestartPolicy::OnFailure && code == 0)
+/// Whether the API server lets no instance follow one that ended so.
+fn is_last_exit(record: &PodRecord, role: Role, spec: &api::Container, code: i32) -> bool {
+    record.pod.restart_rules(role, spec).after_code(code) == AfterExit::Nothing
+        && (role == Role::Ephemeral || !record.pod.may_restart_all())
 }
 
 impl PodRecord {
     /// What the API server holds of a container that it takes to have ended for good. It refuses a whole status that
     /// says otherwise, as of an init container that runs again in a new sandbox.
-    pub(crate) fn sealed_status(&self, role: Role, name: &str) -> Option<&api::ContainerStatus> {
-        let theirs = container_statuses(&self.api_object.as_ref()?.status).find(|each| each.name == name)?;
-        is_last_exit(self, role, theirs.state.as_ref()?.terminated.as_ref()?.exit_code).then_some(theirs)
+    pub(crate) fn sealed_status(&self, role: Role, spec: &api::Container) -> Option<&api::ContainerStatus> {
+        let theirs = container_statuses(&self.api_object.as_ref()?.status).find(|each| each.name == spec.name)?;
+        is_last_exit(self, role, spec, theirs.state.as_ref()?.terminated.as_ref()?.exit_code).then_some(theirs)
     }
 }
 
@@ -76,6 +75,7 @@ impl PodRecord {
 fn states<'a>(
     record: &PodRecord,
     role: Role,
+    spec: &api::Container,
     container_record: &'a ContainerRecord,
     runtime: &str,
 ) -> (api::ContainerState, Option<&'a ContainerInstance>) {
@@ -101,14 +101,17 @@ fn states<'a>(
         };
         return (state, None);
     };
-    let restarts = record.lifecycle().is_active() && !container_record.is_done(role, record.pod.restart_policy());
+    let restarts = record.lifecycle().is_active() && !container_record.is_done(record.pod.restart_rules(role, spec));
     match (&instance.state, &container_record.waiting) {
         (InstanceState::Exited(_), Some(why)) if restarts => (held_up(why), Some(instance)),
+        (InstanceState::Exited(_), None) if restarts && container_record.is_superseded() => {
+            (waiting(restart_all::REASON.into(), Some(restart_all::MESSAGE.into())), Some(instance))
+        }
         // The API server would take this exit for the last, and refuse to hear of the instance that follows.
-        (InstanceState::Exited(exit), None) if restarts && is_last_exit(record, role, exit.code) => {
+        (InstanceState::Exited(exit), None) if restarts && is_last_exit(record, role, spec, exit.code) => {
             (creating(), Some(instance))
         }
-        (InstanceState::Exited(exit), _) => (terminated(runtime, Some(instance), exit), previous),
+        (InstanceState::Exited(_), _) => (ended(runtime, container_record, instance).unwrap_or_default(), previous),
         (InstanceState::Unknown, _) => (because("ContainerStatusUnknown"), previous),
         _ if container_record.awaits_post_start() => (creating(), previous),
         _ => {
@@ -116,6 +119,20 @@ fn states<'a>(
             (api::ContainerState { running: Some(running), ..Default::default() }, previous)
         }
     }
+}
+
+/// The state of an instance that has exited.
+fn ended(
+    runtime: &str,
+    container_record: &ContainerRecord,
+    instance: &ContainerInstance,
+) -> Option<api::ContainerState> {
+    let exit = exit_of(instance)?;
+    let is_latest = container_record.latest.as_ref().is_some_and(|latest| latest.id == instance.id);
+    if container_record.superseded == Some(instance.attempt) || (is_latest && container_record.is_superseded()) {
+        return Some(terminated(runtime, Some(instance), &restart_all::reported_exit(exit)));
+    }
+    Some(terminated(runtime, Some(instance), exit))
 }
 
 fn terminated(runtime: &str, instance: Option<&ContainerInstance>, exit: &Exit) -> api::ContainerState {

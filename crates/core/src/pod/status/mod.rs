@@ -9,6 +9,7 @@ use keelet_model::{Role, api, items};
 
 use super::{
     NodeView, PodRecord,
+    container_record::ContainerRecord,
     lifecycle::{Cause, Lifecycle, Phase},
 };
 use crate::{Now, time::api_time};
@@ -102,9 +103,12 @@ impl PodRecord {
         })
     }
 
-    /// The init containers and sidecars that the apps are still waiting for. Once an app has run there are none.
+    /// The init containers and sidecars that the apps are still waiting for. Once an app has run there are none, until all
+    /// containers are restarted.
     fn incomplete_init(&self) -> Vec<&str> {
-        if self.containers().any(|(role, _, container_record)| role == Role::App && container_record.latest.is_some()) {
+        let has_run =
+            |container_record: &ContainerRecord| container_record.latest.is_some() && !container_record.is_superseded();
+        if self.containers().any(|(role, _, container_record)| role == Role::App && has_run(container_record)) {
             return Vec::new();
         }
         let passed = self.sandbox().map_or(0, |sandbox| self.passed_in(sandbox));
