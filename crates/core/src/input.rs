@@ -8,7 +8,7 @@ use std::{
 use keelet_model::{
     Failure, Pod, PodUid, Source, api,
     device::DeviceUpdate,
-    launch::{EnvSources, Grants, IdRange, Queue, RegistryLogin, Volume},
+    launch::{EnvSources, FoundLogins, Grants, IdRange, Queue, Volume},
     node::{NodeObject, PodUpdate},
     objects::Dependency,
     observation::{Image, Observation, RuntimeUpdate},
@@ -60,7 +60,7 @@ pub enum Outcome {
     UserIds(IdRange),
     RuntimeHandler(String),
     EnvSources(Box<EnvSources>),
-    Logins(Vec<RegistryLogin>),
+    Logins(FoundLogins),
     Image(Option<Image>),
     Probed(ProbeResult),
     /// In bytes.

@@ -22,7 +22,9 @@ use tracing::{
 
 use self::queue::Queue;
 
-/// The `-v` from which debug lines are written. kubeadm and most distributions run at 2.
+/// The `-v` from which the core's debug lines, each pod's steps, are written. Most distributions run at 2.
+const STEPS: u32 = 2;
+/// The same for all other debug lines, which can repeat.
 const DEBUG: u32 = 3;
 /// How long an agent that is exiting waits for its last lines to be read.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -69,16 +71,26 @@ struct Line {
     fields: Vec<(&'static str, String)>,
 }
 
+/// The `-v` from which a debug line is written.
+fn least_verbosity(metadata: &Metadata<'_>) -> u32 {
+    if metadata.target().starts_with("keelet_core") { STEPS } else { DEBUG }
+}
+
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         // Libraries log the headers and frames that they handle, which hold credentials.
-        let most =
-            if metadata.target().starts_with("keelet") { self.max_level_hint() } else { Some(LevelFilter::WARN) };
-        metadata.is_event() && most.is_some_and(|most| most >= *metadata.level())
+        let is_own = metadata.target().starts_with("keelet");
+        let is_written = match *metadata.level() {
+            Level::ERROR | Level::WARN => true,
+            Level::INFO => is_own,
+            Level::DEBUG => is_own && VERBOSITY.load(Ordering::Relaxed) >= least_verbosity(metadata),
+            _ => false,
+        };
+        metadata.is_event() && is_written
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(if VERBOSITY.load(Ordering::Relaxed) >= DEBUG { LevelFilter::DEBUG } else { LevelFilter::INFO })
+        Some(if VERBOSITY.load(Ordering::Relaxed) >= STEPS { LevelFilter::DEBUG } else { LevelFilter::INFO })
     }
 
     fn event(&self, event: &Event<'_>) {
@@ -138,7 +150,7 @@ impl Line {
         object.insert("caller".into(), caller.into());
         object.insert("msg".into(), self.message.into());
         if level != Level::ERROR {
-            object.insert("v".into(), if level > Level::INFO { DEBUG } else { 0 }.into());
+            object.insert("v".into(), if level > Level::INFO { STEPS } else { 0 }.into());
         }
         format!("{}\n", serde_json::Value::Object(object))
     }

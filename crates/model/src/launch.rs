@@ -58,6 +58,15 @@ pub struct ImagePull {
     pub context: SandboxContext,
 }
 
+/// What a search for an image's credentials has found.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct FoundLogins {
+    /// In the order to try them.
+    pub logins: Vec<RegistryLogin>,
+    /// The pod's pull secrets that are missing or cannot be read, each perhaps with the cause.
+    pub unusable_secrets: Vec<String>,
+}
+
 /// Credentials for a registry, which `Debug` does not show.
 #[derive(Clone, PartialEq, Eq)]
 pub struct RegistryLogin {

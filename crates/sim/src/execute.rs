@@ -139,7 +139,7 @@ impl Sim {
                 return Ok(Turn::Ended(Outcome::RuntimeHandler(handler)));
             }
             PodAction::ReadEnvSources { .. } => return Ok(Turn::Ended(Outcome::EnvSources(Box::default()))),
-            PodAction::FindLogins(_) => return Ok(Turn::Ended(Outcome::Logins(Vec::new()))),
+            PodAction::FindLogins(_) => return Ok(Turn::Ended(Outcome::Logins(Default::default()))),
             PodAction::WatchObjects | PodAction::ResizeSandbox(_) => {}
             PodAction::WriteCheckpoint(checkpoint) => host.write_checkpoint(uid, checkpoint),
             PodAction::RemoveFiles if host.mounts.contains(uid) => return Err(Failure::failed("a volume is mounted")),

@@ -187,6 +187,10 @@ fn set(container: &mut api::Container, word: &str) {
             let rule = api::ContainerRestartRule { action: action.into(), exit_codes: Some(codes) };
             container.restart_policy_rules = Some(vec![rule]);
         }
+        ("port", port) => {
+            let port = api::ContainerPort { host_port: Some(number(port)), ..Default::default() };
+            container.ports = Some(vec![port]);
+        }
         ("pull", policy) => container.image_pull_policy = Some(policy.into()),
         ("startup", _) => container.startup_probe = probe(),
         ("liveness", _) => container.liveness_probe = probe(),

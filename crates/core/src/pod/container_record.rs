@@ -34,6 +34,8 @@ pub(crate) struct ContainerRecord {
     pub(crate) replacing: bool,
     /// The attempt up to which its instances date from before a restart of all containers, and so no longer count.
     pub(crate) superseded: Option<u32>,
+    /// The attempt whose exit was last put among the pod's incidents.
+    pub(crate) noted_exit: Option<u32>,
     /// The end of the back-off that follows `latest`, once it has been worked out.
     pub(crate) restart_at: Option<Moment>,
     /// The instance whose `postStart` hook has yet to succeed.

@@ -160,24 +160,18 @@ impl PodRecord {
         #[cfg(test)]
         crate::isolation::tests::fail_point("inspection", &self.pod);
         for container_record in &mut container_records {
-            let before = container_record.latest.as_ref().map(|instance| (instance.id.clone(), instance.state.stage()));
+            let before = container_record.latest.as_ref().map(|instance| instance.id.clone());
             self.fill_started(container_record, inherited);
             self.fill_created(container_record, inherited);
-            let is_new =
-                container_record.latest.as_ref().map(|instance| &instance.id) != before.as_ref().map(|(id, _)| id);
+            let is_new = container_record.latest.as_ref().map(|instance| &instance.id) != before.as_ref();
             if inherited || (is_new && !container_record.resources_confirmed) {
                 self.confirm_resources(container_record);
             }
             if let Some(instance) = &container_record.latest
                 && let Some(exit) = exit_of(instance)
-                && before != Some((instance.id.clone(), Stage::Exited))
+                && container_record.noted_exit.replace(instance.attempt) != Some(instance.attempt)
             {
-                let at = exit.finished_at.unwrap_or(now.wall);
-                self.history.incident(
-                    at,
-                    &container_record.name,
-                    format!("exited with code {} ({})", exit.code, exit.reason),
-                );
+                self.note_exit(&container_record.name, exit, !inherited, now);
             }
         }
         self.container_records = container_records;

@@ -3,6 +3,8 @@
 //! A [`PodSync`] reads the pod's [`PodRecord`] and says what it wants done and what it is waiting for. It runs whenever
 //! the record changes or a timer of its own is due, and never depends on why: there are no events to miss.
 
+mod blocked;
+mod cause;
 mod cgroup;
 mod checkpoint;
 mod container_record;
@@ -118,7 +120,7 @@ impl<'a> PodSync<'a> {
             // No answer will come to prompt whatever was waiting for it to end.
             self.decide_again();
         }
-        self.warn_if_blocked();
+        self.report_if_blocked();
     }
 
     /// The decisions that need a current observation.
@@ -196,7 +198,11 @@ impl<'a> PodSync<'a> {
     fn wait(&mut self, wait: Wait) -> Moment {
         let earlier = self.record.waits.iter().find(|(each, _)| *each == wait);
         let since = earlier.map_or(self.outbox.moment(), |(_, since)| *since);
+        let is_new = earlier.is_none();
         if !self.waits.iter().any(|(each, _)| *each == wait) {
+            if is_new {
+                self.log_wait(&wait);
+            }
             self.waits.push((wait, since));
         }
         since

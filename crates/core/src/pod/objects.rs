@@ -82,7 +82,10 @@ impl PodSync<'_> {
     pub(super) fn take_logins(&mut self, image_use: &ImageUse) -> Option<Vec<RegistryLogin>> {
         let action = PodAction::FindLogins(image_use.reference.clone());
         match self.take_read(Step::FindLogins(image_use.clone()), action, &Step::PullImage(image_use.clone()))? {
-            Outcome::Logins(logins) => Some(logins),
+            Outcome::Logins(found) => {
+                self.record.history.unusable_secrets = found.unusable_secrets;
+                Some(found.logins)
+            }
             _ => None,
         }
     }

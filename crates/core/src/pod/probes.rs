@@ -58,6 +58,11 @@ impl Probes {
         })
     }
 
+    /// Whether the latest probe of this kind failed.
+    pub(super) fn is_failing(&self, kind: ProbeKind) -> bool {
+        self.states.iter().any(|state| state.kind == kind && state.streak.is_some_and(|(passed, _)| !passed))
+    }
+
     fn state(&mut self, instance: &ContainerInstance, kind: ProbeKind, probe: &api::Probe, now: Now) -> &mut State {
         if self.instance.as_ref() != Some(&instance.id) {
             self.instance = Some(instance.id.clone());

@@ -36,6 +36,13 @@ impl PodSync<'_> {
             Some(_) => {}
             None => {
                 self.record.kills.insert(instance.id.clone(), Kill { deadline, hook_done: false, confirmed: false });
+                // A pod that is ending has had its line in the log.
+                if self.record.lifecycle().is_active()
+                    && let Some(times) = self.record.history.count_for_log("kill", &instance.name)
+                {
+                    let (pod, container) = (self.record.pod.full_name(), &instance.name);
+                    tracing::info!(%pod, container, times, cause = message, "killing a container");
+                }
                 self.container_event(&instance.name, Severity::Normal, "Killing", message);
                 if let Some(container_record) = self
                     .record

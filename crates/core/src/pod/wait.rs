@@ -45,6 +45,15 @@ impl Wait {
         matches!(self, NodeCgroups | Admission(_) | Predecessor(_) | Placement(_) | PlacementCheckpoint | Resize(_))
     }
 
+    /// Whether it means that something is broken or missing, rather than that something takes its time.
+    pub(super) fn is_failure(&self) -> bool {
+        use Wait::*;
+        matches!(
+            self,
+            Runtime(_) | Network(_) | NodeCgroups | DevicePlugin(_) | Placement(_) | Image(_) | CrashBackOff(_) | Bug
+        )
+    }
+
     pub(super) fn kind(&self) -> &'static str {
         match self {
             Self::Runtime(_) | Self::Listing => "Runtime",

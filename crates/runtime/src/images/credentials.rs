@@ -7,7 +7,11 @@ use std::{
 };
 
 use futures::future::join_all;
-use keelet_model::{Failure, Pod, api, launch::RegistryLogin, objects::Objects};
+use keelet_model::{
+    Failure, Pod, api,
+    launch::{FoundLogins, RegistryLogin},
+    objects::Objects,
+};
 
 use super::{
     docker_config::{self, ConfigError, Logins},
@@ -18,15 +22,11 @@ use crate::{Runtime, config::text, objects::pull_secret_names};
 impl Runtime {
     /// The logins for `image`, in the order to try them: the pod's secrets, the node's Docker config, then credential
     /// providers. A source that cannot be used is warned of and passed over, since the image may be public.
-    pub async fn find_logins(
-        &self,
-        objects: &dyn Objects,
-        pod: &Pod,
-        image: &str,
-    ) -> Result<Vec<RegistryLogin>, Failure> {
+    pub async fn find_logins(&self, objects: &dyn Objects, pod: &Pod, image: &str) -> Result<FoundLogins, Failure> {
         let Reference { repository, .. } = Reference::parse(image)?;
+        let (from_secrets, unusable_secrets) = self.pull_secrets(objects, pod).await;
         let sources = [
-            self.pull_secrets(objects, pod).await,
+            from_secrets,
             self.docker_config().await.into_iter().collect(),
             self.0.providers.logins(objects, pod, &repository).await,
         ];
@@ -36,10 +36,11 @@ impl Runtime {
                 logins.push(login);
             }
         }
-        Ok(logins)
+        Ok(FoundLogins { logins, unusable_secrets })
     }
 
-    async fn pull_secrets(&self, objects: &dyn Objects, pod: &Pod) -> Vec<Logins> {
+    /// Their logins, and the names of those that cannot be used.
+    async fn pull_secrets(&self, objects: &dyn Objects, pod: &Pod) -> (Vec<Logins>, Vec<String>) {
         let names: Vec<_> = pull_secret_names(pod).collect();
         let reads: Vec<_> = names.iter().map(|name| objects.secret(pod, name)).collect();
         let (mut logins, mut unusable) = (Vec::new(), Vec::new());
@@ -57,7 +58,7 @@ impl Runtime {
             );
             self.warn(pod, "FailedToRetrieveImagePullSecret", message);
         }
-        logins
+        (logins, unusable)
     }
 
     async fn docker_config(&self) -> Option<Logins> {

@@ -5,7 +5,7 @@ use keelet_model::PodName;
 
 use super::*;
 
-fn explain(sim: &Sim, name: &str) -> String {
+pub(super) fn explain(sim: &Sim, name: &str) -> String {
     let name = PodName { namespace: "default".into(), name: name.into() };
     let explanation = sim.core().explain(&name, sim.clock()).unwrap();
     let mut lines = vec![explanation.pod.state];

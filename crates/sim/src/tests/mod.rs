@@ -3,6 +3,7 @@
 mod contract;
 mod devices;
 mod eviction;
+mod explanations;
 mod field_failures;
 mod late_calls;
 mod lifecycle;

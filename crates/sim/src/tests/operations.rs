@@ -14,7 +14,11 @@ impl Sim {
 fn a_read_that_hangs_is_named_and_nothing_is_created_without_it() {
     undisturbed(|sim| {
         for (read, words, call) in [
-            ("ReadRuntimeClass", "read the pod's RuntimeClass", "RunSandbox"),
+            (
+                "ReadRuntimeClass",
+                "the API server to answer, so that keelet can read the pod's RuntimeClass",
+                "RunSandbox",
+            ),
             ("FindLogins", "find the credentials for image other", "PullImage"),
             ("ReadEnvSources", "Secrets of container main", "CreateContainer"),
         ] {

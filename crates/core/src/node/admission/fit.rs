@@ -73,13 +73,19 @@ impl Core {
     }
 }
 
-pub(super) fn port_conflict<'a>(pod: &Pod, others: impl Iterator<Item = &'a Pod>) -> Option<Termination> {
+/// The rejection is spelt as the kubelet's. Its detail names the port, and the pod that has it.
+pub(super) fn port_conflict<'a>(pod: &Pod, mut others: impl Iterator<Item = &'a Pod>) -> Option<(Termination, String)> {
     let wanted: Vec<_> = host_ports(pod).collect();
-    if wanted.is_empty() || !others.flat_map(host_ports).any(|taken| wanted.iter().any(|port| collide(port, taken))) {
+    if wanted.is_empty() {
         return None;
     }
+    let detail = others.find_map(|other| {
+        let port = host_ports(other).find(|taken| wanted.iter().any(|port| collide(port, taken)))?;
+        let protocol = port.protocol.as_deref().unwrap_or("TCP");
+        Some(format!("host port {}/{protocol} is held by pod {}", port.host_port?, other.full_name()))
+    })?;
     let message = "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod ports";
-    Some(Termination::rejection("NodePorts", message))
+    Some((Termination::rejection("NodePorts", message), detail))
 }
 
 fn host_ports(pod: &Pod) -> impl Iterator<Item = &api::ContainerPort> {

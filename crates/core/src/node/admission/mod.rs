@@ -105,6 +105,15 @@ impl Core {
             return Some(Wait::Placement("the running pods have not all been inspected yet".into()));
         }
         let mut objection = self.mismatch(&pod);
+        let mut detail = None;
+        if objection.is_none() {
+            let others = self.records.iter().filter(|other| other.holds_resources()).map(|other| &other.pod);
+            if let Some((termination, holder)) = fit::port_conflict(&pod, others) {
+                objection = Some(termination);
+                detail = Some(holder);
+            }
+        }
+        self.records.get_mut(uid)?.history.verdict_detail = detail;
         if objection.is_none() {
             let others = self.held_beside(uid);
             if let Some(first) = self.shortages(&pod, &others).first() {
@@ -150,8 +159,7 @@ impl Core {
     fn mismatch(&self, pod: &Pod) -> Option<Termination> {
         let labels = self.object.as_ref().map_or(&self.settings.node_labels, |object| &object.labels);
         let taints = self.object.as_ref().map(|object| &*object.taints).unwrap_or_default();
-        let others = self.records.iter().filter(|other| other.holds_resources()).map(|other| &other.pod);
-        affinity::mismatch(pod, &self.settings.node_name, labels, taints).or_else(|| fit::port_conflict(pod, others))
+        affinity::mismatch(pod, &self.settings.node_name, labels, taints)
     }
 
     fn object_to(&mut self, uid: &PodUid, termination: Termination) -> Option<Wait> {
@@ -171,7 +179,6 @@ impl Core {
 
     fn reject(&mut self, uid: &PodUid, termination: Termination) -> Option<Wait> {
         let record = self.records.touch(uid)?;
-        tracing::warn!(pod = %record.pod.full_name(), reason = termination.reason.as_str(), "rejected: {}", termination.message);
         self.outbox.event(Event::about_pod(
             &record.pod,
             Severity::Warning,

@@ -118,7 +118,6 @@ impl Core {
 
     fn evict(&mut self, uid: &PodUid, termination: Termination, grace: Duration, signal: &'static str) {
         let Some(record) = self.records.touch(uid) else { return };
-        tracing::warn!(pod = %record.pod.full_name(), signal, "evicting: {}", termination.message);
         self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, "Evicted", termination.message.clone()));
         self.outbox.push(Effect::Milestone(Milestone::Evicted { signal }));
         record.end(Cause::Killed(termination), grace, self.outbox.moment());

@@ -9,7 +9,7 @@ use keelet_model::Role;
 use super::PodRecord;
 use crate::{
     Moment,
-    pod::lifecycle::{Cause, Ending, Lifecycle, Phase},
+    pod::lifecycle::{Cause, Ending, Lifecycle, Phase, Termination},
 };
 
 impl PodRecord {
@@ -48,7 +48,7 @@ impl PodRecord {
                 self.enter(Lifecycle::Stopping(ending));
             }
             earlier => {
-                tracing::debug!(pod = %self.pod.full_name(), ?cause, "stopping");
+                self.log_end(&cause, grace);
                 self.enter(Lifecycle::Stopping(Ending { cause, since: now, deadline, admitted: earlier.is_active() }));
             }
         }
@@ -67,6 +67,23 @@ impl PodRecord {
             _ => Phase::Failed,
         };
         self.enter(Lifecycle::Stopped(ending.clone(), phase));
+    }
+
+    fn log_end(&self, cause: &Cause, grace: Duration) {
+        let pod = self.pod.full_name();
+        match cause {
+            Cause::Killed(Termination { reason, message, .. }) => {
+                tracing::warn!(%pod, %reason, ?grace, "killing a pod: {message}");
+            }
+            Cause::Rejected(Termination { reason, message, .. }) => {
+                let detail = self.history.verdict_detail.as_deref();
+                tracing::warn!(%pod, %reason, detail, "rejected: {message}");
+            }
+            Cause::Deleted if self.live_instances().next().is_some() => {
+                tracing::info!(%pod, ?grace, "stopping a pod that was deleted");
+            }
+            Cause::Deleted | Cause::Finished | Cause::Reported(_) => tracing::debug!(%pod, ?cause, "stopping a pod"),
+        }
     }
 
     fn enter(&mut self, next: Lifecycle) {
