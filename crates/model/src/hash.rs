@@ -6,13 +6,32 @@ use crate::api::Container;
 
 /// 32-bit FNV-1a, which the kubelet uses for container hashes and checkpoint checksums.
 pub fn fnv1a(bytes: &[u8]) -> u32 {
-    bytes.iter().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193))
+    fnv1a_from(0x811c_9dc5, bytes)
+}
+
+fn fnv1a_from(hash: u32, bytes: &[u8]) -> u32 {
+    bytes.iter().fold(hash, |hash, byte| (hash ^ u32::from(*byte)).wrapping_mul(0x0100_0193))
 }
 
 /// The value of `io.kubernetes.container.hash`. A container is replaced when its spec's hash changes.
+///
+/// It hashes the dump of a JSON text's bytes, `([]uint8)[123 34 …]`. Every sync needs it for every
+/// container, so the dump is hashed as it goes and never built.
 pub fn container_hash(container: &Container) -> u32 {
-    let json = serde_json::json!({"image": container.image.as_deref().unwrap_or_default(), "name": container.name});
-    fnv1a(format!("([]uint8){}", dump_list(json.to_string().bytes())).as_bytes())
+    #[derive(serde::Serialize)]
+    struct Hashed<'a> {
+        image: &'a str,
+        name: &'a str,
+    }
+    let hashed = Hashed { image: container.image.as_deref().unwrap_or_default(), name: &container.name };
+    let mut hash = fnv1a(b"([]uint8)");
+    for (index, byte) in serde_json::to_vec(&hashed).unwrap_or_default().into_iter().enumerate() {
+        let digits = [b'0' + byte / 100, b'0' + byte / 10 % 10, b'0' + byte % 10];
+        let leading_zeros = usize::from(byte < 100) + usize::from(byte < 10);
+        hash = fnv1a_from(hash, if index == 0 { b"[" } else { b" " });
+        hash = fnv1a_from(hash, &digits[leading_zeros..]);
+    }
+    fnv1a_from(hash, b"]")
 }
 
 /// A slice, as it stands in the dump of a Go value that the kubelet hashes.

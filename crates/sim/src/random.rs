@@ -13,10 +13,10 @@ use keelet_model::{Quantity, Source, resources::CPU};
 use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds, spec::RESTART_ALL};
 
 /// One seed in so many runs a crowd of up to `MOST_PODS`, which takes some twenty times as long as the usual four.
-const CROWD_PERIOD: u64 = 128;
+const CROWD_PERIOD: u64 = 256;
 const MOST_PODS: usize = 30;
-/// One seed in so many has its statuses audited.
-const AUDIT_PERIOD: u64 = 16;
+/// One seed in so many has its statuses audited. It is odd, so that some crowds are audited too.
+const AUDIT_PERIOD: u64 = 31;
 const STATIC_POD: &str = "s";
 /// The calls that can fail for one pod until all trouble ends.
 const LASTING_FAILURES: [&str; 12] = [

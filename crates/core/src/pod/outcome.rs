@@ -26,7 +26,14 @@ impl PodSync<'_> {
         if step.changes_runtime() {
             self.record.freshness.invalidate();
         }
-        self.record.status_is_stale |= !matches!(step, Step::Probe(..));
+        self.record.status_is_stale |= match step {
+            Step::Probe(..) | Step::WriteCheckpoint | Step::WatchObjects => false,
+            // These show in the status only by their failure, or through the inspection that follows.
+            Step::RunSandbox | Step::Start(..) | Step::Remove(..) | Step::RemoveSandbox(_) => result.is_err(),
+            Step::SetUpVolume(_) | Step::ReadEnvSources(_) | Step::FindLogins(_) => result.is_err(),
+            Step::TearDownVolumes | Step::RemoveCgroup | Step::RemoveFiles | Step::DeleteObject => false,
+            _ => true,
+        };
         self.record.note_span(&step, started, now, result.is_ok());
         let took = Timing { in_all: now.since(started), queued: queued_for };
         match result {

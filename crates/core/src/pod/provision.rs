@@ -84,8 +84,9 @@ impl PodSync<'_> {
         !lacking
     }
 
-    pub(super) fn desired_cgroup(&self) -> CgroupLimits {
-        let mut limits = cgroup::limits(&self.record.pod, self.node.settings);
+    pub(super) fn desired_cgroup(&mut self) -> CgroupLimits {
+        let for_spec = || cgroup::limits(&self.record.pod, self.node.settings);
+        let mut limits = self.record.provisions.cgroup_for_spec.get_or_insert_with(for_spec).clone();
         if let Some(before) = self.record.pod_as_actuated() {
             limits = cgroup::roomier(cgroup::limits(&before, self.node.settings), limits);
         }
@@ -93,6 +94,11 @@ impl PodSync<'_> {
             limits.cpu_quota = None;
         }
         limits
+    }
+
+    pub(super) fn has_desired_cgroup(&mut self) -> bool {
+        let desired = self.desired_cgroup();
+        self.record.provisions.cgroup == Some(desired)
     }
 
     fn keep_cgroup(&mut self) -> bool {

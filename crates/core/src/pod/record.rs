@@ -100,6 +100,8 @@ pub(crate) enum Origin {
 #[derive(Default)]
 pub(crate) struct Provisions {
     pub(crate) cgroup: Option<CgroupLimits>,
+    /// The limits that follow from the spec alone, once they have been worked out.
+    pub(super) cgroup_for_spec: Option<CgroupLimits>,
     pub(crate) volumes: BTreeMap<String, Volume>,
     /// The volumes whose content has not been asked for since it last may have changed.
     pub(crate) stale_volumes: BTreeSet<String>,
@@ -177,6 +179,7 @@ impl PodRecord {
 
     pub(crate) fn set_pod(&mut self, pod: Pod) {
         self.requests = Arc::new(resources::pod_requests(&pod));
+        self.provisions.cgroup_for_spec = None;
         self.qos = QosClass::of(&pod);
         for (_, container) in pod.containers() {
             if self.container_record(&container.name).is_none() {

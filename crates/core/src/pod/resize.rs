@@ -58,6 +58,9 @@ pub(crate) fn differences(
     one: Option<&api::ResourceRequirements>,
     other: Option<&api::ResourceRequirements>,
 ) -> Vec<&'static str> {
+    if one == other {
+        return Vec::new();
+    }
     let amounts = |of, name| (resources::request(of, name), resources::limit(of, name));
     [CPU, MEMORY].into_iter().filter(|name| amounts(one, name) != amounts(other, name)).collect()
 }
@@ -112,6 +115,11 @@ impl PodRecord {
     pub(crate) fn update(&mut self, pod: Pod) {
         let describes_differently =
             (&pod.meta().labels, &pod.meta().annotations) != (&self.pod.meta().labels, &self.pod.meta().annotations);
+        // Most versions are the watch's echo of a status write.
+        if !describes_differently && self.resizing.desired.is_none() && pod.spec() == self.pod.spec() {
+            self.pod = pod;
+            return;
+        }
         let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
         let allocated: ContainerResources = resources::sized_containers(&self.pod).map(own).collect();
         match with_resources(&pod, &allocated) {
@@ -189,6 +197,13 @@ impl PodRecord {
 
     /// The pod as its running containers are sized, if that is not as allocated.
     pub(crate) fn pod_as_actuated(&self) -> Option<Pod> {
+        let lags = |(_, container, container_record): (_, &api::Container, &ContainerRecord)| {
+            container_record.actuated.as_ref().is_some_and(|size| Some(size) != container.resources.as_ref())
+                && container_record.live().is_some()
+        };
+        if !self.containers().any(lags) {
+            return None;
+        }
         let mut size = self.actuated_resources();
         size.retain(|name, _| {
             self.container_record(name).is_some_and(|container_record| container_record.live().is_some())
@@ -241,7 +256,7 @@ impl PodSync<'_> {
         } else if !changed.is_empty() || !container_record.resources_confirmed {
             let must_measure = lowers_memory_limit(container, actuated, instance);
             // The pod's cgroup grows before its containers do, and shrinks after them.
-            if self.record.provisions.cgroup == Some(self.desired_cgroup())
+            if self.has_desired_cgroup()
                 && (!must_measure || self.fits_memory_limit(instance))
                 && self.want(Step::Resize(name.clone()), || PodAction::ResizeContainer { name, id, placement })
             {
@@ -274,10 +289,7 @@ impl PodSync<'_> {
         if let Some(obstacle) = self.record.resizing.obstacle.clone() {
             self.wait(Wait::Resize(obstacle.message));
         }
-        if self.record.resizing.under_way
-            && self.record.pod_as_actuated().is_none()
-            && self.record.provisions.cgroup == Some(self.desired_cgroup())
-        {
+        if self.record.resizing.under_way && self.record.pod_as_actuated().is_none() && self.has_desired_cgroup() {
             self.record.resizing.under_way = false;
             self.record.status_is_stale = true;
             self.event(Severity::Normal, "ResizeCompleted", "Pod resize completed");
