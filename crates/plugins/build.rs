@@ -2,7 +2,14 @@
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    let files = ["registration.proto", "csi.proto", "device_plugin.proto", "dra.proto", "pod_resources.proto"];
+    let files = [
+        "registration.proto",
+        "csi.proto",
+        "device_plugin.proto",
+        "dra.proto",
+        "dra_health.proto",
+        "pod_resources.proto",
+    ];
     tonic_prost_build::configure()
         .btree_map(".")
         .skip_debug([".csi.v1"]) // These carry secrets.

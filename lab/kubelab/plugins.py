@@ -114,7 +114,7 @@ class Plugin:
             except Refusal as refusal:
                 return context.abort(*refusal.args)
 
-        if method == "ListAndWatch":
+        if method in ("ListAndWatch", "NodeWatchResources"):
             return grpc.unary_stream_rpc_method_handler(getattr(self, method))
         return grpc.unary_unary_rpc_method_handler(unary)
 
@@ -291,13 +291,15 @@ class DevicePlugin(Plugin):
 class DraDriver(DiscoveredPlugin):
     """Prepares a claim's devices as CDI devices, each of which sets $GPU_<device> in the container."""
 
-    services = ("pluginregistration.Registration", "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin")
+    services = ("pluginregistration.Registration", "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
+                "v1alpha1.DRAResourceHealth")
     devices = ("a", "b")
 
     def __init__(self, node: Node) -> None:
         super().__init__(node, f"{node.name}.dra.lab", "DRAPlugin", "v1.DRAPlugin")
         self.prepared: set[str] = set()  # claims' names
         self.error = ""  # while set, each claim's answer
+        self.health: dict[str, str] = {}  # "Healthy" or "Unhealthy" by device, streamed to the agent
         node.write("/etc/cdi/lab.json", {"cdiVersion": "0.5.0", "kind": "dra.lab/gpu", "devices": [
             {"name": name, "containerEdits": {"env": [f"GPU_{name}=1"]}} for name in self.devices]})
 
@@ -308,6 +310,13 @@ class DraDriver(DiscoveredPlugin):
             self._note(method, namespace=namespace, uid=uid, claim=name)
             answers[uid] = {error: self.error} if self.error else work(namespace, name)
         return {1: _entries(answers)}
+
+    def NodeWatchResources(self, _: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        ended, numbers = threading.Event(), {"Healthy": 1, "Unhealthy": 2}
+        context.add_callback(ended.set)
+        while context.is_active() and not ended.wait(0.5):
+            yield wire.encode({1: [{1: {1: self.node.name, 2: name}, 2: numbers[health]}
+                                   for name, health in list(self.health.items())]})
 
     def NodePrepareResources(self, request: Fields) -> wire.Message:
         def prepare(namespace: str, name: str) -> wire.Message:

@@ -25,6 +25,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// A node that stayed away for as long as a server might ask would be taken for dead.
 const LONGEST_HEARTBEAT_PAUSE: Duration = Duration::from_secs(10);
 
+/// The throttle of one resource in one lane.
+type ResourceThrottle = (Lane, Box<str>, Arc<Throttle>);
+
 /// What each [`Lane`] has to itself, and what it shares.
 pub(crate) struct Lanes {
     /// For every lane but the heartbeat's.
@@ -33,7 +36,7 @@ pub(crate) struct Lanes {
     ordinary_limit: Limiter,
     review_limit: Limiter,
     /// One for each lane and resource, so that a refusal of Services does not hold up the watch of pods.
-    throttles: Mutex<Vec<(Lane, Box<str>, Arc<Throttle>)>>,
+    throttles: Mutex<Vec<ResourceThrottle>>,
     /// Each ordinary call holds a receiver while it is under way.
     busy: watch::Sender<()>,
 }

@@ -158,6 +158,7 @@ impl Reader {
         for list in [&mut status.container_statuses, &mut status.init_container_statuses].into_iter().flatten() {
             list.shrink_to_fit();
         }
-        Ok(ApiPod { pod: Pod::new(object).map_err(Failure::failed)?, status })
+        let pod = Pod::new(object).map_err(Failure::failed)?;
+        Ok(ApiPod { pod: pod.with_extended_resource_claim(status.extended_resource_claim_status.as_ref()), status })
     }
 }

@@ -65,8 +65,12 @@ pub enum PodAction {
         name: String,
     },
     TearDownVolumes,
-    /// Yields `Claims`. The status names the claims that were made from templates.
-    PrepareClaims(Arc<api::PodStatus>),
+    /// Yields `Claims`. The status names the claims that were made from templates. A sandbox shows that there has been
+    /// no reboot since they were last prepared.
+    PrepareClaims {
+        status: Arc<api::PodStatus>,
+        has_sandbox: bool,
+    },
     UnprepareClaims,
     /// Yields `Preferred`.
     ChooseDevices(Holder, DeviceChoice),
@@ -262,7 +266,7 @@ impl PodAction {
             | Self::AllocateUserIds
             | Self::ReleaseUserIds
             | Self::RemoveCgroup
-            | Self::PrepareClaims(_)
+            | Self::PrepareClaims { .. }
             | Self::UnprepareClaims
             | Self::ChooseDevices(..)
             | Self::AllocateDevices(..)

@@ -7,7 +7,7 @@ use std::{
 
 use keelet_model::{
     Failure, Pod, PodUid, Source, api,
-    device::DeviceUpdate,
+    device::{ClaimHealth, DeviceUpdate},
     launch::{EnvSources, FoundLogins, Grants, IdRange, Queue, Volume},
     node::{NodeObject, PodUpdate},
     objects::Dependency,
@@ -30,6 +30,7 @@ pub enum Input {
     HostIps(Vec<IpAddr>),
     Runtime(RuntimeUpdate),
     Devices(DeviceUpdate),
+    ClaimHealth(ClaimHealth),
     /// Something that the pod refers to has appeared, changed or come due.
     DependencyChanged(PodUid, Dependency),
     /// The kernel says that memory may be short.

@@ -124,6 +124,11 @@ impl Core {
                 self.records.touch_where(|_| true);
             }
             Input::Devices(update) => self.on_device_update(update),
+            Input::ClaimHealth(health) => {
+                if let Some(record) = self.records.touch(&health.pod) {
+                    record.provisions.claim_health = health.containers;
+                }
+            }
             Input::DependencyChanged(uid, dependency) => {
                 if let Some(record) = self.records.touch(&uid) {
                     record.on_dependency_changed(&dependency);

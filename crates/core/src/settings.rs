@@ -29,6 +29,8 @@ pub struct CoreSettings {
     /// Patterns such as `net.core.*`, beside the sysctls that are safe.
     pub unsafe_sysctls: Vec<String>,
     pub apparmor: bool,
+    /// Whether a container's status shows the health of its devices.
+    pub device_health: bool,
     /// `None` if CPU limits are not enforced.
     pub cpu_quota_period: Option<Duration>,
     pub pod_pids_limit: Option<u64>,
@@ -92,6 +94,7 @@ impl Default for CoreSettings {
             dead_container_min_age: Duration::ZERO,
             unsafe_sysctls: Vec::new(),
             apparmor: false,
+            device_health: false,
             cpu_quota_period: Some(Duration::from_millis(100)),
             pod_pids_limit: None,
             hugepage_sizes: Vec::new(),

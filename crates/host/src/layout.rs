@@ -114,6 +114,11 @@ impl RootDir {
     }
 }
 
+/// A volume's name as one element of a path. That of a migrated volume can hold slashes.
+pub fn escape_name(name: &str) -> String {
+    name.replace('/', "~")
+}
+
 /// The directory of the pod's logs, `<namespace>_<name>_<uid>` in `podLogsDir`. The name is cut if the whole is too long.
 pub fn pod_log_dir(pod_logs_dir: &Path, pod: &Pod) -> PathBuf {
     let (namespace, uid) = (pod.namespace(), pod.uid().as_str());

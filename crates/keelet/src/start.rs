@@ -69,11 +69,13 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         node: object.clone(),
         wake: core.channel(|pod| Input::DependencyChanged(pod, keelet_model::objects::Dependency::Driver)),
         device_updates: core.channel(Input::Devices),
+        claim_health: core.channel(Input::ClaimHealth),
+        meter: metrics.meter(),
         events: events.clone(),
         assignments: Arc::new(core.clone()),
     };
     let plugins = Plugins::start(settings.plugins(), wiring).await;
-    let volumes = Volumes::new(settings.volumes(), objects.clone(), Some(plugins.csi.clone()));
+    let volumes = Volumes::new(settings.volumes(), objects.clone(), Some(plugins.csi.clone()), metrics.meter());
     volumes.prepare_root().await?;
     let runtime = Runtime::new(settings.runtime(&cgroups, metrics.clone()), Arc::new(volumes.clone()), events.clone())?;
     runtime.set_allocatable(capacity.allocatable.clone());

@@ -26,6 +26,7 @@ use std::{
 use keelet_api_client::ObjectManager;
 use keelet_config::{Config, Invocation};
 use keelet_host::Bulkhead;
+use keelet_model::meter::Meter;
 use keelet_model::{Failure, Timestamp, release::KubeletVersion};
 use keelet_settings::AgentSettings;
 use keelet_volumes::Volumes;
@@ -194,7 +195,7 @@ async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mu
     let Some(settings) = report.require(Check::Machine, settings).map(Arc::new) else { return };
     node::machine(&settings, report).await;
 
-    let volumes = Volumes::new(settings.volumes(), Arc::new(None::<ObjectManager>), None);
+    let volumes = Volumes::new(settings.volumes(), Arc::new(None::<ObjectManager>), None, Meter::default());
     let runtime = node::runtime(&settings, &volumes, report).await;
     let cgroups = node::cgroups(&settings, runtime.as_ref().map(|(_, info)| info), report);
     let traces = Traces::read(root, &settings.config, &volumes, cgroups.as_ref(), report).await;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{PodUid, launch::Grants};
+use crate::{PodUid, api, launch::Grants};
 
 /// One device that a plugin offers.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -19,6 +19,16 @@ pub enum DeviceUpdate {
     Offered { resource: String, devices: BTreeMap<String, Device> },
     /// The plugin has gone. It may come back.
     Lost { resource: String },
+}
+
+/// `allocatedResourcesStatus`, by container name.
+pub type HealthByContainer = BTreeMap<String, Vec<api::ResourceStatus>>;
+
+/// What DRA drivers say of the devices in one pod's claims.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClaimHealth {
+    pub pod: PodUid,
+    pub containers: HealthByContainer,
 }
 
 /// One container's claim on one resource.

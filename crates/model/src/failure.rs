@@ -73,6 +73,8 @@ pub enum WaitingReason {
     SignatureValidationFailed,
     /// A pull has failed, and the next is backing off.
     ImagePullBackOff,
+    /// The node has no room to attach one of its volumes. No container shows this: a new pod is rejected with it.
+    VolumeAttachmentLimitExceeded,
 }
 
 impl Display for WaitingReason {

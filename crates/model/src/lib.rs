@@ -14,6 +14,7 @@ pub mod fields;
 pub mod hash;
 mod id;
 pub mod launch;
+pub mod meter;
 pub mod node;
 pub mod objects;
 pub mod observation;

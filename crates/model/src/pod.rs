@@ -33,6 +33,7 @@ struct Parts {
     spec: api::PodSpec,
     /// `spec.ephemeralContainers` in the shape of ordinary ones.
     ephemeral: Vec<api::Container>,
+    extended_resource_claim: Option<Box<api::PodExtendedResourceClaimStatus>>,
 }
 
 /// Where a pod's spec comes from.
@@ -79,6 +80,7 @@ impl Pod {
                 name: meta.name.clone().ok_or(InvalidPod::Missing("metadata.name"))?,
             },
             ephemeral: items(&spec.ephemeral_containers).iter().map(as_container).collect(),
+            extended_resource_claim: None,
             meta,
             spec,
         }));
@@ -91,6 +93,32 @@ impl Pod {
             check_component("spec.volumes[].name", &volume.name)?;
         }
         Ok(pod)
+    }
+
+    /// Adds `status.extendedResourceClaimStatus`. The scheduler sets it before it binds the pod, so to a node it is
+    /// part of what the pod asks for.
+    #[must_use]
+    pub fn with_extended_resource_claim(mut self, claim: Option<&api::PodExtendedResourceClaimStatus>) -> Self {
+        if self.extended_resource_claim() != claim {
+            Arc::make_mut(&mut self.0).extended_resource_claim = claim.cloned().map(Box::new);
+        }
+        self
+    }
+
+    /// The claim that the scheduler has made for the extended resources that DRA drivers back.
+    pub fn extended_resource_claim(&self) -> Option<&api::PodExtendedResourceClaimStatus> {
+        self.0.extended_resource_claim.as_deref()
+    }
+
+    /// Whether the pod gets this extended resource from a DRA driver, and so not from the node or a device plugin.
+    pub fn is_backed_by_dra(&self, resource: &str) -> bool {
+        self.extended_resource_claim()
+            .is_some_and(|claim| claim.request_mappings.iter().any(|mapping| mapping.resource_name == resource))
+    }
+
+    /// Whether a DRA driver has anything to prepare for the pod.
+    pub fn has_resource_claims(&self) -> bool {
+        !items(&self.0.spec.resource_claims).is_empty() || self.0.extended_resource_claim.is_some()
     }
 
     /// `metadata.uid`

@@ -7,11 +7,13 @@ use crate::{Failure, Pod, PodUid, api, launch::Volume};
 /// The two ways in which a pod names a CSI volume.
 #[derive(Clone, Copy, Debug)]
 pub enum CsiSource<'a> {
-    /// A bound claim whose volume has `spec.csi`.
+    /// A volume that has `spec.csi`. It has no claim if it was translated from an in-tree volume in the pod's spec.
     Persistent {
         volume: &'a api::PersistentVolume,
         claim: Option<&'a api::PersistentVolumeClaim>,
         read_only: bool,
+        /// `volume` is the translation of an in-tree volume.
+        migrated: bool,
     },
     Inline(&'a api::CSIVolumeSource),
 }

@@ -108,6 +108,11 @@ impl Devices {
         self.offers.contains_key(resource) || self.held.keys().any(|holder| holder.resource == resource)
     }
 
+    pub(crate) fn is_healthy(&self, resource: &str, id: &str) -> Option<bool> {
+        let offer = self.offers.get(resource).filter(|offer| offer.live)?;
+        Some(offer.devices.get(id)?.healthy)
+    }
+
     pub(crate) fn awaits(&self, resource: &str) -> bool {
         self.offers.get(resource).is_some_and(|offer| !offer.live)
     }
@@ -115,7 +120,7 @@ impl Devices {
     /// How many, by resource.
     pub(crate) fn wanted<'a>(&self, claim: Claim<'a>) -> BTreeMap<&'a str, usize> {
         let lists = claim.containers().filter_map(|(_, container)| container.resources.as_ref()?.limits.as_ref());
-        let names = lists.flat_map(BTreeMap::keys).filter(|name| self.knows(name));
+        let names = lists.flat_map(BTreeMap::keys).filter(|name| self.knows(name) && !claim.pod.is_backed_by_dra(name));
         let peak = |name| claim.peak(&|container| resources::limit(container.resources.as_ref(), name).bytes());
         let counts = names.map(|name| (name.as_str(), peak(name).try_into().unwrap_or(usize::MAX)));
         counts.filter(|(_, count)| *count > 0).collect()

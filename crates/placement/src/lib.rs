@@ -171,6 +171,11 @@ impl Placer {
         self.devices.held.get(holder).map(|holding| holding.devices.keys().cloned().collect()).unwrap_or_default()
     }
 
+    /// What the device's plugin says of it. `None` while the plugin is away or does not list it.
+    pub fn is_healthy(&self, resource: &str, id: &str) -> Option<bool> {
+        self.devices.is_healthy(resource, id)
+    }
+
     /// Records the plugin's answer. It is dropped if the pod has been released meanwhile.
     pub fn allocated(&mut self, holder: &Holder, grants: Grants) {
         self.revision += u64::from(self.devices.allocated(holder, grants));

@@ -4,6 +4,7 @@
 //! record goes only after the call that undoes it has succeeded. And every change to one volume is made under its
 //! lock, by a task that outlives the caller.
 
+mod attachment;
 mod disk;
 mod driver;
 mod expand;
@@ -20,16 +21,17 @@ mod unpublish;
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_host::{layout::RootDir, standing};
+use keelet_host::{Bulkhead, layout::RootDir, standing};
 use keelet_model::{
     Failure, Peer, Pod, PodUid,
     event::EventSink,
+    meter::{Measurement, Meter, StorageOperation},
     node::NodeObject,
     objects::Objects,
     storage::{CsiSource, CsiVolumes, Published},
 };
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 pub(crate) use self::disk::HostDisk;
 pub use self::driver::{Usage, VolumeStats};
@@ -46,6 +48,9 @@ use crate::{
     tasks::{Locks, Retries, Wakeups, run_detached},
 };
 
+/// How long the agent's start waits for the volumes on disk to be found. A mount that hangs could stall the search.
+const RECONSTRUCTION_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// The node's CSI drivers, and the volumes that they have staged and published.
 pub struct Csi(Arc<Reconciler>);
 
@@ -57,6 +62,7 @@ struct Reconciler {
     objects: Arc<dyn Objects>,
     node: watch::Receiver<Option<NodeObject>>,
     events: EventSink,
+    meter: Meter,
     drivers: PluginRegistry<DriverClient>,
     wakeups: Wakeups,
     volume_locks: Locks<VolumeId>,
@@ -76,6 +82,7 @@ impl Csi {
             objects: wiring.objects.clone(),
             node: wiring.node.clone(),
             events: wiring.events.clone(),
+            meter: wiring.meter.clone(),
             drivers: PluginRegistry::new(),
             wakeups: Wakeups::new(wiring.wake.clone()),
             stats_locks: Locks::new(),
@@ -83,11 +90,12 @@ impl Csi {
             state: Mutex::default(),
             in_use: watch::Sender::new(None),
         });
-        if reconciler.reconstruct().await.is_err() {
+        let thread = Bulkhead::new(1, RECONSTRUCTION_TIMEOUT);
+        if reconciler.reconstruct(&thread).await.is_err() {
             let reconciler = reconciler.clone();
             standing::spawn_finite("the reconstruction of CSI volumes", async move {
                 let mut retries = Retries::default();
-                while let Err(failure) = reconciler.reconstruct().await {
+                while let Err(failure) = reconciler.reconstruct(&thread).await {
                     retries.after_failure("find the CSI volumes on this node", &failure).await;
                 }
             });
@@ -143,9 +151,10 @@ impl CsiVolumes for Csi {
 
 impl Reconciler {
     /// Takes over the volumes that an earlier run, or the kubelet, left on disk.
-    async fn reconstruct(self: &Arc<Self>) -> Result<(), Failure> {
+    async fn reconstruct(self: &Arc<Self>, thread: &Bulkhead) -> Result<(), Failure> {
         let layout = self.layout.clone();
-        let found = keelet_host::blocking_io(move || reconstruct::node(&layout)).await?;
+        let place = layout::text(layout.0.path());
+        let found = thread.run(&place, &place, move || reconstruct::node(&layout)).await?.map_err(Failure::failed)?;
         let volumes = self.update(|state| state.recover(found));
         for volume in &volumes {
             self.keep_unstaging(volume);
@@ -183,6 +192,15 @@ impl Reconciler {
                 format_args!("driver name {name} not found in the list of registered CSI drivers"),
             )
         })
+    }
+
+    /// Records an operation that has just ended. A pod can name any driver, so only a registered one becomes a label.
+    fn measure(&self, volume: &VolumeId, operation: StorageOperation, migrated: bool, began: Instant, failed: bool) {
+        let mut plugin = "kubernetes.io/csi".to_owned();
+        if self.drivers.get(&volume.driver).is_some() {
+            plugin = format!("{plugin}:{}", volume.driver);
+        }
+        self.meter.record(Measurement::Storage { plugin: &plugin, operation, migrated, failed, took: began.elapsed() });
     }
 
     /// Wakes the pod when the volume's driver registers, or registers anew.

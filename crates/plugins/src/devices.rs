@@ -17,6 +17,7 @@ use keelet_model::{
     Failure, Peer,
     device::{Device, DeviceChoice, DeviceLedger, DeviceUpdate},
     launch::Grants,
+    meter::{Measurement, Meter},
 };
 use parking_lot::Mutex;
 use tokio::{sync::mpsc::UnboundedSender, time::Instant};
@@ -24,6 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::{Code, Status};
 
 use crate::{
+    Wiring,
     files::{self, Checkpoint, CheckpointStore},
     grpc::{self, Replies, Service, Socket},
     proto::device as wire,
@@ -50,6 +52,7 @@ pub struct DevicePlugins {
     checkpoint: Checkpoint,
     registry: PluginRegistry<Plugin>,
     update: UnboundedSender<DeviceUpdate>,
+    meter: Meter,
     /// The resources whose latest plugin asked for `PreStartContainer`, whether it is still there or not.
     need_pre_start: Mutex<BTreeSet<String>>,
 }
@@ -62,13 +65,14 @@ struct Plugin {
 }
 
 impl DevicePlugins {
-    pub(crate) fn new(directory: PathBuf, update: UnboundedSender<DeviceUpdate>) -> Arc<Self> {
+    pub(crate) fn new(directory: PathBuf, wiring: &Wiring) -> Arc<Self> {
         let checkpoint = Checkpoint::new(directory.join("kubelet_internal_checkpoint"));
         Arc::new(Self {
             directory,
             checkpoint,
             registry: PluginRegistry::new(),
-            update,
+            update: wiring.device_updates.clone(),
+            meter: wiring.meter.clone(),
             need_pre_start: Mutex::default(),
         })
     }
@@ -108,8 +112,10 @@ impl DevicePlugins {
     pub async fn allocate(&self, resource: &str, ids: &[String]) -> Result<Grants, Failure> {
         let plugin = self.plugin(resource)?;
         let request = wire::AllocateRequest { container_requests: vec![wire::DeviceIds { ids: ids.to_vec() }] };
-        let answer: wire::AllocateResponse =
-            grpc::call(&plugin.socket, ALLOCATE, &request, ALLOCATE_TIMEOUT).await.map_err(failure)?;
+        let began = Instant::now();
+        let answer = grpc::call(&plugin.socket, ALLOCATE, &request, ALLOCATE_TIMEOUT).await;
+        self.meter.record(Measurement::DevicesAllocated { resource, took: began.elapsed() });
+        let answer: wire::AllocateResponse = answer.map_err(failure)?;
         let empty = || Failure::failed(format_args!("no containers return in allocation response for {resource}"));
         answer.container_responses.into_iter().next().map(Grants::from).ok_or_else(empty)
     }
@@ -170,6 +176,7 @@ impl PluginHandler for DevicePlugins {
         let options = first_answer(&socket)
             .await
             .map_err(|status| failure(status).context("failed to get device plugin options"))?;
+        self.meter.record(Measurement::DevicePluginRegistered { resource: &resource });
         if options.pre_start_required {
             self.need_pre_start.lock().insert(resource.clone());
         } else {

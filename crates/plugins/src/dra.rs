@@ -4,6 +4,7 @@
 
 mod claims;
 mod driver;
+mod health;
 mod slices;
 mod state;
 #[cfg(test)]
@@ -16,14 +17,25 @@ use std::{
 
 use futures::future::join_all;
 use keelet_host::layout::RootDir;
-use keelet_model::{Failure, Peer, Pod, PodUid, api, items, node::NodeObject, objects::Objects};
+use keelet_model::{
+    Failure, Peer, Pod, PodUid, api,
+    device::ClaimHealth,
+    items,
+    meter::{Measurement, Meter},
+    node::NodeObject,
+    objects::Objects,
+};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{
+    sync::{mpsc::UnboundedSender, watch},
+    time::Instant,
+};
 
 pub(crate) use self::state::decode;
 use self::{
-    claims::Allocated,
+    claims::{Allocated, Reference},
     driver::DraDriver,
+    health::Watcher,
     state::{Claim, ClaimName, Claims},
 };
 use crate::{
@@ -48,11 +60,21 @@ struct Manager {
     pod_locks: Locks<PodUid>,
     claim_locks: Locks<ClaimName>,
     claims: Mutex<Claims>,
+    meter: Meter,
+    reports_health: bool,
+    /// Taken before `claims`.
+    watchers: Mutex<BTreeMap<PodUid, Watcher>>,
+    claim_health: UnboundedSender<ClaimHealth>,
 }
 
 impl Dra {
-    pub(crate) fn new(claims: Claims, store: Arc<dyn CheckpointStore>, wiring: &Wiring) -> Self {
-        Self(Arc::new(Manager {
+    pub(crate) fn new(
+        claims: Claims,
+        store: Arc<dyn CheckpointStore>,
+        settings: &PluginSettings,
+        wiring: &Wiring,
+    ) -> Self {
+        let manager = Manager {
             objects: wiring.objects.clone(),
             store,
             drivers: PluginRegistry::new(),
@@ -60,7 +82,13 @@ impl Dra {
             pod_locks: Locks::new(),
             claim_locks: Locks::new(),
             claims: Mutex::new(claims),
-        }))
+            meter: wiring.meter.clone(),
+            reports_health: settings.device_health,
+            watchers: Mutex::default(),
+            claim_health: wiring.claim_health.clone(),
+        };
+        manager.count_claims();
+        Self(Arc::new(manager))
     }
 
     pub(crate) fn handler(&self) -> Arc<dyn PluginHandler> {
@@ -84,35 +112,31 @@ impl Dra {
         }
     }
 
-    /// Prepares the pod's claims, and returns the CDI devices of each container that has some. A claim is prepared
-    /// once in each run of keelet; after that this makes no calls.
-    pub async fn prepare(&self, pod: &Pod, status: &api::PodStatus) -> Result<BTreeMap<String, Vec<String>>, Failure> {
-        let references = claims::references(pod, items(&status.resource_claim_statuses))?;
-        let mut due = BTreeMap::new();
-        for reference in references.values() {
-            if !self.0.claims.lock().get(&reference.name).is_some_and(|claim| claim.ready_for.contains(pod.uid())) {
-                due.insert(&reference.name, claims::fetch(&*self.0.objects, pod, reference).await?);
-            }
+    /// Prepares the pod's claims, and returns the CDI devices of each container that has some. A pod that `has_sandbox`
+    /// and whose claims are in the checkpoint needs neither their drivers nor the API server.
+    pub async fn prepare(
+        &self,
+        pod: &Pod,
+        status: &api::PodStatus,
+        has_sandbox: bool,
+    ) -> Result<BTreeMap<String, Vec<String>>, Failure> {
+        let claims::PodClaims { references, uses } = claims::of_pod(pod, items(&status.resource_claim_statuses))?;
+        let due: Vec<_> =
+            references.iter().filter(|each| !self.0.is_ready(pod.uid(), &each.name, has_sandbox)).collect();
+        if !due.is_empty() {
+            let began = Instant::now();
+            self.0.measured("PrepareResources", began, self.0.prepare_all(pod, &due).await)?;
         }
-        let outcomes =
-            join_all(due.into_iter().map(|(name, allocated)| self.0.prepare(pod.uid(), name, allocated))).await;
-        outcomes.into_iter().collect::<Result<(), _>>()?;
-
-        let claims = self.0.claims.lock();
         let mut devices = BTreeMap::<_, Vec<String>>::new();
-        for (_, container) in pod.containers() {
-            for wanted in claims::of_container(container) {
-                let claim = references.get(wanted.name.as_str()).and_then(|reference| claims.get(&reference.name));
-                for id in
-                    claim.into_iter().flat_map(|claim| claim.cdi_ids(wanted.request.as_deref().unwrap_or_default()))
-                {
-                    let ids = devices.entry(container.name.clone()).or_default();
-                    if !ids.contains(id) {
-                        ids.push(id.clone());
-                    }
+        for each in &uses {
+            for id in self.0.claims.lock().get(&each.claim).into_iter().flat_map(|claim| claim.cdi_ids(&each.request)) {
+                let ids = devices.entry(each.container.clone()).or_default();
+                if !ids.contains(id) {
+                    ids.push(id.clone());
                 }
             }
         }
+        self.0.watch_health(pod.uid(), uses);
         Ok(devices)
     }
 
@@ -120,6 +144,7 @@ impl Dra {
     pub async fn unprepare(&self, pod: &PodUid) -> Result<(), Failure> {
         let guard = self.0.pod_locks.exclusive(pod).await;
         self.0.wakeups.forget(pod);
+        self.0.watchers.lock().remove(pod);
         let held = |(name, claim): (&ClaimName, &Claim)| claim.pods.contains(pod).then(|| name.clone());
         let names: Vec<_> = self.0.claims.lock().iter().filter_map(held).collect();
         if names.is_empty() {
@@ -128,7 +153,9 @@ impl Dra {
         let (this, pod) = (self.0.clone(), pod.clone());
         run_detached(async move {
             let _guard = guard;
-            join_all(names.iter().map(|name| this.unprepare(&pod, name))).await.into_iter().collect()
+            let began = Instant::now();
+            let outcomes = join_all(names.iter().map(|name| this.unprepare(&pod, name))).await;
+            this.measured("UnprepareResources", began, outcomes.into_iter().collect())
         })
         .await
     }
@@ -144,9 +171,9 @@ impl Dra {
         statuses: &[api::PodResourceClaimStatus],
         container: &api::Container,
     ) -> Vec<wire::DynamicResource> {
-        let references = claims::references(pod, statuses).unwrap_or_default();
-        let used = claims::of_container(container).iter().filter_map(|wanted| references.get(wanted.name.as_str()));
-        let names: BTreeSet<_> = used.map(|reference| &reference.name).collect();
+        let uses = claims::of_pod(pod, statuses).unwrap_or_default().uses;
+        let names: BTreeSet<_> =
+            uses.iter().filter(|each| each.container == container.name).map(|each| &each.claim).collect();
         let claims = self.0.claims.lock();
         let describe = |(name, claim): (&ClaimName, &Claim)| wire::DynamicResource {
             claim_name: name.name.clone(),
@@ -157,6 +184,7 @@ impl Dra {
                     driver_name: driver.clone(),
                     pool_name: device.pool_name.clone(),
                     device_name: device.device_name.clone(),
+                    share_id: device.share_id.clone(),
                 })
                 .collect(),
         };
@@ -165,6 +193,46 @@ impl Dra {
 }
 
 impl Manager {
+    async fn prepare_all(self: &Arc<Self>, pod: &Pod, references: &[&Reference]) -> Result<(), Failure> {
+        let mut due = BTreeMap::new();
+        for reference in references {
+            due.insert(&reference.name, claims::fetch(&*self.objects, pod, reference).await?);
+        }
+        join_all(due.into_iter().map(|(name, allocated)| self.prepare(pod.uid(), name, allocated)))
+            .await
+            .into_iter()
+            .collect()
+    }
+
+    /// Whether the claim is prepared for the pod. A sandbox shows that no reboot has undone what the checkpoint holds.
+    fn is_ready(&self, pod: &PodUid, name: &ClaimName, has_sandbox: bool) -> bool {
+        let is_ready = self.edit(name, |claim| {
+            if has_sandbox && claim.was_prepared_for(pod) {
+                claim.ready_for.insert(pod.clone());
+            }
+            claim.ready_for.contains(pod)
+        });
+        is_ready == Some(true)
+    }
+
+    fn measured(&self, operation: &'static str, began: Instant, outcome: Result<(), Failure>) -> Result<(), Failure> {
+        self.meter.record(Measurement::DraOperation { operation, failed: outcome.is_err(), took: began.elapsed() });
+        outcome
+    }
+
+    /// Registered drivers are counted too, so that a count returns to zero.
+    fn count_claims(&self) {
+        let mut counts: BTreeMap<_, _> = self.drivers.all().into_keys().map(|driver| (driver, 0)).collect();
+        let claims = self.claims.lock();
+        for driver in claims.values().flat_map(|claim| claim.drivers.keys()) {
+            *counts.entry(driver.clone()).or_default() += 1;
+        }
+        for (driver, count) in counts {
+            self.meter.record(Measurement::ClaimsInUse { driver: Some(&driver), count });
+        }
+        self.meter.record(Measurement::ClaimsInUse { driver: None, count: claims.len() });
+    }
+
     async fn prepare(self: &Arc<Self>, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
         let guard = (self.pod_locks.shared(pod).await, self.claim_locks.exclusive(name).await);
         let (this, pod, name) = (self.clone(), pod.clone(), name.clone());
@@ -243,6 +311,7 @@ impl Manager {
     }
 
     async fn save(&self) -> Result<(), Failure> {
+        self.count_claims();
         let content = state::encode(&self.claims.lock()).map_err(Failure::failed)?;
         self.store.save(content).await.map_err(|failure| failure.context("failed to checkpoint ResourceClaim state"))
     }

@@ -13,7 +13,7 @@ use keelet_net::grpc::Verbatim;
 pub(crate) use keelet_net::grpc::failure;
 use prost::Message;
 use tokio::{net::UnixStream, task::JoinHandle};
-use tonic::{Status, Streaming, body::Body};
+use tonic::{Code, Status, Streaming, body::Body};
 
 pub(crate) use self::server::{Replies, Service, listen, reply};
 
@@ -33,6 +33,15 @@ pub(crate) async fn call<Answer: Message + Default>(
     timeout: Duration,
 ) -> Result<Answer, Status> {
     decode(transport.exchange(method, request.encode_to_vec(), timeout).await?)
+}
+
+/// How a call ended, as Go spells it.
+pub(crate) fn code_name<T>(outcome: &Result<T, Status>) -> String {
+    match outcome.as_ref().map_err(Status::code) {
+        Ok(_) | Err(Code::Ok) => "OK".into(),
+        Err(Code::Cancelled) => "Canceled".into(),
+        Err(code) => format!("{code:?}"),
+    }
 }
 
 pub(crate) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {

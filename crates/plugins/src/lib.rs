@@ -13,7 +13,7 @@
 //! | task | lasts | reports through |
 //! | --- | --- | --- |
 //! | the watch on `plugins_registry` | as long as [`Plugins`] | |
-//! | one for each plugin | as long as its socket | an `mpsc` of `DeviceUpdate`, for a device plugin |
+//! | one for each plugin | as long as its socket | an `mpsc` of `DeviceUpdate`, for a device plugin, or of `ClaimHealth` |
 //! | the two `kubelet.sock` servers | as long as [`Plugins`] | |
 //! | the CSINode writer, and the ResourceSlice wiper | as long as [`Plugins`] | |
 //! | one for each operation on a volume or claim | until its calls end | a `watch` of the volumes in use |
@@ -41,7 +41,14 @@ mod tests;
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use keelet_host::layout::RootDir;
-use keelet_model::{PodUid, device::DeviceUpdate, event::EventSink, node::NodeObject, objects::Objects};
+use keelet_model::{
+    PodUid,
+    device::{ClaimHealth, DeviceUpdate},
+    event::EventSink,
+    meter::Meter,
+    node::NodeObject,
+    objects::Objects,
+};
 use tokio::sync::{mpsc::UnboundedSender, watch};
 
 pub use crate::{
@@ -64,6 +71,8 @@ pub struct PluginSettings {
     pub device_plugin_dir: PathBuf,
     /// `syncFrequency`: how often a volume is republished, and an unfinished expansion is looked at.
     pub sync_frequency: Duration,
+    /// Whether DRA drivers are asked for the health of their devices.
+    pub device_health: bool,
 }
 
 /// What connects the plugins to the rest of the agent.
@@ -77,6 +86,10 @@ pub struct Wiring {
     pub wake: UnboundedSender<PodUid>,
     /// Gets each change in what a device plugin offers.
     pub device_updates: UnboundedSender<DeviceUpdate>,
+    /// Gets each change in the health of the devices in a pod's claims.
+    pub claim_health: UnboundedSender<ClaimHealth>,
+    /// For the metrics.
+    pub meter: Meter,
     /// For events about pods.
     pub events: EventSink,
     /// For the pod-resources API.
@@ -102,8 +115,8 @@ impl Plugins {
         let root = RootDir::new(&settings.root_dir);
         let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk)).await;
         let checkpoint = Checkpoint::new(root.dra_state());
-        let dra = Dra::new(checkpoint.load(dra::decode).await, Arc::new(checkpoint), &wiring);
-        let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), wiring.device_updates.clone());
+        let dra = Dra::new(checkpoint.load(dra::decode).await, Arc::new(checkpoint), &settings, &wiring);
+        let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), &wiring);
 
         let handlers: [(_, Arc<dyn PluginHandler>); 3] =
             [("CSIPlugin", csi.handler()), ("DRAPlugin", dra.handler()), ("DevicePlugin", devices.clone())];
@@ -119,7 +132,7 @@ impl Plugins {
         if let Err(error) = files::make_dir(&root.plugins()) {
             tracing::error!("{error}");
         }
-        let lister = Arc::new(Lister { assignments: wiring.assignments, dra: dra.clone() });
+        let lister = Arc::new(Lister { assignments: wiring.assignments, dra: dra.clone(), meter: wiring.meter });
         let servers = [
             ("device plugins cannot register", devices.listen()),
             ("the pod-resources API is not served", grpc::listen(&root.pod_resources_socket(), lister)),

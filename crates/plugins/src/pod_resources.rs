@@ -7,7 +7,11 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use keelet_model::{Failure, Pod, Role, api, share::Share};
+use keelet_model::{
+    Failure, Pod, Role, api,
+    meter::{Measurement, Meter, PodResourcesMethod},
+    share::Share,
+};
 use tonic::Status;
 
 use crate::{
@@ -40,42 +44,55 @@ pub struct AssignedPod {
 pub(crate) struct Lister {
     pub(crate) assignments: Arc<dyn Assignments>,
     pub(crate) dra: Dra,
+    pub(crate) meter: Meter,
 }
 
 #[async_trait]
 impl Service for Lister {
     async fn answer(&self, method: &str, request: Bytes) -> Result<Replies, Status> {
-        let unavailable = |failure: Failure| Status::unavailable(failure.message);
-        match method {
+        let (version, method, answer) = match method {
             "/v1alpha1.PodResourcesLister/List" => {
-                let pods = self.assignments.pods().await.map_err(unavailable)?;
-                let pod_resources = pods.into_iter().map(describe_v1alpha1).collect();
-                Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources }))
+                ("v1alpha1", PodResourcesMethod::List, self.list(describe_v1alpha1).await)
             }
             "/v1.PodResourcesLister/List" => {
-                let pods = self.assignments.pods().await.map_err(unavailable)?;
-                let pod_resources = pods.into_iter().map(|pod| self.describe(pod)).collect();
-                Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources }))
+                ("v1", PodResourcesMethod::List, self.list(|pod| self.describe(pod)).await)
             }
-            "/v1.PodResourcesLister/Get" => {
-                let wire::GetPodResourcesRequest { pod_name, pod_namespace } = grpc::decode(request)?;
-                let mut pods = self.assignments.pods().await.map_err(unavailable)?.into_iter();
-                let pod = pods
-                    .find(|each| each.pod.name() == pod_name && each.pod.namespace() == pod_namespace)
-                    .ok_or_else(|| Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found")))?;
-                Ok(grpc::reply(&wire::GetPodResourcesResponse { pod_resources: Some(self.describe(pod)) }))
-            }
+            "/v1.PodResourcesLister/Get" => ("v1", PodResourcesMethod::Get, self.get(request).await),
             "/v1.PodResourcesLister/GetAllocatableResources" => {
-                let wire::ContainerResources { devices, cpu_ids, memory, .. } =
-                    resources(self.assignments.allocatable().await.map_err(unavailable)?);
-                Ok(grpc::reply(&wire::AllocatableResourcesResponse { devices, cpu_ids, memory }))
+                ("v1", PodResourcesMethod::GetAllocatable, self.allocatable().await)
             }
-            _ => Err(Status::unimplemented(format!("unknown method {method}"))),
-        }
+            _ => return Err(Status::unimplemented(format!("unknown method {method}"))),
+        };
+        self.meter.record(Measurement::PodResourcesRequest { version, method, failed: answer.is_err() });
+        answer
     }
 }
 
+fn unavailable(failure: Failure) -> Status {
+    Status::unavailable(failure.message)
+}
+
 impl Lister {
+    async fn list(&self, describe: impl Fn(AssignedPod) -> wire::PodResources) -> Result<Replies, Status> {
+        let pods = self.assignments.pods().await.map_err(unavailable)?;
+        Ok(grpc::reply(&wire::ListPodResourcesResponse { pod_resources: pods.into_iter().map(describe).collect() }))
+    }
+
+    async fn get(&self, request: Bytes) -> Result<Replies, Status> {
+        let wire::GetPodResourcesRequest { pod_name, pod_namespace } = grpc::decode(request)?;
+        let mut pods = self.assignments.pods().await.map_err(unavailable)?.into_iter();
+        let pod = pods
+            .find(|each| each.pod.name() == pod_name && each.pod.namespace() == pod_namespace)
+            .ok_or_else(|| Status::unknown(format!("pod {pod_name} in namespace {pod_namespace} not found")))?;
+        Ok(grpc::reply(&wire::GetPodResourcesResponse { pod_resources: Some(self.describe(pod)) }))
+    }
+
+    async fn allocatable(&self) -> Result<Replies, Status> {
+        let wire::ContainerResources { devices, cpu_ids, memory, .. } =
+            resources(self.assignments.allocatable().await.map_err(unavailable)?);
+        Ok(grpc::reply(&wire::AllocatableResourcesResponse { devices, cpu_ids, memory }))
+    }
+
     fn describe(&self, assigned: AssignedPod) -> wire::PodResources {
         let AssignedPod { pod, claim_statuses, mut containers } = assigned;
         let lasting = pod.containers().filter(|(role, _)| matches!(role, Role::Sidecar | Role::App));

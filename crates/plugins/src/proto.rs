@@ -12,6 +12,7 @@ packages! {
     csi = "csi.v1",
     device = "v1beta1",
     dra = "k8s.io.kubelet.pkg.apis.dra.v1",
+    dra_health = "v1alpha1",
     pod_resources = "v1",
     registration = "pluginregistration",
 }

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_model::{
     Failure, Pod, PodUid, api,
-    device::DeviceUpdate,
+    device::{ClaimHealth, DeviceUpdate},
     event::Event,
     node::NodeObject,
     objects::{ObjectKey, Objects, Secret, ServiceLink, Token, Verb},
@@ -131,6 +131,7 @@ pub(crate) struct Bench {
     pub(crate) node: watch::Sender<Option<NodeObject>>,
     pub(crate) woken: mpsc::UnboundedReceiver<PodUid>,
     pub(crate) update: mpsc::UnboundedReceiver<DeviceUpdate>,
+    pub(crate) health: mpsc::UnboundedReceiver<ClaimHealth>,
     pub(crate) events: Arc<Mutex<Vec<Event>>>,
 }
 
@@ -139,18 +140,21 @@ impl Bench {
         let (api, events) = (Arc::new(FakeApi::default()), Arc::new(Mutex::new(Vec::new())));
         let node = watch::Sender::new(Some(NodeObject { uid: "node-uid".into(), ..NodeObject::default() }));
         let ((wake, woken), (device_updates, update)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (claim_health, health) = mpsc::unbounded_channel();
         let sink = events.clone();
         let wiring = Wiring {
             objects: api.clone(),
             node: node.subscribe(),
             wake,
             device_updates,
+            claim_health,
+            meter: Default::default(),
             events: Arc::new(move |event| sink.lock().push(event)),
             assignments: api.clone(),
         };
         // Memory spares the stories their many syncs.
         let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
-        Self { directory, wiring, api, node, woken, update, events }
+        Self { directory, wiring, api, node, woken, update, health, events }
     }
 
     pub(crate) fn root(&self) -> &Path {
@@ -163,6 +167,7 @@ impl Bench {
             root_dir: self.root().into(),
             device_plugin_dir: self.root().join("device-plugins"),
             sync_frequency: Duration::from_secs(1),
+            device_health: true,
         }
     }
 }

@@ -217,7 +217,7 @@ fn pull(runtime: &Runtime, image: &'static str, secrets: serde_json::Value) -> P
     let (runtime, pod) = (runtime.clone(), pod(json!({"imagePullSecrets": secrets})));
     let (report, queues) = mpsc::unbounded_channel();
     let task = tokio::spawn(async move {
-        let logins = runtime.find_logins(&FakeObjects, &pod, image).await?;
+        let logins = runtime.find_logins(&FakeObjects, &pod, image).await?.logins;
         let pull = ImagePull { reference: image.into(), logins, context: SandboxContext::default() };
         runtime.pull_image(&pod, &pull, "", &|queue| report.send(queue).unwrap()).await
     });

@@ -80,6 +80,7 @@ impl AgentSettings {
             dead_container_min_age: collection.container_min_age,
             unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
             apparmor: machine.apparmor,
+            device_health: config.gates.is_on("ResourceHealthStatus"),
             cpu_quota_period: config.cgroups.cpu_quota_period,
             pod_pids_limit: config.cgroups.pod_pids_limit,
             hugepage_sizes: machine.hugepages.keys().copied().collect(),
@@ -252,6 +253,7 @@ impl AgentSettings {
             root_dir: self.config.root_dir.clone(),
             device_plugin_dir: DEVICE_PLUGINS.into(),
             sync_frequency: self.config.pods.sync_frequency,
+            device_health: self.config.gates.is_on("ResourceHealthStatus"),
         }
     }
 

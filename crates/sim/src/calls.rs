@@ -257,7 +257,7 @@ fn kind(work: &Work) -> (&'static str, Party) {
             RemoveCgroup => ("RemoveCgroup", Host("cgroup")),
             SetUpVolume { .. } => ("SetUpVolume", Host("volumes")),
             TearDownVolumes => ("TearDownVolumes", Host("volumes")),
-            PrepareClaims(_) => ("PrepareClaims", Host("claims")),
+            PrepareClaims { .. } => ("PrepareClaims", Host("claims")),
             UnprepareClaims => ("UnprepareClaims", Host("claims")),
             ChooseDevices(..) => ("ChooseDevices", Host("devices")),
             AllocateDevices(..) => ("AllocateDevices", Host("devices")),

@@ -108,7 +108,7 @@ impl Sim {
             PodAction::TearDownVolumes => {
                 host.mounts.remove(uid);
             }
-            PodAction::PrepareClaims(_) => {
+            PodAction::PrepareClaims { .. } => {
                 host.claims.insert(uid.clone());
                 return Ok(Turn::Ended(Outcome::Claims(Default::default())));
             }

@@ -1,6 +1,7 @@
 //! The counters and histograms that the agent records as it works.
 
 mod families;
+mod plugins;
 mod registry;
 
 use std::{
@@ -130,13 +131,6 @@ impl Metrics {
     /// `operation` is `create`, `update` or `destroy`.
     pub fn cgroup_operation(&self, operation: &str, took: Duration) {
         self.time(&CGROUP_DURATION, &[("operation_type", operation)], took);
-    }
-
-    /// `plugin` is like `kubernetes.io/configmap`, and `operation` like `volume_mount` or `volume_unmount`.
-    pub fn storage_operation(&self, plugin: &str, operation: &str, took: Duration, failed: bool) {
-        let status = ("status", if failed { "fail-unknown" } else { "success" });
-        let labels = [("migrated", "false"), ("operation_name", operation), status, ("volume_plugin", plugin)];
-        self.time(&STORAGE_DURATION, &labels, took);
     }
 
     /// A pull that succeeded.

@@ -8,13 +8,17 @@ mod empty_dir;
 mod generated;
 mod host_path;
 pub(crate) mod local;
+mod migration;
 pub(crate) mod nfs;
 mod projected;
 mod secret;
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
-use keelet_model::{Failure, Pod, api, items, launch::Volume};
+use keelet_model::{Failure, Pod, api, items, launch::Volume, meter::StorageOperation};
 
 use crate::{Context, Shared, layout, locks::Lock};
 
@@ -46,6 +50,12 @@ impl Request<'_> {
         self.shared.threads.quick.run(self.pod.uid(), path, move || work(&owned)).await
     }
 
+    /// Records a set-up that began at `began` and has just ended.
+    fn measured<T>(self, plugin: &str, began: Instant, outcome: Result<T, Failure>) -> Result<T, Failure> {
+        self.shared.measure(plugin, StorageOperation::Mount, began, outcome.is_err());
+        outcome
+    }
+
     fn directory(self, plugin: &str, name: &str) -> PathBuf {
         self.shared.layout.volume(self.pod.uid(), plugin, name)
     }
@@ -55,24 +65,17 @@ impl Request<'_> {
 macro_rules! legacy_driver {
     ($source:expr) => {
         [
-            ("awsElasticBlockStore", $source.aws_elastic_block_store.is_some()),
-            ("azureDisk", $source.azure_disk.is_some()),
-            ("azureFile", $source.azure_file.is_some()),
             ("cephfs", $source.cephfs.is_some()),
-            ("cinder", $source.cinder.is_some()),
             ("fc", $source.fc.is_some()),
             ("flexVolume", $source.flex_volume.is_some()),
             ("flocker", $source.flocker.is_some()),
-            ("gcePersistentDisk", $source.gce_persistent_disk.is_some()),
             ("glusterfs", $source.glusterfs.is_some()),
             ("iscsi", $source.iscsi.is_some()),
             ("photonPersistentDisk", $source.photon_persistent_disk.is_some()),
-            ("portworxVolume", $source.portworx_volume.is_some()),
             ("quobyte", $source.quobyte.is_some()),
             ("rbd", $source.rbd.is_some()),
             ("scaleIO", $source.scale_io.is_some()),
             ("storageos", $source.storageos.is_some()),
-            ("vsphereVolume", $source.vsphere_volume.is_some()),
         ]
         .into_iter()
         .find_map(|(name, is_set)| is_set.then_some(name))
@@ -95,34 +98,41 @@ pub(crate) async fn set_up(request: Request<'_>) -> Result<Volume, Failure> {
     if let Some(kind) = unsupported_kind(volume) {
         return Err(unsupported(kind));
     }
-    match volume {
-        api::Volume { projected: Some(source), .. } => {
-            generated::set_up(request, layout::PROJECTED, projected::content(request, source).await).await
-        }
+    let began = Instant::now();
+    let (plugin, content) = match volume {
+        api::Volume { projected: Some(source), .. } => (layout::PROJECTED, projected::content(request, source).await),
         api::Volume { config_map: Some(source), .. } => {
-            generated::set_up(request, layout::CONFIG_MAP, config_map::content(request, source.into()).await).await
+            (layout::CONFIG_MAP, config_map::content(request, source.into()).await)
         }
-        api::Volume { secret: Some(source), .. } => {
-            generated::set_up(request, layout::SECRET, secret::content(request, source.into()).await).await
-        }
+        api::Volume { secret: Some(source), .. } => (layout::SECRET, secret::content(request, source.into()).await),
         api::Volume { downward_api: Some(source), .. } => {
-            let content = downward_api::content(request, items(&source.items), source.default_mode);
-            generated::set_up(request, layout::DOWNWARD_API, content).await
+            (layout::DOWNWARD_API, downward_api::content(request, items(&source.items), source.default_mode))
         }
-        api::Volume { empty_dir: Some(source), .. } => empty_dir::set_up(request, source).await,
-        api::Volume { host_path: Some(source), .. } => host_path::set_up(request, source, false).await,
+        api::Volume { empty_dir: Some(source), .. } => {
+            return request.measured(layout::EMPTY_DIR, began, empty_dir::set_up(request, source).await);
+        }
+        api::Volume { host_path: Some(source), .. } => {
+            return request.measured(layout::HOST_PATH, began, host_path::set_up(request, source, false).await);
+        }
         // The rarer kinds are boxed, so that their state does not weigh on every volume's future.
+        _ => return Box::pin(set_up_external(request, volume)).await,
+    };
+    request.measured(plugin, began, generated::set_up(request, plugin, content).await)
+}
+
+/// The kinds whose content lies outside the pod's directory and the node's own filesystems, or may.
+async fn set_up_external(request: Request<'_>, volume: &api::Volume) -> Result<Volume, Failure> {
+    match volume {
         api::Volume { nfs: Some(source), .. } => {
-            Box::pin(nfs::set_up(request, name, source, source.read_only == Some(true), Vec::new())).await
+            let began = Instant::now();
+            let mounted = nfs::set_up(request, request.name, source, source.read_only == Some(true), Vec::new()).await;
+            request.measured(layout::NFS, began, mounted)
         }
-        api::Volume { csi: Some(source), .. } => Box::pin(csi::set_up_inline(request, source)).await,
-        api::Volume { persistent_volume_claim: Some(source), .. } => {
-            Box::pin(claim::set_up(request, Some(source))).await
-        }
-        api::Volume { ephemeral: Some(_), .. } => Box::pin(claim::set_up(request, None)).await,
+        api::Volume { csi: Some(source), .. } => csi::set_up_inline(request, source).await,
+        api::Volume { persistent_volume_claim: Some(source), .. } => claim::set_up(request, Some(source)).await,
+        api::Volume { ephemeral: Some(_), .. } => claim::set_up(request, None).await,
         api::Volume { image: Some(_), .. } => Err(Failure::failed("an image volume is mounted by the runtime")),
-        // Defaulting makes a volume with no source an emptyDir, so this one is of a kind newer than the API types.
-        _ => Err(unsupported("unknown")),
+        _ => csi::set_up_migrated(request, volume).await,
     }
 }
 

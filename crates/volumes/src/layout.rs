@@ -14,6 +14,8 @@ pub(crate) const SECRET: &str = "kubernetes.io~secret";
 pub(crate) const DOWNWARD_API: &str = "kubernetes.io~downward-api";
 pub(crate) const PROJECTED: &str = "kubernetes.io~projected";
 pub(crate) const LOCAL: &str = "kubernetes.io~local-volume";
+/// No directory has this name, but the metrics use it.
+pub(crate) const HOST_PATH: &str = "kubernetes.io~host-path";
 pub(crate) const NFS: &str = "kubernetes.io~nfs";
 pub(crate) const CSI: &str = "kubernetes.io~csi";
 /// The plugins whose files the agent writes, and containers only read.

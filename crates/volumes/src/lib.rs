@@ -29,10 +29,18 @@ use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Instant,
 };
 
 use keelet_host::{blocking, mount, selinux};
-use keelet_model::{Failure, Pod, PodUid, launch::Volume, objects::Objects, resources::Resources, storage::CsiVolumes};
+use keelet_model::{
+    Failure, Pod, PodUid,
+    launch::Volume,
+    meter::{Measurement, Meter, StorageOperation},
+    objects::Objects,
+    resources::Resources,
+    storage::CsiVolumes,
+};
 
 pub use self::kinds::unsupported_kind;
 use self::{
@@ -71,6 +79,7 @@ struct Shared {
     threads: Threads,
     objects: Arc<dyn Objects>,
     csi: Option<Arc<dyn CsiVolumes>>,
+    meter: Meter,
 }
 
 impl Shared {
@@ -78,13 +87,32 @@ impl Shared {
     async fn lock(&self, pod: &PodUid, path: &Path) -> Lock {
         self.locks.lock(pod, path).await
     }
+
+    /// Records an operation on a volume of this plugin, given by the name of its directory. CSI keeps its own records.
+    fn measure(&self, plugin: &str, operation: StorageOperation, began: Instant, failed: bool) {
+        let plugin = &plugin.replace('~', "/");
+        self.meter.record(Measurement::Storage { plugin, operation, migrated: false, failed, took: began.elapsed() });
+    }
 }
 
 impl Volumes {
     /// Touches nothing. Without `csi`, CSI volumes fail.
-    pub fn new(settings: VolumeSettings, objects: Arc<dyn Objects>, csi: Option<Arc<dyn CsiVolumes>>) -> Self {
+    pub fn new(
+        settings: VolumeSettings,
+        objects: Arc<dyn Objects>,
+        csi: Option<Arc<dyn CsiVolumes>>,
+        meter: Meter,
+    ) -> Self {
         let (layout, tools) = (Layout::new(settings.root), Tools::new(settings.tools));
-        Self(Arc::new(Shared { layout, tools, locks: Arc::default(), threads: Threads::default(), objects, csi }))
+        Self(Arc::new(Shared {
+            layout,
+            tools,
+            locks: Arc::default(),
+            threads: Threads::default(),
+            objects,
+            csi,
+            meter,
+        }))
     }
 
     /// Makes the root directory's layout, and lets the mounts in it propagate to and from containers.

@@ -1,10 +1,13 @@
 //! Undoing a pod's volumes from what is on disk, whoever set them up.
 
-use std::path::{Path, PathBuf};
+use std::{
+    path::{Path, PathBuf},
+    time::Instant,
+};
 
 use futures::future::join_all;
 use keelet_host::mount::{self, MountTable};
-use keelet_model::{Failure, PodUid};
+use keelet_model::{Failure, PodUid, meter::StorageOperation};
 
 use crate::{
     Shared,
@@ -66,8 +69,9 @@ fn find(pod: &Path) -> Result<Found, Failure> {
 }
 
 async fn release(shared: &Shared, lock: &Lock, volume: &Path) -> Result<(), Failure> {
-    match volume.parent().map(name_of).unwrap_or_default() {
-        layout::CSI => Ok(()),
+    let (plugin, began) = (volume.parent().map(name_of).unwrap_or_default(), Instant::now());
+    let outcome = match plugin {
+        layout::CSI => return Ok(()),
         layout::LOCAL => Box::pin(local::release(shared, lock, volume)).await,
         layout::NFS => Box::pin(nfs::release(shared, lock, volume)).await,
         plugin if layout::GENERATED.contains(&plugin) => {
@@ -78,7 +82,9 @@ async fn release(shared: &Shared, lock: &Lock, volume: &Path) -> Result<(), Fail
         }
         layout::EMPTY_DIR => unmount::discard(shared, lock, volume).await,
         _ => unmount::detach(shared, lock, volume).await,
-    }
+    };
+    shared.measure(plugin, StorageOperation::Unmount, began, outcome.is_err());
+    outcome
 }
 
 /// Removes the pod's directory, unless a mount or a persistent volume's files are in it.

@@ -37,7 +37,7 @@ fn pod_with_uid(uid: &str, mut spec: Value) -> Pod {
     Pod::new(decode(&json!({"metadata": {"name": "p", "namespace": "ns", "uid": uid}, "spec": spec}))).unwrap()
 }
 
-fn decode<T: DeserializeOwned>(value: &Value) -> T {
+pub(crate) fn decode<T: DeserializeOwned>(value: &Value) -> T {
     serde_json::from_slice(&serde_json::to_vec(value).unwrap()).unwrap()
 }
 
@@ -161,7 +161,12 @@ impl Node {
         fs::create_dir(&tools).unwrap();
         std::os::unix::fs::symlink(&real, &root).unwrap();
         let world = Arc::new(World { root: root.clone(), ..World::default() });
-        let volumes = Volumes::new(VolumeSettings { root, tools: Some(tools) }, world.clone(), Some(world.clone()));
+        let volumes = Volumes::new(
+            VolumeSettings { root, tools: Some(tools) },
+            world.clone(),
+            Some(world.clone()),
+            Default::default(),
+        );
         Self { dir, world, volumes, context: Context::default() }
     }
 

@@ -129,7 +129,9 @@ impl Core {
             }
         };
         self.placer.on_device_update(update);
-        self.records.touch_where(|record| !record.waits.is_empty());
+        // A device's health can be in the status of the pod that holds it.
+        let holders = self.placer.pods();
+        self.records.touch_where(|record| !record.waits.is_empty() || holders.contains(record.uid()));
         self.node.touch();
     }
 

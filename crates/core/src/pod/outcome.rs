@@ -74,7 +74,7 @@ impl PodSync<'_> {
             (_, PodAction::SetUpVolume { name }, Outcome::Volume(volume)) => {
                 record.provisions.volumes.insert(name, volume);
             }
-            (_, PodAction::PrepareClaims(_), Outcome::Claims(claims)) => record.provisions.claims = Some(claims),
+            (_, PodAction::PrepareClaims { .. }, Outcome::Claims(claims)) => record.provisions.claims = Some(claims),
             (_, PodAction::ChooseDevices(holder, _), Outcome::Preferred(devices)) => {
                 self.placer.prefer(&holder, &devices);
                 record.provisions.chosen.insert(holder);
@@ -153,6 +153,9 @@ impl PodSync<'_> {
                 let message = format!("MountVolume.SetUp failed for volume {} : {failure}", quote(&name));
                 self.event(Severity::Warning, "FailedMount", message);
                 self.record.provisions.stale_volumes.insert(name);
+                if let Some(reason @ WaitingReason::VolumeAttachmentLimitExceeded) = failure.reason {
+                    self.reject_if_new(&reason.to_string(), failure.message.clone());
+                }
             }
             // The plugin's preference is only advice, so the pod goes on without it.
             (_, PodAction::ChooseDevices(holder, _)) => {
@@ -197,7 +200,10 @@ impl PodSync<'_> {
                 let message = format!("unable to ensure pod container exists: {failure}");
                 self.event(Severity::Warning, "FailedCreatePodContainer", message);
             }
-            (Step::AllocateDevices(_), _) => self.devices_refused(failure),
+            (Step::AllocateDevices(_), _) if failure.kind == FailureKind::Failed => {
+                let message = format!("Allocate failed due to {failure}, which is unexpected");
+                self.reject_if_new("UnexpectedAdmissionError", message);
+            }
             (Step::Create(name, _), _) => {
                 let reason = failure.reason.unwrap_or(WaitingReason::CreateContainerError);
                 if reason != WaitingReason::CreateContainerConfigError {
@@ -240,14 +246,10 @@ impl PodSync<'_> {
     }
 
     /// A plugin's refusal fails a new pod, so that its controller tries elsewhere. A pod that has run keeps asking.
-    fn devices_refused(&mut self, failure: &Failure) {
-        if failure.kind == FailureKind::Failed
-            && self.record.container_records.iter().all(|container_record| container_record.latest.is_none())
-        {
-            let message = format!("Allocate failed due to {failure}, which is unexpected");
-            self.event(Severity::Warning, "UnexpectedAdmissionError", message.clone());
-            let termination =
-                Termination::rejection("UnexpectedAdmissionError", format!("Pod was rejected: {message}"));
+    fn reject_if_new(&mut self, reason: &str, message: String) {
+        if self.record.container_records.iter().all(|container_record| container_record.latest.is_none()) {
+            let termination = Termination::rejection(reason, format!("Pod was rejected: {message}"));
+            self.event(Severity::Warning, reason, message);
             self.record.end(Cause::Rejected(termination), std::time::Duration::ZERO, self.outbox.moment());
         }
     }

@@ -175,10 +175,11 @@ impl PodSync<'_> {
         if self.record.provisions.claims.is_none() {
             let status =
                 self.record.api_object.as_ref().map(|api_object| api_object.status.clone()).unwrap_or_default();
-            if items(&self.record.pod.spec().resource_claims).is_empty() {
-                self.record.provisions.claims = Some(Default::default());
+            if self.record.pod.has_resource_claims() {
+                let has_sandbox = self.record.sandbox().is_some();
+                self.want(Step::PrepareClaims, || PodAction::PrepareClaims { status, has_sandbox });
             } else {
-                self.want(Step::PrepareClaims, || PodAction::PrepareClaims(status));
+                self.record.provisions.claims = Some(Default::default());
             }
         }
         self.record.provisions.claims.is_some()

@@ -10,7 +10,7 @@ use std::{
 
 use keelet_model::{
     ContainerId, Pod, PodUid, Role, SandboxId, api,
-    device::Holder,
+    device::{HealthByContainer, Holder},
     launch::{IdRange, Volume},
     observation::{ContainerInstance, InstanceState, Observation, Sandbox},
     resources::{self, CgroupLimits, QosClass, Resources},
@@ -109,6 +109,8 @@ pub(crate) struct Provisions {
     pub(crate) refresh_from: Moment,
     /// CDI device ids, by container name.
     pub(crate) claims: Option<BTreeMap<String, Vec<String>>>,
+    /// What the DRA drivers last said of those devices.
+    pub(crate) claim_health: HealthByContainer,
     /// The pod holds its CPUs, memory and devices.
     pub(crate) placed: bool,
     /// What the device plugins granted is known to date from this boot, so containers can restart without them.

@@ -1,7 +1,7 @@
 //! Giving back what a pod held, and collecting what is left of its dead containers.
 
 use keelet_model::{
-    ContainerId, SandboxId, items,
+    ContainerId, SandboxId,
     observation::{ContainerInstance, InstanceState},
 };
 
@@ -117,7 +117,7 @@ impl PodRecord {
 impl PodSync<'_> {
     /// A final phase tells the scheduler and the DRA controllers that these are free, so it waits until they are.
     pub(super) fn holds_devices(&self) -> bool {
-        let has_claims = !self.record.released.claims && !items(&self.record.pod.spec().resource_claims).is_empty();
+        let has_claims = !self.record.released.claims && self.record.pod.has_resource_claims();
         has_claims || !self.placer.holdings(self.record.uid()).is_empty()
     }
 
@@ -137,7 +137,7 @@ impl PodSync<'_> {
         }
         // A pod that was found on the node has no spec to say that it had no claims.
         let spec_known = matches!(record.origin, Origin::Wanted | Origin::Withdrawn);
-        self.record.released.claims |= spec_known && items(&self.record.pod.spec().resource_claims).is_empty();
+        self.record.released.claims |= spec_known && !self.record.pod.has_resource_claims();
         // The ids of such a pod go with its directory.
         self.record.released.user_ids |= self.record.pod.spec().host_users != Some(false);
         self.record.provisions = Provisions::default();

@@ -107,7 +107,7 @@ pub(crate) fn with_resources(pod: &Pod, size: &ContainerResources) -> Option<Pod
             container.resources = Some(size.clone());
         }
     }
-    Pod::new(object).ok()
+    Some(Pod::new(object).ok()?.with_extended_resource_claim(pod.extended_resource_claim()))
 }
 
 impl PodRecord {

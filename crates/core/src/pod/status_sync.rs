@@ -203,7 +203,7 @@ impl PodSync<'_> {
         if !record.freshness.seen || record.lifecycle().is_unclaimed() {
             return None;
         }
-        let ours = status::build(record, &self.node, self.outbox.now);
+        let ours = status::build(record, &self.node, self.placer, self.outbox.now);
         // Most of the time all three are equal, and share one copy.
         let same = theirs.into_iter().chain(&record.status).find(|each| ***each == ours);
         Some(same.cloned().unwrap_or_else(|| Arc::new(ours)))

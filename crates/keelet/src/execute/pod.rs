@@ -5,7 +5,7 @@ use std::time::Duration;
 use keelet_api_client::{ApiClient, Written};
 use keelet_core::{ContainerTarget, Outcome, PodAction};
 use keelet_model::{
-    Failure, Pod, WaitingReason, api,
+    Failure, Pod, WaitingReason,
     launch::Volume,
     objects::unless_standalone,
     probe::{ProbeKind, ProbeResult},
@@ -29,7 +29,9 @@ impl Executor {
             PodAction::RemoveCgroup => done(async move { self.cgroup_manager.cgroups().remove_pod(uid).await }),
             PodAction::SetUpVolume { name } => yielding(self.set_up_volume(pod, name), Outcome::Volume),
             PodAction::TearDownVolumes => done(volumes.tear_down(uid)),
-            PodAction::PrepareClaims(status) => yielding(plugins.dra.prepare(pod, status), Outcome::Claims),
+            PodAction::PrepareClaims { status, has_sandbox } => {
+                yielding(plugins.dra.prepare(pod, status, *has_sandbox), Outcome::Claims)
+            }
             PodAction::UnprepareClaims => done(plugins.dra.unprepare(uid)),
             PodAction::ChooseDevices(holder, choice) => {
                 yielding(plugins.devices.preferred(&holder.resource, choice), Outcome::Preferred)
@@ -150,10 +152,7 @@ impl Executor {
             (PodAction::EnsureCgroup(_), _) => metrics.cgroup_operation("create", took),
             (PodAction::RemoveCgroup, _) => metrics.cgroup_operation("destroy", took),
             (PodAction::WriteStatus { .. }, Ok(_)) => metrics.status_synced(took),
-            (PodAction::SetUpVolume { name }, _) => {
-                let plugin = pod.volumes().iter().find(|volume| volume.name == *name).map_or("", plugin_name);
-                metrics.storage_operation(plugin, "volume_mount", took, failure.is_some());
-            }
+
             _ => {}
         }
         let operation = match action {
@@ -181,20 +180,4 @@ fn probe_target<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_
     let (_, container) =
         pod.container(&target.container).ok_or_else(|| Failure::failed("the spec has no such container"))?;
     Ok(keelet_probes::ProbeTarget { pod: pod.uid(), container, id: &target.id, pod_ip: target.pod_ip })
-}
-
-/// The kubelet's name for the volume's plugin. What a claim leads to is not known here.
-fn plugin_name(volume: &api::Volume) -> &'static str {
-    let kinds = [
-        (volume.projected.is_some(), "kubernetes.io/projected"),
-        (volume.config_map.is_some(), "kubernetes.io/configmap"),
-        (volume.secret.is_some(), "kubernetes.io/secret"),
-        (volume.downward_api.is_some(), "kubernetes.io/downward-api"),
-        (volume.empty_dir.is_some(), "kubernetes.io/empty-dir"),
-        (volume.host_path.is_some(), "kubernetes.io/host-path"),
-        (volume.nfs.is_some(), "kubernetes.io/nfs"),
-        (volume.csi.is_some(), "kubernetes.io/csi"),
-        (volume.persistent_volume_claim.is_some() || volume.ephemeral.is_some(), "persistentVolumeClaim"),
-    ];
-    kinds.into_iter().find(|(is_it, _)| *is_it).map_or("unsupported", |(_, name)| name)
 }

@@ -4,6 +4,7 @@ use std::{ffi::OsString, path::Path, sync::Arc};
 
 use keelet_api_client::{ApiClient, ObjectManager};
 use keelet_config::{Invocation, from_args};
+use keelet_model::meter::Meter;
 use keelet_model::{Failure, Timestamp};
 use keelet_runtime::Runtime;
 use keelet_settings::AgentSettings;
@@ -44,8 +45,10 @@ impl RunningAgent {
     }
 
     pub(crate) async fn runtime(&self) -> Result<Runtime, Failure> {
-        let (volumes, mut report) =
-            (Volumes::new(self.0.volumes(), Arc::new(None::<ObjectManager>), None), Report::default());
+        let (volumes, mut report) = (
+            Volumes::new(self.0.volumes(), Arc::new(None::<ObjectManager>), None, Meter::default()),
+            Report::default(),
+        );
         let (runtime, _) = node::runtime(&self.0, &volumes, &mut report).await.ok_or_else(|| failure(report))?;
         Ok(runtime)
     }

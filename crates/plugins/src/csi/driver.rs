@@ -12,8 +12,12 @@ use std::{
 };
 
 use async_trait::async_trait;
-use keelet_model::{Failure, Peer};
+use keelet_model::{
+    Failure, Peer,
+    meter::{Call, Measurement, Meter},
+};
 use prost::Message;
+use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::{
@@ -35,8 +39,15 @@ const LABEL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a CSIDriver that has no `nodeAllocatableUpdatePeriodSeconds` is read again, in case it has got one.
 const DRIVER_SPEC_POLL: Duration = Duration::from_secs(300);
 
-pub(super) struct DriverClient {
+/// A driver's `Node` service.
+pub(super) struct NodeService {
+    pub(super) driver: String,
     pub(super) transport: Arc<dyn Transport>,
+    pub(super) meter: Meter,
+}
+
+pub(super) struct DriverClient {
+    pub(super) service: NodeService,
     pub(super) node_id: String,
     /// Zero for no limit.
     pub(super) max_volumes: AtomicI32,
@@ -84,14 +95,15 @@ impl Capabilities {
 }
 
 impl DriverClient {
-    pub(super) async fn call(&self, method: &str, request: &impl Message) -> Result<(), Status> {
-        ask(&*self.transport, method, request).await
+    /// `migrated` is for the metrics.
+    pub(super) async fn call(&self, method: &str, request: &impl Message, migrated: bool) -> Result<(), Status> {
+        self.service.call(method, request, migrated).await
     }
 
     /// Unpublishes or unstages. A volume that the driver does not know has nothing to be undone. If something is
     /// mounted all the same, erasing its record fails next.
     pub(super) async fn undo(&self, method: &str, request: &impl Message) -> Result<(), Failure> {
-        match self.call(method, request).await {
+        match self.call(method, request, false).await {
             Err(status) if status.code() != Code::NotFound => Err(failed(method)(status)),
             _ => Ok(()),
         }
@@ -100,7 +112,7 @@ impl DriverClient {
     /// Asked each time, since a driver's container can be replaced without registering again.
     pub(super) async fn capabilities(&self) -> Result<Capabilities, Failure> {
         let answer: wire::NodeGetCapabilitiesResponse =
-            ask(&*self.transport, "NodeGetCapabilities", &()).await.map_err(failed("NodeGetCapabilities"))?;
+            self.service.call("NodeGetCapabilities", &(), false).await.map_err(failed("NodeGetCapabilities"))?;
         Ok(Capabilities(answer.capabilities.iter().filter_map(|each| Some(each.rpc.as_ref()?.r#type)).collect()))
     }
 
@@ -112,7 +124,7 @@ impl DriverClient {
         }
         let request = wire::NodeGetVolumeStatsRequest { volume_id: volume.handle.clone(), volume_path: text(target) };
         let answer: wire::NodeGetVolumeStatsResponse =
-            ask(&*self.transport, "NodeGetVolumeStats", &request).await.map_err(failed("NodeGetVolumeStats"))?;
+            self.service.call("NodeGetVolumeStats", &request, false).await.map_err(failed("NodeGetVolumeStats"))?;
         let count = |number: i64| number.try_into().unwrap_or_default();
         let usage = |unit| {
             let found = answer.usage.iter().find(|usage| usage.unit == unit)?;
@@ -122,12 +134,23 @@ impl DriverClient {
     }
 }
 
-async fn ask<A: Message + Default>(
-    transport: &dyn Transport,
-    method: &str,
-    request: &impl Message,
-) -> Result<A, Status> {
-    grpc::call(transport, &format!("/csi.v1.Node/{method}"), request, TIMEOUT).await
+impl NodeService {
+    async fn call<A: Message + Default>(
+        &self,
+        method: &str,
+        request: &impl Message,
+        migrated: bool,
+    ) -> Result<A, Status> {
+        let (method, began) = (&format!("/csi.v1.Node/{method}"), Instant::now());
+        let outcome = grpc::call(&*self.transport, method, request, TIMEOUT).await;
+        let call = Call { driver: &self.driver, method, code: &grpc::code_name(&outcome), took: began.elapsed() };
+        self.meter.record(Measurement::CsiCall { call, migrated });
+        outcome
+    }
+
+    async fn info(&self) -> Result<wire::NodeGetInfoResponse, Status> {
+        self.call("NodeGetInfo", &(), false).await
+    }
 }
 
 /// Whether the driver itself has said that the call failed, so that it is not still at work on it.
@@ -155,8 +178,8 @@ impl PluginHandler for Reconciler {
             let message = format_args!("none of the CSI versions {versions:?} of driver {name} is supported: 1.x is");
             return Err(Failure::failed(message));
         }
-        let info: wire::NodeGetInfoResponse =
-            ask(&endpoint, "NodeGetInfo", &()).await.map_err(failed("NodeGetInfo"))?;
+        let service = NodeService { driver: name.clone(), transport: Arc::new(endpoint), meter: self.meter.clone() };
+        let info = service.info().await.map_err(failed("NodeGetInfo"))?;
         if info.node_id.is_empty() {
             return Err(Failure::failed("error adding CSI driver node info: driverNodeID must not be empty"));
         }
@@ -164,7 +187,7 @@ impl PluginHandler for Reconciler {
             return Err(Failure::failed(format_args!("the node id of driver {name} is over {LONGEST_NODE_ID} bytes")));
         }
         let driver = Arc::new(DriverClient {
-            transport: Arc::new(endpoint),
+            service,
             max_volumes: max_volumes(&info).into(),
             node_id: info.node_id,
             topology: info.accessible_topology.unwrap_or_default().segments,
@@ -183,7 +206,7 @@ impl PluginHandler for Reconciler {
         Ok(Box::pin(async move {
             let _registration = registration;
             loop {
-                self.refresh_max_volumes(&name, &driver).await;
+                self.poll_max_volumes(&name, &driver).await;
             }
         }))
     }
@@ -191,13 +214,18 @@ impl PluginHandler for Reconciler {
 
 impl Reconciler {
     /// Waits for the CSIDriver's `nodeAllocatableUpdatePeriodSeconds`, and asks the driver for its attach limit again.
-    async fn refresh_max_volumes(&self, name: &str, driver: &DriverClient) {
+    async fn poll_max_volumes(&self, name: &str, driver: &DriverClient) {
         let driver_spec = self.read_driver_spec(name).await.ok().flatten();
         let Some(seconds) = driver_spec.and_then(|spec| spec.node_allocatable_update_period_seconds) else {
             return tokio::time::sleep(DRIVER_SPEC_POLL).await;
         };
         tokio::time::sleep(Duration::from_secs(seconds.max(1))).await;
-        match ask(&*driver.transport, "NodeGetInfo", &()).await {
+        self.refresh_max_volumes(driver).await;
+    }
+
+    pub(super) async fn refresh_max_volumes(&self, driver: &DriverClient) {
+        let name = &driver.service.driver;
+        match driver.service.info().await {
             Ok(info) => {
                 let limit = max_volumes(&info);
                 if driver.max_volumes.swap(limit, Ordering::Relaxed) != limit {

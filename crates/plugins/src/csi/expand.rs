@@ -5,9 +5,11 @@ use std::sync::Arc;
 use keelet_model::{
     ApiQuantity, Failure, Pod, Quantity, Timestamp, api,
     event::{Event, Severity},
+    meter::StorageOperation,
     objects::ObjectKey,
 };
 use serde_json::{Value, json};
+use tokio::time::Instant;
 use tonic::Code;
 
 use super::{
@@ -46,39 +48,50 @@ impl Reconciler {
         let claimed = storage(claim.status.as_ref().and_then(|status| status.capacity.as_ref()));
         let requested = storage(claim.spec.as_ref().and_then(|spec| spec.resources.as_ref()?.requests.as_ref()));
         let mut known_size = if known_size == 0 { claimed.bytes() } else { known_size };
+        self.note_size(spec, known_size);
         if size.bytes() > known_size {
-            let (namespace, name) = (pod.namespace().to_owned(), claim.metadata.name.clone().unwrap_or_default());
+            let claim = claim.metadata.name.clone().unwrap_or_default();
             let guard = self.volume_locks.exclusive(&spec.volume).await;
-            let (this, owned) = (self.clone(), spec.clone());
-            let outcome = run_detached(async move {
+            let (this, pod, spec) = (self.clone(), pod.clone(), spec.clone());
+            let has_grown = run_detached(async move {
                 let _guard = guard;
-                this.expand(&owned, ObjectKey::VolumeClaimStatus { namespace: &namespace, name: &name }, size).await
+                Ok(this.expand_and_report(&pod, &spec, &claim, size).await)
             });
-            let (name, node) = (&spec.pod_volume.name, &self.node_name);
-            let tell =
-                |severity, reason, message: String| (self.events)(Event::about_pod(pod, severity, reason, message));
-            match outcome.await {
-                Ok(Progress::NotDue) => {}
-                Ok(Progress::Needless) => known_size = size.bytes(),
-                Ok(Progress::Expanded) => {
-                    known_size = size.bytes();
-                    let message = format!("MountVolume.NodeExpandVolume succeeded for volume {name:?} {node}");
-                    tell(Severity::Normal, "FileSystemResizeSuccessful", message);
-                }
-                Err(failure) => {
-                    let message = format!("NodeExpandVolume.NodeExpandVolume failed for volume {name:?} : {failure}");
-                    tell(Severity::Warning, "VolumeResizeFailed", message);
-                }
+            if has_grown.await == Ok(true) {
+                known_size = size.bytes();
             }
-        }
-        if let Some(in_place) =
-            self.state.lock().publications.get_mut(&spec.pod_volume).and_then(|each| each.done.as_mut())
-        {
-            in_place.size = known_size;
         }
         // Nothing watches the PersistentVolume, whose new size may come after the claim's last change.
         if size.bytes().max(requested.bytes()) > known_size {
             self.wakeups.after(pod.uid(), "expand", self.sync_frequency);
+        }
+    }
+
+    /// Says whether the volume now has this size.
+    async fn expand_and_report(&self, pod: &Pod, spec: &Spec, claim: &str, size: Quantity) -> bool {
+        let (name, node) = (&spec.name, &self.node_name);
+        let tell = |severity, reason, message: String| (self.events)(Event::about_pod(pod, severity, reason, message));
+        match self.expand(spec, ObjectKey::VolumeClaimStatus { namespace: pod.namespace(), name: claim }, size).await {
+            Ok(Progress::NotDue) => return false,
+            Ok(Progress::Needless) => {}
+            Ok(Progress::Expanded) => {
+                let message = format!("MountVolume.NodeExpandVolume succeeded for volume {name:?} {node}");
+                tell(Severity::Normal, "FileSystemResizeSuccessful", message);
+            }
+            Err(failure) => {
+                let message = format!("NodeExpandVolume.NodeExpandVolume failed for volume {name:?} : {failure}");
+                tell(Severity::Warning, "VolumeResizeFailed", message);
+                return false;
+            }
+        }
+        self.note_size(spec, size.bytes());
+        true
+    }
+
+    fn note_size(&self, spec: &Spec, bytes: u64) {
+        let mut state = self.state.lock();
+        if let Some(in_place) = state.publications.get_mut(&spec.pod_volume).and_then(|each| each.done.as_mut()) {
+            in_place.size = in_place.size.max(bytes);
         }
     }
 
@@ -123,7 +136,9 @@ impl Reconciler {
             claim =
                 self.set_status(key, &claim, json!({"allocatedResourceStatuses": {"storage": IN_PROGRESS}})).await?;
         }
-        let outcome = driver.call("NodeExpandVolume", &request).await;
+        let began = Instant::now();
+        let outcome = driver.call("NodeExpandVolume", &request, spec.migrated).await;
+        self.measure(&spec.volume, StorageOperation::Resize, spec.migrated, began, outcome.is_err());
         if !recorded && let Some(status) = status_after(&claim, size, &outcome) {
             self.set_status(key, &claim, status).await?;
         }

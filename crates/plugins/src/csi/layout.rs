@@ -18,7 +18,7 @@ pub(crate) struct VolumeId {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PodVolume {
     pub(super) pod: PodUid,
-    /// The PersistentVolume's name, or an inline volume's.
+    /// The PersistentVolume's name, or an inline volume's, escaped for use in a path.
     pub(super) name: String,
     pub(super) block: bool,
 }

@@ -18,6 +18,10 @@ use super::{Reconciler, driver::DriverClient};
 use crate::{cluster, tasks::Retries};
 
 const NODE_IDS: &str = "csi.volume.kubernetes.io/nodeid";
+const MIGRATED: &str = "storage.alpha.kubernetes.io/migrated-plugins";
+/// Tells the scheduler and the attach-detach controller that this node hands these kinds to their CSI drivers.
+const MIGRATED_PLUGINS: &str = "kubernetes.io/aws-ebs,kubernetes.io/azure-disk,kubernetes.io/azure-file,\
+    kubernetes.io/cinder,kubernetes.io/gce-pd,kubernetes.io/portworx-volume,kubernetes.io/vsphere-volume";
 
 /// After a start, a driver that is listed keeps its entry for this long without registering.
 const GRACE: Duration = Duration::from_secs(60);
@@ -93,12 +97,16 @@ async fn list(
     let key = ObjectKey::CsiNode(name);
     let owners = json!([{"apiVersion": "v1", "kind": "Node", "name": name, "uid": node_uid}]);
     let object = |drivers: &[Entry]| {
-        let metadata = json!({"name": name, "ownerReferences": owners});
+        let metadata = json!({"name": name, "ownerReferences": owners, "annotations": {MIGRATED: MIGRATED_PLUGINS}});
         let spec = json!({"drivers": drivers});
         json!({"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata, "spec": spec})
     };
     let (listed, has_metadata) = match cluster::read::<CsiNode>(objects, key).await? {
-        Some(CsiNode { metadata, spec }) => (spec.drivers.unwrap_or_default(), metadata["ownerReferences"] == owners),
+        Some(CsiNode { metadata, spec }) => {
+            let is_current =
+                metadata["ownerReferences"] == owners && metadata["annotations"][MIGRATED] == MIGRATED_PLUGINS;
+            (spec.drivers.unwrap_or_default(), is_current)
+        }
         None => {
             objects.request(key, Verb::Create(&object(&[]))).await?;
             (Vec::new(), true)

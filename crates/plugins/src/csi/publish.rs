@@ -1,29 +1,25 @@
-//! Waiting for attachment, staging and publishing.
+//! Staging and publishing.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use keelet_host::selinux;
 use keelet_model::{
-    Failure, Peer, Pod, PodUid,
+    Failure, Pod,
     launch::Volume,
-    node::NodeObject,
-    objects::ObjectKey,
+    meter::StorageOperation,
     storage::{CsiSource, Published},
 };
-use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::{
     Reconciler,
     disk::Change,
     driver::{Capability, DriverClient, failed, is_final},
-    layout::{Staging, VolumeData, VolumeId, text},
+    layout::{Staging, VolumeData, text},
     spec::{Spec, Strings},
     state::InPlace,
 };
-use crate::{cluster, proto::csi as wire, tasks::run_detached};
-
-/// Reporting a volume in use takes a moment, which is not worth a failure and its event.
-const IN_USE_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::{proto::csi as wire, tasks::run_detached};
 
 /// All that one publication needs, so that it can go on without its caller.
 struct Job {
@@ -99,7 +95,10 @@ impl Reconciler {
         let this = self.clone();
         run_detached(async move {
             let _guard = guard;
-            this.stage_and_publish(job).await
+            let began = Instant::now();
+            let outcome = this.stage_and_publish(&job).await;
+            this.measure(&job.spec.volume, StorageOperation::Mount, job.spec.migrated, began, outcome.is_err());
+            outcome
         })
         .await
     }
@@ -109,7 +108,7 @@ impl Reconciler {
         let driver = self.driver(&spec.volume)?;
         let driver_spec = self.driver_spec(spec).await?;
         let publish_context = if spec.needs_attachment(&driver_spec) {
-            self.attachment(pod.uid(), &spec.volume).await?
+            self.attachment(pod.uid(), &spec.volume, &driver_spec).await?
         } else {
             Strings::new()
         };
@@ -141,55 +140,9 @@ impl Reconciler {
         Ok(Job { spec: spec.clone(), driver, staging, stages, request, outcome })
     }
 
-    /// Reports the volume in use, so that it is not detached, and returns what its attacher has to tell the driver.
-    async fn attachment(&self, pod: &PodUid, volume: &VolumeId) -> Result<Strings, Failure> {
-        #[derive(Deserialize)]
-        struct Attachment {
-            metadata: serde_json::Value,
-            #[serde(default)]
-            status: Status,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default, rename_all = "camelCase")]
-        struct Status {
-            attached: bool,
-            attachment_metadata: Strings,
-        }
-
-        self.update(|state| state.want_attached(pod, volume));
-        let name = volume.unique_name();
-        let ready = || {
-            let (mut node, name) = (self.node.clone(), name.clone());
-            Box::pin(async move {
-                if node.wait_for(|node| awaited(node.as_ref(), &name).is_none()).await.is_err() {
-                    std::future::pending().await
-                }
-            })
-        };
-        drop(tokio::time::timeout(IN_USE_TIMEOUT, ready()).await);
-        let id = volume.attachment(&self.node_name);
-        if let Some(cause) = awaited(self.node.borrow().as_ref(), &name) {
-            self.wakeups.set(pod, &name, ready());
-            return Err(Failure::away(
-                Peer::CsiDriver,
-                format_args!("{cause} for volume {name:?} (VolumeAttachment {id})"),
-            ));
-        }
-        let state = match cluster::read::<Attachment>(&*self.objects, ObjectKey::VolumeAttachment(&id)).await? {
-            None => "does not exist",
-            Some(found) if found.metadata.get("deletionTimestamp").is_some() => "is being deleted",
-            Some(found) if !found.status.attached => "is not attached",
-            Some(found) => return Ok(found.status.attachment_metadata),
-        };
-        Err(Failure::away(
-            Peer::CsiDriver,
-            format_args!("waiting for VolumeAttachment {id} of volume {name:?}, which {state}"),
-        ))
-    }
-
     /// The caller holds the volume's lock.
-    async fn stage_and_publish(&self, job: Job) -> Result<InPlace, Failure> {
-        let Job { spec, driver, request, .. } = &job;
+    async fn stage_and_publish(&self, job: &Job) -> Result<InPlace, Failure> {
+        let Job { spec, driver, request, .. } = job;
         let Spec { pod_volume, volume, .. } = spec;
         // Another call may have had the lock since the first check.
         let earlier = self.check_pod_volume(spec)?;
@@ -199,12 +152,12 @@ impl Reconciler {
             Some(_) => {}
             None => {
                 if let Some(staging) = &job.staging {
-                    self.stage(&job, staging).await?;
+                    self.stage(job, staging).await?;
                 }
                 is_first_attempt = self.record_publication(spec).await?;
             }
         }
-        if let Err(status) = driver.call("NodePublishVolume", request).await {
+        if let Err(status) = driver.call("NodePublishVolume", request, spec.migrated).await {
             // Erasing fails if the driver has left something mounted, which must then be unpublished after all.
             let erase = Change::ErasePodVolume(pod_volume.clone());
             if is_first_attempt && is_final(&status) && self.disk.apply(&self.layout, erase).await.is_ok() {
@@ -240,7 +193,7 @@ impl Reconciler {
             state.publication(pod_volume, volume).driverless_since = None;
             Ok(is_first_attempt)
         })?;
-        let record = VolumeData::new(volume, &pod_volume.name, &self.node_name, spec.lifecycle_mode());
+        let record = VolumeData::new(volume, &spec.name, &self.node_name, spec.lifecycle_mode());
         self.disk.apply(&self.layout, Change::RecordPodVolume(pod_volume.clone(), record)).await?;
         Ok(is_first_attempt)
     }
@@ -264,7 +217,7 @@ impl Reconciler {
             volume_context: job.spec.attributes.clone(),
         };
         if job.stages
-            && let Err(status) = job.driver.call("NodeStageVolume", &request).await
+            && let Err(status) = job.driver.call("NodeStageVolume", &request, job.spec.migrated).await
         {
             let erase = Change::EraseStaging(staging.clone());
             if earlier.is_none() && is_final(&status) && self.disk.apply(&self.layout, erase).await.is_ok() {
@@ -274,14 +227,5 @@ impl Reconciler {
         }
         self.update(|state| state.staged(staging).done = true);
         Ok(())
-    }
-}
-
-/// What the Node must still say before the volume may be staged.
-fn awaited(node: Option<&NodeObject>, volume: &str) -> Option<&'static str> {
-    match node {
-        Some(node) if !node.volumes_attached.contains(volume) => Some("Volume not attached according to node status"),
-        Some(node) if node.volumes_in_use.contains(volume) => None,
-        _ => Some("Volume has not been added to the list of VolumesInUse in the node's volume status"),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use keelet_host::layout::escape_name;
 use keelet_model::{Failure, Pod, api, items, objects::ObjectKey, storage::CsiSource};
 use serde::Deserialize;
 use serde_json::json;
@@ -25,9 +26,12 @@ pub(super) type Strings = BTreeMap<String, String>;
 /// What persistent and inline volumes have in common.
 #[derive(Clone)]
 pub(super) struct Spec {
+    /// The PersistentVolume's name, or an inline volume's.
+    pub(super) name: String,
     pub(super) pod_volume: PodVolume,
     pub(super) volume: VolumeId,
     pub(super) inline: bool,
+    pub(super) migrated: bool,
     pub(super) read_only: bool,
     pub(super) attributes: Strings,
     pub(super) stage_secret: Option<api::SecretReference>,
@@ -63,17 +67,19 @@ struct TokenRequest {
 
 impl Spec {
     pub(super) fn new(pod: &Pod, name: &str, source: CsiSource<'_>) -> Result<Self, Failure> {
-        let pod_volume = |name: &str, block| PodVolume { pod: pod.uid().clone(), name: name.to_owned(), block };
+        let pod_volume = |name: &str, block| PodVolume { pod: pod.uid().clone(), name: escape_name(name), block };
         let fs_group = pod.spec().security_context.as_ref().and_then(|context| context.fs_group);
         let spec = match source {
-            CsiSource::Persistent { volume, read_only, .. } => {
+            CsiSource::Persistent { volume, read_only, migrated, .. } => {
                 let name = volume.metadata.name.as_deref().unwrap_or_default();
                 let (spec, csi) = (volume.spec.as_ref().and_then(|spec| Some((spec, spec.csi.as_ref()?))))
                     .ok_or_else(|| Failure::failed(format_args!("PersistentVolume {name:?} has no spec.csi")))?;
                 Self {
+                    name: name.to_owned(),
                     pod_volume: pod_volume(name, spec.volume_mode.as_deref() == Some("Block")),
                     volume: VolumeId { driver: csi.driver.clone(), handle: csi.volume_handle.clone() },
                     inline: false,
+                    migrated,
                     read_only,
                     attributes: csi.volume_attributes.clone().unwrap_or_default(),
                     stage_secret: csi.node_stage_secret_ref.clone(),
@@ -86,9 +92,11 @@ impl Spec {
                 }
             }
             CsiSource::Inline(csi) => Self {
+                name: name.to_owned(),
                 pod_volume: pod_volume(name, false),
                 volume: VolumeId::inline(&csi.driver, pod.uid(), name),
                 inline: true,
+                migrated: false,
                 read_only: csi.read_only == Some(true),
                 attributes: csi.volume_attributes.clone().unwrap_or_default(),
                 stage_secret: None,
@@ -104,7 +112,7 @@ impl Spec {
             },
         };
         let name = &spec.pod_volume.name;
-        if matches!(name.as_str(), "" | "." | "..") || name.contains('/') {
+        if matches!(name.as_str(), "" | "." | "..") {
             return Err(Failure::failed(format_args!("the volume's name {name:?} cannot be part of a path")));
         }
         Ok(spec)

@@ -22,8 +22,8 @@ pub(super) struct ActualState {
     /// Pod volumes that hold something, but whose record cannot be read.
     pub(super) unidentified: BTreeSet<PodVolume>,
     pub(super) stagings: BTreeMap<PathBuf, Staged>,
-    /// The desired state: the volumes that pods wait for or have.
-    wanted: BTreeSet<(PodUid, VolumeId)>,
+    /// The desired state: the volumes that pods wait for or have, and since when.
+    pub(super) wanted: BTreeMap<(PodUid, VolumeId), Instant>,
     /// Of the volumes that are wanted or held, those that must be attached.
     attachable: BTreeSet<VolumeId>,
     /// The volumes that a task is trying to unstage.
@@ -91,27 +91,28 @@ impl ActualState {
         self.phase = Phase::Known;
     }
 
-    pub(super) fn want(&mut self, pod: &PodUid, volume: &VolumeId) {
-        self.wanted.insert((pod.clone(), volume.clone()));
+    /// Returns when the pod first wanted it.
+    pub(super) fn want(&mut self, pod: &PodUid, volume: &VolumeId) -> Instant {
+        *self.wanted.entry((pod.clone(), volume.clone())).or_insert_with(Instant::now)
     }
 
     pub(super) fn wants(&self, pod: &PodUid, volume: &VolumeId) -> bool {
-        self.wanted.contains(&(pod.clone(), volume.clone()))
+        self.wanted.contains_key(&(pod.clone(), volume.clone()))
     }
 
-    pub(super) fn want_attached(&mut self, pod: &PodUid, volume: &VolumeId) {
-        self.want(pod, volume);
+    pub(super) fn want_attached(&mut self, pod: &PodUid, volume: &VolumeId) -> Instant {
         self.attachable.insert(volume.clone());
+        self.want(pod, volume)
     }
 
     /// Returns the volumes that the pod wanted until now.
     pub(super) fn want_nothing(&mut self, pod: &PodUid) -> BTreeSet<VolumeId> {
-        self.wanted.extract_if(.., |(uid, _)| uid == pod).map(|(_, volume)| volume).collect()
+        self.wanted.extract_if(.., |(uid, _), _| uid == pod).map(|((_, volume), _)| volume).collect()
     }
 
     /// Forgets the attachments that nothing needs any more.
     pub(super) fn prune_attachable(&mut self) {
-        let needed: BTreeSet<_> = self.held().chain(self.wanted.iter().map(|(_, volume)| volume)).collect();
+        let needed: BTreeSet<_> = self.held().chain(self.wanted.keys().map(|(_, volume)| volume)).collect();
         self.attachable = self.attachable.iter().filter(|volume| needed.contains(volume)).cloned().collect();
     }
 

@@ -49,6 +49,9 @@ impl Model for Storage {
                 let usage = vec![wire::VolumeUsage { available: 7, total: 10, used: 3, unit: 1 }];
                 return Ok(wire::NodeGetVolumeStatsResponse { usage }.encode_to_vec());
             }
+            "NodeGetInfo" => {
+                return Ok(wire::NodeGetInfoResponse { max_volumes_per_node: 3, ..Default::default() }.encode_to_vec());
+            }
             "NodeStageVolume" => {
                 self.staged.insert(decode::<wire::NodeStageVolumeRequest>(request)?.staging_target_path);
             }
@@ -138,7 +141,8 @@ impl World {
     }
 
     async fn publish(&self, csi: &Csi, uid: &str) -> Result<Published, Failure> {
-        let source = CsiSource::Persistent { volume: &self.volume, claim: Some(&self.claim), read_only: false };
+        let source =
+            CsiSource::Persistent { volume: &self.volume, claim: Some(&self.claim), read_only: false, migrated: false };
         csi.publish(&named(uid), "data", source).await
     }
 
@@ -162,7 +166,11 @@ impl World {
 
 fn register(csi: &Csi, transport: impl Transport + 'static) -> Registration<DriverClient> {
     let driver = DriverClient {
-        transport: Arc::new(transport),
+        service: driver::NodeService {
+            driver: "d.example".into(),
+            transport: Arc::new(transport),
+            meter: Meter::default(),
+        },
         node_id: "id".into(),
         max_volumes: 0.into(),
         topology: BTreeMap::new(),
@@ -231,6 +239,23 @@ async fn a_volume_is_staged_once_attached_and_reported_and_stays_reported_across
     csi.unpublish(named("a").uid()).await.unwrap();
     assert_eq!(*csi.volumes_in_use().borrow(), Some(BTreeSet::new()));
     world.assert_released();
+}
+
+#[tokio::test]
+async fn a_full_node_corrects_its_attach_limit_at_once_and_gives_the_pod_up_in_time() {
+    let world = World::new(json!({"nodeAllocatableUpdatePeriodSeconds": 600}), json!({}));
+    let name = VolumeId { driver: "d.example".into(), handle: "disk".into() }.attachment("n1");
+    let attachment = json!({"metadata": {}, "status": {"attachError": {"errorCode": 8, "message": "no slot"}}});
+    world.bench.api.put(ObjectKey::VolumeAttachment(&name), attachment);
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    let failure = world.publish(&csi, "a").await.unwrap_err();
+    assert!(failure.reason.is_none() && failure.message.ends_with("no slot"), "{failure}");
+    assert_eq!(csi.0.drivers.get("d.example").unwrap().max_volumes.load(std::sync::atomic::Ordering::Relaxed), 3);
+    for since in csi.0.state.lock().wanted.values_mut() {
+        *since -= attachment::ATTACH_LIMIT_TIMEOUT;
+    }
+    let reason = world.publish(&csi, "a").await.unwrap_err().reason;
+    assert_eq!(reason, Some(keelet_model::WaitingReason::VolumeAttachmentLimitExceeded));
 }
 
 #[tokio::test]

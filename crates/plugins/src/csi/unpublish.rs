@@ -3,14 +3,14 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use keelet_model::{Failure, PodUid};
+use keelet_model::{Failure, PodUid, meter::StorageOperation};
 use tokio::time::Instant;
 
 use super::{
     Reconciler,
     disk::{self, Change, TargetState},
     driver::{Capability, DriverClient},
-    layout::{PodVolume, VolumeId, text},
+    layout::{PodVolume, Staging, VolumeId, text},
     reconstruct,
 };
 use crate::{
@@ -57,7 +57,10 @@ impl Reconciler {
         let _guard = self.volume_locks.exclusive(&volume).await;
         self.update(|state| state.publication(&pod_volume, &volume).done = None);
         let driver = self.drivers.get(&volume.driver);
-        self.unpublish_one(&pod_volume, &volume).await.map_err(|failure| {
+        let began = Instant::now();
+        let outcome = self.unpublish_one(&pod_volume, &volume).await;
+        self.measure(&volume, StorageOperation::Unmount, false, began, outcome.is_err());
+        outcome.map_err(|failure| {
             self.wake_on_registration(&pod_volume.pod, &volume, driver);
             failure.context(format_args!("UnmountVolume.TearDown failed for volume {:?}", pod_volume.name))
         })
@@ -133,18 +136,27 @@ impl Reconciler {
     async fn unstage(&self, volume: &VolumeId) -> Result<(), Failure> {
         let stagings = self.state.lock().unused_stagings(volume);
         for staging in stagings {
-            let driver = self.driver(volume)?;
-            let (layout, path) = (self.layout.clone(), staging.path.clone());
-            keelet_host::blocking_io(move || disk::refuse_if_mounted_elsewhere(&layout, &path)).await?;
-            self.update(|state| state.staged(&staging).done = false);
-            if driver.capabilities().await?.has(Capability::Stage) {
-                let staging_target_path = text(&staging.path);
-                let request = wire::NodeUnstageVolumeRequest { volume_id: volume.handle.clone(), staging_target_path };
-                driver.undo("NodeUnstageVolume", &request).await?;
-            }
-            self.disk.apply(&self.layout, Change::EraseStaging(staging.clone())).await?;
-            self.update(|state| state.stagings.remove(&staging.path));
+            let began = Instant::now();
+            let outcome = self.unstage_one(staging).await;
+            self.measure(volume, StorageOperation::UnmountDevice, false, began, outcome.is_err());
+            outcome?;
         }
+        Ok(())
+    }
+
+    async fn unstage_one(&self, staging: Staging) -> Result<(), Failure> {
+        let driver = self.driver(&staging.volume)?;
+        let (layout, path) = (self.layout.clone(), staging.path.clone());
+        keelet_host::blocking_io(move || disk::refuse_if_mounted_elsewhere(&layout, &path)).await?;
+        self.update(|state| state.staged(&staging).done = false);
+        if driver.capabilities().await?.has(Capability::Stage) {
+            let (volume_id, staging_target_path) = (staging.volume.handle.clone(), text(&staging.path));
+            driver
+                .undo("NodeUnstageVolume", &wire::NodeUnstageVolumeRequest { volume_id, staging_target_path })
+                .await?;
+        }
+        self.disk.apply(&self.layout, Change::EraseStaging(staging.clone())).await?;
+        self.update(|state| state.stagings.remove(&staging.path));
         Ok(())
     }
 

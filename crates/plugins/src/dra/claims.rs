@@ -1,6 +1,6 @@
 //! Which ResourceClaims a pod means, and whether it may use them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use keelet_model::{
     Failure, Pod, api, items,
@@ -22,34 +22,64 @@ pub(super) struct Allocated {
     pub(super) drivers: BTreeSet<String>,
 }
 
-/// By the names in `spec.resourceClaims`. A template for which no claim was needed is left out.
-pub(super) fn references<'a>(
-    pod: &'a Pod,
-    statuses: &[api::PodResourceClaimStatus],
-) -> Result<BTreeMap<&'a str, Reference>, Failure> {
-    let mut references = BTreeMap::new();
+/// A pod's claims, and what its containers take of them.
+#[derive(Default)]
+pub(super) struct PodClaims {
+    pub(super) references: Vec<Reference>,
+    pub(super) uses: Vec<Use>,
+}
+
+/// What one container takes of one claim.
+pub(super) struct Use {
+    pub(super) container: String,
+    pub(super) claim: ClaimName,
+    /// Empty for all of the claim's requests.
+    pub(super) request: String,
+    /// Its name in `allocatedResourcesStatus`. An extended resource has none.
+    pub(super) status_name: Option<String>,
+}
+
+/// A template for which no claim was needed is left out.
+pub(super) fn of_pod(pod: &Pod, statuses: &[api::PodResourceClaimStatus]) -> Result<PodClaims, Failure> {
+    let claim_name = |name: &str| ClaimName { namespace: pod.namespace().to_owned(), name: name.to_owned() };
+    let mut found = PodClaims::default();
     for entry in items(&pod.spec().resource_claims) {
         let name = match (&entry.resource_claim_name, statuses.iter().find(|status| status.name == entry.name)) {
             (Some(name), _) => Some(name),
             (None, Some(status)) => status.resource_claim_name.as_ref(),
             (None, None) => {
-                return Err(Failure::failed(format_args!(
-                    "pod \"{}\": ResourceClaim not created yet",
-                    pod.full_name()
-                )));
+                let pod = pod.full_name();
+                return Err(Failure::failed(format_args!("pod \"{pod}\": ResourceClaim not created yet")));
             }
         };
-        if let Some(name) = name {
-            let name = ClaimName { namespace: pod.namespace().to_owned(), name: name.clone() };
-            references
-                .insert(entry.name.as_str(), Reference { name, from_template: entry.resource_claim_name.is_none() });
+        let Some(name) = name else { continue };
+        found.references.push(Reference { name: claim_name(name), from_template: entry.resource_claim_name.is_none() });
+        for (_, container) in pod.containers() {
+            let wanted = container.resources.as_ref().map(|resources| items(&resources.claims)).unwrap_or_default();
+            for wanted in wanted.iter().filter(|wanted| wanted.name == entry.name) {
+                let request = wanted.request.clone().unwrap_or_default();
+                let separator = if request.is_empty() { "" } else { "/" };
+                let status_name = Some(format!("claim:{}{separator}{request}", entry.name));
+                found.uses.push(Use {
+                    container: container.name.clone(),
+                    claim: claim_name(name),
+                    request,
+                    status_name,
+                });
+            }
         }
     }
-    Ok(references)
-}
-
-pub(super) fn of_container(container: &api::Container) -> &[api::ResourceClaim] {
-    container.resources.as_ref().map(|resources| items(&resources.claims)).unwrap_or_default()
+    if let Some(extended) = pod.extended_resource_claim() {
+        let name = claim_name(&extended.resource_claim_name);
+        found.uses.extend(extended.request_mappings.iter().map(|mapping| Use {
+            container: mapping.container_name.clone(),
+            claim: name.clone(),
+            request: mapping.request_name.clone(),
+            status_name: None,
+        }));
+        found.references.push(Reference { name, from_template: false });
+    }
+    Ok(found)
 }
 
 pub(super) async fn fetch(objects: &dyn Objects, pod: &Pod, reference: &Reference) -> Result<Allocated, Failure> {

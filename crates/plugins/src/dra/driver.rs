@@ -3,17 +3,24 @@
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use keelet_model::{Failure, Peer};
+use keelet_model::{
+    Failure, Peer,
+    meter::{Call, Measurement, Meter},
+};
+use parking_lot::Mutex;
 use prost::Message;
+use tokio::time::Instant;
 
 use super::{
     Manager,
+    health::Reports,
     state::{ClaimName, Device, DriverState},
 };
 use crate::{
     grpc::{self, Transport},
     proto::dra as wire,
     registration::{DiscoveredPlugin, PluginHandler, Session, check_driver_name},
+    registry::Registration,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(45);
@@ -21,8 +28,24 @@ const TIMEOUT: Duration = Duration::from_secs(45);
 const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 
 pub(super) struct DraDriver {
+    pub(super) name: String,
     pub(super) transport: Arc<dyn Transport>,
     pub(super) service: &'static str,
+    pub(super) meter: Meter,
+    pub(super) health: Mutex<Reports>,
+}
+
+/// Keeps a driver registered. When it is dropped, pods learn that the health of its devices is unknown.
+struct Registered {
+    manager: Arc<Manager>,
+    registration: Option<Registration<DraDriver>>,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.registration = None;
+        self.manager.report_health();
+    }
 }
 
 impl DraDriver {
@@ -34,6 +57,7 @@ impl DraDriver {
         let devices = result.unwrap_or_default().devices.into_iter().map(|device| Device {
             pool_name: device.pool_name,
             device_name: device.device_name,
+            share_id: device.share_id,
             request_names: Some(device.request_names),
             cdi_ids: Some(device.cdi_device_ids),
         });
@@ -49,7 +73,10 @@ impl DraDriver {
     async fn call<A: Message + Default>(&self, method: &str, name: &ClaimName, uid: &str) -> Result<A, Failure> {
         let claim = wire::Claim { namespace: name.namespace.clone(), uid: uid.to_owned(), name: name.name.clone() };
         let path = format!("/k8s.io.kubelet.pkg.apis.dra.{}/{method}", self.service);
+        let began = Instant::now();
         let answer = grpc::call(&*self.transport, &path, &wire::Claims { claims: vec![claim] }, TIMEOUT).await;
+        let call = Call { driver: &self.name, method: &path, code: &grpc::code_name(&answer), took: began.elapsed() };
+        self.meter.record(Measurement::DraCall(call));
         answer.map_err(|status| grpc::failure(status).with_peer(Peer::DraDriver).context(method))
     }
 }
@@ -73,19 +100,28 @@ impl PluginHandler for Manager {
             ))
         })?;
         let mut connection = endpoint.connect().await.map_err(grpc::failure)?;
-        let registration =
-            self.drivers.join(&name, created, Arc::new(DraDriver { transport: Arc::new(endpoint.clone()), service }));
-        // A driver that crashes leaves its socket. An idle connection is how that is noticed.
+        let transport = Arc::new(endpoint.clone());
+        let driver =
+            Arc::new(DraDriver { name, transport, service, meter: self.meter.clone(), health: Mutex::default() });
+        let registration = Some(self.drivers.join(&driver.name, created, driver.clone()));
+        let registered = Registered { manager: self.clone(), registration };
         Ok(Box::pin(async move {
-            let _registration = registration;
-            loop {
-                let (_keep_open, closed) = connection;
-                drop(closed.await);
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                connection = match endpoint.connect().await {
-                    Ok(connection) => connection,
-                    Err(status) => return grpc::failure(status),
-                };
+            let _registered = registered;
+            // A driver that crashes leaves its socket. An idle connection is how that is noticed.
+            let lost = async {
+                loop {
+                    let (_keep_open, closed) = connection;
+                    drop(closed.await);
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    connection = match endpoint.connect().await {
+                        Ok(connection) => connection,
+                        Err(status) => return grpc::failure(status),
+                    };
+                }
+            };
+            tokio::select! {
+                failure = lost => failure,
+                never = self.follow_health(&endpoint, &driver) => match never {},
             }
         }))
     }

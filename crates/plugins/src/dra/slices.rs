@@ -61,11 +61,11 @@ pub(super) async fn wipe_stale(
             name
         };
         tokio::select! {
-                    // Dropping the wipe is the point: its driver may be back.
-                    _ = changes.changed() => {}
-                    name = wipe => {
-         deadlines.remove(&name);
+            // Dropping the wipe is the point: its driver may be back.
+            _ = changes.changed() => {}
+            name = wipe => {
+                deadlines.remove(&name);
+            }
         }
-                }
     }
 }

@@ -33,6 +33,9 @@ pub(super) struct DriverState {
 pub(super) struct Device {
     pub(super) pool_name: String,
     pub(super) device_name: String,
+    /// Tells apart the shares of a device that several claims have.
+    #[serde(rename = "ShareID", default, skip_serializing_if = "Option::is_none")]
+    pub(super) share_id: Option<String>,
     /// None stands for all.
     pub(super) request_names: Option<Vec<String>>,
     #[serde(rename = "CDIDeviceIDs")]
@@ -77,13 +80,22 @@ impl Claim {
     }
 
     /// Those of one request, or of all if `request` is empty.
-    pub(super) fn cdi_ids<'a>(&'a self, request: &'a str) -> impl Iterator<Item = &'a String> {
-        let serves = move |device: &Device| {
+    pub(super) fn devices_for<'a>(&'a self, request: &'a str) -> impl Iterator<Item = (&'a String, &'a Device)> {
+        self.devices().filter(move |(_, device)| {
             let names = items(&device.request_names);
             // A subrequest is named `request/subrequest`.
             request.is_empty() || names.is_empty() || names.iter().any(|name| name.split('/').next() == Some(request))
-        };
-        self.devices().filter(move |(_, device)| serves(device)).flat_map(|(_, device)| items(&device.cdi_ids))
+        })
+    }
+
+    /// The CDI ids of [`Self::devices_for`].
+    pub(super) fn cdi_ids<'a>(&'a self, request: &'a str) -> impl Iterator<Item = &'a String> {
+        self.devices_for(request).flat_map(|(_, device)| items(&device.cdi_ids))
+    }
+
+    /// Whether every driver has answered a call to prepare it for this pod, in this boot or an earlier one.
+    pub(super) fn was_prepared_for(&self, pod: &PodUid) -> bool {
+        self.pods.contains(pod) && self.drivers.values().all(|state| state.devices.is_some())
     }
 }
 

@@ -13,7 +13,7 @@ use tonic::Status;
 use super::*;
 use crate::{
     grpc,
-    proto::dra as rpc,
+    proto::{dra as rpc, dra_health},
     registry::Registration,
     tasks,
     testing::{Bench, Fuse, Line, Model, Remote, at_every_step, insist, parse, pod, until},
@@ -31,6 +31,7 @@ impl Model for Gpus {
         let uid = grpc::decode::<rpc::Claims>(request)?.claims.remove(0).uid;
         self.prepared = method == "NodePrepareResources";
         let device = |name: &str| rpc::Device {
+            device_name: name.into(),
             request_names: vec![name.into()],
             cdi_device_ids: vec![format!("x/gpu={name}")],
             ..Default::default()
@@ -76,9 +77,19 @@ impl World {
 
     fn start(&self, fuse: &Arc<Fuse>) -> (Dra, Registration<DraDriver>) {
         let claims = decode(&self.saved.lock()).unwrap_or_default();
-        let dra = Dra::new(claims, Arc::new(FusedStore(self.saved.clone(), fuse.clone())), &self.bench.wiring);
-        let driver =
-            DraDriver { transport: Arc::new(Line(self.remote.clone(), fuse.clone())), service: "v1.DRAPlugin" };
+        let dra = Dra::new(
+            claims,
+            Arc::new(FusedStore(self.saved.clone(), fuse.clone())),
+            &self.bench.settings(),
+            &self.bench.wiring,
+        );
+        let driver = DraDriver {
+            name: "gpu.example".into(),
+            transport: Arc::new(Line(self.remote.clone(), fuse.clone())),
+            service: "v1.DRAPlugin",
+            meter: Meter::default(),
+            health: Mutex::default(),
+        };
         let registration = dra.0.drivers.join("gpu.example", SystemTime::now(), Arc::new(driver));
         (dra, registration)
     }
@@ -108,7 +119,7 @@ fn a_fault_at_any_step_unprepares_nothing_early_and_leaves_nothing_prepared() {
                         running.remove(uid);
                         insist(async || dra.unprepare(pod.uid()).await).await;
                     } else if !deleted {
-                        let devices = insist(async || dra.prepare(&pod, &Default::default()).await).await;
+                        let devices = insist(async || dra.prepare(&pod, &Default::default(), false).await).await;
                         assert_eq!(
                             json!(devices),
                             json!({"all": ["x/gpu=big", "x/gpu=small"], "one": ["x/gpu=small"]})
@@ -133,7 +144,7 @@ fn a_fault_at_any_step_unprepares_nothing_early_and_leaves_nothing_prepared() {
 async fn a_pod_gets_only_a_claim_that_is_reserved_for_it_and_from_a_template_only_its_own() {
     let world = World::new();
     let (dra, _driver) = world.start(&Arc::default());
-    let refusal = async |pod: Pod, status: &api::PodStatus| dra.prepare(&pod, status).await.unwrap_err().message;
+    let refusal = async |pod: Pod, status: &api::PodStatus| dra.prepare(&pod, status, false).await.unwrap_err().message;
     let templated = |uid| claiming(uid, json!({"resourceClaimTemplateName": "t"}));
     let status = parse(&json!({"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "shared"}]}));
     assert_eq!(
@@ -145,9 +156,61 @@ async fn a_pod_gets_only_a_claim_that_is_reserved_for_it_and_from_a_template_onl
     assert!(dra.pod_uids().is_empty());
 
     let pod = templated("a");
-    assert_eq!(dra.prepare(&pod, &status).await.unwrap().len(), 2);
+    assert_eq!(dra.prepare(&pod, &status, false).await.unwrap().len(), 2);
     let described = dra.describe(&pod, items(&status.resource_claim_statuses), &pod.spec().containers[0]);
     assert_eq!((&*described[0].claim_name, &*described[0].claim_resources[0].driver_name), ("shared", "gpu.example"));
+}
+
+#[tokio::test]
+async fn after_a_restart_only_a_pod_without_a_sandbox_needs_the_driver_and_the_api_server() {
+    let (world, pod) = (World::new(), claiming("a", json!({"resourceClaimName": "shared"})));
+    let (dra, _driver) = world.start(&Arc::default());
+    let devices = dra.prepare(&pod, &Default::default(), false).await;
+    let (dra, driver) = world.start(&Arc::default());
+    drop(driver);
+    assert!(dra.prepare(&pod, &Default::default(), false).await.unwrap_err().is_away(Peer::DraDriver));
+    world.bench.api.objects.lock().clear();
+    assert_eq!(dra.prepare(&pod, &Default::default(), true).await, devices);
+}
+
+#[tokio::test]
+async fn each_container_gets_the_devices_that_back_its_extended_resources() {
+    let world = World::new();
+    let (dra, _driver) = world.start(&Arc::default());
+    let mappings = json!([{"containerName": "user", "resourceName": "x/gpu", "requestName": "small"}]);
+    let claim = parse(&json!({"resourceClaimName": "shared", "requestMappings": mappings}));
+    let pod = pod("a", json!({"containers": [{"name": "user"}, {"name": "plain"}]}));
+    let pod = pod.with_extended_resource_claim(Some(&claim));
+    let devices = dra.prepare(&pod, &Default::default(), false).await.unwrap();
+    assert_eq!(json!(devices), json!({"user": ["x/gpu=small"]}));
+    assert_eq!(dra.describe(&pod, &[], &pod.spec().containers[0])[0].claim_name, "shared");
+    dra.unprepare(pod.uid()).await.unwrap();
+    assert!(!world.remote.lock().model.prepared);
+}
+
+#[tokio::test]
+async fn a_devices_health_is_unknown_until_it_is_reported_and_once_the_report_is_old() {
+    let mut world = World::new();
+    let (dra, _driver) = world.start(&Arc::default());
+    dra.prepare(&claiming("a", json!({"resourceClaimName": "shared"})), &Default::default(), false).await.unwrap();
+    let mut heard = || world.bench.health.try_recv().ok().map(|health| json!(health.containers["one"]));
+    let status = |device: Value| Some(json!([{"name": "claim:gpu/small", "resources": [device]}]));
+    let unknown = status(json!({"resourceID": "x/gpu=small", "health": "Unknown"}));
+    assert_eq!(heard(), unknown);
+
+    let start = Instant::now();
+    let report = |devices, seconds| {
+        let list = dra_health::NodeWatchResourcesResponse { devices };
+        dra.0.drivers.get("gpu.example").unwrap().health.lock().update(list, start + Duration::from_secs(seconds));
+        dra.0.report_health();
+    };
+    let device = Some(dra_health::DeviceIdentifier { pool_name: String::new(), device_name: "small".into() });
+    report(vec![dra_health::DeviceHealth { device, health: 2, message: "hot".into(), ..Default::default() }], 0);
+    assert_eq!(heard(), status(json!({"resourceID": "x/gpu=small", "health": "Unhealthy", "message": "hot"})));
+    report(Vec::new(), 29);
+    assert_eq!(heard(), None);
+    report(Vec::new(), 30);
+    assert_eq!(heard(), unknown);
 }
 
 #[tokio::test]

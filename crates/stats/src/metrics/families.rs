@@ -2,10 +2,10 @@
 
 use crate::text::{Family, counter, gauge, histogram};
 
-const DEFAULT: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
+pub(super) const DEFAULT: &[f64] = &[0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 const API: &[f64] = &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
 const STATUS: &[f64] = &[0.01, 0.05, 0.1, 0.5, 1.0, 5.0, 10.0, 20.0, 30.0, 45.0, 60.0];
-const STORAGE: &[f64] = &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 15.0, 25.0, 50.0, 120.0, 300.0, 600.0];
+
 const STARTS: &[f64] = &[
     0.5, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0, 10.0, 20.0, 30.0, 45.0, 60.0, 120.0, 180.0, 240.0, 300.0, 360.0, 480.0,
     600.0, 900.0, 1200.0, 1800.0, 2700.0, 3600.0,
@@ -54,8 +54,7 @@ pub(super) const STATUS_SYNC: Family =
     histogram("kubelet_pod_status_sync_duration_seconds", "Time until a change of status is in the API.", STATUS);
 pub(super) const CGROUP_DURATION: Family =
     histogram("kubelet_cgroup_manager_duration_seconds", "Duration of changes to cgroups.", DEFAULT);
-pub(super) const STORAGE_DURATION: Family =
-    histogram("storage_operation_duration_seconds", "Duration of operations on volumes.", STORAGE);
+
 pub(super) const PULL_DURATION: Family =
     histogram("kubelet_image_pull_duration_seconds", "Time to pull an image.", PULLS);
 pub(super) const IMAGES_COLLECTED: Family =

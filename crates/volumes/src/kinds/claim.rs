@@ -1,6 +1,6 @@
 //! `persistentVolumeClaim` and `ephemeral`: from the claim to its volume, and on to that volume's kind.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Instant};
 
 use keelet_model::{
     Failure, Pod, api, items,
@@ -8,7 +8,7 @@ use keelet_model::{
     storage::{CsiSource, Published},
 };
 
-use super::{Request, csi, host_path, legacy_driver, local, nfs, unsupported};
+use super::{Request, csi, host_path, legacy_driver, local, migration, nfs, unsupported};
 use crate::{
     checkpoint::{self, Recovered},
     layout,
@@ -26,7 +26,7 @@ pub(super) async fn set_up(
     if let Recovered::InPlace { volume, settled: true } = recovered {
         return Ok(volume);
     }
-    let published = resolve_and_publish(request, source, &recovered).await;
+    let published = recovered.unless_slow(resolve_and_publish(request, source, &recovered)).await;
     recovered.finish(request, published).await
 }
 
@@ -37,11 +37,13 @@ async fn resolve_and_publish(
 ) -> Result<Published, Failure> {
     let pod = request.pod;
     let name = source.map_or_else(|| ephemeral_claim(pod, request.name), |source| source.claim_name.clone());
-    let resolved =
-        recovered.unless_slow(resolve(request, &name, source.is_none(), recovered.in_place().is_some())).await;
+    let resolved = resolve(request, &name, source.is_none(), recovered.in_place().is_some()).await;
     let (claim, volume) =
         resolved.map_err(|failure| failure.context(format_args!("error processing PVC {}/{name}", pod.namespace())))?;
-    let mut published = publish(request, &claim, &volume, !is_written(pod, &name), recovered).await?;
+    let migrated = migration::persistent(&volume)?;
+    let volume = migrated.as_ref().unwrap_or(&volume);
+    let mut published =
+        publish(request, &claim, volume, migrated.is_some(), !is_written(pod, &name), recovered).await?;
     if let Volume::Path { read_only, group, .. } | Volume::Block { read_only, group, .. } = &mut published.volume {
         *read_only = source.is_some_and(|source| source.read_only == Some(true));
         *group = volume.metadata.annotations.as_ref().and_then(|all| all.get(GROUP_ANNOTATION)?.parse().ok());
@@ -105,6 +107,7 @@ async fn publish(
     request: Request<'_>,
     claim: &api::PersistentVolumeClaim,
     volume: &api::PersistentVolume,
+    migrated: bool,
     read_only: bool,
     recovered: &Recovered,
 ) -> Result<Published, Failure> {
@@ -127,31 +130,33 @@ async fn publish(
     }
     let unowned = |volume| Published { volume, needs_ownership: false };
     let options = mount_options(volume, spec);
-    match (spec, in_place) {
+    let began = Instant::now();
+    let (plugin, outcome) = match (spec, in_place) {
         (api::PersistentVolumeSpec { csi: Some(_), .. }, _) => {
-            csi::publish(request, recovered, name, CsiSource::Persistent { volume, claim: Some(claim), read_only })
-                .await
+            let source = CsiSource::Persistent { volume, claim: Some(claim), read_only, migrated };
+            return csi::publish(request, recovered, name, source).await;
         }
-        (_, Some(volume)) => Ok(unowned(volume.clone())),
+        (_, Some(volume)) => return Ok(unowned(volume.clone())),
         (api::PersistentVolumeSpec { local: Some(source), .. }, _) if is_block => {
-            local::link_device(request, name, source, read_only).await.map(unowned)
+            (layout::LOCAL, local::link_device(request, name, source, read_only).await.map(unowned))
         }
         (api::PersistentVolumeSpec { local: Some(source), .. }, _) => {
             recovered.begin(request, request.directory(layout::LOCAL, name)).await?;
-            local::set_up(request, name, source, read_only, options).await
+            (layout::LOCAL, local::set_up(request, name, source, read_only, options).await)
         }
-        _ if is_block => Err(unsupported(legacy_driver!(spec).unwrap_or("hostPath or nfs block"))),
+        _ if is_block => return Err(unsupported(legacy_driver!(spec).unwrap_or("hostPath or nfs block"))),
         (api::PersistentVolumeSpec { nfs: Some(source), .. }, _) => {
-            nfs::set_up(request, name, source, read_only, options).await.map(unowned)
+            (layout::NFS, nfs::set_up(request, name, source, read_only, options).await.map(unowned))
         }
         (api::PersistentVolumeSpec { host_path: Some(_), .. }, _) if !options.is_empty() => {
-            Err(Failure::failed("mount options are not supported for this volume type"))
+            (layout::HOST_PATH, Err(Failure::failed("mount options are not supported for this volume type")))
         }
         (api::PersistentVolumeSpec { host_path: Some(source), .. }, _) => {
-            host_path::set_up(request, source, read_only).await.map(unowned)
+            (layout::HOST_PATH, host_path::set_up(request, source, read_only).await.map(unowned))
         }
-        _ => Err(unsupported(legacy_driver!(spec).unwrap_or("unknown"))),
-    }
+        _ => return Err(unsupported(legacy_driver!(spec).unwrap_or("unknown"))),
+    };
+    request.measured(plugin, began, outcome)
 }
 
 fn check_use(pod: &Pod, name: &str, is_block: bool) -> Result<(), Failure> {

@@ -52,7 +52,9 @@ impl Core {
 
     /// What is short if `pod` is to run beside the others.
     pub(super) fn shortages(&self, pod: &Pod, others: &RequestTotals) -> Vec<Shortage> {
-        let requests = resources::pod_requests(pod).into_iter().filter(|(_, amount)| !amount.is_zero());
+        let requests = resources::pod_requests(pod)
+            .into_iter()
+            .filter(|(resource, amount)| !amount.is_zero() && !pod.is_backed_by_dra(resource));
         let shortage = |(resource, amount): (String, Quantity)| {
             let advertised = self.object.as_ref().and_then(|object| object.allocatable.get(&resource)).copied();
             let capacity = if !resources::is_extended(&resource) {

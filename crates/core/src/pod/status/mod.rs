@@ -4,8 +4,10 @@
 
 mod conditions;
 mod container;
+mod devices;
 
 use keelet_model::{Role, api, items};
+use keelet_placement::Placer;
 
 use super::{
     NodeView, PodRecord,
@@ -18,7 +20,7 @@ pub(super) fn is_true(status: &api::PodStatus, condition: &str) -> bool {
     items(&status.conditions).iter().any(|each| each.type_ == condition && each.status == "True")
 }
 
-pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::PodStatus {
+pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, placer: &Placer, now: Now) -> api::PodStatus {
     let blank = api::PodStatus::default();
     let theirs = record.api_object.as_ref().map_or(&blank, |api_object| &api_object.status);
     let last = record.status.as_deref().unwrap_or(theirs);
@@ -62,6 +64,9 @@ pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, now: Now) -> api::P
         list.sort_by(|a, b| a.name.cmp(&b.name));
     }
 
+    if node.settings.device_health {
+        devices::set_health(&mut status, record, placer, last);
+    }
     conditions::set(&mut status, record, last, now);
     status
 }
