@@ -30,7 +30,8 @@ impl PodRecord {
                 container_record.note(instance);
             }
             let marked = self.checkpoint.as_ref().and_then(|it| it.superseded.get(&container_record.name).copied());
-            container_record.superseded = marked.max(reported.and_then(restart_all::superseded_in));
+            let told = status.zip(reported).and_then(|(pod, container)| restart_all::superseded_in(pod, container));
+            container_record.superseded = marked.max(told);
             let Some(checkpointed) =
                 self.checkpoint.as_ref().and_then(|checkpoint| checkpoint.instance_of(&container_record.name))
             else {

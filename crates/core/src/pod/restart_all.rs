@@ -8,12 +8,15 @@ use std::time::Duration;
 use keelet_model::{
     AfterExit, Role, api,
     event::Severity,
+    items,
     observation::{ContainerInstance, Exit, InstanceState},
 };
 
 use super::{PodRecord, PodSync, container_record::ContainerRecord, step::Step};
 use crate::PodAction;
 
+/// The pod's condition that is true from the marking until the first container starts again.
+pub(super) const CONDITION: &str = "AllContainersRestarting";
 /// The reason in the state of a superseded container.
 pub(super) const REASON: &str = "RestartingAllContainers";
 pub(super) const MESSAGE: &str = "The container is removed because RestartAllContainers in place";
@@ -24,8 +27,14 @@ pub(super) fn reported_exit(actual: &Exit) -> Exit {
 }
 
 /// The mark that a container's status tells of. The kubelet spells it the same way.
-pub(super) fn superseded_in(status: &api::ContainerStatus) -> Option<u32> {
+pub(super) fn superseded_in(pod: &api::PodStatus, status: &api::ContainerStatus) -> Option<u32> {
     let (state, attempt) = (status.state.as_ref()?, status.restart_count.max(0).unsigned_abs());
+    // One that has yet to be killed is reported as it is, so only the pod's condition tells of its mark.
+    let is_restarting = items(&pod.conditions).iter().any(|each| each.type_ == CONDITION && each.status == "True");
+    let is_ephemeral = items(&pod.ephemeral_container_statuses).iter().any(|each| each.name == status.name);
+    if is_restarting && status.container_id.is_some() && !is_ephemeral {
+        return Some(attempt);
+    }
     if state.waiting.as_ref().is_some_and(|waiting| waiting.reason.as_deref() == Some(REASON)) {
         return Some(attempt);
     }

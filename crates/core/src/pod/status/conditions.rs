@@ -7,6 +7,7 @@ use crate::{
     pod::{
         PodRecord,
         lifecycle::{DISRUPTION_TARGET, Phase, TERMINATION_BY_KUBELET},
+        restart_all,
     },
     time::api_time,
 };
@@ -53,7 +54,7 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
         ("PodScheduled", Some(Finding::plain(true))),
     ];
     if record.pod.may_restart_all() {
-        findings.push(("AllContainersRestarting", Some(all_containers_restarting(record))));
+        findings.push((restart_all::CONDITION, Some(all_containers_restarting(record))));
     }
     if let Some(termination) = record.lifecycle().termination().filter(|termination| termination.disruption) {
         let finding = Finding::because(true, TERMINATION_BY_KUBELET, Some(termination.message.clone()));
