@@ -70,6 +70,10 @@ impl Sim {
         self.note(format_args!("> edit {}: {text}", pod.uid()));
         let case = self.referee.case(pod.uid());
         case.reimaged |= text.contains("image=");
+        let edited = text.split(' ').next().and_then(|name| pod.container(name));
+        if let Some((_, container)) = edited.filter(|(_, container)| container.resize_policy.is_some()) {
+            case.grant_run(&container.name);
+        }
         case.may_be_stopped |= case.reimaged || pod.containers().any(|(_, each)| each.resize_policy.is_some());
         self.api.update(pod.uid(), |object, _| {
             if let Some(pod) = &mut object.spec {

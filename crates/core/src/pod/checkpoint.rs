@@ -30,6 +30,9 @@ pub struct PodCheckpoint {
     /// For each container that has not run since all were restarted, the last attempt from before.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) superseded: BTreeMap<String, u32>,
+    /// The finished pod's containers are removed for their space, which leaves this as the only record that they ran.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    reclaimed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,10 +55,10 @@ struct End {
 }
 
 impl PodCheckpoint {
-    /// Whether it must be flushed to disk. The instances matter only while their sandbox lives, but a termination or a
-    /// restart of all containers must be known after a reboot too.
+    /// Whether it must be flushed to disk. As a rule the runtime knows the instances too, but what only the checkpoint
+    /// says must be known after a reboot.
     pub fn must_outlast_reboot(&self) -> bool {
-        self.has_termination() || !self.superseded.is_empty()
+        self.has_termination() || !self.superseded.is_empty() || self.reclaimed
     }
 
     /// Whether it says that the node has ended the pod.
@@ -114,7 +117,8 @@ impl PodRecord {
                 _ => return None,
             },
         };
-        let mut checkpoint = PodCheckpoint { termination, ..PodCheckpoint::default() };
+        let reclaimed = self.released.awaits_checkpoint || self.checkpoint.as_ref().is_some_and(|it| it.reclaimed);
+        let mut checkpoint = PodCheckpoint { termination, reclaimed, ..PodCheckpoint::default() };
         let mut has_run_once = false;
         for (role, container, container_record) in self.containers() {
             let once = self.pod.restart_rules(role, container).runs_once();
@@ -131,7 +135,7 @@ impl PodRecord {
 
     /// Whether the checkpoint on disk says all that there is to say.
     pub(super) fn is_checkpointed(&self) -> bool {
-        self.checkpoint.is_some() && self.checkpoint == self.desired_checkpoint()
+        self.desired_checkpoint().is_none_or(|desired| self.checkpoint == Some(desired))
     }
 }
 

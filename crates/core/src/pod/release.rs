@@ -27,6 +27,8 @@ pub(crate) struct Released {
     pub(super) saw_unready_sandbox: bool,
     /// The dead containers that are to go early, because the disk is full.
     reclaimed: Vec<ContainerId>,
+    /// Some of them may go only once the pod's end is in a checkpoint that outlasts a power cut.
+    pub(super) awaits_checkpoint: bool,
 }
 
 /// The removal of something that a late sandbox can bring back.
@@ -88,8 +90,10 @@ impl PodRecord {
     ///
     /// Those are the runs that a later one has replaced, and all of a finished pod's once its end is on record.
     pub(crate) fn reclaim_dead_containers(&mut self) -> bool {
-        let is_on_record = self.is_final_in_api() || self.is_checkpointed();
-        let is_finished = self.lifecycle().is_stopped() && is_on_record;
+        let is_finished = self.lifecycle().is_stopped();
+        // A static pod's runs are not recovered from its mirror.
+        let is_on_record = self.is_final_in_api() && !self.pod.is_static();
+        self.released.awaits_checkpoint |= is_finished && !is_on_record;
         let is_replaced = |instance: &ContainerInstance| {
             let latest = self.container_record(&instance.name).and_then(|record| record.latest.as_ref());
             latest.is_some_and(|latest| latest.attempt > instance.attempt)
@@ -176,6 +180,7 @@ impl PodSync<'_> {
     pub(super) fn garbage_collect_containers(&mut self) {
         let record = &*self.record;
         let (instances, everything) = (&record.observation.instances, record.sheds_content());
+        let may_reclaim = !record.released.awaits_checkpoint || record.is_checkpointed();
         let is_surplus = |instance: &&ContainerInstance| {
             let container_record = record.pod.container(&instance.name).and(record.container_record(&instance.name));
             let ended = instances.iter().filter(|each| each.name == instance.name && exit_of(each).is_some());
@@ -185,7 +190,7 @@ impl PodSync<'_> {
                 .is_some_and(|created| created.id == instance.id);
             match instance.state {
                 _ if record.is_live(instance) => false,
-                _ if everything || record.released.reclaimed.contains(&instance.id) => true,
+                _ if everything || (may_reclaim && record.released.reclaimed.contains(&instance.id)) => true,
                 InstanceState::Created => !awaited || record.stopped_sandboxes.contains(&instance.sandbox),
                 _ => {
                     let ended = exit_of(instance).and_then(|exit| exit.finished_at).unwrap_or_default();

@@ -10,6 +10,10 @@ use crate::{
 };
 
 impl Case {
+    /// A resize that asks for a restart gets one whatever the container's policy, as with the kubelet.
+    pub(crate) fn grant_run(&mut self, container: &str) {
+        self.pasts.entry(container.to_owned()).or_default().granted += 1;
+    }
     /// Notes a new run of the container. Returns whether it is allowed, and how many came before it.
     pub(super) fn count_run(
         &mut self,

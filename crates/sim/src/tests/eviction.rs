@@ -32,6 +32,20 @@ fn a_pod_that_finishes_while_the_api_server_is_away_is_cleaned_up_all_the_same()
 }
 
 #[test]
+fn a_job_whose_container_was_removed_for_its_space_does_not_run_again_after_a_power_cut() {
+    undisturbed(|sim| {
+        sim.run("job restart=Never | main runs=5 writes=2000");
+        sim.stop_api(seconds(90));
+        sim.pass(seconds(6));
+        sim.use_disk(7000);
+        sim.until(seconds(30), |sim| sim.runtime.containers.is_empty());
+        sim.reboot(seconds(0), seconds(0));
+        sim.pass(seconds(100));
+        sim.shows("job", "Succeeded, main/0 exit 0");
+    });
+}
+
+#[test]
 fn disk_pressure_costs_the_earlier_run_of_a_container_before_its_pod() {
     undisturbed(|sim| {
         sim.create("web | main crashes=1 writes=1000");
