@@ -86,8 +86,8 @@ def test_a_pod_whose_volume_finds_the_node_full_is_failed(cluster, node, pods, p
     pods.create("app", container(**AT_DATA), **provision(pods, driver))
     [name] = until(lambda: [item["metadata"]["name"] for item in cluster.get(f"{STORAGE}/volumeattachments")["items"]
                             if item["spec"]["attacher"] == driver.name], "a VolumeAttachment")
-    exhausted = {"errorCode": 8, "message": "no free slot"}
-    cluster.patch(f"{STORAGE}/volumeattachments/{name}/status", {"status": {"attached": False, "attachError": exhausted}})
+    exhausted = {"attached": False, "attachError": {"errorCode": 8, "message": "no free slot"}}
+    cluster.patch(f"{STORAGE}/volumeattachments/{name}/status", {"status": exhausted})
     assert pods.phase("app", "Failed", 200)["status"]["reason"] == "VolumeAttachmentLimitExceeded"
     assert attach_limit(cluster, node) == 3
     until(lambda: not node.object()["status"].get("volumesInUse"), "the volume free for another node")
