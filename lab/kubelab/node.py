@@ -112,6 +112,11 @@ class Node:
         self.stop("agent", number)
         self.start_agent()
 
+    def reconfigure(self, changes: Json) -> None:
+        """Restarts the agent with these fields of its configuration replaced."""
+        self.write(CONFIG, json.loads(self.path(CONFIG).read_text()) | changes)
+        self.restart_agent()
+
     def object(self) -> Json:
         return self.cluster.get(f"/api/v1/nodes/{self.name}")
 

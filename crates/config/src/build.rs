@@ -8,7 +8,10 @@ mod server;
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
-use keelet_model::release::KubeletVersion;
+use keelet_model::{
+    pull_access::{Verification, untagged},
+    release::KubeletVersion,
+};
 use serde_json::Value;
 
 use crate::{Error, Gates, bad_value::BadValue, config::*, gates, kind, values::Values};
@@ -168,8 +171,37 @@ fn runtime(values: &Values) -> Result<Runtime, Error> {
         request_timeout: values.duration("runtimeRequestTimeout"),
         max_parallel_pulls: if serial { Some(1) } else { parallel },
         pull_rate: rate(values, "registryPullQPS", "registryBurst"),
+        pull_verification: pull_verification(values)?,
         credential_providers: providers.map(|(config, bin_dir)| CredentialProviders { config, bin_dir }),
     })
+}
+
+fn pull_verification(values: &Values) -> Result<Option<Verification>, Error> {
+    const GATE: &str = "KubeletEnsureSecretPulledImages";
+    const POLICY: &str = "imagePullCredentialsVerificationPolicy";
+    const ALLOWLIST: &str = "preloadedImagesVerificationAllowlist";
+    let is_chosen = values.is_given(POLICY) && !values.text(POLICY).is_empty();
+    gates::allow(values, is_chosen, POLICY, GATE)?;
+    let patterns = values.list(ALLOWLIST);
+    for pattern in &patterns {
+        let is_name = |name: &str| !name.is_empty() && !name.contains(|c: char| c == '*' || c.is_whitespace());
+        let is_valid = match pattern.strip_suffix("/*") {
+            Some(prefix) => is_name(prefix),
+            None => is_name(pattern) && untagged(pattern) == *pattern,
+        };
+        let cause = format!("{pattern:?} is neither an image's name without tag or digest, nor a prefix with /*");
+        values.require(is_valid, ALLOWLIST, cause)?;
+    }
+    let policy = match values.text(POLICY) {
+        "NeverVerifyAllowlistedImages" => Verification::UnlessListed(patterns.into_iter().map(Into::into).collect()),
+        _ if !patterns.is_empty() => {
+            return Err(values.error(ALLOWLIST, format!("needs {POLICY}: NeverVerifyAllowlistedImages")));
+        }
+        "NeverVerify" => Verification::Never,
+        "AlwaysVerify" => Verification::Always,
+        _ => Verification::UnlessPreloaded,
+    };
+    Ok((is_chosen || Gates::new(values).is_on(GATE)).then_some(policy))
 }
 
 /// Two paths that are of use only together.

@@ -9,7 +9,7 @@ use std::{
 };
 
 pub use keelet_model::eviction::{Amount, Signal, Threshold};
-use keelet_model::{api, release::KubeletVersion, resources::Resources};
+use keelet_model::{api, pull_access::Verification, release::KubeletVersion, resources::Resources};
 
 use crate::Gates;
 
@@ -188,6 +188,8 @@ pub struct Runtime {
     /// `None` is no limit, and serial pulls are 1.
     pub max_parallel_pulls: Option<usize>,
     pub pull_rate: Option<Rate>,
+    /// `None` if it is not recorded whose credentials each image was pulled with.
+    pub pull_verification: Option<Verification>,
     pub credential_providers: Option<CredentialProviders>,
 }
 

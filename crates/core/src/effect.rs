@@ -98,7 +98,7 @@ pub enum PodAction {
     ResizeSandbox(SandboxId),
     StopSandbox(SandboxId),
     RemoveSandbox(SandboxId),
-    /// Yields `Image`.
+    /// Yields `FoundImage`.
     FindImage(String),
     /// Yields `Image`.
     PullImage(Box<ImagePull>),
@@ -191,6 +191,8 @@ pub enum NodeAction {
     /// Yields `Images`.
     ListImages,
     RemoveImage(String),
+    /// Removes the records of who has pulled the images that are gone.
+    PrunePullRecords,
     CheckpointResources {
         allocated: ResourcesByPod,
         actuated: ResourcesByPod,

@@ -13,6 +13,7 @@ use keelet_model::{
     objects::Dependency,
     observation::{Image, Observation, RuntimeUpdate},
     probe::ProbeResult,
+    pull_access::FoundImage,
     usage::{NodeUsage, PodUsage},
 };
 
@@ -62,7 +63,8 @@ pub enum Outcome {
     RuntimeHandler(String),
     EnvSources(Box<EnvSources>),
     Logins(FoundLogins),
-    Image(Option<Image>),
+    FoundImage(Option<FoundImage>),
+    Image(Image),
     Probed(ProbeResult),
     /// In bytes.
     WorkingSet(u64),

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use keelet_model::{PodUid, Source, api, eviction::Threshold, resources::Resources};
+use keelet_model::{PodUid, Source, api, eviction::Threshold, pull_access::Verification, resources::Resources};
 use keelet_placement::Placer;
 
 use crate::PodCheckpoint;
@@ -65,6 +65,8 @@ pub struct ImageSettings {
     pub max_age: Option<Duration>,
     /// How many images the node's status lists.
     pub reported: usize,
+    /// `None` if pulls are not even recorded.
+    pub verification: Option<Verification>,
 }
 
 /// The resources of containers, by pod and by container name.
@@ -107,6 +109,7 @@ impl Default for CoreSettings {
                 min_age: Duration::from_secs(120),
                 max_age: None,
                 reported: 50,
+                verification: None,
             },
             shutdown_groups: BTreeMap::new(),
         }

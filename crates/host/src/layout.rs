@@ -93,6 +93,11 @@ impl RootDir {
         self.0.join("dra_manager_state")
     }
 
+    /// Holds the records of who has pulled each image.
+    pub fn image_manager(&self) -> PathBuf {
+        self.0.join("image_manager")
+    }
+
     /// The DRA drivers that have registered.
     pub fn dra_drivers(&self) -> PathBuf {
         self.0.join("keelet_dra_drivers")

@@ -14,6 +14,7 @@ use crate::{
     ContainerId, Failure, PodUid, SandboxId, api,
     objects::{Secret, ServiceLink},
     observation::Image,
+    pull_access::LoginSource,
 };
 
 /// What a pod's sandbox and all its containers are made with, beyond the spec.
@@ -68,12 +69,16 @@ pub struct FoundLogins {
 }
 
 /// Credentials for a registry, which `Debug` does not show.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct RegistryLogin {
     /// It can be a token, and as secret as the password.
     pub username: String,
     /// Empty if there is none.
     pub password: String,
+    /// No registry asks for it, but the kubelet's hash of a login covers it.
+    pub email: String,
+    /// Where pulls are not recorded, every login counts as the node's.
+    pub source: LoginSource,
 }
 
 /// One of keelet's own queues, in which an operation waits for its turn.

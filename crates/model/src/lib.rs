@@ -20,6 +20,7 @@ pub mod objects;
 pub mod observation;
 mod pod;
 pub mod probe;
+pub mod pull_access;
 mod quantity;
 pub mod release;
 pub mod request;

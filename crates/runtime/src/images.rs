@@ -4,18 +4,23 @@ mod credentials;
 mod docker_config;
 mod providers;
 mod pulls;
+mod records;
 mod reference;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::SystemTime,
+};
 
 use keelet_model::{
     ContainerId, Failure, Pod, WaitingReason,
     observation::Image,
+    pull_access::FoundImage,
     usage::{ContainerStats, DiskUsage, RuntimeFilesystem, RuntimeFilesystems},
 };
 
 use self::reference::Reference;
-pub(crate) use self::{providers::Providers, pulls::Pulls};
+pub(crate) use self::{providers::Providers, pulls::Pulls, records::PullRecords};
 use crate::{
     Runtime, cri,
     rpc::{self, found},
@@ -23,9 +28,15 @@ use crate::{
 
 impl Runtime {
     /// `image` is the name as the pod's spec has it. `None` if it is not on the node.
-    pub async fn find_image(&self, pod: &Pod, image: &str) -> Result<Option<Image>, Failure> {
+    pub async fn find_image(&self, pod: &Pod, image: &str) -> Result<Option<FoundImage>, Failure> {
         let spec = spec(pod, &Reference::parse(image)?, image);
-        self.image_status(spec).await.map_err(|failure| {
+        let found = async {
+            let Some(found) = self.image_status(spec).await? else { return Ok(None) };
+            let (reference, asked) = (image.to_owned(), found.clone());
+            let access = self.with_pull_records(move |records| records.access(&reference, &asked)).await?;
+            Ok(Some(FoundImage { image: found, access }))
+        };
+        found.await.map_err(|failure: Failure| {
             failure
                 .context(format_args!("Failed to inspect image {image:?}"))
                 .with_reason(WaitingReason::ImageInspectError)
@@ -36,6 +47,13 @@ impl Runtime {
     pub async fn images(&self) -> Result<Vec<Image>, Failure> {
         let reply: cri::ListImagesResponse = self.0.images.call(rpc::LIST_IMAGES, &()).await?;
         Ok(reply.images.into_iter().map(image).collect())
+    }
+
+    /// Removes the records of images that are gone, and settles those of pulls whose end was never heard of.
+    pub async fn prune_pull_records(&self) -> Result<(), Failure> {
+        let listed_at = SystemTime::now();
+        let images = self.images().await?;
+        self.with_pull_records(move |records| records.prune(&images, listed_at, pulls::PULL_TIMEOUT)).await
     }
 
     /// One that is unknown has been removed.
@@ -91,6 +109,15 @@ impl Runtime {
             .ok_or_else(|| Failure::failed("the runtime does not say how much memory the container uses"))
     }
 
+    /// Does nothing where pulls are not recorded.
+    async fn with_pull_records<T: Default + Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut PullRecords) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let Some(records) = self.0.pull_records.clone() else { return Ok(T::default()) };
+        self.on_disk_for_node("the records of image pulls", move |_| work(&mut records.lock())).await
+    }
+
     async fn image_status(&self, spec: cri::ImageSpec) -> Result<Option<Image>, Failure> {
         let reply = found(self.0.images.call(rpc::IMAGE_STATUS, &cri::ImageRequest { image: Some(spec) }).await)?;
         Ok(reply.and_then(|reply: cri::ImageStatusResponse| reply.image).map(image))
@@ -103,6 +130,10 @@ fn spec(pod: &Pod, reference: &Reference, written: &str) -> cri::ImageSpec {
         annotations: pod.meta().annotations.clone().unwrap_or_default(),
         user_specified_image: written.to_owned(),
     }
+}
+
+fn sha256(text: &str) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, text.as_bytes()))
 }
 
 fn by_id(id: &str) -> cri::ImageSpec {

@@ -1,8 +1,8 @@
 //! The client of the container runtime: turns pods into CRI sandboxes and containers, and reads back what is there.
 //!
 //! It owns each pod's log directory and the links to its logs, its `/etc/hosts`, its termination messages and its range
-//! of user ids. It has a task for each connection and each image pull. [`Runtime::run_pleg`] is the one long-running
-//! future, and reports on the channel that it is given.
+//! of user ids, and the records of image pulls. It has a task for each connection and each image pull.
+//! [`Runtime::run_pleg`] is the one long-running future, and reports on the channel that it is given.
 //!
 //! It may not decide what to run or when to try again. Nor may a call to the runtime wait for the API server: only the
 //! functions that are handed [`Objects`](keelet_model::objects::Objects) read from it, and they change nothing.
@@ -44,7 +44,7 @@ use parking_lot::Mutex;
 
 use self::{
     concurrency::ConcurrencyLimit,
-    images::{Providers, Pulls},
+    images::{Providers, PullRecords, Pulls},
     rpc::Connection,
 };
 pub use self::{
@@ -77,6 +77,8 @@ struct Shared {
     tear_downs: ConcurrencyLimit,
     providers: Providers,
     pulls: Pulls,
+    /// `None` if pulls are not recorded.
+    pull_records: Option<Arc<Mutex<PullRecords>>>,
 }
 
 impl Runtime {
@@ -95,6 +97,9 @@ impl Runtime {
             disk: Bulkhead::new(1, DISK_TIMEOUT),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),
+            pull_records: settings
+                .record_pulls
+                .then(|| Arc::new(Mutex::new(PullRecords::new(&settings.root_dir.image_manager())))),
             settings,
             sub_paths,
             events,

@@ -61,6 +61,8 @@ pub struct RuntimeSettings {
     pub registry_pull_qps: u32,
     /// `registryBurst`.
     pub registry_burst: u32,
+    /// Whether it is recorded whose credentials each image was pulled with.
+    pub record_pulls: bool,
     /// `None` if there are no providers.
     pub credential_providers: Option<CredentialProviderPaths>,
     /// For the metrics.
@@ -115,6 +117,7 @@ impl Default for RuntimeSettings {
             max_parallel_pulls: Some(1),
             registry_pull_qps: 5,
             registry_burst: 10,
+            record_pulls: false,
             credential_providers: None,
             observer: None,
         }

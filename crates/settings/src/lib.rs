@@ -98,6 +98,7 @@ impl AgentSettings {
                 min_age: collection.image_min_age,
                 max_age: collection.image_max_age,
                 reported: config.node.max_images.unwrap_or(usize::MAX),
+                verification: config.runtime.pull_verification.clone(),
             },
             shutdown_groups: config.shutdown.iter().map(|stage| (stage.priority, stage.grace)).collect(),
         }
@@ -207,6 +208,7 @@ impl AgentSettings {
             max_pods: pods.max,
             ids_per_pod: pods.ids_per_user_namespace,
             max_parallel_pulls: runtime.max_parallel_pulls,
+            record_pulls: runtime.pull_verification.is_some(),
             registry_pull_qps: runtime.pull_rate.map_or(0, |rate| rate.per_second),
             registry_burst: runtime.pull_rate.map_or(0, |rate| rate.burst),
             observer: Some(Arc::new(move |operation, took, succeeded| match operation {

@@ -296,6 +296,7 @@ fn kind(work: &Work) -> (&'static str, Party) {
             MeasureNode => ("MeasureNode", Host("readings")),
             MeasurePods { .. } => ("MeasurePods", Host("readings")),
             ListImages => ("ListImages", Runtime),
+            PrunePullRecords => ("PrunePullRecords", Runtime),
             RemoveImage(_) => ("RemoveImage", Runtime),
             CheckpointResources { .. } => ("CheckpointResources", Host("sizes")),
             CheckpointPlacement { .. } => ("CheckpointPlacement", Host("placement")),

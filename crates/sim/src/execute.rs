@@ -5,9 +5,11 @@ use std::time::Duration;
 use keelet_core::{ContainerTarget, NodeAction, Outcome, PodAction, Work};
 use keelet_model::{
     ContainerId, Failure, Peer, Pod,
+    launch::FoundLogins,
     launch::{Grants, IdRange, Volume},
     observation::InstanceState,
     probe::ProbeResult,
+    pull_access::{FoundImage, LoginSource},
 };
 
 use crate::{
@@ -15,6 +17,7 @@ use crate::{
     calls::{Call, CallId, Stage},
     millis, seconds,
     sim::Happening,
+    spec,
     spec::CRASH,
     world::runtime::Container,
 };
@@ -65,6 +68,7 @@ impl Sim {
                     in_use: runtime.images_in_use(),
                 };
             }
+            NodeAction::PrunePullRecords => host.pull_records.retain(|id, _| runtime.images.contains_key(id)),
             NodeAction::RemoveImage(id) => {
                 runtime.images.remove(id);
             }
@@ -139,7 +143,10 @@ impl Sim {
                 return Ok(Turn::Ended(Outcome::RuntimeHandler(handler)));
             }
             PodAction::ReadEnvSources { .. } => return Ok(Turn::Ended(Outcome::EnvSources(Box::default()))),
-            PodAction::FindLogins(_) => return Ok(Turn::Ended(Outcome::Logins(Default::default()))),
+            PodAction::FindLogins(_) => {
+                let logins = spec::pull_secret(pod).map(spec::login).into_iter().collect();
+                return Ok(Turn::Ended(Outcome::Logins(FoundLogins { logins, ..Default::default() })));
+            }
             PodAction::WatchObjects | PodAction::ResizeSandbox(_) => {}
             PodAction::WriteCheckpoint(checkpoint) => host.write_checkpoint(uid, checkpoint),
             PodAction::RemoveFiles if host.mounts.contains(uid) => return Err(Failure::failed("a volume is mounted")),
@@ -175,11 +182,22 @@ impl Sim {
             (PodAction::StopSandbox(id), _) => runtime.stop_sandbox(id, wall),
             (PodAction::RemoveSandbox(id), _) => runtime.remove_sandbox(id),
             (PodAction::FindImage(name), _) => {
-                return Ok(Turn::Ended(Outcome::Image(runtime.images.get(name).cloned())));
+                let access = host.pull_records.get(name).cloned();
+                let found = runtime.images.get(name).cloned().map(|image| FoundImage { image, access });
+                return Ok(Turn::Ended(Outcome::FoundImage(found)));
             }
             (PodAction::PullImage(_), Stage::Sent) => return Ok(Turn::Reached(Stage::Begun, work * 4)),
             (PodAction::PullImage(pull), _) => {
-                return Ok(Turn::Ended(Outcome::Image(Some(runtime.pull(&pull.reference)))));
+                let source = match pull.logins.first() {
+                    _ if pull.reference != spec::PRIVATE_IMAGE => LoginSource::Node,
+                    Some(login) => login.source.clone(),
+                    None => return Err(Failure::failed("the registry wants a login")),
+                };
+                host.pull_records.entry(pull.reference.clone()).or_default().grant(source);
+                if pull.reference == spec::PRIVATE_IMAGE {
+                    self.referee.accepted_secrets.extend(spec::pull_secret(pod).map(str::to_owned));
+                }
+                return Ok(Turn::Ended(Outcome::Image(runtime.pull(&pull.reference))));
             }
             (PodAction::CreateContainer { .. }, Stage::MakingContainer(id)) => runtime.finish_container(id)?,
             (PodAction::CreateContainer { launch, .. }, _) => {

@@ -8,9 +8,12 @@ use std::{
 };
 
 use fastrand::Rng;
-use keelet_model::{Quantity, Source, resources::CPU};
+use keelet_model::{Quantity, Source, pull_access::Verification, resources::CPU};
 
-use crate::{Fate, Flavour, Setup, Sim, Violation, millis, seconds, spec::RESTART_ALL};
+use crate::{
+    Fate, Flavour, Setup, Sim, Violation, millis, seconds,
+    spec::{PRIVATE_IMAGE, RESTART_ALL},
+};
 
 /// One seed in so many runs a crowd of up to `MOST_PODS`, which takes some twenty times as long as the usual four.
 const CROWD_PERIOD: u64 = 256;
@@ -69,6 +72,7 @@ fn play(seed: u64, traced: bool) -> Sim {
     setup.settings.runtime_timeout = seconds(5);
     setup.settings.longest_crash_back_off = seconds(15);
     setup.settings.images.min_age = seconds(1);
+    setup.settings.images.verification = dice.one_in(2).then_some(Verification::UnlessPreloaded);
     if dice.one_in(12) {
         setup.settings.sources.remove(&Source::Api);
     }
@@ -208,6 +212,10 @@ impl Dice {
         if name != STATIC_POD {
             text += &self.words(&[("claim", 6), ("critical", 8), ("finalizer", 12), ("deadline=6", 16)]);
         }
+        let has_secret = name != STATIC_POD && self.one_in(4);
+        if has_secret {
+            text += self.pick([" secret=a", " secret=b"]);
+        }
         // One pod in five has containers with a restart policy or a rule of their own.
         let has_own_policies = self.one_in(5);
         if self.one_in(if has_own_policies { 2 } else { 4 }) {
@@ -234,6 +242,9 @@ impl Dice {
             let size = if policy == "Never" && size.contains("resize") { " cpu=1" } else { size };
             text += &format!(" | {name}{size}{}", self.habits());
             text += &self.words(&[("gpu=1", 6), ("image=other", 5), ("pull=Always", 12), ("uses=600", 4)]);
+            if has_secret {
+                text += &format!(" image={PRIVATE_IMAGE}");
+            }
             if let Some(own) = own {
                 text += &format!(" restart={own}{}", self.rule());
             }

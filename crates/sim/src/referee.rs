@@ -6,7 +6,11 @@
 mod order;
 mod restarts;
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    time::Duration,
+};
 
 use keelet_core::{Milestone, NodeAction, PodAction, PodCheckpoint, Work};
 use keelet_model::{
@@ -58,6 +62,7 @@ pub enum Promise {
     StaticVersionsNeverOverlap,
     ObjectOutlastsProcesses,
     NeededImagesStay,
+    PrivateImagesAreNotLent,
     CallsAreBounded,
     StatusFollowsRecord,
     NoPanic,
@@ -81,6 +86,8 @@ pub(crate) struct Referee {
     last_subject: Option<PodUid>,
     /// A checkpoint could not be written, and pods were started all the same.
     pub(crate) checkpoint_failed: bool,
+    /// The Secrets for which the registry has given out the private image.
+    pub(crate) accepted_secrets: BTreeSet<String>,
     /// When each shutdown was announced.
     pub(crate) shutdowns: Vec<Duration>,
 }
@@ -223,6 +230,18 @@ impl Sim {
             Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
             Work::Pod(pod, action) => {
                 self.judge_order_of_request(pod, action);
+                if let PodAction::CreateContainer { launch, .. } = action
+                    && launch.image.id == spec::PRIVATE_IMAGE
+                    && self.setup.settings.images.verification.is_some()
+                {
+                    let entitled = spec::pull_secret(pod).is_some_and(|it| self.referee.accepted_secrets.contains(it));
+                    self.require(
+                        entitled,
+                        Promise::PrivateImagesAreNotLent,
+                        pod,
+                        "its login has never pulled its image",
+                    );
+                }
                 let case = self.referee.case(pod.uid());
                 if let PodAction::WriteCheckpoint(checkpoint) = action {
                     case.latest_checkpoint = Some(checkpoint.clone());

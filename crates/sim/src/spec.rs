@@ -6,13 +6,20 @@
 
 use std::time::Duration;
 
-use keelet_model::{ApiQuantity, Pod, RestartPolicy, Role, Source, annotation, api, items, meta::ObjectMeta};
+use keelet_model::{
+    ApiQuantity, Pod, RestartPolicy, Role, Source, annotation, api, items,
+    launch::RegistryLogin,
+    meta::ObjectMeta,
+    pull_access::{LoginSource, ObjectIdentity, PullSecret},
+};
 
 use crate::{GPU, MIB, seconds};
 
 /// The exit code of a crash. It is the one that a container's `rule=ACTION` matches.
 pub(crate) const CRASH: i32 = 1;
 pub(crate) const RESTART_ALL: &str = "RestartAllContainers";
+/// The registry gives this image only to a pod that has a `secret=`.
+pub(crate) const PRIVATE_IMAGE: &str = "private";
 
 /// What a container's process does.
 #[derive(Clone, Copy, Default)]
@@ -83,6 +90,17 @@ pub(crate) fn restarts(pod: &Pod, role: Role, container: &api::Container, code: 
         }
 }
 
+pub(crate) fn pull_secret(pod: &Pod) -> Option<&str> {
+    items(&pod.spec().image_pull_secrets).first().map(|secret| secret.name.as_str())
+}
+
+/// Each Secret holds a login of its own.
+pub(crate) fn login(name: &str) -> RegistryLogin {
+    let secret = ObjectIdentity { name: name.into(), ..Default::default() };
+    let source = LoginSource::Secret(PullSecret { secret, credential_hash: name.into() });
+    RegistryLogin { source, ..Default::default() }
+}
+
 fn pair(word: &str) -> (&str, &str) {
     word.split_once('=').unwrap_or((word, ""))
 }
@@ -109,6 +127,7 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
             "priority" => spec.priority = Some(number(value)),
             "critical" => spec.priority = Some(2_000_000_000),
             "deadline" => spec.active_deadline_seconds = Some(number(value)),
+            "secret" => spec.image_pull_secrets = Some(vec![api::LocalObjectReference { name: value.into() }]),
             "hostnet" => spec.host_network = Some(true),
             "userns" => spec.host_users = Some(false),
             "class" => spec.runtime_class_name = Some(value.into()),

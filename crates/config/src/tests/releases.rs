@@ -44,6 +44,19 @@ fn defaults_follow_the_release() {
 }
 
 #[test]
+fn pulls_are_verified_from_1_35_or_where_asked_for() {
+    use keelet_model::pull_access::Verification;
+    let by_default = |release| load_as(release, "").config.runtime.pull_verification;
+    assert_eq!((by_default("1.34"), by_default("1.35")), (None, Some(Verification::UnlessPreloaded)));
+    let listed = json!({
+        "imagePullCredentialsVerificationPolicy": "NeverVerifyAllowlistedImages",
+        "preloadedImagesVerificationAllowlist": ["r.lab:5000/*"],
+    });
+    let expected = Verification::UnlessListed(vec!["r.lab:5000/*".into()]);
+    assert_eq!(config(listed, "").runtime.pull_verification, Some(expected));
+}
+
+#[test]
 fn a_setting_of_another_release_is_taken() {
     let later = json!({
         "crashLoopBackOff": {"maxContainerRestartPeriod": "30s"}, "cpuCFSQuotaPeriod": "5ms",

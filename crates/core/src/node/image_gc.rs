@@ -19,6 +19,7 @@ use crate::{Core, Effect, ImageSettings, Milestone, Moment, NodeAction, pod::Pod
 const LIST_PERIOD: Duration = Duration::from_secs(60);
 /// The wait after a pull, which lets a burst of them share one listing.
 const AFTER_PULL: Duration = Duration::from_secs(2);
+const PRUNE_PERIOD: Duration = Duration::from_secs(3600);
 const MOST_NAMES: usize = 5;
 
 /// The ids of images to remove, last first, each with the reason: `age` or `space`.
@@ -28,6 +29,7 @@ type RemovalQueue = Vec<(String, &'static str)>;
 pub(crate) struct Images {
     known: Option<BTreeMap<String, Known>>,
     list_at: Moment,
+    prune_at: Moment,
     to_remove: RemovalQueue,
     /// The ids of images that containers were made from, perhaps too late for the next listing to show.
     just_used: BTreeSet<String>,
@@ -80,6 +82,12 @@ impl Core {
     pub(super) fn garbage_collect_images(&mut self) {
         if self.health.runtime_problem().is_some() {
             return self.node.images.give_up_reclaim();
+        }
+        if self.settings.images.verification.is_some()
+            && self.outbox.due_or_wake_at(self.node.images.prune_at)
+            && self.want(NodeTask::PrunePullRecords, || NodeAction::PrunePullRecords)
+        {
+            self.node.images.prune_at = self.outbox.moment() + PRUNE_PERIOD;
         }
         // A pod may have come to need an image since it was chosen.
         if !self.node.images.to_remove.is_empty() {

@@ -46,6 +46,7 @@ enum NodeTask {
     MeasureStorage,
     ListImages,
     RemoveImage(String),
+    PrunePullRecords,
     CheckpointResources,
     CheckpointPlacement,
 }
@@ -133,6 +134,7 @@ impl fmt::Display for NodeTask {
             Self::MeasureNode => "measure the node",
             Self::MeasureCandidates(_) | Self::MeasureStorage => "measure pods",
             Self::ListImages => "list images",
+            Self::PrunePullRecords => "prune the records of image pulls",
             Self::RemoveImage(id) => return write!(f, "remove image {id}"),
             Self::CheckpointResources => "write the checkpoints of pod resources",
             Self::CheckpointPlacement => "write the checkpoints of CPUs, memory and devices",

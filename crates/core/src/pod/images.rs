@@ -1,12 +1,13 @@
-//! Pull policies and pull back-off.
+//! Pull policies, pull back-off, and whether a pod may use an image that another has pulled.
 
 use std::time::Duration;
 
 use keelet_model::{
     Failure, WaitingReason,
     event::Severity,
-    launch::ImagePull,
+    launch::{ImagePull, RegistryLogin},
     observation::Image,
+    pull_access::{FoundImage, PullAccess},
     text::{duration, quote},
 };
 
@@ -38,7 +39,12 @@ pub(super) struct Timing {
 
 /// What is known of whether an image is on the node.
 pub(crate) enum Presence {
-    Absent { checked: Moment, pull_failed: Option<Moment> },
+    /// It is not there for this pod. If it is there for some, it is `restricted` until the pod's logins have been read.
+    Absent {
+        checked: Moment,
+        pull_failed: Option<Moment>,
+        restricted: Option<Box<(Image, PullAccess)>>,
+    },
     Present(Image),
 }
 
@@ -50,6 +56,21 @@ impl PodRecord {
     fn set_presence(&mut self, image_use: ImageUse, presence: Presence) {
         self.provisions.images.retain(|(each, _)| each.user != image_use.user);
         self.provisions.images.push((image_use, presence));
+    }
+
+    /// The restricted image, if one of the logins has pulled it before. Otherwise it counts as absent from now on.
+    fn unlock_image(&mut self, image_use: &ImageUse, logins: &[RegistryLogin]) -> Option<Image> {
+        let (_, presence) = self.provisions.images.iter_mut().find(|(each, _)| each == image_use)?;
+        let Presence::Absent { restricted, .. } = presence else { return None };
+        let (image, access) = *restricted.take()?;
+        logins.iter().any(|login| access.admits(&login.source)).then_some(image)
+    }
+
+    /// Whether the container's last run was of this very image. Its restart then needs no Secret from the API server.
+    fn has_run_image(&self, image_use: &ImageUse, image: &Image) -> bool {
+        let ImageUser::Container(name) = &image_use.user else { return false };
+        let last = self.container_record(name).and_then(|container_record| container_record.latest.as_ref());
+        last.is_some_and(|last| last.image_ref == image.id || image.names.contains(&last.image_ref))
     }
 
     /// The next instance of the container resolves its image anew.
@@ -92,9 +113,11 @@ impl PodSync<'_> {
         let policy = self.record.pull_policy(&image_use);
         let (find, pull) = (Step::FindImage(image_use.clone()), Step::PullImage(image_use.clone()));
         let reference = image_use.reference.clone();
-        let (checked, pull_failed) = match self.record.presence(&image_use) {
+        let (checked, pull_failed, is_restricted) = match self.record.presence(&image_use) {
             Some(Presence::Present(image)) => return Some(image.clone()),
-            Some(Presence::Absent { checked, pull_failed }) => (*checked, *pull_failed),
+            Some(Presence::Absent { checked, pull_failed, restricted }) => {
+                (*checked, *pull_failed, restricted.is_some())
+            }
             None => {
                 if let Some(failure) = self.record.tasks.failure(&find).cloned() {
                     self.hold_container(
@@ -108,13 +131,20 @@ impl PodSync<'_> {
             }
         };
         let quoted = quote(&reference);
+        let logins = if policy != PullPolicy::Never || is_restricted { self.take_logins(&image_use) } else { None };
+        if let Some(image) = logins.as_ref().and_then(|logins| self.record.unlock_image(&image_use, logins)) {
+            self.use_present_image(image_use, image.clone());
+            return Some(image);
+        }
         if policy == PullPolicy::Never {
+            // A pod that may not use the image does not learn that it is there.
             let message = format!("Container image {quoted} is not present with pull policy of Never");
-            if self.hold_container(container, WaitingReason::ErrImageNeverPull, message.clone()) {
+            let is_undecided = is_restricted && logins.is_none();
+            if !is_undecided && self.hold_container(container, WaitingReason::ErrImageNeverPull, message.clone()) {
                 self.container_event(container, Severity::Warning, "ErrImageNeverPull", message);
             }
             self.wait(Wait::Image(reference.clone()));
-        } else if let Some(logins) = self.take_logins(&image_use) {
+        } else if let Some(logins) = logins {
             let request = ImagePull { reference: reference.clone(), logins, context: self.record.sandbox_context() };
             self.want(pull.clone(), || PodAction::PullImage(Box::new(request)));
             self.container_event(container, Severity::Normal, "Pulling", format!("Pulling image {quoted}"));
@@ -160,27 +190,39 @@ impl PodSync<'_> {
         true
     }
 
-    pub(super) fn image_found(&mut self, image_use: ImageUse, found: Result<Option<Image>, &Failure>) {
-        let quoted = quote(&image_use.reference);
-        let presence = match found {
+    pub(super) fn image_found(&mut self, image_use: ImageUse, found: Result<Option<FoundImage>, &Failure>) {
+        let restricted = match found {
             Err(failure) => {
-                let message = format!("Failed to inspect image {quoted}: {failure}");
+                let message = format!("Failed to inspect image {}: {failure}", quote(&image_use.reference));
                 return self.image_event(&image_use, Severity::Warning, "InspectFailed", message);
             }
-            Ok(Some(image)) if self.record.pull_policy(&image_use) != PullPolicy::Always => {
-                let message = format!("Container image {quoted} already present on machine");
-                self.image_event(&image_use, Severity::Normal, "Pulled", message);
-                Presence::Present(image)
-            }
-            Ok(_) => match self.record.presence(&image_use) {
-                Some(Presence::Present(_)) => return,
-                Some(Presence::Absent { pull_failed, .. }) => {
-                    Presence::Absent { checked: self.outbox.moment(), pull_failed: *pull_failed }
+            Ok(Some(FoundImage { image, access })) if self.record.pull_policy(&image_use) != PullPolicy::Always => {
+                let verification = self.node.settings.images.verification.as_ref();
+                let is_open =
+                    verification.is_none_or(|policy| policy.leaves_open(&image_use.reference, access.as_ref()));
+                if is_open || self.record.has_run_image(&image_use, &image) {
+                    return self.use_present_image(image_use, image);
                 }
-                None => Presence::Absent { checked: self.outbox.moment(), pull_failed: None },
-            },
+                access.map(|access| Box::new((image, access)))
+            }
+            Ok(_) => None,
         };
-        self.record.set_presence(image_use, presence);
+        let pull_failed = match self.record.presence(&image_use) {
+            Some(Presence::Present(_)) => return,
+            Some(Presence::Absent { pull_failed, .. }) => *pull_failed,
+            None => None,
+        };
+        self.record
+            .set_presence(image_use, Presence::Absent { checked: self.outbox.moment(), pull_failed, restricted });
+    }
+
+    fn use_present_image(&mut self, image_use: ImageUse, image: Image) {
+        let mut message = format!("Container image {} already present on machine", quote(&image_use.reference));
+        if self.node.settings.images.verification.is_some() {
+            message += " and can be accessed by the pod";
+        }
+        self.image_event(&image_use, Severity::Normal, "Pulled", message);
+        self.record.set_presence(image_use, Presence::Present(image));
     }
 
     pub(super) fn image_pulled(&mut self, image_use: ImageUse, pulled: Result<Image, &Failure>, took: Timing) {
@@ -205,7 +247,10 @@ impl PodSync<'_> {
                     "Failed",
                     format!("Failed to pull image {quoted}: {failure}"),
                 );
-                self.record.set_presence(image_use, Presence::Absent { checked: now, pull_failed: Some(now) });
+                self.record.set_presence(
+                    image_use,
+                    Presence::Absent { checked: now, pull_failed: Some(now), restricted: None },
+                );
             }
         }
     }

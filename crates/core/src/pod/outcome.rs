@@ -82,17 +82,8 @@ impl PodSync<'_> {
             (_, PodAction::AllocateDevices(holder, _), Outcome::Granted(grants)) => {
                 self.placer.allocated(&holder, *grants)
             }
-            (Step::FindImage(image_use), _, Outcome::Image(image)) => self.image_found(image_use, Ok(image)),
-            (Step::PullImage(image_use), _, Outcome::Image(Some(image))) => {
-                self.image_pulled(image_use, Ok(image), took)
-            }
-            (Step::PullImage(image_use), ..) => {
-                self.image_pulled(
-                    image_use,
-                    Err(&Failure::failed("the runtime does not have the image that it pulled")),
-                    took,
-                );
-            }
+            (Step::FindImage(image_use), _, Outcome::FoundImage(found)) => self.image_found(image_use, Ok(found)),
+            (Step::PullImage(image_use), _, Outcome::Image(image)) => self.image_pulled(image_use, Ok(image), took),
             (_, PodAction::CreateContainer { launch, .. }, _) => {
                 record.forget_image(&launch.name);
                 record.actuated(pod, &launch.name, launch.grants.placement);

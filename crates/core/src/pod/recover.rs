@@ -37,6 +37,12 @@ impl PodRecord {
             else {
                 continue;
             };
+            // After a power cut the checkpoint can be older than the status.
+            let is_overtaken =
+                container_record.latest.as_ref().is_some_and(|latest| latest.attempt > checkpointed.attempt);
+            if is_overtaken && exit_of(&checkpointed).is_none() {
+                continue;
+            }
             match container_record.latest.as_mut().filter(|latest| latest.id == checkpointed.id) {
                 None => container_record.note(checkpointed),
                 Some(latest) => {

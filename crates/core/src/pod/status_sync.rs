@@ -232,10 +232,13 @@ impl PodSync<'_> {
         if record.tasks.carry_on(|step| *step == Step::WriteStatus) || record.status_is_stale {
             return;
         }
-        let awaits_admission = matches!(record.lifecycle(), Lifecycle::Arrived { .. });
+        let is_unadmitted = match record.lifecycle() {
+            Lifecycle::Arrived { .. } => true,
+            lifecycle => matches!(lifecycle.cause(), Some(Cause::Rejected(_))),
+        };
         let (Some(api_object), Some(new)) = (&mut record.api_object, record.status.clone()) else { return };
-        // Nothing is written before admission: the next agent takes a start time as proof that the pod was admitted.
-        if api_object.holds(&new) || awaits_admission {
+        // The next agent takes a start time in an open phase as proof that the pod was admitted.
+        if api_object.holds(&new) || (is_unadmitted && Phase::final_of(&new).is_none()) {
             api_object.unsynced_since = None;
             return;
         }

@@ -130,7 +130,9 @@ impl Wait {
             Self::Source | Self::NodeObject => "Check that the node reaches the API server: keeletctl doctor.",
             Self::Predecessor(_) => "Two versions never overlap. keeletctl pods shows what the old one waits for.",
             Self::DevicePlugin(_) => "Look at the plugin's pod on this node.",
-            Self::Image(_) => "Load the image into the runtime, or change imagePullPolicy from Never.",
+            Self::Image(_) => {
+                "Load the image into the runtime, or change imagePullPolicy from Never. Where pulls are verified, a private image also takes a pull secret that has pulled it."
+            }
             Self::Queue(Queue::Pulls { .. }) => "To pull more at once, raise maxParallelImagePulls.",
             Self::Queue(Queue::PullRate) => "To begin pulls sooner, raise registryPullQPS and registryBurst.",
             Self::Queue(Queue::SandboxCreations | Queue::TearDowns) => {

@@ -25,6 +25,7 @@ impl Executor {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
             }),
             NodeAction::RemoveImage(id) => done(runtime.remove_image(id)),
+            NodeAction::PrunePullRecords => done(runtime.prune_pull_records()),
             NodeAction::CheckpointResources { allocated, actuated } => {
                 done(store.checkpoint_resources(allocated.clone(), actuated.clone()))
             }

@@ -53,11 +53,10 @@ impl Executor {
             PodAction::ResizeSandbox(id) => done(runtime.update_sandbox(pod, id)),
             PodAction::StopSandbox(id) => announced(runtime.stop_sandbox(id, on_queue)),
             PodAction::RemoveSandbox(id) => announced(runtime.remove_sandbox(id, on_queue)),
-            PodAction::FindImage(reference) => yielding(runtime.find_image(pod, reference), Outcome::Image),
-            PodAction::PullImage(pull) => yielding(
-                async move { runtime.pull_image(pod, pull, &parent(), on_queue).await.map(Some) },
-                Outcome::Image,
-            ),
+            PodAction::FindImage(reference) => yielding(runtime.find_image(pod, reference), Outcome::FoundImage),
+            PodAction::PullImage(pull) => {
+                yielding(async move { runtime.pull_image(pod, pull, &parent(), on_queue).await }, Outcome::Image)
+            }
             PodAction::CreateContainer { launch, devices } => announced(async move {
                 for (resource, ids) in devices {
                     plugins
@@ -148,7 +147,7 @@ impl Executor {
                 started(container, WaitingReason::CreateContainerConfigError)
             }
             (PodAction::StartContainer { name, .. }, _) => started(name, WaitingReason::RunContainerError),
-            (PodAction::PullImage(_), Ok(Outcome::Image(Some(image)))) => metrics.image_pulled(image.size_bytes, took),
+            (PodAction::PullImage(_), Ok(Outcome::Image(image))) => metrics.image_pulled(image.size_bytes, took),
             (PodAction::EnsureCgroup(_), _) => metrics.cgroup_operation("create", took),
             (PodAction::RemoveCgroup, _) => metrics.cgroup_operation("destroy", took),
             (PodAction::WriteStatus { .. }, Ok(_)) => metrics.status_synced(took),

@@ -77,8 +77,11 @@ impl Manager {
     }
 
     pub(super) async fn follow_health(&self, socket: &Socket, driver: &DraDriver) -> Infallible {
+        if !self.reports_health {
+            return std::future::pending().await;
+        }
         let mut retries = Retries::default();
-        while self.reports_health {
+        loop {
             let began = Instant::now();
             let status = self.read_health(socket, driver).await.err();
             let status = status.unwrap_or_else(|| Status::unavailable("the driver ended its reports"));

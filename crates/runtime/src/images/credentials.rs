@@ -10,12 +10,17 @@ use futures::future::join_all;
 use keelet_model::{
     Failure, Pod, api,
     launch::{FoundLogins, RegistryLogin},
+    meta,
     objects::Objects,
+    pull_access::{LoginSource, ObjectIdentity, PullSecret},
 };
+
+use serde_json::json;
 
 use super::{
     docker_config::{self, ConfigError, Logins},
     reference::{Reference, host_and_port},
+    sha256,
 };
 use crate::{Runtime, config::text, objects::pull_secret_names};
 
@@ -31,7 +36,11 @@ impl Runtime {
             self.0.providers.logins(objects, pod, &repository).await,
         ];
         let mut logins = Vec::new();
-        for login in sources.iter().flat_map(|source| matching(source, &repository)) {
+        for mut login in sources.iter().flat_map(|source| matching(source, &repository)) {
+            // Pods whose Secrets hold the same login can then share a pull.
+            if !self.0.settings.record_pulls {
+                login.source = LoginSource::Node;
+            }
             if !logins.contains(&login) {
                 logins.push(login);
             }
@@ -70,14 +79,35 @@ impl Runtime {
 
 fn secret_logins(secret: &api::Secret) -> Result<Logins, ConfigError> {
     let data = |key: &str| secret.data.as_ref().and_then(|data| data.get(key)).map_or(&[][..], |value| &value.0);
-    match text(&secret.type_) {
+    let mut logins = match text(&secret.type_) {
         "kubernetes.io/dockerconfigjson" => docker_config::parse(data(".dockerconfigjson")),
         "kubernetes.io/dockercfg" => docker_config::parse_legacy(data(".dockercfg")),
         other => Err(ConfigError::Field {
             field: format!("its type, {other:?},"),
             expected: "kubernetes.io/dockerconfigjson",
         }),
+    }?;
+    for login in logins.values_mut() {
+        login.source =
+            LoginSource::Secret(PullSecret { secret: identity(&secret.metadata), credential_hash: hash(login) });
     }
+    Ok(logins)
+}
+
+pub(super) fn identity(object: &meta::ObjectMeta) -> ObjectIdentity {
+    let [uid, namespace, name] = [&object.uid, &object.namespace, &object.name].map(|field| text(field).to_owned());
+    ObjectIdentity { uid, namespace, name }
+}
+
+/// The kubelet's hash of a login, which is that of its JSON as Go writes it.
+fn hash(login: &RegistryLogin) -> String {
+    let fields = [("username", &login.username), ("password", &login.password), ("email", &login.email)];
+    let given = fields.into_iter().filter(|(_, value)| !value.is_empty());
+    let mut json = given.map(|(key, value)| format!("\"{key}\":{}", json!(value))).collect::<Vec<_>>().join(",");
+    for escaped in ['<', '>', '&', '\u{2028}', '\u{2029}'] {
+        json = json.replace(escaped, &format!("\\u{:04x}", u32::from(escaped)));
+    }
+    sha256(&format!("{{{json}}}"))
 }
 
 /// The first usable file among the places where the kubelet looks. Blocks.
@@ -154,6 +184,12 @@ mod tests {
         ] {
             assert_eq!(matches(pattern, repository), expected, "{pattern} {repository}");
         }
+    }
+
+    #[test]
+    fn a_login_is_hashed_as_go_writes_it() {
+        let login = RegistryLogin { username: "u".into(), password: "a&\"b".into(), ..Default::default() };
+        assert_eq!(hash(&login), sha256(r#"{"username":"u","password":"a\u0026\"b"}"#));
     }
 
     #[test]

@@ -58,12 +58,13 @@ pub(super) fn logins(auths: &Value) -> Result<Logins, ConfigError> {
             _ => Err(ConfigError::Field { field: format!("{name} of {registry:?}"), expected: "a string" }),
         };
         let login = match text("auth")? {
-            "" => Some(RegistryLogin { username: text("username")?.into(), password: text("password")?.into() }),
+            "" => Some((text("username")?.into(), text("password")?.into())),
             encoded => decode_auth(encoded),
         };
         match login {
-            Some(login) => {
-                logins.insert(registry.clone(), login);
+            Some((username, password)) => {
+                let email = field(entry, "email").as_str().unwrap_or_default().into();
+                logins.insert(registry.clone(), RegistryLogin { username, password, email, ..Default::default() });
             }
             None => tracing::warn!(registry, "ignoring a registry login whose auth is not username:password in base64"),
         }
@@ -71,10 +72,11 @@ pub(super) fn logins(auths: &Value) -> Result<Logins, ConfigError> {
     Ok(logins)
 }
 
-fn decode_auth(encoded: &str) -> Option<RegistryLogin> {
+/// The user's name and the password.
+fn decode_auth(encoded: &str) -> Option<(String, String)> {
     let pair = lossy_text(&BASE64.decode(encoded.trim().replace(['\r', '\n', '='], "")).ok()?);
     let (username, password) = pair.split_once(':')?;
-    Some(RegistryLogin { username: username.into(), password: password.into() })
+    Some((username.into(), password.into()))
 }
 
 fn object<'a>(value: &'a Value, field: &str) -> Result<Option<&'a Map<String, Value>>, ConfigError> {
@@ -132,7 +134,7 @@ mod tests {
         #[test]
         fn auth_gives_back_any_login(username in "[^:]{0,12}", password in ".{0,12}") {
             let login = decode_auth(&BASE64.encode(format!("{username}:{password}"))).unwrap();
-            prop_assert_eq!((login.username, login.password), (username, password));
+            prop_assert_eq!(login, (username, password));
         }
     }
 }

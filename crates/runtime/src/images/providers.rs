@@ -13,6 +13,7 @@ use keelet_host::fs::OrCannot;
 use keelet_model::{
     Failure, Pod, items,
     objects::{Objects, Token},
+    pull_access::{LoginSource, ObjectIdentity},
     text::truncate,
 };
 use serde::Deserialize;
@@ -20,7 +21,7 @@ use serde_json::{Value, json};
 use tokio::{io::AsyncWriteExt, process::Command, sync::Mutex, time::Instant};
 
 use super::{
-    credentials::matches,
+    credentials::{identity, matches},
     docker_config::{self, Logins},
 };
 use crate::{CredentialProviderPaths, config::text, files};
@@ -101,7 +102,7 @@ enum CacheKeyType {
 /// On whose behalf a provider is asked. The default is the node.
 #[derive(Clone, Default, PartialEq)]
 struct Requester {
-    account_uid: String,
+    account: Option<ObjectIdentity>,
     annotations: BTreeMap<String, String>,
     token: Option<Token>,
 }
@@ -203,7 +204,10 @@ impl Provider {
         let response = tokio::time::timeout(PROVIDER_TIMEOUT, self.run(format!("{request}\n"))).await;
         let response = response.map_err(|_| Failure::failed("it did not answer within a minute"))??;
         let lifetime = response.cache_duration.map_or(Some(self.default_lifetime), |text| duration(&text));
-        let logins = docker_config::logins(&response.auth).map_err(Failure::failed)?;
+        let mut logins = docker_config::logins(&response.auth).map_err(Failure::failed)?;
+        for login in logins.values_mut() {
+            login.source = requester.account.clone().map_or(LoginSource::Node, LoginSource::ServiceAccount);
+        }
         if let Some(expires) = lifetime.filter(|it| !it.is_zero()).and_then(|it| Instant::now().checked_add(it)) {
             let (repository, key_type) = (repository.to_owned(), response.cache_key_type);
             cache.push(Cached { requester, repository, key_type, expires, logins: logins.clone() });
@@ -229,7 +233,7 @@ impl Provider {
             return Err(Failure::failed(format_args!("serviceaccount {name:?} lacks the annotation {key:?}")));
         }
         let token = objects.token(pod, std::slice::from_ref(&attributes.service_account_token_audience), None).await?;
-        Ok(Some(Requester { account_uid: text(&account.metadata.uid).to_owned(), annotations, token: Some(token) }))
+        Ok(Some(Requester { account: Some(identity(&account.metadata)), annotations, token: Some(token) }))
     }
 
     async fn run(&self, request: String) -> Result<Response, Failure> {

@@ -10,6 +10,7 @@ use keelet_model::{
     Failure, FailureKind, Pod, WaitingReason,
     launch::{ImagePull, Queue, RegistryLogin},
     observation::Image,
+    pull_access::LoginSource,
 };
 use keelet_net::Limiter;
 use parking_lot::Mutex;
@@ -24,7 +25,7 @@ use crate::{
 };
 
 /// The image's size is unknown, so only a pull that has surely died is given up.
-const PULL_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
+pub(super) const PULL_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 /// The most pulls that go on with no pod waiting, where the settings allow any number at once.
 const MOST_ABANDONED: usize = 4;
 
@@ -154,7 +155,7 @@ impl Runtime {
             progress.send_replace(Progress::Pulling);
         }
         // Even after a panic, the next pull must get its turn.
-        let result = AssertUnwindSafe(self.try_each_login(&key, request)).catch_unwind().await;
+        let result = AssertUnwindSafe(self.pull_and_record(&key, request)).catch_unwind().await;
         progress.send_replace(Progress::Ended(
             result.unwrap_or_else(|_| Err(Failure::unknown("a bug: the pull panicked"))),
         ));
@@ -163,29 +164,54 @@ impl Runtime {
         self.schedule_pulls(&mut table.pulls);
     }
 
-    async fn try_each_login(&self, key: &PullKey, mut request: cri::PullImageRequest) -> Result<Image, Failure> {
+    /// If it cannot be known whether the image has landed, the pull's intent stays.
+    async fn pull_and_record(&self, key: &PullKey, request: cri::PullImageRequest) -> Result<Image, Failure> {
+        let written = request.image.as_ref().map(|spec| spec.user_specified_image.clone()).unwrap_or_default();
+        let reference = written.clone();
+        self.with_pull_records(move |records| records.begin_pull(&reference)).await?;
+        let (id, source) = match self.try_each_login(key, request).await {
+            Ok(pulled) => pulled,
+            Err(failure) if failure.kind == FailureKind::Failed => {
+                self.with_pull_records(move |records| records.end_pull(&written, None)).await?;
+                return Err(failure);
+            }
+            Err(failure) => return Err(failure),
+        };
+        let Some(image) = self.image_status(by_id(&id)).await? else {
+            return Err(Failure::failed(format_args!("image {:?} was gone right after its pull", key.image)));
+        };
+        let pulled = Some((image.id.clone(), source));
+        self.with_pull_records(move |records| records.end_pull(&written, pulled)).await?;
+        Ok(image)
+    }
+
+    /// Returns what the runtime calls the image, and the source of the login that the registry took.
+    async fn try_each_login(
+        &self,
+        key: &PullKey,
+        mut request: cri::PullImageRequest,
+    ) -> Result<(String, LoginSource), Failure> {
         let auth = |login: &RegistryLogin| cri::AuthConfig {
             username: login.username.clone(),
             password: login.password.clone(),
         };
         let mut logins = key.logins.iter();
         let mut refusals = Vec::new();
-        request.auth = logins.next().map(auth);
-        let id = loop {
+        let mut login = logins.next();
+        loop {
+            request.auth = login.map(auth);
             let mut failure = match self.0.images.call_within(PULL_TIMEOUT, rpc::PULL_IMAGE, &request).await {
-                Ok(cri::Text { value }) => break value,
+                Ok(cri::Text { value }) => return Ok((value, login.map(|it| it.source.clone()).unwrap_or_default())),
                 Err(error) => pull_failure(error),
             };
             refusals.push(failure.message);
-            request.auth = logins.next().map(auth);
-            if request.auth.is_none() || failure.kind != FailureKind::Failed {
+            login = logins.next();
+            if login.is_none() || failure.kind != FailureKind::Failed {
                 refusals.dedup();
                 failure.message = refusals.join("; ");
                 return Err(failure);
             }
-        };
-        let image = self.image_status(by_id(&id)).await?;
-        image.ok_or_else(|| Failure::failed(format_args!("image {:?} was gone right after its pull", key.image)))
+        }
     }
 }
 

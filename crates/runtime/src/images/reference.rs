@@ -22,6 +22,11 @@ impl Reference {
             .with_reason(WaitingReason::InvalidImageName)
         })
     }
+
+    /// Whether the two lead to the same image, however each is spelt. A digest overrides a tag.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        self.repository == other.repository && self.tagged.rsplit(':').next() == other.tagged.rsplit(':').next()
+    }
 }
 
 fn parse(image: &str) -> Result<Reference, &'static str> {

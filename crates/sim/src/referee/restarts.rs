@@ -39,6 +39,8 @@ impl Case {
             (Role::App, RestartPolicy::OnFailure) => !past.succeeded || self.pruned || self.may_be_stopped,
             _ => true,
         };
+        // A run that left no trace does not count against what a rule allows later.
+        past.granted += u64::from(traceless);
         let earlier_runs = past.runs;
         self.starts += 1;
         *past = Past {

@@ -8,6 +8,7 @@ mod field_failures;
 mod late_calls;
 mod lifecycle;
 mod operations;
+mod pull_verification;
 mod recovery;
 mod resources;
 mod restart_rules;

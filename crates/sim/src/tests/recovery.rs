@@ -1,6 +1,14 @@
 use super::*;
 
 #[test]
+fn a_rejected_pod_is_not_taken_for_an_admitted_one_while_its_claims_are_being_freed() {
+    crashing_everywhere(|sim| {
+        sim.create("big claim | main cpu=99");
+        sim.shows("big", "Failed, OutOfcpu");
+    });
+}
+
+#[test]
 fn a_restart_alone_changes_nothing() {
     undisturbed(|sim| {
         sim.run("web volume claim | init runs=0 | side startup | main readiness liveness gpu=1");

@@ -222,3 +222,18 @@ fn a_memory_limit_is_lowered_only_once_the_container_fits_it() {
         sim.until(seconds(15), |sim| limit(sim) == 16 && sim.condition("web", "PodResizeInProgress").is_none());
     });
 }
+
+#[test]
+fn a_running_init_container_is_resized_in_place() {
+    crashing_everywhere(|sim| {
+        sim.create("web | init cpu=500m runs=30 | main");
+        sim.shows("web", "Pending, init/0 running");
+        sim.edit("web", "init cpu=2");
+        sim.until(seconds(10), |sim| {
+            let status = items(&sim.api.named("web").unwrap().status.init_container_statuses)[0].clone();
+            let applied = status.resources.and_then(|resources| resources.requests);
+            applied.is_some_and(|requests| requests["cpu"].0 == "2")
+        });
+        sim.shows("web", "Running, init/0 exit 0 ready, main/0 running");
+    });
+}

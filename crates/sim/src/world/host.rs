@@ -7,6 +7,7 @@ use keelet_model::{
     Pod, PodUid,
     device::DeviceLedger,
     observation::InstanceState,
+    pull_access::PullAccess,
     usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodUsage, Supply},
 };
 use keelet_placement::Placer;
@@ -33,6 +34,8 @@ pub(crate) struct Host {
     pub(crate) claims: BTreeSet<PodUid>,
     /// The pods that hold a range of user ids.
     pub(crate) user_ids: BTreeSet<PodUid>,
+    /// Who has pulled each image.
+    pub(crate) pull_records: BTreeMap<String, PullAccess>,
     pub(crate) plugin_down: bool,
     /// What is used by others than pods and images, in bytes.
     pub(crate) other_memory: u64,
