@@ -51,6 +51,8 @@ pub(crate) struct Call {
     pub(crate) stage: Stage,
     /// Somebody still waits for the answer.
     pub(crate) awaited: bool,
+    /// The agent that made it has died.
+    pub(crate) orphaned: bool,
 }
 
 #[derive(Default)]
@@ -98,7 +100,7 @@ impl Sim {
             Fate::Delayed(delay) => self.schedule(delay, Happening::Apply(id)),
             _ => self.schedule(delay, Happening::Apply(id)),
         }
-        self.calls.open.insert(id, Call { op, fate, stage: Stage::Sent, awaited: true });
+        self.calls.open.insert(id, Call { op, fate, stage: Stage::Sent, awaited: true, orphaned: false });
     }
 
     fn draw_fate(&mut self, op: &Op) -> Fate {
@@ -198,6 +200,9 @@ impl Sim {
     /// What the agent's own threads had not done yet is never done.
     pub(crate) fn orphan_calls(&mut self) {
         self.abandon(|_, _| true);
+        for call in self.calls.open.values_mut() {
+            call.orphaned = true;
+        }
         let is_outside = |party| !matches!(party, Party::Host(what) if !["volumes", "claims"].contains(&what));
         self.calls.open.retain(|_, call| is_outside(kind(&call.op.work).1));
     }

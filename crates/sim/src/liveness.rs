@@ -105,11 +105,13 @@ impl Sim {
             let holds = held || sandboxes().next().is_some() || self.core().placer().holds(uid);
             return ensure(!holds, Promise::FinishedPodsHoldNothing, uid, "it has finished and holds something");
         }
-        // Without its checkpoint a node can have promised more than it has.
+        // Without its checkpoint a node can have promised more than it has. And a static pod that was ended
+        // is taken for admitted by the next agent, though its devices may have gone to others.
+        let may_lack_room = self.referee.checkpoint_failed || self.referee.knows(uid, |case| case.reborn);
         let waits = || {
             self.core().summaries(self.clock()).into_iter().filter(|it| it.uid == *uid).flat_map(|it| it.waiting_for)
         };
-        if self.referee.checkpoint_failed && waits().any(|wait| wait.kind == "Placement") {
+        if may_lack_room && waits().any(|wait| wait.kind == "Placement") {
             return Ok(());
         }
         expect(sandboxes().map(|each| each.shown.ready).eq([true]), "it does not have exactly one sandbox")?;

@@ -288,6 +288,9 @@ impl Sim {
                 self.referee.case(pod.uid()).pruned |= is_reclaimed && is_unreported;
             }
             PodAction::StopSandbox(id) | PodAction::RemoveSandbox(id) => {
+                // The next agent cannot know that this is on its way, and may have found the sandbox ready and used it.
+                let is_in_use = self.runtime.processes_of(pod.uid()).any(|each| each.instance.sandbox == *id);
+                self.referee.case(pod.uid()).may_be_stopped |= call.orphaned && is_in_use;
                 self.judge_kill(pod, |each| each.instance.sandbox == *id);
                 // An eviction frees the disk even if its termination could not be written, and then leaves no trace.
                 let is_recorded = self.host.pod_checkpoints.get(pod.uid()).is_some_and(PodCheckpoint::has_termination);
@@ -382,7 +385,9 @@ impl Sim {
     pub(crate) fn judge_event(&mut self, event: &Event) {
         let Subject::Pod { uid, .. } = &event.subject else { return };
         self.referee.last_subject = Some(uid.clone());
+        let is_static = self.host.manifests.iter().any(|pod| pod.uid() == uid);
         let case = self.referee.case(uid);
+        case.reborn |= is_static && event.reason == "UnexpectedAdmissionError";
         case.written_off |= event.message.starts_with("It cannot be known whether the container started");
         case.may_be_stopped |= case.written_off || event.reason == "DeadlineExceeded";
     }

@@ -82,7 +82,7 @@ impl PodRecord {
         self.status_is_stale = true;
     }
 
-    fn marks_are_checkpointed(&self) -> bool {
+    pub(super) fn marks_are_checkpointed(&self) -> bool {
         self.container_records.iter().all(|container_record| {
             let written = self.checkpoint.as_ref().and_then(|it| it.superseded.get(&container_record.name).copied());
             container_record.pending_supersession() <= written

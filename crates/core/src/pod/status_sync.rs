@@ -232,6 +232,10 @@ impl PodSync<'_> {
         if record.tasks.carry_on(|step| *step == Step::WriteStatus) || record.status_is_stale {
             return;
         }
+        // A status cannot tell of every mark, so the next agent must find them in the checkpoint.
+        if record.lifecycle().is_active() && !record.marks_are_checkpointed() {
+            return;
+        }
         let is_unadmitted = match record.lifecycle() {
             Lifecycle::Arrived { .. } => true,
             lifecycle => matches!(lifecycle.cause(), Some(Cause::Rejected(_))),

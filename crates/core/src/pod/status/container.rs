@@ -34,12 +34,15 @@ pub(super) fn build(
     let actuated = if container_record.live().is_some() { container_record.actuated.as_ref() } else { None };
     let text = |text: &String| (!text.is_empty()).then(|| text.clone());
     let requests = spec.resources.as_ref().and_then(|resources| resources.requests.clone());
+    // An instance that has yet to start proves the one before it, even if every record of that is gone.
+    let implied = container_record.created.as_ref().and_then(|created| created.attempt.checked_sub(1));
+    let last_attempt = latest.map(|instance| instance.attempt).or(implied).unwrap_or(0);
     api::ContainerStatus {
         name: spec.name.clone(),
         image: latest.and_then(|instance| text(&instance.image)).or_else(|| spec.image.clone()).unwrap_or_default(),
         image_id: latest.map(|instance| instance.image_ref.clone()).unwrap_or_default(),
         container_id: latest.and_then(|instance| full_id(runtime, instance)),
-        restart_count: latest.map_or(0, |instance| instance.attempt.try_into().unwrap_or(i32::MAX)),
+        restart_count: last_attempt.try_into().unwrap_or(i32::MAX),
         ready: match role {
             Role::Init => container_record.succeeded(),
             Role::Sidecar | Role::App => container_record.is_ready(spec),
