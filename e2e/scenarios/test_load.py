@@ -49,7 +49,7 @@ def test_pid_pressure_evicts_a_forking_pod_and_spares_one_of_higher_priority(clu
 
 @pytest.mark.slow
 def test_deleting_a_pod_of_a_hundred_containers_costs_few_calls_for_each(make_node):
-    """Reading every container again after each one's exit would take 5,000 calls, and starve the stops."""
+    """Reading every container after each one's exit would take 5,000 calls. Signalling all at once hangs the shim."""
     node = make_node(start=False)
     relay = Relay(node)
     pods = boot(node)

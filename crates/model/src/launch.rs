@@ -90,7 +90,7 @@ pub enum Queue {
     PullRate,
     /// The runtime is asked for only so many sandboxes at once.
     SandboxCreations,
-    /// Likewise for the stops of sandboxes, and the removals of sandboxes and containers.
+    /// Likewise for the stops and removals of sandboxes and containers.
     TearDowns,
 }
 

@@ -51,10 +51,17 @@ impl Runtime {
     }
 
     /// Returns once the container has ended. The runtime kills it after `grace`.
-    pub async fn stop_container(&self, id: &ContainerId, grace: Duration) -> Result<(), Failure> {
+    pub async fn stop_container(
+        &self,
+        pod: &PodUid,
+        id: &ContainerId,
+        grace: Duration,
+        on_queue: OnQueue<'_>,
+    ) -> Result<(), Failure> {
         let request = cri::StopContainerRequest { container_id: id.to_string(), timeout: rpc::seconds(grace) };
         let time_limit = grace.saturating_add(self.0.settings.request_timeout);
-        found::<()>(self.0.runtime.call_within(time_limit, rpc::STOP_CONTAINER, &request).await)?;
+        let stop = self.0.runtime.call_within(time_limit, rpc::STOP_CONTAINER, &request);
+        found::<()>(self.0.stops.of(pod).run(on_queue, stop).await)?;
         Ok(())
     }
 

@@ -42,17 +42,17 @@ use keelet_model::{
 };
 use parking_lot::Mutex;
 
-use self::{
-    concurrency::ConcurrencyLimit,
-    images::{Providers, PullRecords, Pulls},
-    rpc::Connection,
-};
 pub use self::{
     concurrency::OnQueue,
     objects::{read_env_sources, read_runtime_handler, watch_objects},
     pleg::FULL_LISTING,
     settings::{CredentialProviderPaths, Observer, RuntimeSettings, Swap},
     streams::ExecOutcome,
+};
+use self::{
+    concurrency::{ConcurrencyLimit, StopLimits},
+    images::{Providers, PullRecords, Pulls},
+    rpc::Connection,
 };
 
 /// How long file work may take before its disk counts as hung.
@@ -75,6 +75,7 @@ struct Shared {
     set_ups: ConcurrencyLimit,
     /// Removals share these with the stops of sandboxes, and so queue behind those that deletions are waiting for.
     tear_downs: ConcurrencyLimit,
+    stops: StopLimits,
     providers: Providers,
     pulls: Pulls,
     /// `None` if pulls are not recorded.
@@ -94,6 +95,7 @@ impl Runtime {
             allocatable: Mutex::default(),
             set_ups: ConcurrencyLimit::new(Queue::SandboxCreations, 2 * cores),
             tear_downs: ConcurrencyLimit::new(Queue::TearDowns, 4 * cores),
+            stops: StopLimits::default(),
             disk: Bulkhead::new(1, DISK_TIMEOUT),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),

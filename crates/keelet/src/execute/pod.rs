@@ -79,7 +79,7 @@ impl Executor {
                 done(async move { self.prober.hook(handler, probe_target(pod, target)?).await })
             }
             PodAction::Probe { target, kind } => yielding(self.probe(pod, target, *kind), Outcome::Probed),
-            PodAction::StopContainer { id, grace } => announced(runtime.stop_container(id, *grace)),
+            PodAction::StopContainer { id, grace } => announced(runtime.stop_container(uid, id, *grace, on_queue)),
             PodAction::RemoveContainer(id) => announced(runtime.remove_container(uid, id, on_queue)),
             PodAction::WriteCheckpoint(checkpoint) => {
                 done(self.store.write_checkpoint(uid.clone(), checkpoint.clone()))
