@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import Any
 
 from . import pki
@@ -111,9 +112,14 @@ class Board:
     """A directory of the node's that every container of a pod made by `create` has at /board."""
 
     def __init__(self, node: Node, pods: Pods) -> None:
-        self.pods, self.dir = pods, node.path("/var/board")
+        self.node, self.pods = node, pods
         self.dir.mkdir()
         self.dir.chmod(0o777)
+
+    @property
+    def dir(self) -> Path:
+        """The way to it changes with each boot."""
+        return self.node.path("/var/board")
 
     def create(self, name: str, *containers: Json, **spec: Any) -> Json:
         def mounted(entries: Iterable[Json]) -> list[Json]:
