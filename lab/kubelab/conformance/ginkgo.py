@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from ..cluster import Json
 from .groups import UNSAFE
 from .programs import PROGRAMS
 from .results import Outcome, Outcomes
@@ -15,12 +16,24 @@ def command(program: str, labels: str, focus: str, procs: int, report: Path, *op
             "--timeout=6h", "--seed=1", "--no-color", "--silence-skips", "-v", *options, program, "--"]
 
 
-def outcomes(report: Path) -> Outcomes:
-    """Leaves out the specs that were not chosen."""
+def blocks(report: Path) -> list[str]:
+    """Where each outermost block of the chosen specs begins, as `--focus-file` takes it. A dry run's report will do."""
+    chosen = [spec for spec in _specs(report) if spec["LeafNodeType"] == "It" and spec["State"] == "passed"]
+    places = [spec["ContainerHierarchyLocations"][0] for spec in chosen]
+    return sorted({f"/{Path(place['FileName']).name}:{place['LineNumber']}" for place in places})
+
+
+def _specs(report: Path) -> list[Json]:
     if not report.exists():
         raise RuntimeError(f"the suite ended without a report: see {report.with_suffix('.log')}")
+    specs: list[Json] = json.loads(report.read_text())[0]["SpecReports"]
+    return specs
+
+
+def outcomes(report: Path) -> Outcomes:
+    """Leaves out the specs that were not chosen."""
     found: Outcomes = {}
-    for spec in json.loads(report.read_text())[0]["SpecReports"]:
+    for spec in _specs(report):
         message = spec.get("Failure", {}).get("Message", "")
         if spec["LeafNodeType"] != "It":
             if spec["LeafNodeType"].endswith("BeforeSuite") and spec["State"] != "passed":

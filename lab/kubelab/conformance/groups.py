@@ -45,4 +45,5 @@ GROUPS = {
 # Specs that would reach beyond a lab node, which shares its kernel with the host. Each is a regular expression.
 UNSAFE = [
     "PriorityPidEvictionOrdering",  # uses up the whole kernel's process ids
+    r"Memory Manager \[LinuxOnly\]",  # reserves huge pages
 ]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import pki
 from ..registry import Files, Registry, Setuid, with_libraries
 from ..tools import TOOLS, sh
 from .programs import HOME, PROGRAMS
@@ -14,6 +15,18 @@ PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 DEVICE_PLUGIN = "registry.k8s.io/e2e-test-images/sample-device-plugin:1.7"  # only a manifest names it
 NGINX_CONFIG = """user root; pid /var/run/nginx.pid; error_log /dev/stderr; events {}
 http { access_log off; server { listen 80; listen [::]:80; root /usr/local/apache2/htdocs; } }"""
+
+
+# Specs compare busybox's error messages. But Debian's build of it drops variables with names such as `data-1`.
+SHELL = b"""#!/bin/bash
+[[ $* != *env* ]] || exec /bin/bash "$@"
+exec -a /bin/sh /bin/busybox "$@"
+"""
+# Debian's busybox lacks this applet. The specs use it only for the time of day.
+NMETER = b"""#!/bin/bash
+now=$EPOCHREALTIME
+TZ=UTC printf '%(%T)T.%s\\n' "${now%.*}" "${now: -6:3}"
+"""
 
 
 class StandIn(NamedTuple):
@@ -42,15 +55,15 @@ def _name(image: str) -> str:
 
 
 def _tools(*names: str) -> Files:
-    """Debian's busybox shell drops variables with names such as `data-1`, so bash takes its place."""
     programs = [Path(shutil.which(name) or name) for name in ("bash", *names)]
     return {**with_libraries(*programs), "bin/sh": "/usr/local/bin/bash", "bin/bash": "/usr/local/bin/bash",
             "usr/bin/env": "/bin/env", "var/run/.keep": b"", "root/.keep": b""}
 
 
 def _agnhost(*command: str, **more: bytes) -> StandIn:
+    certificate, key = pki.issue("agnhost", "/CN=localhost", "DNS:localhost,IP:127.0.0.1")
     return StandIn({
-        **_tools("dig", "curl", "nc", "ip", "ss"), **more,
+        **_tools("dig", "curl", "nc", "ip", "ss"), **more, "localhost.crt": certificate, "localhost.key": key,
         "agnhost": PROGRAMS / "agnhost", "agnhost-2": "agnhost", "coredns": HOME / "bin/coredns", "uploads/.keep": b"",
         "etc/passwd": b"root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n",
         "etc/group": b"root:x:0:\nuser-defined-in-image:x:1000:\n"
@@ -68,7 +81,7 @@ def _nginx() -> StandIn:
 
 STAND_INS: dict[str, Callable[[], StandIn]] = {
     "agnhost": lambda: _agnhost("pause"),
-    "busybox": lambda: StandIn(_tools()),
+    "busybox": lambda: StandIn({**_tools(), "bin/sh": SHELL, "bin/nmeter": NMETER}),
     "httpd": _nginx,
     "ipc-utils": lambda: StandIn(_tools("ipcmk", "ipcs")),
     "jessie-dnsutils": lambda: StandIn({**_tools("dig", "getent"), "coredns": HOME / "bin/coredns"}),

@@ -1,7 +1,7 @@
-"""Runs `e2e_node.test`, which starts an API server and the agent by itself. Each file of specs gets a fresh node."""
+"""Runs `e2e_node.test`, which starts an API server and the agent by itself. Each block of serial specs gets a node."""
 
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from pathlib import Path
 
 from ..cluster import Cluster, Json
@@ -20,6 +20,7 @@ CONFIG: Json = {
     "volumeStatsAggPeriod": "10s", "fileCheckFrequency": "10s", "evictionPressureTransitionPeriod": "30s",
     "evictionHard": {"memory.available": "250Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%"},
     "evictionMinimumReclaim": {"nodefs.available": "5%", "nodefs.inodesFree": "5%"},
+    "featureGates": {"KubeletPodResourcesGet": True},  # on anyway, but some specs panic if there are no gates
     "systemCgroups": "/system.slice", "volumePluginDir": "/var/lib/kubelet/volumeplugins",
 }
 RUNTIME_UNIT = """[Service]
@@ -31,17 +32,19 @@ Restart=always
 """
 
 
-def run(cluster: Cluster, agent: Path, group: Group, focus: str, jobs: int, logs: Path) -> Outcomes:
-    nodes, procs = (jobs, 1) if group.serial else (1, jobs)
+def run(cluster: Cluster, agent: Path, group: Group, focus: str, jobs: int, logs: Path, nodes: Executor) -> Outcomes:
+    """`nodes` has a worker for each node that may be up at a time."""
+    files = f"e2e_node/({'|'.join(group.files)})[.]go"
+    procs = 1 if group.serial else jobs
 
-    def run_files(pattern: str) -> Outcomes:
+    def run_part(place: str) -> Outcomes:
         node = Node(cluster, systemd=True, disk="8G", start=False)
         report = logs / node.name / "report.json"
         report.parent.mkdir()
         try:
             _prepare(node)
             ginkgo_command = ginkgo.command(f"{WORKSPACE}/e2e_node.test", group.labels, focus, procs, report,
-                                            f"--focus-file=e2e_node/{pattern}[.]go")
+                                            f"--focus-file={place}")
             with open(report.with_suffix(".log"), "wb") as log:
                 argv = node.command("TMPDIR=/var/tmp", *ginkgo_command, *_arguments(node, agent, report.parent))
                 subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
@@ -49,8 +52,17 @@ def run(cluster: Cluster, agent: Path, group: Group, focus: str, jobs: int, logs
         finally:
             node.destroy()
 
-    with ThreadPoolExecutor(nodes) as pool:
-        return {name: outcome for found in pool.map(run_files, group.files) for name, outcome in found.items()}
+    parts = _blocks(group, files, focus, logs) if group.serial else [files]
+    return {name: outcome for found in nodes.map(run_part, parts) for name, outcome in found.items()}
+
+
+def _blocks(group: Group, files: str, focus: str, logs: Path) -> list[str]:
+    report = logs / "dry-run.json"
+    argv = ginkgo.command(f"{PROGRAMS}/e2e_node.test", group.labels, focus, 1, report,
+                          f"--focus-file={files}", "--dry-run")
+    with open(report.with_suffix(".log"), "wb") as log:
+        subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    return ginkgo.blocks(report)
 
 
 def _prepare(node: Node) -> None:
@@ -70,5 +82,5 @@ def _arguments(node: Node, agent: Path, logs: Path) -> list[str]:
         f"--k8s-bin-dir={agent.parent}", f"--node-name={node.name}", f"--report-dir={logs}", "--prepull-images=false",
         f"--container-runtime-endpoint=unix://{SOCKET}", "--container-runtime-process-name=containerd",
         "--container-runtime-pid-file=", f"--system-spec-file={WORKSPACE}/system.yaml",
-        "--kubelet-flags=--runtime-cgroups=/system.slice/containerd.service --cluster-domain=cluster.local",
+        "--kubelet-flags=--runtime-cgroups=/system.slice/containerd.service",
     ]
