@@ -107,7 +107,10 @@ impl Sim {
         if !self.is_unlucky() {
             return Fate::Normal;
         }
-        let removes = matches!(op.work, Work::Pod(_, PodAction::RemoveSandbox(_) | PodAction::RemoveContainer(_)));
+        let removes = matches!(
+            op.work,
+            Work::Pod(_, PodAction::RemoveSandbox(_) | PodAction::RemoveContainer(_) | PodAction::DeleteObject(_))
+        );
         let long = op.timeout.min(millis(30_000)) + self.between(0..=5000);
         let time = if self.rng.u8(..3) == 0 { long } else { self.between(50..=3000) };
         match self.rng.u8(..10) {

@@ -128,7 +128,7 @@ impl PodSync<'_> {
             (Step::RemoveFiles, ..) => record.released.files.succeed(),
             (_, PodAction::WriteCheckpoint(checkpoint), _) => record.checkpoint = Some(checkpoint),
             (_, PodAction::WriteStatus { object, new, .. }, outcome) => record.status_written(&object, new, outcome),
-            (_, PodAction::DeleteObject(object), _) => record.object_deleted(&object),
+            (_, PodAction::DeleteObject(object), _) => record.object_deleted(&object, self.outbox.moment()),
             // The next inspection, or the watch, shows what these did.
             (Step::RunSandbox | Step::RemoveSandbox(_) | Step::Remove(..) | Step::CreateMirror, ..) => {}
             (step, ..) => tracing::error!(pod = %pod.full_name(), "a bug: the wrong kind of outcome came of: {step}"),

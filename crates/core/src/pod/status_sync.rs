@@ -22,6 +22,10 @@ const HOLD: Duration = Duration::from_secs(3);
 /// The same, once the API server has heard of the start and no container has got further since.
 const HOLD_DETAILS: Duration = Duration::from_secs(30);
 
+/// An object that the watch still has this long after its deletion is deleted again. An API server that has just started
+/// answers a node with NotFound for a pod that its admission has not listed yet.
+const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(10);
+
 /// The pod's object in the API server, which for a static pod is its mirror.
 pub(crate) struct ApiObject {
     pub(crate) object: ObjectRef,
@@ -33,10 +37,12 @@ pub(crate) struct ApiObject {
     unsynced_since: Option<Moment>,
     /// Someone has asked for its deletion.
     deletion_requested: bool,
+    grace_is_over: bool,
     /// It is the mirror of an earlier life. Its deletion may be under way, so it is never written to again.
     pub(crate) outlived: bool,
     finalizers: Vec<String>,
-    deleted: bool,
+    /// When the server last said that it had deleted it.
+    deleted_at: Option<Moment>,
 }
 
 impl ApiObject {
@@ -48,9 +54,10 @@ impl ApiObject {
             written: None,
             unsynced_since: None,
             deletion_requested: false,
+            grace_is_over: false,
             outlived: false,
             finalizers: Vec::new(),
-            deleted: false,
+            deleted_at: None,
         };
         api_object.update(&object.pod, &object.status);
         api_object
@@ -58,6 +65,7 @@ impl ApiObject {
 
     pub(crate) fn update(&mut self, pod: &Pod, status: &api::PodStatus) {
         self.deletion_requested |= pod.meta().deletion_timestamp.is_some();
+        self.grace_is_over |= pod.meta().deletion_grace_period_seconds == Some(0);
         self.finalizers = items(&pod.meta().finalizers).to_vec();
         let version = pod.meta().resource_version.as_deref().and_then(|version| version.parse().ok());
         if self.advance_to(version) && *self.status != *status {
@@ -78,6 +86,11 @@ impl ApiObject {
             self.version = version;
         }
         !is_old
+    }
+
+    /// Whether a deletion has taken effect, and only finalizers keep the object.
+    fn is_held_by_finalizers(&self) -> bool {
+        self.deleted_at.is_some() && self.grace_is_over && !self.finalizers.is_empty()
     }
 
     fn holds(&self, status: &Arc<api::PodStatus>) -> bool {
@@ -111,11 +124,11 @@ impl PodRecord {
         }
     }
 
-    pub(super) fn object_deleted(&mut self, object: &ObjectRef) {
+    pub(super) fn object_deleted(&mut self, object: &ObjectRef, now: Moment) {
         if let Some(api_object) = &mut self.api_object
             && api_object.object == *object
         {
-            api_object.deleted = true;
+            api_object.deleted_at = Some(now);
         }
     }
 
@@ -175,11 +188,11 @@ impl PodSync<'_> {
         };
         if !delete {
             self.write_status();
-        } else if !api_object.deleted {
+        } else if api_object.is_held_by_finalizers() {
+            self.wait(Wait::Finalizers(api_object.finalizers.join(", ")));
+        } else if api_object.deleted_at.is_none_or(|at| self.outbox.due_or_wake_at(at + CONFIRMATION_TIMEOUT)) {
             let object = api_object.object.clone();
             self.want(Step::DeleteObject, || PodAction::DeleteObject(object));
-        } else if !api_object.finalizers.is_empty() {
-            self.wait(Wait::Finalizers(api_object.finalizers.join(", ")));
         }
     }
 

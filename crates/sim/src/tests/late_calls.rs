@@ -2,6 +2,18 @@
 
 use super::*;
 
+#[test]
+fn a_deletion_that_the_api_server_only_claims_is_repeated() {
+    undisturbed(|sim| {
+        sim.run("web | main");
+        sim.decree("DeleteObject", "web", Fate::NotFound);
+        sim.delete("web");
+        sim.pass(seconds(15));
+        sim.decree("DeleteObject", "web", Fate::Normal);
+        sim.until(seconds(20), |sim| sim.api.named("web").is_none());
+    });
+}
+
 /// On a runtime that lists a sandbox as not ready while it is being made.
 fn on_docker(script: impl Fn(&mut Sim)) {
     play(&Setup { flavour: Flavour::Docker, ..Setup::default() }, None, &script);
