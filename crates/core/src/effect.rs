@@ -4,6 +4,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use keelet_model::{
     ContainerId, Pod, PodUid, Role, SandboxId, WaitingReason, api,
+    control::Explanation,
     device::{DeviceChoice, DeviceLedger, Holder},
     event::Event,
     launch::{ContainerLaunch, ImagePull, Placement, SandboxContext},
@@ -11,6 +12,7 @@ use keelet_model::{
     observation::{Observation, RuntimeInfo},
     probe::ProbeKind,
     resources::{CgroupLimits, QosClass, Resources},
+    share::Pinning,
     view::PodView,
 };
 
@@ -30,6 +32,10 @@ pub enum Effect {
     /// The pod reads no more objects or tokens, so end its subscriptions to them.
     ReleaseObjects(PodUid),
     Milestone(Milestone),
+    /// The pod's timeline, incidents or verdict have changed.
+    HistoryChanged(PodUid),
+    /// The pod's record is dropped, and this is how it would have been explained.
+    Departed(Box<Explanation>),
     /// Pods have had their time: let the machine shut down.
     AllowShutdown,
 }
@@ -229,6 +235,8 @@ pub enum Milestone {
         reason: &'static str,
     },
     PodForgotten(PodUid),
+    /// A pod that asked something of the resource managers has been admitted or rejected.
+    Pinned(Pinning),
     /// A container cannot start for want of its image, or of that of a volume.
     ImageUnavailable {
         role: Role,

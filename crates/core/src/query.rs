@@ -5,7 +5,7 @@ use keelet_model::{PodName, PodUid, Source, api, view::PodView};
 
 use crate::{
     Core, Now,
-    pod::{Origin, PodRecord},
+    pod::{Origin, PodRecord, explain::Reader},
 };
 
 impl Core {
@@ -32,14 +32,28 @@ impl Core {
 
     /// One line of `keeletctl pods` for each record.
     pub fn summaries(&self, now: Now) -> Vec<PodSummary> {
-        self.records.iter().map(|record| record.summary(now)).collect()
+        self.records.iter().map(|record| record.summary(Reader::Operator, now)).collect()
     }
 
     /// A pod that has gone stays explainable for a while.
     pub fn explain(&self, name: &PodName, now: Now) -> Option<Explanation> {
         let is_named = |each: &&Explanation| (&each.pod.namespace, &each.pod.name) == (&name.namespace, &name.name);
-        let wanted = self.records.named(name).max_by_key(|record| (record.origin == Origin::Wanted, record.serial));
-        wanted.map(|record| record.explain(now)).or_else(|| self.departed.iter().rfind(is_named).cloned())
+        let present = self.latest_named(name).map(|record| record.explain(Reader::Operator, now));
+        present.or_else(|| self.departed.iter().rfind(is_named).cloned())
+    }
+
+    /// As [`Self::explain`], for someone who has rights in the pod's namespace alone.
+    pub fn explain_to_owner(&self, name: &PodName, now: Now) -> Option<Explanation> {
+        Some(self.latest_named(name)?.explain(Reader::PodOwner, now))
+    }
+
+    /// `None` once the pod has gone.
+    pub fn explain_by_uid(&self, uid: &PodUid, now: Now) -> Option<Explanation> {
+        Some(self.records.get(uid)?.explain(Reader::Operator, now))
+    }
+
+    fn latest_named<'a>(&'a self, name: &'a PodName) -> Option<&'a PodRecord> {
+        self.records.named(name).max_by_key(|record| (record.origin == Origin::Wanted, record.serial))
     }
 
     /// The pods that have this name or this UID, in any namespace, those that have gone included.
@@ -47,7 +61,7 @@ impl Core {
         let present = self.records.iter().filter(|record| record.pod.name() == word || record.uid().as_str() == word);
         let gone = self.departed.iter().rev().filter(|each| each.pod.name == word || each.pod.uid.as_str() == word);
         let gone = gone.filter(|each| self.records.get(&each.pod.uid).is_none());
-        present.map(|record| record.explain(now)).chain(gone.cloned()).collect()
+        present.map(|record| record.explain(Reader::Operator, now)).chain(gone.cloned()).collect()
     }
 
     /// The sources of pods that have not been heard from yet.

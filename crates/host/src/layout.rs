@@ -103,6 +103,11 @@ impl RootDir {
         self.0.join("keelet_dra_drivers")
     }
 
+    /// Holds the flight recorder's files.
+    pub fn history(&self) -> PathBuf {
+        self.0.join("keelet/history")
+    }
+
     /// Holds the last good copy of each static pod's manifest.
     pub fn manifest_copies(&self) -> PathBuf {
         self.0.join("keelet/manifests")

@@ -1,11 +1,13 @@
 //! The agent's end of the socket that `keeletctl` talks to.
 
+mod history;
 mod node;
 
 use std::{fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
 
 use keelet_api_client::ApiClient;
 use keelet_core::NodeState;
+use keelet_history::Recorder;
 use keelet_host::cgroup::{Cgroup, CgroupManager};
 use keelet_model::control::{Reply, Request, SOCKET, Sample, Top};
 use keelet_model::{Failure, PodName, resources::QosClass};
@@ -32,6 +34,7 @@ pub(crate) struct Control {
     pub(crate) api_client: Option<ApiClient>,
     pub(crate) certificate: ServingCertificate,
     pub(crate) plugins: Registrations,
+    pub(crate) recorder: Recorder,
 }
 
 impl Control {
@@ -68,19 +71,17 @@ impl Control {
         let unknown = |name: &PodName| Reply::Error(format!("this node has no pod {name}"));
         match request {
             Request::Pods => self.core.ask(|core, now| Reply::Pods(core.summaries(now))).await,
-            Request::Explain(name) => {
-                let reply = move |found: Option<_>, name| {
-                    found.map_or_else(|| unknown(&name), |found| Reply::Explanation(Box::new(found)))
-                };
-                self.core.ask(move |core, now| reply(core.explain(&name, now), name)).await
-            }
+            Request::Explain(name) => Ok(match self.explain(name.clone()).await? {
+                Some(found) => Reply::Explanation(Box::new(found)),
+                None => unknown(&name),
+            }),
             Request::Retry(name) => {
                 self.core
                     .ask(move |core, now| core.retry(&name, now).map_or_else(|| unknown(&name), Reply::Retried))
                     .await
             }
             Request::Top => self.top().await.map(Reply::Top),
-            Request::Find(word) => self.core.ask(move |core, now| Reply::Found(core.find(&word, now))).await,
+            Request::Find(word) => self.find(word).await.map(Reply::Found),
             Request::Node => Ok(Reply::Node(Box::new(self.node().await?))),
         }
     }

@@ -3,18 +3,20 @@
 //! Only a mistake in the configuration ends the start. Nothing here waits for the runtime, the API server, D-Bus or a
 //! plugin: each connects when it can.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use keelet_api_client::{ApiClient, ObjectManager, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
+use keelet_history::Recorder;
 use keelet_host::{
     cgroup::{CgroupDriver, CgroupManager, Cgroups},
+    layout::RootDir,
     logind, process, standing,
 };
 use keelet_logs::Rotator;
 use keelet_model::{
-    Failure,
+    Failure, PodUid,
     access::Reviews,
     event::{Event, EventSink},
     node::NodeReport,
@@ -109,7 +111,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         capacity,
         metrics,
     });
-    let certificate = serve(listeners, &settings, &executor, streams)?;
+    let certificate = certificate(&settings, &executor)?;
+    let recorder = Recorder::new(RootDir::new(&config.root_dir).history());
+    standing::spawn("the flight recorder", record(recorder.clone(), executor.core.clone()));
 
     let (states, state) = watch::channel(NodeState::default());
     let (reports, report) = watch::channel(NodeReport::default());
@@ -124,7 +128,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         api_client: api_client.clone(),
         certificate,
         plugins: plugins.registrations.clone(),
+        recorder: recorder.clone(),
     };
+    serve(listeners, control.clone(), &executor, streams)?;
     standing::spawn_finite("the control socket", control.serve());
     if let Some(api_client) = api_client.clone() {
         let events = events.clone();
@@ -132,11 +138,13 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
             api_client.run_node(registration, report, object_sender, events).await
         });
     }
+    // These counters show from the start, as the kubelet's do.
+    executor.metrics.pinned(Default::default());
     listen_to_sources(&settings, &executor);
     let inhibitor = delay_shutdown(config, core);
     let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
     process::notify_ready();
-    Ok(SyncLoop { core, clock, inbox, executor, events, states, inhibitor })
+    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, inhibitor })
 }
 
 fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
@@ -172,13 +180,16 @@ fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime, metrics: M
     )
 }
 
-fn serve(
-    listeners: Vec<Listener>,
-    settings: &Arc<AgentSettings>,
-    executor: &Executor,
-    streams: Arc<Streams>,
-) -> Result<ServingCertificate, Failure> {
-    let (config, metrics) = (&settings.config, executor.metrics.clone());
+async fn record(recorder: Recorder, core: CoreHandle) {
+    let explain = async |uids: BTreeSet<PodUid>| {
+        let answer = core.ask(move |core, now| uids.iter().filter_map(|uid| core.explain_by_uid(uid, now)).collect());
+        answer.await.unwrap_or_default()
+    };
+    recorder.run(&explain).await
+}
+
+fn certificate(settings: &AgentSettings, executor: &Executor) -> Result<ServingCertificate, Failure> {
+    let config = &settings.config;
     let source = match (config.server.tls.files.clone(), executor.api_client.clone()) {
         (Some((certificate, key)), _) => ServingSource::Files { certificate, key },
         (None, Some(api_client)) if config.server.tls.bootstrap => {
@@ -188,26 +199,29 @@ fn serve(
             ServingSource::SelfSigned { cert_dir: config.cert_dir.clone(), host_name: settings.node_name.clone() }
         }
     };
-    let certificate = serving_certificate(source).map_err(Failure::failed)?;
+    serving_certificate(source).map_err(Failure::failed)
+}
+
+fn serve(
+    listeners: Vec<Listener>,
+    control: Control,
+    executor: &Executor,
+    streams: Arc<Streams>,
+) -> Result<(), Failure> {
+    let (settings, certificate, metrics) =
+        (control.settings.server(), control.certificate.clone(), executor.metrics.clone());
     let backends = Backends {
         pods: Arc::new(executor.core.clone()),
         containers: streams,
-        agent: Arc::new(Reports {
-            core: executor.core.clone(),
-            settings: settings.clone(),
-            stats: executor.stats.clone(),
-            metrics: metrics.clone(),
-            api_client: executor.api_client.clone(),
-            certificate: certificate.clone(),
-        }),
+        agent: Arc::new(Reports { control, stats: executor.stats.clone(), metrics: metrics.clone() }),
         reviews: executor.api_client.clone().map(|api_client| Arc::new(api_client) as Arc<dyn Reviews>),
         observer: Some(Arc::new(move |labels, took| metrics.http_request(labels, took))),
     };
-    let server = Server::new(settings.server(), certificate.clone(), backends).map_err(Failure::failed)?;
+    let server = Server::new(settings, certificate, backends).map_err(Failure::failed)?;
     for listener in listeners {
         standing::spawn("a listener of the node API", server.serve(listener));
     }
-    Ok(certificate)
+    Ok(())
 }
 
 fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {

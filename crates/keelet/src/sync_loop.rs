@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 
 use futures::FutureExt;
 use keelet_core::{Core, Effect, Input, Moment, NodeState, Now, Op, OpId};
+use keelet_history::Recorder;
 use keelet_host::{logind::Inhibitor, process, standing};
 use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
 use tokio::{
@@ -39,6 +40,7 @@ pub(crate) struct SyncLoop {
     pub(crate) inbox: mpsc::UnboundedReceiver<Message>,
     pub(crate) executor: Arc<Executor>,
     pub(crate) events: EventSink,
+    pub(crate) recorder: Recorder,
     pub(crate) states: watch::Sender<NodeState>,
     pub(crate) inhibitor: Option<Inhibitor>,
 }
@@ -157,11 +159,14 @@ impl SyncLoop {
             }
             Effect::Event(event) => (self.events)(event),
             Effect::Report(state) => {
+                self.recorder.note_conditions(&state.conditions);
                 self.states.send_replace(*state);
             }
             Effect::RotateLogs(pod, logs) => self.executor.rotate_logs(&pod, logs),
             Effect::ReleaseObjects(uid) => self.executor.release_objects(&uid),
             Effect::Milestone(milestone) => self.executor.count(milestone),
+            Effect::HistoryChanged(uid) => self.recorder.pod_changed(uid),
+            Effect::Departed(explanation) => self.recorder.pod_departed(*explanation),
             Effect::AllowShutdown => {
                 if let Some(inhibitor) = &self.inhibitor {
                     inhibitor.release();

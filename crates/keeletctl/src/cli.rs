@@ -55,7 +55,7 @@ pub(crate) enum Command {
     Pods,
     /// Show what blocks a pod, how its start or stop went, and its recent incidents
     #[command(after_help = "Examples:
-  # Explain a pod, even one that was deleted a moment ago
+  # Explain a pod, even one that was deleted last night
   keeletctl explain shop/web-0
 
   # Find it in any namespace, by its name or its UID

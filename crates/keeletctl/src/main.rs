@@ -1,8 +1,9 @@
 //! Shows what the agent on this node is doing, and checks whether keelet can take the node over.
 //!
-//! [`agent`] asks the agent, [`doctor`] examines the node, and [`view`] turns either's answer into [`text::Line`]s
-//! without any I/O. It owns no state. The live view has one thread besides the runtime's, which sends key presses on a channel. Only
-//! `retry` and the commands in [`switch`] may change anything, and only [`bundle`] writes a file.
+//! [`agent`] asks the agent, [`plugin`] asks it through the API server, [`doctor`] examines the node, and [`view`] turns
+//! their answers into [`text::Line`]s without any I/O. It owns no state. The live view has one thread besides the
+//! runtime's, which sends key presses on a channel. Only `retry` and the commands in [`switch`] may change anything, and
+//! only [`bundle`] writes a file.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +15,7 @@ mod live;
 mod lookup;
 mod mask;
 mod output;
+mod plugin;
 mod switch;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,7 @@ mod view;
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
     time::Duration,
 };
@@ -41,10 +44,14 @@ use crate::{
 const SAMPLING_GAP: Duration = Duration::from_millis(500);
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::failed);
     let outcome = runtime.and_then(|runtime| {
-        let outcome = runtime.block_on(run(cli));
+        let outcome = if program.ends_with(plugin::PROGRAM) {
+            runtime.block_on(plugin::run(plugin::Cli::parse()))
+        } else {
+            runtime.block_on(run(Cli::parse()))
+        };
         // A read that hangs on a dead mount must not keep the command from ending.
         runtime.shutdown_background();
         outcome

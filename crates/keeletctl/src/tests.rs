@@ -230,6 +230,7 @@ fn a_node_says_what_holds_it_back() {
         problem: problem.map(Into::into),
     };
     let well = NodeExplanation {
+        condition_changes: Vec::new(),
         name: "node1".into(),
         version: "v1.34.3".into(),
         at: at(0),

@@ -11,6 +11,13 @@ use serde::{Deserialize, Serialize};
 /// Where the agent listens.
 pub const SOCKET: &str = "/run/keelet/control.sock";
 
+/// A request for a container's log since this time is answered with the pod's [`Explanation`]. `pods/log` is the only
+/// way to a node that is read-only and within a namespace, and the API server passes on none but its own parameters.
+pub const EXPLAIN_SINCE_TIME: &str = "9000-01-01T00:00:00Z";
+
+/// Where the node API serves the [`NodeExplanation`].
+pub const NODE_EXPLANATION_PATH: &str = "statusz/keelet";
+
 /// One for each command of `keeletctl` that asks the agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

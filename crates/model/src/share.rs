@@ -32,3 +32,21 @@ pub struct ListedDevice {
     pub id: String,
     pub numa_nodes: BTreeSet<u32>,
 }
+
+/// What one pod's admission asked of the resource managers, for the metrics.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pinning {
+    /// How many containers asked for CPUs of their own.
+    pub cpus: u32,
+    /// How many asked for memory of certain NUMA nodes.
+    pub memory: u32,
+    pub refused_by: Option<Manager>,
+}
+
+/// A resource manager that can refuse a pod.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manager {
+    Cpu,
+    Memory,
+    Topology,
+}

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelet_model::topology::Topology;
+use keelet_model::{share::Manager, topology::Topology};
 
 use crate::{Alignment, Error, Rejection, Scope, TopologyPolicy};
 
@@ -141,6 +141,7 @@ impl Aligner {
                 Ok(Affinity { nodes: Some(self.compromise(&resources)), preferred: false })
             }
             None => Err(Rejection {
+                by: Some(Manager::Topology),
                 reason: "TopologyAffinityError",
                 message: "Resources cannot be allocated with Topology locality".into(),
             }),

@@ -132,7 +132,7 @@ impl Cpus {
             }
             (_, false) => return Ok(()),
         };
-        Err(Rejection { reason: "SMTAlignmentError", message: format!("SMT Alignment Error: {cause}") })
+        Err(Rejection { by: None, reason: "SMTAlignmentError", message: format!("SMT Alignment Error: {cause}") })
     }
 
     fn record(&mut self, claim: Claim<'_>, cpus: CpuSet) {

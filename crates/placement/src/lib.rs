@@ -26,7 +26,7 @@ use keelet_model::{
     launch::{Grants, Placement},
     observation::AppliedResources,
     resources::Resources,
-    share::{ListedDevice, MemoryBlock},
+    share::{ListedDevice, Manager, MemoryBlock, Pinning},
     topology::Topology,
 };
 pub use report::{CheckpointError, Error, Rejection, Snapshot, Warning};
@@ -136,15 +136,25 @@ impl Placer {
             let affinity = for_pod.map_or_else(|| trial.align(claim), Ok)?;
             trial.devices.take(claim, affinity.nodes)?;
             if let Some(cpus) = &mut trial.cpus {
-                cpus.take(claim, affinity.nodes)?;
+                cpus.take(claim, affinity.nodes).map_err(Rejection::by(Manager::Cpu))?;
             }
             if let Some(memory) = &mut trial.memory {
-                memory.take(claim, affinity)?;
+                memory.take(claim, affinity).map_err(Rejection::by(Manager::Memory))?;
             }
         }
         *self = trial;
         self.revision += 1;
         Ok(())
+    }
+
+    /// What [`Self::admit`] would ask of the CPU and memory managers.
+    pub fn pinning(&self, pod: &Pod) -> Pinning {
+        let mut pinning = Pinning::default();
+        for claim in Claim::each(pod) {
+            pinning.cpus += u32::from(self.cpus.as_ref().is_some_and(|cpus| cpus.lacks(claim)));
+            pinning.memory += u32::from(self.memory.as_ref().is_some_and(|memory| memory.lacks(claim)));
+        }
+        pinning
     }
 
     /// Records where a running container is, if no checkpoint knows and it could have been placed there.

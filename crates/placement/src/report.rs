@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use keelet_model::{PodUid, share::Share};
+use keelet_model::{
+    PodUid,
+    share::{Manager, Share},
+};
 
 use crate::Held;
 
@@ -41,12 +44,17 @@ pub enum CheckpointError {
 pub struct Rejection {
     pub reason: &'static str,
     pub message: String,
+    /// `None` for devices.
+    pub by: Option<Manager>,
 }
 
 impl Rejection {
+    pub(crate) fn by(manager: Manager) -> impl FnOnce(Self) -> Self {
+        move |rejection| Self { by: Some(manager), ..rejection }
+    }
     pub(crate) fn unexpected(cause: &str) -> Self {
         let message = format!("Allocate failed due to {cause}, which is unexpected");
-        Self { reason: "UnexpectedAdmissionError", message }
+        Self { reason: "UnexpectedAdmissionError", message, by: None }
     }
 }
 

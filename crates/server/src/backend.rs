@@ -11,7 +11,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 use keelet_model::{
-    ContainerId, Failure, SandboxId,
+    ContainerId, Failure, PodName, SandboxId,
     access::Reviews,
     request::{RequestLabels, Stdio},
     view::PodDirectory,
@@ -62,6 +62,9 @@ pub trait Agent: Send + Sync {
     /// The whole body of a reply.
     async fn report(&self, report: Report) -> Result<Bytes, Failure>;
 
+    /// JSON: what the pod's owner may know of it, which is nothing of other pods. `None` if there is no such pod.
+    async fn explain(&self, pod: PodName) -> Result<Option<Bytes>, Failure>;
+
     /// The `syncloop` health check: whether the core makes progress.
     async fn sync_loop_health(&self) -> Result<(), Failure>;
 
@@ -78,6 +81,8 @@ pub enum Report {
     Summary {
         only_cpu_and_memory: bool,
     },
+    /// JSON: what `keeletctl node` shows.
+    Node,
     /// This and the rest are in Prometheus's text format.
     AgentMetrics,
     ResourceMetrics,

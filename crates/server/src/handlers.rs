@@ -42,8 +42,12 @@ impl Call {
         self.arguments.last().map_or("", String::as_str)
     }
 
+    fn pod_name(&self) -> PodName {
+        PodName { namespace: self.argument(0).into(), name: self.argument(1).into() }
+    }
+
     async fn pod(&self, api: &Api) -> Option<PodView> {
-        api.backends.pods.pod(&PodName { namespace: self.argument(0).into(), name: self.argument(1).into() }).await
+        api.backends.pods.pod(&self.pod_name()).await
     }
 }
 
@@ -75,7 +79,10 @@ async fn report(api: &Api, report: Report) -> Result<Reply, Refusal> {
     let body = timeout(api.settings.limits.idle, api.backends.agent.report(report)).await;
     let body =
         body.map_err(Refusal::internal)?.map_err(|failure| Refusal::internal(failure.context("Internal Error")))?;
-    Ok(reply::whole(if matches!(report, Report::Config | Report::Summary { .. }) { JSON } else { PROMETHEUS }, body))
+    Ok(reply::whole(
+        if matches!(report, Report::Config | Report::Summary { .. } | Report::Node) { JSON } else { PROMETHEUS },
+        body,
+    ))
 }
 
 async fn set_verbosity(api: &Api, call: Call) -> Result<Reply, Refusal> {

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use http::{Method, StatusCode};
+use keelet_model::control::NODE_EXPLANATION_PATH;
 
 use crate::{Port, Report, ServerSettings, reply::Refusal};
 
@@ -55,7 +56,7 @@ const UPGRADE: &[&str] = &["GET", "POST"];
 const PROXY: &[&str] = &["proxy"];
 
 #[rustfmt::skip]
-pub(crate) static ROUTES: [Route; 21] = {
+pub(crate) static ROUTES: [Route; 22] = {
     use Endpoint as E;
     use Exposure::{Debugging, Hidden, Public};
     [
@@ -80,6 +81,7 @@ pub(crate) static ROUTES: [Route; 21] = {
         route("checkpoint",       3..=3,   POST,     &["checkpoint"],       Hidden,    E::Checkpoint),
         route("statusz",          0..=0,   READ,     &["statusz"],          Hidden,    E::Statusz),
         route("flagz",            0..=0,   READ,     &["configz"],          Hidden,    E::Flagz),
+        route(NODE_EXPLANATION_PATH, 0..=0, GET,     &["statusz", "proxy"], Hidden,    E::Report(Report::Node)),
     ]
 };
 

@@ -125,7 +125,10 @@ impl Sim {
                 }
                 Effect::Report(state) => self.reported = *state,
                 Effect::Milestone(milestone) => self.judge_milestone(&milestone),
-                Effect::RotateLogs(..) | Effect::ReleaseObjects(_) => {}
+                Effect::RotateLogs(..)
+                | Effect::ReleaseObjects(_)
+                | Effect::HistoryChanged(_)
+                | Effect::Departed(_) => {}
                 Effect::AllowShutdown => self.schedule(millis(100), Happening::Run(Self::power_off)),
             }
         }

@@ -15,6 +15,7 @@ use keelet_model::{
     access::Certificate,
     probe::{ProbeKind, ProbeResult},
     request::RequestLabels,
+    share::{Manager, Pinning},
 };
 use parking_lot::Mutex;
 
@@ -173,6 +174,20 @@ impl Metrics {
     pub fn rejected(&self, reason: &str) {
         let extended = reason.starts_with("OutOf") && reason.contains('/');
         self.count(&REJECTIONS, &[("reason", if extended { "OutOfExtendedResources" } else { reason })]);
+    }
+
+    /// The resource managers have answered a pod.
+    pub fn pinned(&self, pinning: Pinning) {
+        let refusals = |manager| u32::from(pinning.refused_by == Some(manager));
+        for (family, count) in [
+            (&CPU_PINNINGS, pinning.cpus),
+            (&CPU_PINNING_ERRORS, refusals(Manager::Cpu)),
+            (&MEMORY_PINNINGS, pinning.memory),
+            (&MEMORY_PINNING_ERRORS, refusals(Manager::Memory)),
+            (&TOPOLOGY_ERRORS, refusals(Manager::Topology)),
+        ] {
+            self.record(family, &[], count.into());
+        }
     }
 
     /// `status` is `None` if no reply came.

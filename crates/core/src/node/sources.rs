@@ -12,6 +12,7 @@ use crate::{
     isolation::Offer,
     pod::{
         Origin, PodRecord,
+        explain::Reader,
         lifecycle::{Cause, Lifecycle, Phase, Termination},
         orphan,
         recover::container_statuses,
@@ -310,7 +311,9 @@ impl Core {
             if self.departed.len() >= MOST_DEPARTED {
                 self.departed.pop_front();
             }
-            self.departed.push_back(record.explain(self.outbox.now));
+            let explanation = record.explain(Reader::Operator, self.outbox.now);
+            self.outbox.push(Effect::Departed(Box::new(explanation.clone())));
+            self.departed.push_back(explanation);
         }
         let Some(successor) = record.successor else { return };
         self.isolate(uid, |core| core.claim(successor, None));

@@ -23,10 +23,10 @@ const SLOW: Duration = Duration::from_secs(5);
 
 /// Who reads an explanation.
 #[derive(Clone, Copy)]
-pub(super) enum Reader {
+pub(crate) enum Reader {
     /// Whoever runs `keeletctl` on the node.
     Operator,
-    /// Whoever can read the pod's events, and is not to learn of other pods' images.
+    /// Whoever can read the pod's events or its log, and is not to learn of other pods.
     PodOwner,
 }
 
@@ -128,7 +128,7 @@ impl PodRecord {
         self.observation.sandboxes.iter().map(|sandbox| sandbox.created_at).fold(now.wall_at(self.arrived), Ord::min)
     }
 
-    pub(crate) fn summary(&self, now: Now) -> PodSummary {
+    pub(crate) fn summary(&self, reader: Reader, now: Now) -> PodSummary {
         let lasting = || self.containers().filter(|(role, ..)| matches!(role, Role::Sidecar | Role::App));
         PodSummary {
             namespace: self.pod.namespace().into(),
@@ -142,14 +142,17 @@ impl PodRecord {
                 .filter_map(|(_, _, container_record)| container_record.latest.as_ref())
                 .fold(0, |sum, instance| instance.attempt.saturating_add(sum)),
             since: self.created_at(now),
-            waiting_for: self.waiting_for(Reader::Operator, now),
+            waiting_for: self.waiting_for(reader, now),
         }
     }
 
     /// Why the node ended or refused the pod, whether this agent did or an earlier one.
-    fn verdict(&self) -> Option<String> {
+    fn verdict(&self, reader: Reader) -> Option<String> {
         if let Some(termination) = self.lifecycle().termination() {
-            let detail = self.history.verdict_detail.as_ref().map(|detail| format!(" ({detail})")).unwrap_or_default();
+            let detail = match (&self.history.verdict_detail, reader) {
+                (Some(detail), Reader::Operator) => format!(" ({detail})"),
+                _ => String::new(),
+            };
             return Some(format!("{}: {}{detail}", termination.reason, termination.message));
         }
         if !matches!(self.lifecycle().cause(), Some(Cause::Reported(_))) {
@@ -159,7 +162,7 @@ impl PodRecord {
         Some(format!("{}: {}", status.reason.as_ref()?, status.message.as_deref().unwrap_or_default()))
     }
 
-    pub(crate) fn explain(&self, now: Now) -> Explanation {
+    pub(crate) fn explain(&self, reader: Reader, now: Now) -> Explanation {
         let span = |step: String, started: Moment, ended: Moment, outcome, tries| Span {
             step,
             started_at: now.wall_at(started),
@@ -183,8 +186,8 @@ impl PodRecord {
         let mut timeline: Vec<_> = past.chain(running).collect();
         timeline.sort_by_key(|span| span.started_at);
         Explanation {
-            pod: self.summary(now),
-            verdict: self.verdict(),
+            pod: self.summary(reader, now),
+            verdict: self.verdict(reader),
             timeline,
             incidents: self.history.incidents.clone(),
         }

@@ -24,6 +24,8 @@ pub(super) const LONGEST_TEXT: usize = 512;
 pub(crate) struct History {
     pub(super) spans: Vec<Span>,
     pub(super) incidents: Vec<Incident>,
+    /// There is something that the flight recorder has not been told of.
+    pub(super) has_news: bool,
     pub(super) pulling: Duration,
     /// Its start has been counted, or was an earlier agent's to count.
     pub(crate) start_counted: bool,
@@ -55,6 +57,7 @@ impl History {
     }
 
     pub(super) fn incident(&mut self, at: Timestamp, container: &str, what: String) {
+        self.has_news = true;
         let what = truncate(what.trim_end(), LONGEST_TEXT).to_owned();
         let earlier = self.incidents.iter().position(|each| each.container == container && each.what == what);
         let count = earlier.map_or(1, |index| self.incidents.remove(index).count.saturating_add(1));
@@ -116,6 +119,7 @@ impl PodRecord {
         if succeeded && !polls {
             tracing::debug!(pod = %self.pod.full_name(), took = ?ended.since(started), "done: {step}");
         }
+        self.history.has_news |= !polls;
         match self.history.spans.iter_mut().rfind(|span| span.step.is_same_work(step)) {
             Some(span) if polls || !span.succeeded => {
                 span.ended = ended;

@@ -10,7 +10,7 @@ mod checkpoint;
 mod container_record;
 mod containers;
 mod dependencies;
-mod explain;
+pub(crate) mod explain;
 mod history;
 mod images;
 mod inspect;
@@ -50,7 +50,7 @@ pub(crate) use self::{
     record::{Origin, PodRecord},
     wait::Wait,
 };
-use crate::{CoreSettings, Moment, PodAction, Work, node::health::Health, outbox::Outbox, time::seconds};
+use crate::{CoreSettings, Effect, Moment, PodAction, Work, node::health::Health, outbox::Outbox, time::seconds};
 
 /// What a pod may know of the node and of the other pods.
 pub(crate) struct NodeView<'a> {
@@ -121,6 +121,9 @@ impl<'a> PodSync<'a> {
             self.decide_again();
         }
         self.report_if_blocked();
+        if std::mem::take(&mut self.record.history.has_news) && self.record.origin != Origin::Nameless {
+            self.outbox.push(Effect::HistoryChanged(self.record.uid().clone()));
+        }
     }
 
     /// The decisions that need a current observation.

@@ -1,6 +1,6 @@
 //! The core, as the node API, the statistics and the pod-resources API read it.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,25 +9,22 @@ use keelet_core::{Core, Now};
 use keelet_model::{
     Failure, PodName,
     access::Certificate,
+    control::Explanation,
     items,
     share::Share,
     view::{PodDirectory, PodView},
 };
 use keelet_placement::cpu_list;
 use keelet_plugins::{AssignedPod, Assignments};
-use keelet_server::{Agent, Report, ServingCertificate};
-use keelet_settings::AgentSettings;
+use keelet_server::{Agent, Report};
 use keelet_stats::{CoreState, Metrics, Stats};
 
-use crate::{logging, sync_loop::CoreHandle};
+use crate::{control::Control, logging, sync_loop::CoreHandle};
 
 pub(crate) struct Reports {
-    pub(crate) core: CoreHandle,
-    pub(crate) settings: Arc<AgentSettings>,
+    pub(crate) control: Control,
     pub(crate) stats: Stats,
     pub(crate) metrics: Metrics,
-    pub(crate) api_client: Option<ApiClient>,
-    pub(crate) certificate: ServingCertificate,
 }
 
 #[async_trait]
@@ -67,11 +64,12 @@ impl Agent for Reports {
     async fn report(&self, report: Report) -> Result<Bytes, Failure> {
         let stats = &self.stats;
         Ok(match report {
-            Report::Config => self.settings.config.configz.clone().into(),
+            Report::Config => self.control.settings.config.configz.clone().into(),
             Report::Summary { only_cpu_and_memory } => stats.summary(only_cpu_and_memory).await?.into(),
+            Report::Node => serde_json::to_vec(&self.control.node().await?).map_err(Failure::failed)?.into(),
             Report::AgentMetrics => {
                 self.note_expiries();
-                stats.agent_metrics(self.core.ask(|core, now| core_state(core, now)).await?).await?.into()
+                stats.agent_metrics(self.control.core.ask(|core, now| core_state(core, now)).await?).await?.into()
             }
             Report::ResourceMetrics => stats.resource_metrics().await?.into(),
             Report::CadvisorMetrics => stats.cadvisor_metrics().await?.into(),
@@ -79,8 +77,17 @@ impl Agent for Reports {
         })
     }
 
+    async fn explain(&self, pod: PodName) -> Result<Option<Bytes>, Failure> {
+        let Some(known) = self.control.core.ask(move |core, now| core.explain_to_owner(&pod, now)).await? else {
+            return Ok(None);
+        };
+        // The recorded verdict is the operator's, which can name other pods.
+        let explanation = Explanation { verdict: known.verdict.clone(), ..self.control.recorder.complete(known).await };
+        Ok(Some(serde_json::to_vec(&explanation).map_err(Failure::failed)?.into()))
+    }
+
     async fn sync_loop_health(&self) -> Result<(), Failure> {
-        self.core.ask(|_, _| ()).await
+        self.control.core.ask(|_, _| ()).await
     }
 
     fn set_verbosity(&self, level: u8) {
@@ -91,14 +98,14 @@ impl Agent for Reports {
 impl Reports {
     /// Only certificates that keelet renews have these series.
     fn note_expiries(&self) {
-        let config = &self.settings.config;
+        let config = &self.control.settings.config;
         if config.cluster.as_ref().is_some_and(|cluster| cluster.rotate_certificates)
-            && let Some(expiry) = self.api_client.as_ref().and_then(ApiClient::client_certificate_expiry)
+            && let Some(expiry) = self.control.api_client.as_ref().and_then(ApiClient::client_certificate_expiry)
         {
             self.metrics.certificate_expires(Certificate::Client, expiry);
         }
         if config.server.tls.bootstrap
-            && let Some(expiry) = self.certificate.borrow().as_deref().and_then(certificate_expiry)
+            && let Some(expiry) = self.control.certificate.borrow().as_deref().and_then(certificate_expiry)
         {
             self.metrics.certificate_expires(Certificate::Server, expiry);
         }

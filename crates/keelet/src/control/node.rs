@@ -16,7 +16,7 @@ use super::Control;
 const API_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Control {
-    pub(super) async fn node(&self) -> Result<NodeExplanation, Failure> {
+    pub(crate) async fn node(&self) -> Result<NodeExplanation, Failure> {
         let api_server = match &self.api_client {
             Some(api_client) => Some(api_server(api_client).await),
             None => None,
@@ -41,6 +41,7 @@ impl Control {
             unread_sources,
             certificates: self.certificates(),
             plugins: self.plugins.list(),
+            condition_changes: self.recorder.condition_changes().await,
             pods,
         })
     }

@@ -78,6 +78,7 @@ impl Executor {
             Milestone::ImageUnavailable { role, reason } => {
                 self.metrics.container_started(role, Some(&reason.to_string()))
             }
+            Milestone::Pinned(pinning) => self.metrics.pinned(pinning),
             Milestone::Evicted { signal } => self.metrics.evicted(signal),
             Milestone::Preempted { resource } => self.metrics.preempted(&resource),
             Milestone::Rejected { reason } => self.metrics.rejected(&reason),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use keelet_model::{
     Source, Timestamp,
-    control::{CertificateState, NodeExplanation, PluginState},
+    control::{CertificateState, ConditionChange, NodeExplanation, PluginState},
 };
 
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
 };
 
 const LABEL_WIDTH: usize = 14;
+const SHOWN_CHANGES: usize = 8;
 
 pub(crate) fn page(node: &NodeExplanation, columns: Option<usize>) -> Vec<Line> {
     let mut lines = Vec::new();
@@ -39,6 +40,10 @@ pub(crate) fn page(node: &NodeExplanation, columns: Option<usize>) -> Vec<Line> 
     field("Plugins:", node.plugins.iter().filter(|each| each.problem.is_none()).map(plugin).collect());
     field("Devices:", devices.collect());
     field("Pods:", vec![pods(node)]);
+    let change = |ConditionChange { at, condition }: &ConditionChange| {
+        format!("{} ago, {}={}: {}", between(*at, node.at), condition.kind, condition.status, condition.message)
+    };
+    field("Changes:", node.condition_changes.iter().rev().take(SHOWN_CHANGES).map(change).collect());
 
     let obstacles = obstacles(node);
     lines.push(Line::default());

@@ -28,6 +28,17 @@ pub struct NodeExplanation {
     pub plugins: Vec<PluginState>,
     pub devices: Vec<DeviceCount>,
     pub pods: Vec<PodSummary>,
+    /// Oldest first, those under earlier agents included.
+    #[serde(default)]
+    pub condition_changes: Vec<ConditionChange>,
+}
+
+/// When one of the Node's conditions turned, and to what.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ConditionChange {
+    pub at: Timestamp,
+    #[serde(flatten)]
+    pub condition: ConditionState,
 }
 
 /// One of the Node's conditions.

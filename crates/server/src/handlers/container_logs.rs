@@ -5,14 +5,14 @@ use std::{sync::Arc, time::Duration};
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use keelet_logs::{Options, Output};
-use keelet_model::{ContainerId, api, items, request::reads_rotated_logs, text::quote};
+use keelet_model::{ContainerId, api, control::EXPLAIN_SINCE_TIME, items, request::reads_rotated_logs, text::quote};
 
 use super::Call;
 use crate::{
     Containers,
     api::Api,
     query::Query,
-    reply::{self, Refusal, Reply, TEXT},
+    reply::{self, JSON, Refusal, Reply, TEXT},
 };
 
 const RUNNING_CHECK: Duration = Duration::from_secs(1);
@@ -20,7 +20,12 @@ const RUNNING_CHECK: Duration = Duration::from_secs(1);
 pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
     let mut options = options(&call.query, api.settings.split_log_streams)?;
     let (pod, name) = (call.argument(1), call.container_name());
-    let view = call.pod(api).await.ok_or_else(|| Refusal::not_found(format!("pod {} does not exist", quote(pod))))?;
+    let no_such_pod = || Refusal::not_found(format!("pod {} does not exist", quote(pod)));
+    if call.query.get("sinceTime") == Some(EXPLAIN_SINCE_TIME) {
+        let explanation = api.backends.agent.explain(call.pod_name()).await.map_err(Refusal::internal)?;
+        return Ok(reply::whole(JSON, explanation.ok_or_else(no_such_pod)?));
+    }
+    let view = call.pod(api).await.ok_or_else(no_such_pod)?;
     if view.pod.container(name).is_none() {
         return Err(Refusal::not_found(format!("container {} not found in pod {}", quote(name), quote(pod))));
     }

@@ -8,7 +8,7 @@ use super::*;
 use crate::routes::ROUTES;
 
 /// For each route, in the table's order: a request, the grants that open it, and whether the read-only port has it.
-const EXPECTED: [(&str, &str, bool); 21] = [
+const EXPECTED: [(&str, &str, bool); 22] = [
     ("GET /healthz", "healthz proxy", true),
     ("GET /pods", "pods proxy", true),
     ("GET /stats/summary", "stats", true),
@@ -30,6 +30,7 @@ const EXPECTED: [(&str, &str, bool); 21] = [
     ("POST /checkpoint/ns/app/main", "checkpoint", false),
     ("GET /statusz", "statusz", false),
     ("GET /flagz", "configz", false),
+    ("GET /statusz/keelet", "statusz proxy", false),
 ];
 
 #[tokio::test]

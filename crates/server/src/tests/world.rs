@@ -173,6 +173,10 @@ impl Agent for World {
         Ok(format!("{report:?}").into())
     }
 
+    async fn explain(&self, pod: keelet_model::PodName) -> Result<Option<Bytes>, Failure> {
+        Ok(Some(pod.to_string().into()))
+    }
+
     async fn sync_loop_health(&self) -> Result<(), Failure> {
         if self.stuck.load(SeqCst) { Err(Failure::failed("stuck")) } else { Ok(()) }
     }

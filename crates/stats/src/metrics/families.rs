@@ -90,3 +90,13 @@ pub(super) const SERVER_RENEWAL_ERRORS: Family =
 pub(super) const PROBES: Family = counter("prober_probe_total", "Probes, by result.");
 pub(super) const PROBE_DURATION: Family =
     histogram("prober_probe_duration_seconds", "Duration of the probes that did not fail.", DEFAULT);
+pub(super) const CPU_PINNINGS: Family =
+    counter("kubelet_cpu_manager_pinning_requests_total", "Containers that asked for CPUs of their own.");
+pub(super) const CPU_PINNING_ERRORS: Family =
+    counter("kubelet_cpu_manager_pinning_errors_total", "Requests for CPUs that were refused.");
+pub(super) const MEMORY_PINNINGS: Family =
+    counter("kubelet_memory_manager_pinning_requests_total", "Containers that asked for pinned memory.");
+pub(super) const MEMORY_PINNING_ERRORS: Family =
+    counter("kubelet_memory_manager_pinning_errors_total", "Requests for pinned memory that were refused.");
+pub(super) const TOPOLOGY_ERRORS: Family =
+    counter("kubelet_topology_manager_admission_errors_total", "Pods whose resources could not be aligned.");

@@ -14,6 +14,7 @@ use std::time::Duration;
 use keelet_model::{
     Pod, PodUid,
     event::{Event, Severity},
+    share::Pinning,
 };
 
 pub(super) use self::affinity::tolerates;
@@ -127,10 +128,15 @@ impl Core {
                 }
             }
         }
-        let objection = objection.or_else(|| {
-            self.placer.admit(&pod).err().map(|rejection| Termination::rejection(rejection.reason, rejection.message))
-        });
-        match objection {
+        let mut pinning = Pinning::default();
+        if objection.is_none() {
+            pinning = self.placer.pinning(&pod);
+            if let Err(rejection) = self.placer.admit(&pod) {
+                pinning.refused_by = rejection.by;
+                objection = Some(Termination::rejection(rejection.reason, rejection.message));
+            }
+        }
+        let wait = match objection {
             Some(termination) => self.object_to(uid, termination),
             None => {
                 let record = self.records.touch(uid)?;
@@ -142,7 +148,11 @@ impl Core {
                 }
                 None
             }
+        };
+        if wait.is_none() && pinning != Pinning::default() {
+            self.outbox.push(Effect::Milestone(Milestone::Pinned(pinning)));
         }
+        wait
     }
 
     /// The objections that waiting cannot remove.
