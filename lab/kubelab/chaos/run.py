@@ -8,6 +8,7 @@ from random import Random
 
 from ..access import read
 from ..cluster import Cluster, Json
+from ..cri import Runtime
 from ..plugins import ROOT
 from ..tools import until
 from . import faults, processes, specs
@@ -46,6 +47,7 @@ class Run:
         self.workload.delete_everything()
         self.workload.delete(BYSTANDER)
         until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
+        self._mention_hidden_records()
         self.referee.verify()
 
     def evidence(self) -> str:
@@ -150,12 +152,20 @@ class Run:
         _expect(set(self._objects()), set(), "pod objects")
         _expect(processes.running(node), set(), "processes")
         _expect(csi.published | csi.staged, {}, "CSI volumes")
-        remains = node.sh(f"""ctr -n k8s.io containers ls -q
-            grep -o '{ROOT}/pods/[^ ]*' /proc/1/mountinfo || true
+        runtime = Runtime(node)
+        _expect(runtime.sandboxes() + runtime.containers(), [], "sandboxes and containers")
+        remains = node.sh(f"""grep -o '{ROOT}/pods/[^ ]*' /proc/1/mountinfo || true
             find /sys/fs/cgroup -type d -name 'pod*' -prune || true
             find {ROOT}/pods /var/log/pods -mindepth 1 -prune""")
-        _expect(remains.split(), [], "sandboxes, containers, mounts, cgroups and directories")
+        _expect(remains.split(), [], "mounts, cgroups and directories")
         return True
+
+    def _mention_hidden_records(self) -> None:
+        """containerd can keep a record that CRI does not list, and that no agent can therefore remove."""
+        node = self.rig.node
+        for record in node.sh("ctr -n k8s.io containers ls -q").split():
+            lines = [line[:400] for line in node.log("runtime").splitlines() if record in line]
+            self._say("\n  ".join([f"containerd keeps a record that CRI does not list: {record}", *lines[-6:]]))
 
 
 def _expect(found: object, wanted: object, what: str) -> None:
