@@ -105,6 +105,15 @@ def test_the_first_version_of_the_pod_resources_api_is_served(node, pods, plug):
     assert (pod.text(1), devices.text(1), devices.texts(2)) == ("app", WIDGET, ["w0"])
 
 
+def test_a_new_agent_does_not_say_that_no_pod_has_a_device(node, pods, plug):
+    install_widgets(plug, node, 1)
+    pods.create("app", wanting(1))
+    pods.ready("app")
+    node.restart_agent()
+    [pod] = _ask(node, POD_RESOURCES, "/v1.PodResourcesLister/List", {}, "localhost").messages(1)
+    assert pod.text(1) == "app"
+
+
 def test_a_device_plugin_that_lists_nothing_before_it_fails_shows_as_zero_devices(node):
     class Broken(DevicePlugin):
         def ListAndWatch(self, *_):

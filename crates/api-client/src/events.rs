@@ -105,7 +105,7 @@ impl ApiClient {
             }
         }
         let object = json!({
-            "metadata": {"name": name},
+            "metadata": {"name": name, "annotations": event.annotations},
             "involvedObject": reference,
             "type": if event.severity == Severity::Warning { "Warning" } else { "Normal" },
             "reason": event.reason,

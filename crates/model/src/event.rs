@@ -9,7 +9,11 @@ pub struct Event {
     pub severity: Severity,
     pub reason: String,
     pub message: String,
+    pub annotations: Annotations,
 }
+
+/// Facts for programs that read events.
+pub type Annotations = std::collections::BTreeMap<&'static str, String>;
 
 /// The event's `involvedObject`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -33,13 +37,17 @@ pub enum Severity {
 impl Event {
     /// An event on the Node object.
     pub fn about_node(severity: Severity, reason: &str, message: impl Into<String>) -> Self {
-        Self { subject: Subject::Node, severity, reason: reason.to_owned(), message: message.into() }
+        Self::about(Subject::Node, severity, reason, message.into())
     }
 
     /// An event on a pod as a whole.
     pub fn about_pod(pod: &crate::Pod, severity: Severity, reason: &str, message: impl Into<String>) -> Self {
         let subject = Subject::Pod { uid: pod.uid().clone(), name: pod.full_name().clone(), field_path: None };
-        Self { subject, severity, reason: reason.to_owned(), message: message.into() }
+        Self::about(subject, severity, reason, message.into())
+    }
+
+    fn about(subject: Subject, severity: Severity, reason: &str, message: String) -> Self {
+        Self { subject, severity, reason: reason.to_owned(), message, annotations: Annotations::new() }
     }
 
     /// Narrows a pod's event to one of its containers.

@@ -42,6 +42,8 @@ pub struct Filesystem {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodUsage {
     pub working_set_bytes: Option<u64>,
+    /// Those of its running containers that can be measured, by name.
+    pub container_working_sets: BTreeMap<String, u64>,
     pub processes: Option<u64>,
     /// By container name.
     pub containers: BTreeMap<String, ContainerUsage>,

@@ -93,11 +93,18 @@ impl Stats {
 
 impl Node {
     fn cgroup_usage(&self, view: &PodView) -> PodUsage {
-        let (working_set_bytes, processes) = match self.live_pod(view) {
-            Some(pod) => (pod.working_set_bytes(), pod.processes()),
-            None => (Some(0), Some(0)),
+        let Some(pod) = self.live_pod(view) else {
+            return PodUsage { working_set_bytes: Some(0), processes: Some(0), ..PodUsage::default() };
         };
-        PodUsage { working_set_bytes, processes, ..PodUsage::default() }
+        let containers = pod.containers.iter();
+        PodUsage {
+            working_set_bytes: pod.working_set_bytes(),
+            container_working_sets: containers
+                .filter_map(|(instance, cgroup)| Some((instance.name.clone(), cgroup.memory()?.working_set_bytes)))
+                .collect(),
+            processes: pod.processes(),
+            ..PodUsage::default()
+        }
     }
 
     /// The pod's logs and volumes. A directory that is absent holds nothing.

@@ -1,6 +1,6 @@
 //! The core, as the node API, the statistics and the pod-resources API read it.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -19,7 +19,13 @@ use keelet_plugins::{AssignedPod, Assignments};
 use keelet_server::{Agent, Report};
 use keelet_stats::{CoreState, Metrics, Stats};
 
+use tokio::time::{Instant, sleep};
+
 use crate::{control::Control, logging, sync_loop::CoreHandle};
+
+/// After this long the pod-resources API answers with the pods that it has, since the API server may be away.
+const SOURCES_TIMEOUT: Duration = Duration::from_secs(5);
+const SOURCES_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Reports {
     pub(crate) control: Control,
@@ -41,7 +47,12 @@ impl PodDirectory for CoreHandle {
 
 #[async_trait]
 impl Assignments for CoreHandle {
+    /// A new agent does not know its pods yet, and an empty answer would say that no device is in use.
     async fn pods(&self) -> Result<Vec<AssignedPod>, Failure> {
+        let deadline = Instant::now() + SOURCES_TIMEOUT;
+        while Instant::now() < deadline && !self.ask(|core, _| core.unsynced_sources().is_empty()).await? {
+            sleep(SOURCES_POLL).await;
+        }
         self.ask(|core, _| {
             let mut shares = core.placer().snapshot().pods;
             let assign = |view: PodView| AssignedPod {

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use keelet_model::{
     Pod, PodUid,
-    event::{Event, Severity},
+    event::{Annotations, Event, Severity},
     eviction::{Pressure, Threshold},
     items,
     node::Condition,
@@ -116,9 +116,17 @@ impl Core {
         NodeAction::MeasurePods { pods: pods.iter().filter_map(|uid| self.view(uid)).collect(), disk }
     }
 
-    fn evict(&mut self, uid: &PodUid, termination: Termination, grace: Duration, signal: &'static str) {
+    fn evict(
+        &mut self,
+        uid: &PodUid,
+        termination: Termination,
+        grace: Duration,
+        signal: &'static str,
+        annotations: Annotations,
+    ) {
         let Some(record) = self.records.touch(uid) else { return };
-        self.outbox.event(Event::about_pod(&record.pod, Severity::Warning, "Evicted", termination.message.clone()));
+        let event = Event::about_pod(&record.pod, Severity::Warning, "Evicted", termination.message.clone());
+        self.outbox.event(Event { annotations, ..event });
         self.outbox.push(Effect::Milestone(Milestone::Evicted { signal }));
         record.end(Cause::Killed(termination), grace, self.outbox.moment());
     }
@@ -142,7 +150,8 @@ impl Core {
         for (uid, usage) in usage {
             let record = self.records.get(uid).filter(|record| is_evictable(record) && record.lifecycle().is_active());
             if let Some((signal, message)) = record.and_then(|record| storage::breach(&record.pod, usage, &node)) {
-                self.evict(uid, Termination::new(TerminationReason::Evicted, message), Duration::ZERO, signal);
+                let termination = Termination::new(TerminationReason::Evicted, message);
+                self.evict(uid, termination, Duration::ZERO, signal, Annotations::new());
             }
         }
     }

@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 
 use keelet_model::{
-    Quantity,
+    Pod, Quantity,
+    event::Annotations,
     eviction::{Pressure, Signal},
-    resources::{EPHEMERAL_STORAGE, MEMORY},
+    resources::{self, EPHEMERAL_STORAGE, MEMORY},
     usage::{DiskUsage, NodeUsage, PodUsage},
 };
 
@@ -27,6 +28,40 @@ pub(super) fn describe(record: &PodRecord, used: u64, signal: Signal) -> String 
     }
     let requested = Quantity::from_bytes(requested(record, signal));
     format!("The pod was using {}Ki of {}, and its request is {requested}. ", used / 1024, signal.resource())
+}
+
+/// The kubelet's annotations of the `Evicted` event: what ran short, and which containers used more than they requested.
+pub(super) fn annotations(pod: &Pod, usage: &PodUsage, signal: Signal) -> Annotations {
+    let resource = signal.resource();
+    let (mut offenders, mut amounts) = (Vec::new(), Vec::new());
+    for (_, container) in resources::sized_containers(pod) {
+        let used = match resource {
+            MEMORY => usage.container_working_sets.get(&container.name).copied(),
+            EPHEMERAL_STORAGE => usage
+                .containers
+                .get(&container.name)
+                .map(|files| [files.writable_layer, files.logs].into_iter().flatten().sum::<DiskUsage>().bytes),
+            _ => None,
+        };
+        if let Some(used) = used
+            && used > resources::request(container.resources.as_ref(), resource).bytes()
+        {
+            offenders.push(container.name.as_str());
+            amounts.push(Quantity::from_bytes(used).to_string());
+        }
+    }
+    let mut annotations = Annotations::from([
+        ("starved_resource", resource.to_owned()),
+        ("offending_containers", offenders.join(",")),
+        ("offending_containers_usage", amounts.join(",")),
+    ]);
+    if let (MEMORY, Some(used)) = (resource, usage.working_set_bytes)
+        && !resources::request(resources::pod_level(pod), MEMORY).is_zero()
+    {
+        annotations.insert("offending_pod", pod.name().to_owned());
+        annotations.insert("offending_pod_usage", Quantity::from_bytes(used).to_string());
+    }
+    annotations
 }
 
 fn requested(record: &PodRecord, signal: Signal) -> u64 {
