@@ -42,8 +42,9 @@ GROUPS = {
     "dra": _serial("Dynamic resource allocation", "dra_test"),
 }
 
-# Specs that would reach beyond a lab node, which shares its kernel with the host. Each is a regular expression.
+# Specs that would reach beyond the lab, whose nodes share their kernel with the host. Each is a regular expression.
 UNSAFE = [
+    "should be able to pull from private registry",  # the registry is Google's
     "PriorityPidEvictionOrdering",  # uses up the whole kernel's process ids
     r"Memory Manager \[LinuxOnly\]",  # reserves huge pages
 ]

@@ -34,12 +34,9 @@ pub(super) fn build(
     let actuated = if container_record.live().is_some() { container_record.actuated.as_ref() } else { None };
     let text = |text: &String| (!text.is_empty()).then(|| text.clone());
     let requests = spec.resources.as_ref().and_then(|resources| resources.requests.clone());
-    // An instance that has yet to start proves a run before it, even if every record of that is gone. Only a restart of
-    // all containers passes over an attempt.
-    let implied = match (&container_record.created, container_record.superseded) {
-        (Some(created), None) => created.attempt.checked_sub(1),
-        _ => None,
-    };
+    // Even if every record of the last attempt is gone, its mark or the instance that follows it tells its number.
+    let before_next = container_record.created.as_ref().and_then(|created| created.attempt.checked_sub(1));
+    let implied = container_record.superseded.max(before_next);
     let last_attempt = latest.map(|instance| instance.attempt).or(implied).unwrap_or(0);
     api::ContainerStatus {
         name: spec.name.clone(),
