@@ -330,8 +330,13 @@ impl Sim {
                 // A mirror may be replaced if a user has deleted it, or it tells of an earlier life.
                 let is_stale = object.pod.meta().deletion_timestamp.is_some() || is_final(&object.status);
                 let shows_a_process = container_statuses(&object.status).any(|each| self.process_of(each).is_some());
+                // A start that was in doubt is also written off, with no event, when its container is gone.
+                let shows_write_off = container_statuses(&object.status)
+                    .filter_map(|each| each.state.as_ref()?.terminated.as_ref())
+                    .any(|end| end.reason.as_deref() == Some("ContainerStatusUnknown"));
                 let case = self.referee.case(pod.uid());
-                let lives_anew = case.reborn || case.written_off || case.is_forgotten();
+                let written_off = case.written_off || (shows_write_off && case.checkpoint_unwritten);
+                let lives_anew = case.reborn || written_off || case.is_forgotten();
                 let replaced = pod.is_static() && (is_stale || (lives_anew && (is_wanted || !shows_a_process)));
                 self.require(replaced, Promise::ObjectOutlastsProcesses, pod, "its object is deleted while it runs");
             }
