@@ -113,6 +113,10 @@ impl PodRecord {
             // A static pod is meant to come back with the node, whatever ended it.
             lifecycle => match lifecycle.cause()? {
                 Cause::Killed(termination) if !self.pod.is_static() => Some(termination.clone()),
+                // Its checkpoint would otherwise pass it off as admitted, though its devices have been given back.
+                Cause::Rejected(termination) if self.checkpoint.is_some() && !self.pod.is_static() => {
+                    Some(termination.clone())
+                }
                 Cause::Finished => None,
                 _ => return None,
             },
