@@ -1,6 +1,5 @@
 """Pulls that are slow, that wait for their turn, or whose secret was written long ago."""
 
-import json
 import re
 import time
 
@@ -8,19 +7,14 @@ import pytest
 
 from kubelab.access import Metrics
 from kubelab.pods import container, is_ready
-from kubelab.pulls import queue_behind_a_slow_pull
+from kubelab.pulls import pull_secret, queue_behind_a_slow_pull
 from kubelab.registry import PASSWORD, USER
 from kubelab.tools import until
-from kubelab.workloads import secret, status, waiting
+from kubelab.workloads import status, waiting
 
 
 def messages(pods, name, reason):
     return [event["message"] for event in pods.events(name) if event["reason"] == reason]
-
-
-def pull_secret(pods, name, config):
-    secret(pods, name, {".dockerconfigjson": json.dumps(config)}, type="kubernetes.io/dockerconfigjson")
-    return [{"name": name}]
 
 
 def pulled(pods, name):

@@ -1,13 +1,13 @@
 """A private image on the node is lent only to pods that could pull it. Kubernetes 1.34 has this behind a gate."""
 
-import json
 
 import pytest
 
 from kubelab.pods import Pods, container
+from kubelab.pulls import pull_secret
 from kubelab.registry import PASSWORD, USER
 from kubelab.tools import AGENT, REFERENCE
-from kubelab.workloads import secret, status, waiting
+from kubelab.workloads import status, waiting
 
 VERIFYING = {"featureGates": {"KubeletEnsureSecretPulledImages": True}}
 LOGIN = {"username": USER, "password": PASSWORD, "email": "<ops>@example.invalid"}
@@ -18,15 +18,13 @@ def node(make_node):
     return make_node(VERIFYING)
 
 
-def pull_secret(pods, name, login=LOGIN):
-    config = json.dumps({"auths": {"registry.lab": login}})
-    secret(pods, name, {".dockerconfigjson": config}, type="kubernetes.io/dockerconfigjson")
-    return [{"name": name}]
+def login_secret(pods, name, login=LOGIN):
+    return pull_secret(pods, name, {"auths": {"registry.lab": login}})
 
 
 def pull_private(pods):
     image = pods.cluster.registry.add(f"private/{pods.namespace}:1", {"ledger": pods.namespace.encode()})
-    assert pods.output("owner", "cat /ledger", {"image": image}, imagePullSecrets=pull_secret(pods, "login"))
+    assert pods.output("owner", "cat /ledger", {"image": image}, imagePullSecrets=login_secret(pods, "login"))
     return image
 
 
@@ -40,8 +38,8 @@ def may_use(pods, name, image, **spec):
 def test_a_private_image_on_the_node_is_not_lent_to_a_pod_without_credentials(pods):
     image = pull_private(pods)
     assert not may_use(pods, "none", image)
-    assert not may_use(pods, "wrong", image, imagePullSecrets=pull_secret(pods, "wrong", LOGIN | {"password": "x"}))
-    assert may_use(pods, "copy", image, imagePullSecrets=pull_secret(pods, "copy"))
+    assert not may_use(pods, "wrong", image, imagePullSecrets=login_secret(pods, "wrong", LOGIN | {"password": "x"}))
+    assert may_use(pods, "copy", image, imagePullSecrets=login_secret(pods, "copy"))
     pods.create("pulls", container(image=image, imagePullPolicy="IfNotPresent"))
     pods.wait("pulls", waiting("ImagePullBackOff"))
 
@@ -71,4 +69,4 @@ def test_each_agent_keeps_to_the_others_records_of_pulls(cluster, make_node, fir
     node.agent = second
     node.start_agent()
     assert not may_use(pods, "none", image)
-    assert may_use(pods, "copy", image, imagePullSecrets=pull_secret(pods, "copy"))
+    assert may_use(pods, "copy", image, imagePullSecrets=login_secret(pods, "copy"))

@@ -1,9 +1,17 @@
 """Image pulls that take their time."""
 
-from kubelab.cluster import Cluster
+import json
+
+from kubelab.cluster import Cluster, Json
 from kubelab.pods import Pods, container
 from kubelab.tools import until
-from kubelab.workloads import event
+from kubelab.workloads import event, secret
+
+
+def pull_secret(pods: Pods, name: str, config: Json) -> list[Json]:
+    """Stores a Docker config, and returns the `imagePullSecrets` that name it."""
+    secret(pods, name, {".dockerconfigjson": json.dumps(config)}, type="kubernetes.io/dockerconfigjson")
+    return [{"name": name}]
 
 
 def queue_behind_a_slow_pull(cluster: Cluster, pods: Pods, delay: float) -> str:

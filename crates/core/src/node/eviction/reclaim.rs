@@ -237,8 +237,8 @@ impl Core {
         let most = if threshold.grace.is_some() { self.settings.eviction.max_pod_grace } else { Some(Duration::ZERO) };
         let grace = victim.pod.termination_grace().min(most.unwrap_or(Duration::MAX));
         let annotations = usage.get(victim.uid()).map(|usage| rank::annotations(&victim.pod, usage, signal));
-        let (victim, termination) =
-            (victim.uid().clone(), Termination::disruption(TerminationReason::Evicted, message));
+        let victim = victim.uid().clone();
+        let termination = Termination::disruption(TerminationReason::Evicted, message);
         self.evict(&victim, termination, grace, signal.name(), annotations.unwrap_or_default());
         Step::Evicting { victim, until: now + grace + CLEAN_UP_TIMEOUT }
     }
