@@ -83,3 +83,15 @@ def test_a_dra_driver_that_hangs_holds_up_no_other_pod_and_its_late_work_is_undo
     answer.set()
     pods.gone("app")
     assert driver.called("NodePrepareResources") and not driver.prepared
+
+
+def test_a_dra_driver_may_register_before_its_service_listens(node, pods, plug):
+    driver = install_dra(plug, node)
+    service = node.path(driver.sockets[0])
+    hidden = service.rename(service.with_name("hidden.sock"))
+    node.restart_agent()
+    driver.wait_registered(2)
+    hidden.rename(service)
+    create_claim(pods, driver, "mine")
+    schedule_with_claim(pods, "app", "mine")
+    assert len(gpus(pods, "app")) == 1

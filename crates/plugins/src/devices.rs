@@ -163,7 +163,7 @@ impl DevicePlugins {
 #[async_trait]
 impl PluginHandler for DevicePlugins {
     async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name: resource, endpoint: socket, versions, created } = discovered;
+        let DiscoveredPlugin { name: resource, endpoint: socket, versions, created, .. } = discovered;
         if !versions.iter().any(|version| version == VERSION) {
             return Err(Failure::failed(format_args!(
                 "requested API version {:?} is not supported by kubelet. Supported version is [{VERSION:?}]",
@@ -295,6 +295,7 @@ impl Service for RegistrationService {
             endpoint: socket.clone(),
             versions: vec![version],
             created: SystemTime::now(),
+            report: Box::new(|_| {}),
         };
         let session = self.plugins.clone().register(discovered).await.map_err(|failure| {
             tracing::warn!(resource = resource_name, "device plugin refused: {failure}");

@@ -34,6 +34,8 @@ pub(crate) struct DiscoveredPlugin {
     pub(crate) endpoint: Socket,
     pub(crate) versions: Vec<String>,
     pub(crate) created: SystemTime,
+    /// Takes what is wrong with a plugin that stays registered, for `keeletctl node`.
+    pub(crate) report: Box<dyn Fn(Option<&Failure>) + Send + Sync>,
 }
 
 /// Keeps a plugin registered until it is dropped, or ends with the reason why the plugin is lost.
@@ -165,7 +167,12 @@ async fn register(
         state.name.clone_from(&info.name);
     });
     let endpoint = if info.endpoint.is_empty() { socket.clone() } else { Socket(info.endpoint.into()) };
-    let discovered = DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, created };
+    let (states, own) = (registrations.clone(), socket.clone());
+    let report = Box::new(move |problem: Option<&Failure>| {
+        states.update(&own, |state| state.problem = problem.map(|failure| failure.message.clone()));
+    });
+    let discovered =
+        DiscoveredPlugin { name: info.name.clone(), endpoint, versions: info.supported_versions, created, report };
     let outcome = match handlers.iter().find(|(kind, _)| *kind == info.r#type) {
         Some((_, handler)) => handler.clone().register(discovered).await,
         None => Err(Failure::failed(format_args!("no handler registered for plugin type: {:?}", info.r#type))),

@@ -172,7 +172,7 @@ pub(super) fn failed(method: &str) -> impl FnOnce(Status) -> Failure {
 #[async_trait]
 impl PluginHandler for Reconciler {
     async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name, endpoint, versions, created } = discovered;
+        let DiscoveredPlugin { name, endpoint, versions, created, .. } = discovered;
         check_driver_name(&name)?;
         if !versions.iter().any(|version| version.trim().trim_start_matches('v').starts_with("1.")) {
             let message = format_args!("none of the CSI versions {versions:?} of driver {name} is supported: 1.x is");

@@ -1,12 +1,16 @@
 //! A registered DRA driver.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use async_trait::async_trait;
 use keelet_model::{
     Failure, Peer,
     meter::{Call, Measurement, Meter},
 };
+use keelet_retry::LogOnce;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::Instant;
@@ -24,6 +28,7 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(45);
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 /// The best first.
 const SERVICES: [&str; 2] = ["v1.DRAPlugin", "v1beta1.DRAPlugin"];
 
@@ -35,7 +40,7 @@ pub(super) struct DraDriver {
     pub(super) health: Mutex<Reports>,
 }
 
-/// Keeps a driver registered. When it is dropped, pods learn that the health of its devices is unknown.
+/// Lets a driver take calls. When it is dropped, pods learn that the health of its devices is unknown.
 struct Registered {
     manager: Arc<Manager>,
     registration: Option<Registration<DraDriver>>,
@@ -92,37 +97,53 @@ fn check(method: &str, name: &ClaimName, error: Option<&str>) -> Result<(), Fail
 #[async_trait]
 impl PluginHandler for Manager {
     async fn register(self: Arc<Self>, discovered: DiscoveredPlugin) -> Result<Session, Failure> {
-        let DiscoveredPlugin { name, endpoint, versions, created } = discovered;
+        let DiscoveredPlugin { name, endpoint, versions, created, report } = discovered;
         check_driver_name(&name)?;
         let service = SERVICES.into_iter().find(|service| versions.iter().any(|each| each == service)).ok_or_else(|| {
             Failure::failed(format_args!(
                 "none of services supported by the plugin ({versions:?}) are supported by the kubelet ({SERVICES:?})"
             ))
         })?;
-        let mut connection = endpoint.connect().await.map_err(grpc::failure)?;
         let transport = Arc::new(endpoint.clone());
         let driver =
             Arc::new(DraDriver { name, transport, service, meter: self.meter.clone(), health: Mutex::default() });
-        let registration = Some(self.drivers.join(&driver.name, created, driver.clone()));
-        let registered = Registered { manager: self.clone(), registration };
+        // A driver may register before its service listens. If it never does, its slices must go all the same.
+        let mut registered = Some(self.join(&driver, created));
         Ok(Box::pin(async move {
-            let _registered = registered;
-            // A driver that crashes leaves its socket. An idle connection is how that is noticed.
-            let lost = async {
-                loop {
-                    let (_keep_open, closed) = connection;
-                    drop(closed.await);
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    connection = match endpoint.connect().await {
-                        Ok(connection) => connection,
-                        Err(status) => return grpc::failure(status),
-                    };
+            let mut log = LogOnce::default();
+            loop {
+                match endpoint.connect().await.map_err(grpc::failure) {
+                    // A driver that crashes leaves its socket. An idle connection is how that is noticed.
+                    Ok((_keep_open, closed)) => {
+                        registered.get_or_insert_with(|| self.join(&driver, created));
+                        log.succeeded();
+                        report(None);
+                        tokio::select! {
+                            _ = closed => {}
+                            never = self.follow_health(&endpoint, &driver) => match never {},
+                        }
+                        *driver.health.lock() = Reports::default();
+                        self.report_health();
+                    }
+                    Err(failure) => {
+                        registered = None;
+                        report(Some(&failure));
+                        if log.failed(&failure) {
+                            tracing::warn!(driver = driver.name, "waiting for a DRA driver's service: {failure}");
+                        }
+                    }
                 }
-            };
-            tokio::select! {
-                failure = lost => failure,
-                never = self.follow_health(&endpoint, &driver) => match never {},
+                tokio::time::sleep(RECONNECT_PAUSE).await;
             }
         }))
+    }
+}
+
+impl Manager {
+    fn join(self: &Arc<Self>, driver: &Arc<DraDriver>, created: SystemTime) -> Registered {
+        Registered {
+            manager: self.clone(),
+            registration: Some(self.drivers.join(&driver.name, created, driver.clone())),
+        }
     }
 }
