@@ -9,6 +9,10 @@ from .programs import PROGRAMS
 from .results import Outcome, Outcomes
 
 
+class NotStarted(RuntimeError):
+    """The suite failed before its first spec."""
+
+
 def command(program: str, labels: str, focus: str, procs: int, report: Path, *options: str) -> list[str]:
     """The program runs in its own directory. Its arguments may follow."""
     return [f"{PROGRAMS}/ginkgo", f"--label-filter={labels}", f"--focus={focus or '.'}", f"--skip={'|'.join(UNSAFE)}",
@@ -37,7 +41,7 @@ def outcomes(report: Path) -> Outcomes:
         message = spec.get("Failure", {}).get("Message", "")
         if spec["LeafNodeType"] != "It":
             if spec["LeafNodeType"].endswith("BeforeSuite") and spec["State"] != "passed":
-                raise RuntimeError(f"the suite could not start: {message}\nsee {report.with_suffix('.log')}")
+                raise NotStarted(f"the suite could not start: {message}\nsee {report.with_suffix('.log')}")
             continue
         name = " ".join(" ".join([*(spec["ContainerHierarchyTexts"] or []), spec["LeafNodeText"]]).split())
         if spec["State"] == "passed":

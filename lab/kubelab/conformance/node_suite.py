@@ -52,8 +52,15 @@ def run(cluster: Cluster, agent: Path, group: Group, focus: str, jobs: int, logs
         finally:
             node.destroy()
 
-    parts = _blocks(group, files, focus, logs) if group.serial else [files]
-    return {name: outcome for found in nodes.map(run_part, parts) for name, outcome in found.items()}
+    def run_or_retry(place: str) -> Outcomes:
+        """On a busy machine, the suite's API server can miss its two minutes to start."""
+        try:
+            return run_part(place)
+        except ginkgo.NotStarted:
+            return run_part(place)
+
+parts = _blocks(group, files, focus, logs) if group.serial else [files]
+    return {name: outcome for found in nodes.map(run_or_retry, parts) for name, outcome in found.items()}
 
 
 def _blocks(group: Group, files: str, focus: str, logs: Path) -> list[str]:
