@@ -5,6 +5,7 @@ mod node;
 mod placement;
 mod reserved;
 mod server;
+mod tracing;
 
 use std::{net::IpAddr, path::PathBuf, time::Duration};
 
@@ -44,6 +45,7 @@ pub(crate) fn config(version: KubeletVersion, values: &Values) -> Result<Config,
         log_rotation: log_rotation(values),
         shutdown: shutdown(values)?,
         server: server::server(values)?,
+        tracing: tracing::tracing(values)?,
         features: Features {
             container_checkpoints: gates.is_on("ContainerCheckpoint"),
             exec_probe_timeout: gates.is_on("ExecProbeTimeout"),

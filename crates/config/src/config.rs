@@ -38,6 +38,8 @@ pub struct Config {
     pub log_rotation: Option<LogRotation>,
     /// From the lowest priority up. Empty if the machine's shutdown is not delayed.
     pub shutdown: Vec<ShutdownStage>,
+    /// `None` if no trace is sampled.
+    pub tracing: Option<Tracing>,
     pub features: Features,
     pub gates: Gates,
     /// The whole JSON body of `/configz`.
@@ -283,6 +285,25 @@ pub struct LogRotation {
 pub struct ShutdownStage {
     pub priority: i32,
     pub grace: Duration,
+}
+
+/// Where the spans of pods go, and how many do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tracing {
+    pub collector: Collector,
+    /// Of a million traces, how many are sampled.
+    pub per_million: u32,
+}
+
+/// Where an OpenTelemetry collector listens for gRPC.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Collector {
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    /// A path that begins with a NUL is an abstract socket.
+    Unix(PathBuf),
 }
 
 /// The feature gates that do more than allow a setting.

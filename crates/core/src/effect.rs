@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use keelet_model::{
-    ContainerId, Pod, PodUid, Role, SandboxId, WaitingReason, api,
+    ContainerId, Pod, PodUid, Role, SandboxId, Timestamp, WaitingReason, api,
     control::Explanation,
     device::{DeviceChoice, DeviceLedger, Holder},
     event::Event,
@@ -37,7 +37,9 @@ pub enum Effect {
     /// The pod's record is dropped, and this is how it would have been explained.
     Departed(Box<Explanation>),
     /// Pods have had their time: let the machine shut down.
-    AllowShutdown,
+    AllowShutdown {
+        announced: Timestamp,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -235,7 +237,7 @@ pub enum Milestone {
         reason: &'static str,
     },
     PodForgotten(PodUid),
-    /// A pod that asked something of the resource managers has been admitted or rejected.
+    /// The resource managers have admitted or rejected a pod.
     Pinned(Pinning),
     /// A container cannot start for want of its image, or of that of a volume.
     ImageUnavailable {

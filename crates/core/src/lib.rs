@@ -35,7 +35,7 @@ use keelet_placement::Placer;
 pub use self::{
     effect::{ContainerLog, ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
     input::{Input, Outcome},
-    pod::PodCheckpoint,
+    pod::{PodCheckpoint, Transition},
     settings::{CoreSettings, EvictionSettings, ImageSettings, Recovery, ResourcesByPod},
     time::{Moment, Now},
 };

@@ -1,10 +1,10 @@
 //! What others may read of the core, and the one command that an operator can give it.
 
 use keelet_model::control::{Explanation, PodSummary};
-use keelet_model::{PodName, PodUid, Source, api, view::PodView};
+use keelet_model::{Pod, PodName, PodUid, Source, api, view::PodView};
 
 use crate::{
-    Core, Now,
+    Core, Now, OpId, Transition,
     pod::{Origin, PodRecord, explain::Reader},
 };
 
@@ -62,6 +62,17 @@ impl Core {
         let gone = self.departed.iter().rev().filter(|each| each.pod.name == word || each.pod.uid.as_str() == word);
         let gone = gone.filter(|each| self.records.get(&each.pod.uid).is_none());
         present.map(|record| record.explain(Reader::Operator, now)).chain(gone.cloned()).collect()
+    }
+
+    /// `None` if the pod is at rest, or has gone.
+    pub fn transition(&self, uid: &PodUid) -> Option<(&Pod, Transition)> {
+        let record = self.records.get(uid)?;
+        Some((&record.pod, record.transition()?))
+    }
+
+    /// The name and the description of what one of the pod's running operations does. `None` for a probe.
+    pub fn step(&self, uid: &PodUid, op: OpId) -> Option<(&'static str, String)> {
+        self.records.get(uid)?.step_of(op)
     }
 
     /// The sources of pods that have not been heard from yet.

@@ -88,6 +88,11 @@ impl<K: TaskKey> Tasks<K> {
         self.iter().find(|(each, _)| *each == key).map(|(_, task)| task)
     }
 
+    /// The task that the operation is running for.
+    pub(crate) fn key_of(&self, op: OpId) -> Option<&K> {
+        self.iter().find(|(_, task)| task.running.as_ref().is_some_and(|it| it.op == op)).map(|(key, _)| key)
+    }
+
     pub(crate) fn failure(&self, key: &K) -> Option<&Failure> {
         self.get(key)?.failure.as_ref()
     }

@@ -98,6 +98,11 @@ impl RootDir {
         self.0.join("image_manager")
     }
 
+    /// When the last graceful shutdown began and ended.
+    pub fn shutdown_times(&self) -> PathBuf {
+        self.0.join("graceful_node_shutdown_state")
+    }
+
     /// The DRA drivers that have registered.
     pub fn dra_drivers(&self) -> PathBuf {
         self.0.join("keelet_dra_drivers")

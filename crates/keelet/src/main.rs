@@ -17,8 +17,10 @@ mod execute;
 mod logging;
 mod preflight;
 mod report;
+mod shutdown;
 mod start;
 mod sync_loop;
+mod traces;
 
 use std::{fmt::Display, io::Write, process::ExitCode, time::Duration};
 

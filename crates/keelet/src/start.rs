@@ -3,7 +3,7 @@
 //! Only a mistake in the configuration ends the start. Nothing here waits for the runtime, the API server, D-Bus or a
 //! plugin: each connects when it can.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use keelet_api_client::{ApiClient, ObjectManager, ServingSource, serving_certificate};
 use keelet_config::Config;
@@ -12,7 +12,7 @@ use keelet_history::Recorder;
 use keelet_host::{
     cgroup::{CgroupDriver, CgroupManager, Cgroups},
     layout::RootDir,
-    logind, process, standing,
+    process, standing,
 };
 use keelet_logs::Rotator;
 use keelet_model::{
@@ -28,6 +28,7 @@ use keelet_runtime::Runtime;
 use keelet_server::{Backends, Listener, Port, Server, ServingCertificate};
 use keelet_settings::AgentSettings;
 use keelet_stats::{Metrics, Sources, Stats};
+use keelet_traces::Tracer;
 use keelet_volumes::Volumes;
 use tokio::sync::{mpsc, watch};
 
@@ -38,7 +39,9 @@ use crate::{
     execute::Executor,
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
+    shutdown::ShutdownDelay,
     sync_loop::{Clock, CoreHandle, SyncLoop},
+    traces::Traces,
 };
 
 pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
@@ -141,10 +144,15 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     // These counters show from the start, as the kubelet's do.
     executor.metrics.pinned(Default::default());
     listen_to_sources(&settings, &executor);
-    let inhibitor = delay_shutdown(config, core);
+    let shutdown = ShutdownDelay::start(config, core, &executor.metrics).await;
+    let traces = config.tracing.as_ref().map(|tracing| {
+        let (tracer, exporter) = Tracer::new(tracing, &settings.node_name);
+        standing::spawn("the exporter of spans", exporter);
+        Traces(tracer)
+    });
     let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
     process::notify_ready();
-    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, inhibitor })
+    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, shutdown, traces })
 }
 
 fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {
@@ -260,14 +268,4 @@ fn listen_to_sources(settings: &AgentSettings, executor: &Executor) {
             core.tell(Input::Manifests(source, pods));
         }
     });
-}
-
-fn delay_shutdown(config: &Config, core: &CoreHandle) -> Option<logind::Inhibitor> {
-    let delay: Duration = config.shutdown.iter().map(|stage| stage.grace).sum();
-    if delay.is_zero() {
-        return None;
-    }
-    let (inhibitor, announcements) = logind::start(Path::new(ROOT), delay);
-    core.relay(announcements, Input::Shutdown);
-    Some(inhibitor)
 }

@@ -3,17 +3,18 @@
 use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use keelet_core::{Core, Effect, Input, Moment, NodeState, Now, Op, OpId};
+use keelet_core::{Core, Effect, Input, Milestone, Moment, NodeState, Now, Op, OpId, Work};
 use keelet_history::Recorder;
-use keelet_host::{logind::Inhibitor, process, standing};
+use keelet_host::{process, standing};
 use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
+use keelet_traces::Span;
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::AbortHandle,
     time::{Instant, sleep_until, timeout},
 };
 
-use crate::execute::Executor;
+use crate::{execute::Executor, shutdown::ShutdownDelay, traces::Traces};
 
 /// How long after a burst of work its memory is handed back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -42,7 +43,8 @@ pub(crate) struct SyncLoop {
     pub(crate) events: EventSink,
     pub(crate) recorder: Recorder,
     pub(crate) states: watch::Sender<NodeState>,
-    pub(crate) inhibitor: Option<Inhibitor>,
+    pub(crate) shutdown: Option<ShutdownDelay>,
+    pub(crate) traces: Option<Traces>,
 }
 
 impl CoreHandle {
@@ -104,9 +106,10 @@ impl SyncLoop {
         let watchdog = process::watchdog_interval();
         let mut feed_at = watchdog.map(|_| Instant::now());
         let mut trim_at = Some(Instant::now() + TRIM_AFTER);
+        let mut deciding = Duration::ZERO;
         loop {
             while let Some(effect) = self.core.poll_effect() {
-                self.carry_out(effect, &mut running);
+                self.carry_out(effect, &mut running, deciding);
             }
             let wait =
                 self.core.next_deadline().map_or(LONGEST_SLEEP, |moment| moment.since(Moment(self.clock.0.elapsed())));
@@ -141,16 +144,35 @@ impl SyncLoop {
                             trim_at.get_or_insert(now + TRIM_AFTER);
                         }
                     }
-                    self.core.handle(self.clock.now(), input);
+                    self.handle(input);
+                    deciding = now.elapsed();
                 }
             }
         }
     }
 
-    fn carry_out(&self, effect: Effect, running: &mut BTreeMap<OpId, AbortHandle>) {
+    fn handle(&mut self, input: Input) {
+        let traced = match &input {
+            Input::Done(op, _)
+                if self.traces.is_some()
+                    && let Work::Pod(pod, _) = &op.work =>
+            {
+                Some(pod.uid().clone())
+            }
+            _ => None,
+        };
+        self.core.handle(self.clock.now(), input);
+        if let (Some(traces), Some(uid)) = (&mut self.traces, traced) {
+            traces.follow(&self.core, &uid);
+        }
+    }
+
+    /// `deciding` is how long the core took over the last input.
+    fn carry_out(&mut self, effect: Effect, running: &mut BTreeMap<OpId, AbortHandle>, deciding: Duration) {
         match effect {
             Effect::Start(op) => {
-                running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op)).abort_handle());
+                let span = self.traces.as_mut().and_then(|traces| traces.span(&self.core, &op)).map(Box::new);
+                running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op, span)).abort_handle());
             }
             Effect::Cancel(id) => {
                 if let Some(task) = running.remove(&id) {
@@ -164,12 +186,17 @@ impl SyncLoop {
             }
             Effect::RotateLogs(pod, logs) => self.executor.rotate_logs(&pod, logs),
             Effect::ReleaseObjects(uid) => self.executor.release_objects(&uid),
-            Effect::Milestone(milestone) => self.executor.count(milestone),
+            Effect::Milestone(milestone) => {
+                if let (Some(traces), Milestone::PodForgotten(uid)) = (&mut self.traces, &milestone) {
+                    traces.follow(&self.core, uid);
+                }
+                self.executor.count(milestone, deciding);
+            }
             Effect::HistoryChanged(uid) => self.recorder.pod_changed(uid),
             Effect::Departed(explanation) => self.recorder.pod_departed(*explanation),
-            Effect::AllowShutdown => {
-                if let Some(inhibitor) = &self.inhibitor {
-                    inhibitor.release();
+            Effect::AllowShutdown { announced } => {
+                if let Some(shutdown) = &self.shutdown {
+                    shutdown.end(announced);
                 }
             }
         }
@@ -177,8 +204,12 @@ impl SyncLoop {
 }
 
 /// Whatever becomes of the operation, the core hears of it.
-async fn perform(executor: Arc<Executor>, op: Box<Op>) {
-    let result = contain(op.timeout, executor.execute(&op)).await;
+async fn perform(executor: Arc<Executor>, op: Box<Op>, span: Option<Box<Span>>) {
+    let work = || contain(op.timeout, executor.execute(&op));
+    let result = match span {
+        Some(span) => Box::pin(span.around(work())).await,
+        None => work().await,
+    };
     executor.core.tell(Input::Done(op, result));
 }
 

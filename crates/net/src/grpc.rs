@@ -1,6 +1,8 @@
-//! What calls to the runtime and to plugins share.
+//! What keelet's gRPC clients share.
 
 use bytes::{Buf, BufMut, Bytes};
+use http::{HeaderMap, Request, header};
+use http_body_util::Full;
 use keelet_model::{Failure, FailureKind};
 use tonic::{
     Code, Status,
@@ -15,6 +17,25 @@ pub fn failure(status: Status) -> Failure {
         _ => FailureKind::Failed,
     };
     Failure::new(kind, format_args!("rpc error: code = {:?} desc = {}", status.code(), status.message()))
+}
+
+/// A call of one message, for [`exchange_http2`](crate::fetch::exchange_http2).
+pub fn unary_request(authority: &str, method: &str, message: &[u8]) -> Result<Request<Full<Bytes>>, Failure> {
+    let length = u32::try_from(message.len()).map_err(Failure::failed)?;
+    Request::post(format!("http://{authority}{method}"))
+        .header(header::CONTENT_TYPE, "application/grpc")
+        .header(header::TE, "trailers")
+        .body([&[0][..], &length.to_be_bytes(), message].concat().into())
+        .map_err(Failure::failed)
+}
+
+/// How a call went, by its answer's headers and trailers.
+pub fn outcome(headers: &HeaderMap) -> Result<(), Failure> {
+    match Status::from_header_map(headers) {
+        Some(status) if status.code() == Code::Ok => Ok(()),
+        Some(status) => Err(failure(status)),
+        None => Err(Failure::failed("the answer has no gRPC status")),
+    }
 }
 
 /// Passes messages through tonic as bytes, so that its machinery is compiled once for all of them.

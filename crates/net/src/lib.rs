@@ -15,6 +15,7 @@ mod shares;
 mod status_line;
 pub mod tcp;
 pub mod tls;
+mod trace_parent;
 mod url;
 mod version1;
 
@@ -22,4 +23,5 @@ pub use batched::Batched;
 pub use limiter::Limiter;
 pub use resolver::Resolver;
 pub use shares::Shares;
+pub use trace_parent::TraceParent;
 pub use url::{Url, UrlError};

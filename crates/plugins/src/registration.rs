@@ -34,9 +34,11 @@ pub(crate) struct DiscoveredPlugin {
     pub(crate) endpoint: Socket,
     pub(crate) versions: Vec<String>,
     pub(crate) created: SystemTime,
-    /// Takes what is wrong with a plugin that stays registered, for `keeletctl node`.
-    pub(crate) report: Box<dyn Fn(Option<&Failure>) + Send + Sync>,
+    pub(crate) report: Report,
 }
+
+/// Takes what is wrong with a plugin that stays registered, for `keeletctl node`.
+type Report = Box<dyn Fn(Option<&Failure>) + Send + Sync>;
 
 /// Keeps a plugin registered until it is dropped, or ends with the reason why the plugin is lost.
 pub(crate) type Session = BoxFuture<'static, Failure>;

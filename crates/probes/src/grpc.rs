@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use http::{Request, StatusCode, header};
+use http::{StatusCode, header};
 use keelet_model::{Failure, probe::ProbeResult, text};
 use keelet_net::{
     fetch::{Error, Reply, exchange_http2},
+    grpc::unary_request,
     tcp::{Address, Dialer},
 };
 use prost::Message;
@@ -63,13 +64,9 @@ async fn check(
     limit: &str,
 ) -> Result<(), String> {
     let message = CheckRequest { service: service.to_owned() }.encode_to_vec();
-    let length = u32::try_from(message.len()).map_err(call_failed)?;
-    let request = Request::post(format!("http://{address}/grpc.health.v1.Health/Check"))
-        .header(header::CONTENT_TYPE, "application/grpc")
-        .header(header::TE, "trailers")
-        .header(header::USER_AGENT, user_agent)
-        .body([&[0][..], &length.to_be_bytes(), &message].concat().into())
-        .map_err(call_failed)?;
+    let mut request =
+        unary_request(&address.to_string(), "/grpc.health.v1.Health/Check", &message).map_err(call_failed)?;
+    request.headers_mut().insert(header::USER_AGENT, user_agent.parse().map_err(call_failed)?);
     match exchange_http2(Box::new(stream), request, OUTPUT_LIMIT, Some(deadline)).await {
         Ok(reply) if reply.body.is_ok() || Instant::now() < deadline => interpret(reply),
         Ok(_) | Err(Error::Timeout) => Err(format!("timeout: health rpc did not complete within {limit}")),

@@ -12,7 +12,7 @@ use http::uri::PathAndQuery;
 use hyper_util::rt::TokioIo;
 use keelet_model::{Failure, Peer};
 use keelet_net::{
-    Batched,
+    Batched, TraceParent,
     grpc::{self, Verbatim},
 };
 use prost::Message;
@@ -143,6 +143,9 @@ impl Connection {
         let began = Instant::now();
         let mut request = Request::new(message);
         request.set_timeout(timeout);
+        if let Some(parent) = TraceParent::current().and_then(|parent| parent.to_string().parse().ok()) {
+            request.metadata_mut().insert("traceparent", parent);
+        }
         let path = PathAndQuery::from_static(method.path);
         let call = async { self.client().await?.unary(request, path, Verbatim).await };
         let outcome = tokio::time::timeout(timeout, call).await;

@@ -129,7 +129,7 @@ impl Sim {
                 | Effect::ReleaseObjects(_)
                 | Effect::HistoryChanged(_)
                 | Effect::Departed(_) => {}
-                Effect::AllowShutdown => self.schedule(millis(100), Happening::Run(Self::power_off)),
+                Effect::AllowShutdown { .. } => self.schedule(millis(100), Happening::Run(Self::power_off)),
             }
         }
     }

@@ -176,6 +176,19 @@ impl Metrics {
         self.count(&REJECTIONS, &[("reason", if extended { "OutOfExtendedResources" } else { reason })]);
     }
 
+    /// The topology manager has been asked about a pod. `took` is the whole decision of which that was a part.
+    pub fn alignment_requested(&self, took: Duration) {
+        self.count(&TOPOLOGY_REQUESTS, &[]);
+        self.record(&TOPOLOGY_DURATION, &[], took.as_secs_f64() * 1000.0);
+    }
+
+    /// When the graceful shutdown before this boot began and ended. Zero stands for unknown.
+    pub fn last_shutdown(&self, start: Timestamp, end: Timestamp) {
+        for (family, time) in [(&SHUTDOWN_START, start), (&SHUTDOWN_END, end)] {
+            self.0.lock().agent.set(family, &[], time.as_second().max(0) as f64);
+        }
+    }
+
     /// The resource managers have answered a pod.
     pub fn pinned(&self, pinning: Pinning) {
         let refusals = |manager| u32::from(pinning.refused_by == Some(manager));

@@ -20,6 +20,7 @@ pub(super) struct Shutdown {
     /// The index of the group that is being stopped, and since when.
     group: usize,
     since: Moment,
+    announced: Moment,
     allowed: bool,
 }
 
@@ -27,7 +28,7 @@ impl Core {
     pub(crate) fn on_shutdown(&mut self, begins: bool) {
         let since = self.outbox.moment();
         if begins {
-            self.node.shutdown.get_or_insert(Shutdown { group: 0, since, allowed: false });
+            self.node.shutdown.get_or_insert(Shutdown { group: 0, since, announced: since, allowed: false });
         } else if self.node.shutdown.take().is_some() {
             // Controllers replace other pods, but nobody else would bring a static pod back.
             self.records.touch_where(|record| {
@@ -80,7 +81,7 @@ impl Core {
             || self.outbox.due_or_wake_at(shutdown.since + FINAL_STATUS_TIMEOUT)
         {
             shutdown.allowed = true;
-            self.outbox.push(Effect::AllowShutdown);
+            self.outbox.push(Effect::AllowShutdown { announced: self.outbox.now.wall_at(shutdown.announced) });
         } else {
             self.outbox.wake_at(now + RECHECK_PERIOD);
         }

@@ -11,8 +11,12 @@ use keelet_model::{
     text::truncate,
 };
 
-use super::{PodRecord, PodSync, Wait, lifecycle::Phase, step::Step};
-use crate::{Effect, Milestone, Moment, Now, time::between};
+use super::{
+    PodRecord, PodSync, Wait,
+    lifecycle::{Cause, Lifecycle, Phase},
+    step::Step,
+};
+use crate::{Effect, Milestone, Moment, Now, OpId, time::between};
 
 const MOST_SPANS: usize = 32;
 const MOST_INCIDENTS: usize = 8;
@@ -37,6 +41,15 @@ pub(crate) struct History {
     pub(super) unusable_secrets: Vec<String>,
     /// How often each kind of trouble has been met, by its kind and container, to keep repeats out of the log.
     repeats: Vec<(&'static str, String, u32)>,
+}
+
+/// What a pod is going through, between the times in which it is at rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+pub enum Transition {
+    /// Some container is to be started, for the first time or again.
+    StartPod,
+    /// Its containers are being stopped, or what it held is being given back.
+    StopPod,
 }
 
 pub(super) struct Span {
@@ -99,6 +112,23 @@ impl PodRecord {
             what += &format!(": {}", exit.message.split_whitespace().collect::<Vec<_>>().join(" "));
         }
         self.history.incident(exit.finished_at.unwrap_or(now.wall), container, what);
+    }
+
+    pub(crate) fn transition(&self) -> Option<Transition> {
+        match self.lifecycle() {
+            Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => None,
+            Lifecycle::Active => (self.freshness.seen && self.has_idle_container()).then_some(Transition::StartPod),
+            Lifecycle::Stopped(ending, _) if self.released.is_complete() && ending.cause != Cause::Deleted => {
+                self.is_leaving().then_some(Transition::StopPod)
+            }
+            Lifecycle::Stopping(_) | Lifecycle::Stopped(..) => Some(Transition::StopPod),
+        }
+    }
+
+    /// The name of the step that the operation carries out, and its description. A probe is no part of a transition.
+    pub(crate) fn step_of(&self, op: OpId) -> Option<(&'static str, String)> {
+        let step = self.tasks.key_of(op).filter(|step| !matches!(step, Step::Probe(..)))?;
+        Some((step.into(), step.to_string()))
     }
 
     /// Whether the step is a part of the pod's start or stop, rather than housekeeping.

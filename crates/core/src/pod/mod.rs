@@ -41,7 +41,7 @@ use keelet_model::{
 };
 use keelet_placement::Placer;
 
-pub use self::checkpoint::PodCheckpoint;
+pub use self::{checkpoint::PodCheckpoint, history::Transition};
 use self::{
     lifecycle::{Cause, Lifecycle, Termination, TerminationReason},
     step::Step,

@@ -6,7 +6,7 @@ use keelet_model::{ContainerId, SandboxId, probe::ProbeKind};
 
 use crate::tasks::{RetryPolicy, TaskKey};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, strum::IntoStaticStr)]
 pub(crate) enum Step {
     Inspect,
     EnsureCgroup,

@@ -3,7 +3,7 @@
 mod node;
 mod pod;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
 use keelet_api_client::{ApiClient, ObjectManager};
@@ -69,7 +69,8 @@ impl Executor {
         }
     }
 
-    pub(crate) fn count(&self, milestone: Milestone) {
+    /// `deciding` is how long the core took over the input that led to it.
+    pub(crate) fn count(&self, milestone: Milestone, deciding: Duration) {
         match milestone {
             Milestone::PodStarted { took, since_created, pulling } => {
                 self.metrics.pod_started(PodStart { since_seen: took, since_created, pulling: Some(pulling) });
@@ -78,7 +79,10 @@ impl Executor {
             Milestone::ImageUnavailable { role, reason } => {
                 self.metrics.container_started(role, Some(&reason.to_string()))
             }
-            Milestone::Pinned(pinning) => self.metrics.pinned(pinning),
+            Milestone::Pinned(pinning) => {
+                self.metrics.pinned(pinning);
+                self.metrics.alignment_requested(deciding);
+            }
             Milestone::Evicted { signal } => self.metrics.evicted(signal),
             Milestone::Preempted { resource } => self.metrics.preempted(&resource),
             Milestone::Rejected { reason } => self.metrics.rejected(&reason),

@@ -12,7 +12,7 @@ use keelet_model::{
     observation::Image,
     pull_access::LoginSource,
 };
-use keelet_net::Limiter;
+use keelet_net::{Limiter, TraceParent};
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::AbortHandle};
 
@@ -47,6 +47,8 @@ struct Pull {
     key: PullKey,
     request: cri::PullImageRequest,
     waiters: usize,
+    /// The span of the first pod that asked.
+    trace: Option<TraceParent>,
     progress: watch::Sender<Progress>,
     /// `None` until its turn has come.
     task: Option<AbortHandle>,
@@ -113,7 +115,15 @@ impl Runtime {
         } else {
             let (id, (sender, progress)) = (table.next_id, watch::channel(Progress::Pulling));
             table.next_id += 1;
-            table.pulls.push(Pull { id, key, request, waiters: 1, progress: sender, task: None });
+            table.pulls.push(Pull {
+                id,
+                key,
+                request,
+                waiters: 1,
+                trace: TraceParent::current(),
+                progress: sender,
+                task: None,
+            });
             (id, progress)
         };
         self.schedule_pulls(&mut table.pulls);
@@ -141,8 +151,8 @@ impl Runtime {
             if pull.task.is_none() {
                 pull.report(Progress::Pulling);
                 let (key, request) = (pull.key.clone(), std::mem::take(&mut pull.request));
-                let task = tokio::spawn(self.clone().run_pull(pull.id, key, request, pull.progress.clone()));
-                pull.task = Some(task.abort_handle());
+                let run = self.clone().run_pull(pull.id, key, request, pull.progress.clone());
+                pull.task = Some(tokio::spawn(TraceParent::scope(pull.trace, run)).abort_handle());
             }
         }
     }

@@ -14,6 +14,7 @@ const PULLS: &[f64] = &[
     1.0, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 180.0, 240.0, 300.0, 360.0, 480.0, 600.0, 900.0, 1200.0, 1800.0, 2700.0,
     3600.0,
 ];
+const ADMISSIONS_MS: &[f64] = &[0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 51.2, 102.4, 204.8, 409.6, 819.2];
 const RUNTIME: &[f64] = &{
     let (mut bounds, mut index) = ([0.005; 14], 1);
     while index < bounds.len() {
@@ -98,5 +99,13 @@ pub(super) const MEMORY_PINNINGS: Family =
     counter("kubelet_memory_manager_pinning_requests_total", "Containers that asked for pinned memory.");
 pub(super) const MEMORY_PINNING_ERRORS: Family =
     counter("kubelet_memory_manager_pinning_errors_total", "Requests for pinned memory that were refused.");
+pub(super) const SHUTDOWN_START: Family =
+    gauge("kubelet_graceful_shutdown_start_time_seconds", "When the last graceful shutdown began, in Unix time.");
+pub(super) const SHUTDOWN_END: Family =
+    gauge("kubelet_graceful_shutdown_end_time_seconds", "When the last graceful shutdown ended, in Unix time.");
+pub(super) const TOPOLOGY_REQUESTS: Family =
+    counter("kubelet_topology_manager_admission_requests_total", "Pods that the topology manager was asked about.");
+pub(super) const TOPOLOGY_DURATION: Family =
+    histogram("kubelet_topology_manager_admission_duration_ms", "Milliseconds to decide on a pod.", ADMISSIONS_MS);
 pub(super) const TOPOLOGY_ERRORS: Family =
     counter("kubelet_topology_manager_admission_errors_total", "Pods whose resources could not be aligned.");

@@ -14,7 +14,6 @@ use std::time::Duration;
 use keelet_model::{
     Pod, PodUid,
     event::{Event, Severity},
-    share::Pinning,
 };
 
 pub(super) use self::affinity::tolerates;
@@ -128,9 +127,9 @@ impl Core {
                 }
             }
         }
-        let mut pinning = Pinning::default();
+        let mut pinning = None;
         if objection.is_none() {
-            pinning = self.placer.pinning(&pod);
+            let pinning = pinning.insert(self.placer.pinning(&pod));
             if let Err(rejection) = self.placer.admit(&pod) {
                 pinning.refused_by = rejection.by;
                 objection = Some(Termination::rejection(rejection.reason, rejection.message));
@@ -149,7 +148,9 @@ impl Core {
                 None
             }
         };
-        if wait.is_none() && pinning != Pinning::default() {
+        if wait.is_none()
+            && let Some(pinning) = pinning
+        {
             self.outbox.push(Effect::Milestone(Milestone::Pinned(pinning)));
         }
         wait
