@@ -26,6 +26,7 @@ pub(crate) struct Shared {
     pub(crate) settings: ApiClientSettings,
     pub(crate) credentials: Credentials,
     pub(crate) lanes: Lanes,
+    pub(crate) last_heartbeat: parking_lot::Mutex<Option<keelet_model::Timestamp>>,
 }
 
 /// How the server applies a patch.
@@ -132,7 +133,12 @@ impl<'a> Call<'a> {
 
 impl ApiClient {
     pub(crate) fn assemble(settings: ApiClientSettings, endpoint: Endpoint, credentials: Credentials) -> Self {
-        Self(Arc::new(Shared { lanes: Lanes::new(&settings, endpoint), credentials, settings }))
+        Self(Arc::new(Shared {
+            lanes: Lanes::new(&settings, endpoint),
+            credentials,
+            settings,
+            last_heartbeat: Default::default(),
+        }))
     }
 
     /// The name of this node's Node object.

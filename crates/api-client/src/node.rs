@@ -42,6 +42,11 @@ pub struct NodeStartup {
 }
 
 impl ApiClient {
+    /// When this agent last renewed the node's lease.
+    pub fn last_heartbeat(&self) -> Option<Timestamp> {
+        *self.0.last_heartbeat.lock()
+    }
+
     /// Registers the node, then keeps its status and lease until the reports end. Nothing is written before a report
     /// has conditions. A Node that is deleted stays deleted, and `object` keeps its last state.
     pub async fn run_node(

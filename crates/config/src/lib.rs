@@ -11,6 +11,7 @@ mod bad_value;
 mod build;
 mod config;
 mod duration;
+mod extensions;
 mod files;
 mod flags;
 mod gates;
@@ -25,6 +26,7 @@ mod values;
 use std::{ffi::OsString, fmt::Display};
 
 pub use config::*;
+pub use extensions::{EXTENSIONS_FILE, Extensions, MemoryStalls, OfflineStart, StoreKey};
 pub use gates::{GateState, Gates};
 use keelet_model::{release::KubeletVersion, text::printable};
 pub use release::{RELEASE_FILE, RELEASE_VARIABLE, chosen_version};

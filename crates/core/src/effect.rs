@@ -11,6 +11,7 @@ use keelet_model::{
     node::{Condition, ObjectRef},
     observation::{Observation, RuntimeInfo},
     probe::ProbeKind,
+    reload::{ConfigDigest, ReloadSignal},
     resources::{CgroupLimits, QosClass, Resources},
     share::Pinning,
     view::PodView,
@@ -97,6 +98,23 @@ pub enum PodAction {
     FindLogins(String),
     /// Subscribes the pod to the ConfigMaps and Secrets that a restart of a container would read.
     WatchObjects,
+    /// Yields `ConfigDigests`, for those of the containers that have all that they require.
+    DigestConfig {
+        containers: Vec<String>,
+    },
+    /// Tells an instance's main process that its files now have this digest.
+    SignalContainer {
+        id: ContainerId,
+        attempt: u32,
+        signal: ReloadSignal,
+        config: ConfigDigest,
+    },
+    /// Writes the pod to the offline store, with all the objects that it needs to start.
+    Store {
+        status: Arc<api::PodStatus>,
+    },
+    /// Removes it from there for good. No earlier `Store` lands afterwards.
+    Unstore,
     /// Makes the pod's log directory too.
     RunSandbox {
         attempt: u32,
@@ -196,6 +214,14 @@ pub enum NodeAction {
         pods: Vec<PodView>,
         disk: bool,
     },
+    /// Has the kernel drop so much page cache, of the pods or of the whole machine.
+    ReclaimCache {
+        of_pods: bool,
+        bytes: u64,
+    },
+    /// Yields `Stored`. Until `CloseStore`, those pods get their objects from the offline store.
+    OpenStore,
+    CloseStore,
     /// Yields `Images`.
     ListImages,
     RemoveImage(String),
@@ -272,6 +298,8 @@ impl PodAction {
             }
             Self::WriteStatus { .. } | Self::DeleteObject(_) | Self::CreateMirror { .. } => Duration::from_secs(30),
             Self::ReadRuntimeClass | Self::ReadEnvSources { .. } | Self::WatchObjects => Duration::from_secs(60),
+            // A container's restart waits for it.
+            Self::DigestConfig { .. } => Duration::from_secs(10),
             // Each credential provider may take a minute.
             Self::FindLogins(_) => Duration::from_secs(600),
             Self::EnsureCgroup(_)
@@ -282,6 +310,9 @@ impl PodAction {
             | Self::UnprepareClaims
             | Self::ChooseDevices(..)
             | Self::AllocateDevices(..)
+            | Self::SignalContainer { .. }
+            | Self::Store { .. }
+            | Self::Unstore
             | Self::WriteCheckpoint(_) => Duration::from_secs(120),
             Self::Inspect { .. }
             | Self::ResizeSandbox(_)

@@ -9,11 +9,12 @@ use keelet_model::{
     Failure, Pod, PodUid, Source, api,
     device::{ClaimHealth, DeviceUpdate},
     launch::{EnvSources, FoundLogins, Grants, IdRange, Queue, Volume},
-    node::{NodeObject, PodUpdate},
+    node::{NodeObject, PodUpdate, StoredPod},
     objects::Dependency,
     observation::{Image, Observation, RuntimeUpdate},
     probe::ProbeResult,
     pull_access::FoundImage,
+    reload::ConfigDigest,
     usage::{NodeUsage, PodUsage},
 };
 
@@ -62,6 +63,8 @@ pub enum Outcome {
     UserIds(IdRange),
     RuntimeHandler(String),
     EnvSources(Box<EnvSources>),
+    /// By container name.
+    ConfigDigests(BTreeMap<String, ConfigDigest>),
     Logins(FoundLogins),
     FoundImage(Option<FoundImage>),
     Image(Image),
@@ -76,6 +79,7 @@ pub enum Outcome {
     /// The pod object is gone.
     Gone,
     Orphans(BTreeSet<PodUid>),
+    Stored(Vec<StoredPod>),
     NodeUsage(Box<NodeUsage>),
     PodUsage(BTreeMap<PodUid, PodUsage>),
     Images {

@@ -36,7 +36,9 @@ pub use self::{
     effect::{ContainerLog, ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
     input::{Input, Outcome},
     pod::{PodCheckpoint, Transition},
-    settings::{CoreSettings, EvictionSettings, ImageSettings, Recovery, ResourcesByPod},
+    settings::{
+        CoreSettings, EvictionSettings, ImageSettings, OfflineSettings, Recovery, ResourcesByPod, StallSettings,
+    },
     time::{Moment, Now},
 };
 use self::{
@@ -112,6 +114,10 @@ impl Core {
             Input::Pods(update) => self.on_pod_update(update),
             Input::Manifests(source, pods) => self.on_static_pods(source, pods),
             Input::Runtime(update) => self.on_runtime_update(update),
+            Input::Node(object) if object.is_stored => {
+                self.settings.pod_cidrs = object.pod_cidrs;
+                self.node.touch();
+            }
             Input::Node(object) => {
                 self.object = Some(*object);
                 self.records.touch_where(|record| {

@@ -124,6 +124,8 @@ impl Core {
 fn view(record: &PodRecord) -> PodView {
     let status = record.status.as_ref().or(record.api_object.as_ref().map(|api_object| &api_object.status));
     PodView {
+        is_wanted: record.origin == Origin::Wanted,
+        is_ending: record.lifecycle().ending().is_some(),
         pod: record.pod.clone(),
         mirror_uid: record
             .api_object

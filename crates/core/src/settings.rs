@@ -22,6 +22,10 @@ pub struct CoreSettings {
     pub allocatable: Resources,
     pub runtime_timeout: Duration,
     pub longest_crash_back_off: Duration,
+    /// The shortest crash back-off that a pod may ask for.
+    pub crash_back_off_floor: Duration,
+    /// `None` if pods are not stored for a start without the API server.
+    pub offline: Option<OfflineSettings>,
     /// How many ended instances of a container are kept. The last always is.
     pub max_dead_containers: usize,
     /// How long an ended instance is kept at least.
@@ -54,6 +58,23 @@ pub struct EvictionSettings {
     pub max_pod_grace: Option<Duration>,
     /// How often pods with storage limits are measured. `None` leaves those limits unenforced.
     pub storage_check_period: Option<Duration>,
+    /// `None` if memory is judged as the kubelet judges it.
+    pub stalls: Option<StallSettings>,
+}
+
+/// A pod is evicted when pods have been stalled on memory for `percent` of the time throughout `period`.
+#[derive(Clone, Copy, Debug)]
+pub struct StallSettings {
+    pub percent: u8,
+    pub period: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct OfflineSettings {
+    /// How long a new agent gives the API server before it turns to the store.
+    pub wait: Duration,
+    /// No pod starts from a store that has been out of contact for longer.
+    pub max_age: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -92,6 +113,8 @@ impl Default for CoreSettings {
             allocatable: Resources::new(),
             runtime_timeout: Duration::from_secs(120),
             longest_crash_back_off: Duration::from_secs(300),
+            crash_back_off_floor: Duration::from_secs(10),
+            offline: None,
             max_dead_containers: 1,
             dead_container_min_age: Duration::ZERO,
             unsafe_sysctls: Vec::new(),

@@ -5,6 +5,8 @@ mod kill;
 mod limits;
 mod manager;
 mod name;
+mod reclaim;
+mod signal;
 mod systemd;
 #[cfg(test)]
 mod tests;

@@ -26,6 +26,11 @@ pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
     read(path)?.trim().parse().ok()
 }
 
+/// A number of `/proc/PID/stat`, by its column in proc(5). The command's name, before it, may hold anything.
+pub(crate) fn stat_column(stat: &str, column: usize) -> Option<u64> {
+    stat.rsplit_once(')')?.1.split_whitespace().nth(column.checked_sub(3)?)?.parse().ok()
+}
+
 /// The kernel takes a value in one write, and the file is never created.
 pub(crate) fn write(path: &Path, value: impl Display) -> io::Result<()> {
     let value = value.to_string();

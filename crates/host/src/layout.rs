@@ -43,6 +43,16 @@ impl RootDir {
         self.pod(uid).join("keelet.json")
     }
 
+    /// The pod's copy in the offline store.
+    pub fn stored_pod(&self, uid: &PodUid) -> PathBuf {
+        self.pod(uid).join("keelet.store")
+    }
+
+    /// When the pods in the offline store were last known to be wanted.
+    pub fn last_contact(&self) -> PathBuf {
+        self.0.join("keelet/last_contact")
+    }
+
     /// The pod's `/etc/hosts`.
     pub fn pod_hosts_file(&self, uid: &PodUid) -> PathBuf {
         self.pod(uid).join("etc-hosts")

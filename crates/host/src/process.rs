@@ -92,9 +92,7 @@ pub fn feed_watchdog() {
 pub fn usage(root: &Path) -> Option<Usage> {
     let own = root.join("proc/self");
     let (stat, status) = (kernel::read(own.join("stat"))?, kernel::read(own.join("status"))?);
-    // The command's name may hold anything. Columns are numbered as in proc(5).
-    let after_name = stat.rsplit_once(')')?.1;
-    let nanos = |column: usize| after_name.split_whitespace().nth(column - 3)?.parse().ok().map(ticks_to_nanos);
+    let nanos = |column| kernel::stat_column(&stat, column).map(ticks_to_nanos);
     Some(Usage {
         cpu_nanos: nanos(14)?.saturating_add(nanos(15)?),
         started_after_boot: Duration::from_nanos(nanos(22)?),
@@ -103,6 +101,13 @@ pub fn usage(root: &Path) -> Option<Usage> {
         open_files: own.join("fd").read_dir().ok()?.count() as u64,
         max_open_files: getrlimit(Resource::Nofile).current,
     })
+}
+
+/// Keeps the program's own pages from being reclaimed once they have been used, so that it acts while the node thrashes.
+pub fn lock_program_in_memory() {
+    if let Err(error) = rustix::mm::mlockall(rustix::mm::MlockAllFlags::CURRENT | rustix::mm::MlockAllFlags::ONFAULT) {
+        tracing::warn!(%error, "cannot lock the agent in memory, so it may be slow while the node thrashes");
+    }
 }
 
 /// Has glibc keep one arena for all threads, and give large blocks back at once. Call it before any thread starts.

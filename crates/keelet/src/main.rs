@@ -15,6 +15,7 @@ mod checkpoints;
 mod control;
 mod execute;
 mod logging;
+mod offline;
 mod preflight;
 mod report;
 mod shutdown;

@@ -23,11 +23,15 @@ pub(crate) fn lock(config: &Config) -> Result<Option<LockFile>, Failure> {
 pub(crate) fn prepare_machine(settings: &AgentSettings, cgroups: &Cgroups) -> Result<(), Failure> {
     settings.check_swap()?;
     settings.check_cgroup_version(cgroups)?;
+    settings.check_extensions(cgroups)?;
     settings.check_kernel_defaults()?;
     let (root, demands) = (&settings.host_root, &settings.config.process);
     process::apply_kernel_tunables(root, demands.protect_kernel_defaults).map_err(Failure::failed)?;
     process::set_oom_score_adj(root, demands.oom_score_adj);
     process::set_max_open_files(demands.max_open_files);
+    if settings.extensions.memory_stalls.is_some() {
+        process::lock_program_in_memory();
+    }
     Ok(())
 }
 

@@ -20,6 +20,7 @@ use keelet_model::{
     access::Reviews,
     event::{Event, EventSink},
     node::NodeReport,
+    objects::Objects,
 };
 use keelet_node_status::NodeStatus;
 use keelet_plugins::{Plugins, Wiring};
@@ -37,6 +38,7 @@ use crate::{
     checkpoints::CheckpointStore,
     control::Control,
     execute::Executor,
+    offline::Offline,
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
     shutdown::ShutdownDelay,
@@ -63,10 +65,15 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         settings.api_client(metrics.clone()).map(ApiClient::connect).transpose().map_err(Failure::failed)?;
     let events = event_sink(config, api_client.as_ref());
     let dependency_changes = core.channel(|(pod, dependency)| Input::DependencyChanged(pod, dependency));
-    let objects = Arc::new(api_client.clone().map(|api_client| {
+    let object_manager = Arc::new(api_client.clone().map(|api_client| {
         ObjectManager::new(api_client, dependency_changes).polling_every(config.pods.sync_frequency)
     }));
     let (object_sender, object) = watch::channel(None);
+    let offline = Offline::new(&settings, api_client.as_ref(), object_manager.clone(), &object_sender)?;
+    let objects: Arc<dyn Objects> = match &offline {
+        Some(offline) => offline.store.clone(),
+        None => object_manager.clone(),
+    };
     let registration = settings.registration();
 
     let wiring = Wiring {
@@ -103,6 +110,8 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         rotator: settings.rotation().map(|rotation| rotator(rotation, runtime.clone(), metrics.clone())),
         prober: Prober::new(streams.clone(), config.version.release),
         objects,
+        object_manager,
+        offline,
         cgroup_manager,
         core,
         runtime,
@@ -140,6 +149,9 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         standing::spawn("the heartbeat", async move {
             api_client.run_node(registration, report, object_sender, events).await
         });
+    }
+    if let Some(offline) = executor.offline.clone() {
+        standing::spawn("the offline store's clock", offline.note_contacts(core.clone()));
     }
     // These counters show from the start, as the kubelet's do.
     executor.metrics.pinned(Default::default());

@@ -15,6 +15,7 @@ use crate::{
     objects::{Secret, ServiceLink},
     observation::Image,
     pull_access::LoginSource,
+    reload::ConfigDigest,
 };
 
 /// What a pod's sandbox and all its containers are made with, beyond the spec.
@@ -103,6 +104,8 @@ pub struct ContainerLaunch {
     pub attempt: u32,
     /// How many runs in a row ended early before this one. It is stored on the container, so back-off outlives keelet.
     pub crash_streak: u32,
+    /// For a container that follows its ConfigMaps and Secrets. It is stored on the container too.
+    pub config: Option<ConfigDigest>,
     pub sandbox: SandboxId,
     pub sandbox_attempt: u32,
     /// The same as the sandbox was made with.

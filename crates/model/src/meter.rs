@@ -27,8 +27,8 @@ pub enum Measurement<'a> {
     DraCall(Call<'a>),
     /// All of a pod's claims have been seen to. `operation` is `PrepareResources` or `UnprepareResources`.
     DraOperation { operation: &'static str, failed: bool, took: Duration },
-    /// How many claims have devices of a driver, or of any if it is `None`.
-    ClaimsInUse { driver: Option<&'a str>, count: usize },
+    /// How many claims are prepared, and how many of them have devices of each driver.
+    ClaimsInUse { total: usize, by_driver: &'a [(&'a str, usize)] },
     /// A device plugin has registered.
     DevicePluginRegistered { resource: &'a str },
     /// A device plugin's `Allocate` has ended.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Pod, PodName, api, resources::Resources};
+use crate::{Pod, PodName, Timestamp, api, resources::Resources};
 
 /// The parts of the Node's status that keelet owns. Whatever else is on the object is left alone.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,6 +33,8 @@ pub struct Condition {
 /// The Node object, as far as keelet acts on it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeObject {
+    /// It comes from the offline store, so it serves the pods from there and no others.
+    pub is_stored: bool,
     pub uid: String,
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<api::Taint>,
@@ -51,6 +53,16 @@ pub struct ApiPod {
     /// Annotated with its source, and with the time at which it was first seen.
     pub pod: Pod,
     pub status: Box<api::PodStatus>,
+}
+
+/// A pod as the offline store holds it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoredPod {
+    pub object: ApiPod,
+    /// When the API server was last known to have it so.
+    pub last_contact: Timestamp,
+    /// One of its volumes is a disk that the control plane can move to another node.
+    pub has_attached_disk: bool,
 }
 
 /// What the watch on this node's pods reports. Mirror pods are among them.

@@ -126,6 +126,14 @@ pub struct ServicePort {
     pub protocol: &'static str,
 }
 
+impl ServicePort {
+    /// `protocol` is in either case. One that is not known is TCP.
+    pub fn new(name: Box<str>, port: u16, protocol: &str) -> Self {
+        let protocol = ["udp", "sctp"].into_iter().find(|known| protocol.eq_ignore_ascii_case(known));
+        Self { name, port, protocol: protocol.unwrap_or("tcp") }
+    }
+}
+
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Secret").field("name", &self.0.metadata.name).finish_non_exhaustive()

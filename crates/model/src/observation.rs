@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
-use crate::{ContainerId, PodName, PodUid, SandboxId, Source, Timestamp, api};
+use crate::{ContainerId, PodName, PodUid, SandboxId, Source, Timestamp, api, reload::ConfigDigest};
 
 /// Everything that the runtime has of one pod, in no particular order.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +46,8 @@ pub struct ContainerInstance {
     pub hash: Option<u32>,
     /// As given in [`ContainerLaunch`](crate::launch::ContainerLaunch); 0 if another agent made it.
     pub crash_streak: u32,
+    /// Likewise.
+    pub config: Option<ConfigDigest>,
     /// From its annotations: enough to stop it properly when the pod's spec is gone.
     pub stop_spec: StopSpec,
     /// What the runtime says it enforces, if it says.

@@ -211,6 +211,12 @@ impl Pod {
         items(&self.0.spec.volumes)
     }
 
+    /// The name of the PersistentVolumeClaim behind one of its volumes. An ephemeral volume's is named after the pod.
+    pub fn claim_of(&self, volume: &api::Volume) -> Option<String> {
+        let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
+        named.or_else(|| volume.ephemeral.as_ref().map(|_| format!("{}-{}", self.name(), volume.name)))
+    }
+
     /// Every container in starting order: init containers and sidecars, apps, then ephemeral ones.
     pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &api::Container)> + Clone {
         let init = items(&self.0.spec.init_containers).iter().map(|container| {

@@ -1,20 +1,13 @@
 //! Requests to the node API, as the runtime and the metrics see them.
 
-use crate::{
-    Pod,
-    text::{quote, truncate},
-};
+use crate::Pod;
 
 /// With `"true"`, a request for the log of one of the pod's containers reaches back into its rotated files.
 pub const READ_ROTATED_LOGS: &str = "keelet.io/read-rotated-logs";
 
-/// Whether the pod has asked for [`READ_ROTATED_LOGS`]. The error says what is wrong with the annotation.
-pub fn reads_rotated_logs(pod: &Pod) -> Result<bool, String> {
-    match pod.annotation(READ_ROTATED_LOGS) {
-        None | Some("false") => Ok(false),
-        Some("true") => Ok(true),
-        Some(other) => Err(format!(r#"{} is neither "true" nor "false""#, quote(truncate(other, 64)))),
-    }
+/// Whether the pod has asked for [`READ_ROTATED_LOGS`]. `None` if its value is neither `true` nor `false`.
+pub fn reads_rotated_logs(pod: &Pod) -> Option<bool> {
+    pod.annotation(READ_ROTATED_LOGS).map_or(Some(false), |value| value.parse().ok())
 }
 
 /// The streams of an exec or attach session.

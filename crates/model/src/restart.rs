@@ -56,6 +56,12 @@ impl Pod {
         rules.any(|rule| action(rule) == Some(AfterExit::RestartAll))
     }
 
+    /// Whether some exit of one of its containers would not be followed by a plain restart.
+    pub fn can_finish(&self) -> bool {
+        let mut lasting = self.containers().filter(|(role, _)| *role != Role::Ephemeral);
+        lasting.any(|(role, container)| !self.restart_rules(role, container).always_restarts())
+    }
+
     /// Whether the pod ends with its sandbox, because nothing in it asks to be restarted.
     pub fn ends_with_sandbox(&self) -> bool {
         let mut apps = self.spec().containers.iter().map(|container| self.restart_rules(Role::App, container));
@@ -69,6 +75,11 @@ impl RestartRules<'_> {
     /// Whether the policy is `Never`, so that only a rule can ask for another run.
     pub fn runs_once(self) -> bool {
         self.policy == RestartPolicy::Never
+    }
+
+    /// Whether the policy is `Always`, and no rule says otherwise.
+    pub fn always_restarts(self) -> bool {
+        self.policy == RestartPolicy::Always && self.rules.is_empty()
     }
 
     /// What the exit leads to. An init container is over once it has succeeded, which after an OOM kill it has not.

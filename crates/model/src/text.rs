@@ -1,6 +1,6 @@
 //! Text as the kubelet writes it, and text made safe to show.
 
-use std::{borrow::Cow, fmt::Write, time::Duration};
+use std::{borrow::Cow, fmt::Write, ops::RangeInclusive, time::Duration};
 
 /// A double-quoted string with Go's escapes, which applications parse out of downward API files.
 pub fn quote(text: &str) -> String {
@@ -51,6 +51,44 @@ pub fn duration(duration: Duration) -> String {
         (_, 1..60) => format!("{minutes}m{seconds}s"),
         _ => format!("{}h{}m{seconds}s", minutes / 60, minutes % 60),
     }
+}
+
+/// Reads a duration as Go does: `1h30m`, `-1.5s`.
+pub fn nanoseconds(text: &str) -> Option<i64> {
+    let numeric = |c: char| c.is_ascii_digit() || c == '.';
+    let mut rest = text.strip_prefix(['+', '-']).unwrap_or(text);
+    if rest == "0" {
+        return Some(0);
+    }
+    let mut total = 0_i64;
+    loop {
+        let (number, tail) = rest.split_at(rest.find(|c| !numeric(c))?);
+        let (unit, tail) = tail.split_at(tail.find(numeric).unwrap_or(tail.len()));
+        let unit: i128 = match unit {
+            "ns" => 1,
+            "us" | "µs" | "μs" => 1_000,
+            "ms" => 1_000_000,
+            "s" => 1_000_000_000,
+            "m" => 60_000_000_000,
+            "h" => 3_600_000_000_000,
+            _ => return None,
+        };
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        let digits: i128 = [whole, fraction].concat().parse().ok()?;
+        let part = digits.checked_mul(unit)? / 10_i128.checked_pow(fraction.len().try_into().ok()?)?;
+        total = total.checked_add(part.try_into().ok()?)?;
+        if tail.is_empty() {
+            return Some(if text.starts_with('-') { -total } else { total });
+        }
+        rest = tail;
+    }
+}
+
+/// Reads a duration that lies within `range`. The error completes "the value is …".
+pub fn duration_within(text: &str, range: RangeInclusive<Duration>) -> Result<Duration, String> {
+    let nanos = nanoseconds(text.trim()).ok_or("not a duration such as 500ms, 10s or 1h30m")?;
+    let found = u64::try_from(nanos).ok().map(Duration::from_nanos).filter(|found| range.contains(found));
+    found.ok_or_else(|| format!("not from {} to {}", duration(*range.start()), duration(*range.end())))
 }
 
 /// Replaces `$(NAME)` by what `lookup` gives, and `$$` by `$`. A reference to an unknown name stays as it is.

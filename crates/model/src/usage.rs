@@ -1,6 +1,6 @@
 //! What the node and its pods use at one moment, for eviction. `None`, or a missing entry, could not be measured.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use crate::Timestamp;
 
@@ -11,6 +11,11 @@ pub struct NodeUsage {
     pub memory: Option<Supply>,
     /// `allocatableMemory.available`, in bytes: the limit of the pods' cgroup less its working set.
     pub pods_memory: Option<Supply>,
+    /// The recently used page cache that counts as used in `memory`, and in `pods_memory`, in bytes.
+    pub active_cache: u64,
+    pub pods_active_cache: u64,
+    /// A running total of the time in which some pod was stalled on memory.
+    pub pods_stalled: Option<Duration>,
     pub node_fs: Option<Filesystem>,
     pub image_fs: Option<Filesystem>,
     /// Where the containers' writable layers are.
@@ -44,6 +49,10 @@ pub struct PodUsage {
     pub working_set_bytes: Option<u64>,
     /// Those of its running containers that can be measured, by name.
     pub container_working_sets: BTreeMap<String, u64>,
+    /// For how much of the last ten seconds some task of it was stalled on memory.
+    pub stalled_percent: u8,
+    /// It, or one of its containers, has about as much memory as its own limit allows.
+    pub is_at_memory_limit: bool,
     pub processes: Option<u64>,
     /// By container name.
     pub containers: BTreeMap<String, ContainerUsage>,
@@ -105,6 +114,18 @@ pub struct RuntimeFilesystem {
     pub mount_point: PathBuf,
     /// What the runtime's own files take up there.
     pub used: DiskUsage,
+}
+
+impl NodeUsage {
+    /// The readings as they would be with all page cache reclaimed.
+    pub fn without_cache(self) -> Self {
+        let freed = |supply: Option<Supply>, cache| {
+            supply.map(|supply| Supply { available: supply.available.saturating_add(cache), ..supply })
+        };
+        let (memory, pods_memory) =
+            (freed(self.memory, self.active_cache), freed(self.pods_memory, self.pods_active_cache));
+        Self { memory, pods_memory, active_cache: 0, pods_active_cache: 0, ..self }
+    }
 }
 
 impl PodUsage {

@@ -9,6 +9,10 @@ use crate::{Pod, PodName, PodUid, api, launch::Volume, observation::Observation}
 /// One pod as the core has it at one moment.
 #[derive(Clone, Debug)]
 pub struct PodView {
+    /// Its source still has it.
+    pub is_wanted: bool,
+    /// Its containers are being stopped for good, or have been.
+    pub is_ending: bool,
     pub pod: Pod,
     /// The UID under which the API server knows a static pod.
     pub mirror_uid: Option<PodUid>,

@@ -34,12 +34,15 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 pub(crate) use self::disk::HostDisk;
-pub use self::driver::{Usage, VolumeStats};
 use self::{
     disk::Disk,
     driver::DriverClient,
     layout::{Layout, PodVolume, VolumeId},
     state::ActualState,
+};
+pub use self::{
+    driver::{Usage, VolumeStats},
+    layout::attachment_name,
 };
 use crate::{
     PluginSettings, Wiring,

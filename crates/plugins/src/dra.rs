@@ -31,6 +31,7 @@ use tokio::{
     time::Instant,
 };
 
+pub use self::claims::resource_claim_names;
 pub(crate) use self::state::decode;
 use self::{
     claims::{Allocated, Reference},
@@ -136,6 +137,7 @@ impl Dra {
                 }
             }
         }
+        self.0.count_claims();
         self.0.watch_health(pod.uid(), uses);
         Ok(devices)
     }
@@ -220,17 +222,14 @@ impl Manager {
         outcome
     }
 
-    /// Registered drivers are counted too, so that a count returns to zero.
     fn count_claims(&self) {
-        let mut counts: BTreeMap<_, _> = self.drivers.all().into_keys().map(|driver| (driver, 0)).collect();
-        let claims = self.claims.lock();
-        for driver in claims.values().flat_map(|claim| claim.drivers.keys()) {
-            *counts.entry(driver.clone()).or_default() += 1;
+        let (claims, mut by_driver) = (self.claims.lock(), BTreeMap::new());
+        let prepared = || claims.values().filter(|claim| !claim.ready_for.is_empty());
+        for driver in prepared().flat_map(|claim| claim.drivers.keys()) {
+            *by_driver.entry(driver.as_str()).or_default() += 1;
         }
-        for (driver, count) in counts {
-            self.meter.record(Measurement::ClaimsInUse { driver: Some(&driver), count });
-        }
-        self.meter.record(Measurement::ClaimsInUse { driver: None, count: claims.len() });
+        self.meter
+            .record(Measurement::ClaimsInUse { total: prepared().count(), by_driver: &Vec::from_iter(by_driver) });
     }
 
     async fn prepare(self: &Arc<Self>, pod: &PodUid, name: &ClaimName, allocated: Allocated) -> Result<(), Failure> {
@@ -293,6 +292,7 @@ impl Manager {
             }
             Some((claim.uid.clone(), claim.drivers.keys().cloned().collect::<Vec<_>>()))
         });
+        self.count_claims();
         if let Some((uid, drivers)) = as_last_user.flatten() {
             for driver_name in &drivers {
                 let driver = self.driver(pod, driver_name)?;
@@ -311,7 +311,6 @@ impl Manager {
     }
 
     async fn save(&self) -> Result<(), Failure> {
-        self.count_claims();
         let content = state::encode(&self.claims.lock()).map_err(Failure::failed)?;
         self.store.save(content).await.map_err(|failure| failure.context("failed to checkpoint ResourceClaim state"))
     }

@@ -52,9 +52,9 @@ use keelet_model::{
 use tokio::sync::{mpsc::UnboundedSender, watch};
 
 pub use crate::{
-    csi::{Csi, Usage, VolumeStats},
+    csi::{Csi, Usage, VolumeStats, attachment_name},
     devices::DevicePlugins,
-    dra::Dra,
+    dra::{Dra, resource_claim_names},
     pod_resources::{AssignedPod, Assignments},
     registration::Registrations,
 };

@@ -161,6 +161,7 @@ fn instance(listed: &cri::BriefContainer, status: &cri::ContainerStatus) -> Cont
         image_ref: status.image_ref.clone(),
         hash: annotation(keys::HASH).and_then(|hex| u32::from_str_radix(hex, 16).ok()),
         crash_streak: annotation(keys::CRASH_STREAK).and_then(|count| count.parse().ok()).unwrap_or_default(),
+        config: annotation(keys::CONFIG_DIGEST).and_then(|hex| hex.parse().ok()),
         stop_spec: StopSpec {
             grace: grace.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs),
             pre_stop: pre_stop.map(Box::new),

@@ -13,5 +13,6 @@ pub(crate) const PORTS: &str = "io.kubernetes.container.ports";
 pub(crate) const PRE_STOP: &str = "io.kubernetes.container.preStopHandler";
 pub(crate) const TERMINATION_GRACE: &str = "io.kubernetes.pod.terminationGracePeriod";
 pub(crate) const DELETION_GRACE: &str = "io.kubernetes.pod.deletionGracePeriod";
-/// keelet's own. The kubelet ignores it.
+// keelet's own. The kubelet ignores them.
+pub(crate) const CONFIG_DIGEST: &str = "io.keelet.container.configDigest";
 pub(crate) const CRASH_STREAK: &str = "io.keelet.container.crashStreak";

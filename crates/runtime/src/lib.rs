@@ -11,6 +11,7 @@
 
 mod concurrency;
 mod config;
+mod config_digest;
 mod containers;
 mod cri;
 mod files;
@@ -44,6 +45,7 @@ use parking_lot::Mutex;
 
 pub use self::{
     concurrency::OnQueue,
+    config_digest::digest_config,
     objects::{read_env_sources, read_runtime_handler, watch_objects},
     pleg::FULL_LISTING,
     settings::{CredentialProviderPaths, Observer, RuntimeSettings, Swap},

@@ -44,6 +44,7 @@ pub(crate) fn launch() -> ContainerLaunch {
         name: "main".into(),
         attempt: 2,
         crash_streak: 1,
+        config: None,
         sandbox: SandboxId::new("s"),
         sandbox_attempt: 0,
         context: SandboxContext::default(),

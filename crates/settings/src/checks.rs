@@ -1,10 +1,15 @@
 //! What the agent demands of its machine before it starts. Each check only reads.
 
-use std::path::Path;
+use std::{fmt::Display, path::Path};
 
-use keelet_host::{cgroup::Cgroups, fs, machine, process};
+use keelet_config::{EXTENSIONS_FILE, StoreKey};
+use keelet_host::{
+    cgroup::{Cgroups, Resource},
+    fs, machine, process,
+};
 use keelet_model::Failure;
 use keelet_node_status::Capacity;
+use keelet_offline::Key;
 use keelet_placement::Placer;
 
 use crate::AgentSettings;
@@ -27,6 +32,28 @@ impl AgentSettings {
             return Err(Failure::failed(format_args!("failCgroupV1: this machine has cgroup v1; {advice}")));
         }
         Ok(())
+    }
+
+    /// Fails if keelet's own settings ask for what this node cannot do.
+    pub fn check_extensions(&self, cgroups: &Cgroups) -> Result<(), Failure> {
+        let refuse =
+            |field, cause: &dyn Display| Err(Failure::failed(format_args!("{EXTENSIONS_FILE}: {field}: {cause}")));
+        if self.extensions.memory_stalls.is_some() {
+            if cgroups.at("/").pressure(Resource::Memory).is_none() {
+                return refuse(
+                    "memoryStalls",
+                    &"needs cgroup v2, and a kernel with pressure stall information (psi=1)",
+                );
+            }
+            if !self.config.cgroups.per_qos {
+                return refuse("memoryStalls", &"needs cgroupsPerQOS");
+            }
+        }
+        match self.extensions.offline_start.as_ref().map(|offline| &offline.key) {
+            Some(_) if self.config.cluster.is_none() => refuse("offlineStart", &"needs --kubeconfig"),
+            Some(StoreKey::File(path)) if let Err(error) = Key::read(path) => refuse("offlineStart.keyFile", &error),
+            _ => Ok(()),
+        }
     }
 
     /// Fails if `protectKernelDefaults` is set and a kernel setting is not what pods need.

@@ -15,8 +15,8 @@ use std::{
 };
 
 use keelet_api_client::{NodeStartup, Registration};
-use keelet_config::{Authorization, Config, GateState};
-use keelet_core::{EvictionSettings, ImageSettings};
+use keelet_config::{Authorization, Config, EXTENSIONS_FILE, Extensions, GateState};
+use keelet_core::{EvictionSettings, ImageSettings, OfflineSettings, StallSettings};
 use keelet_host::{
     cgroup,
     layout::RootDir,
@@ -38,6 +38,7 @@ const LONGEST_STORAGE_CHECK: Duration = Duration::from_secs(20);
 /// The configuration, and the machine that it is for.
 pub struct AgentSettings {
     pub config: Config,
+    pub extensions: Extensions,
     pub machine: Machine,
     /// `--hostname-override`, or else the host name.
     pub node_name: String,
@@ -46,16 +47,18 @@ pub struct AgentSettings {
 }
 
 impl AgentSettings {
-    /// Reads the machine under `host_root`.
+    /// Reads the machine, and keelet's own settings, under `host_root`.
     pub fn read(config: Config, host_root: &Path) -> Result<Self, Failure> {
         let machine = Machine::read(host_root).map_err(Failure::failed)?;
         let node_name = config.node.name_override.clone().unwrap_or_else(|| machine.hostname.clone());
-        Ok(Self { config, machine, node_name, host_root: host_root.into() })
+        let extensions =
+            Extensions::read(&host_root.join(EXTENSIONS_FILE.trim_start_matches('/'))).map_err(Failure::failed)?;
+        Ok(Self { config, extensions, machine, node_name, host_root: host_root.into() })
     }
 
     /// For the core.
     pub fn core(&self, allocatable: Resources) -> keelet_core::CoreSettings {
-        let Self { config, machine, node_name, .. } = self;
+        let Self { config, extensions, machine, node_name, .. } = self;
         let (eviction, collection) = (&config.eviction, &config.collection);
         let sources = [
             config.cluster.as_ref().map(|_| Source::Api),
@@ -76,6 +79,8 @@ impl AgentSettings {
             allocatable,
             runtime_timeout: config.runtime.request_timeout,
             longest_crash_back_off: config.pods.max_restart_back_off,
+            crash_back_off_floor: extensions.crash_back_off_floor,
+            offline: extensions.offline_start.as_ref().map(|it| OfflineSettings { wait: it.wait, max_age: it.max_age }),
             max_dead_containers: collection.max_dead_per_container.unwrap_or(usize::MAX),
             dead_container_min_age: collection.container_min_age,
             unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
@@ -91,6 +96,7 @@ impl AgentSettings {
                 pressure_transition: eviction.pressure_transition_period,
                 max_pod_grace: eviction.max_pod_grace,
                 storage_check_period: eviction.local_storage_isolation.then_some(storage_check),
+                stalls: extensions.memory_stalls.map(|it| StallSettings { percent: it.percent, period: it.period }),
             },
             images: ImageSettings {
                 high_percent: collection.image_high_percent.into(),
@@ -272,6 +278,7 @@ impl AgentSettings {
             volume_stats_period: config.server.volume_stats_period.unwrap_or_default(),
             runtime_cgroup: config.cgroups.runtime.clone(),
             pressure_stalls: config.features.pressure_stats,
+            memory_stalls: self.extensions.memory_stalls.is_some(),
             feature_gates: config.gates.states().into_iter().map(series).collect(),
         }
     }

@@ -70,6 +70,7 @@ impl Sim {
         }
         self.note(format_args!("the agent starts"));
         self.agents += 1;
+        self.note_running_pods();
         self.agent = Some(Agent {
             core: Core::new(self.setup.settings.clone(), self.host.recover(self.setup.placer()), self.clock()),
             started: self.now,

@@ -251,7 +251,10 @@ fn mutates(work: &Work) -> bool {
     !matches!(
         work,
         Work::Pod(_, Inspect { .. } | Probe { .. } | FindImage(_) | MeasureMemory(_))
-            | Work::Pod(_, ReadRuntimeClass | ReadEnvSources { .. } | FindLogins(_) | WatchObjects)
+            | Work::Pod(
+                _,
+                ReadRuntimeClass | ReadEnvSources { .. } | FindLogins(_) | WatchObjects | DigestConfig { .. }
+            )
             | Work::Node(FindOrphans | MeasureNode | MeasurePods { .. } | ListImages)
     )
 }
@@ -276,6 +279,10 @@ fn kind(work: &Work) -> (&'static str, Party) {
             // The agent's cache answers these.
             ReadEnvSources { .. } => ("ReadEnvSources", Host("objects")),
             FindLogins(_) => ("FindLogins", Host("objects")),
+            DigestConfig { .. } => ("DigestConfig", Host("objects")),
+            SignalContainer { .. } => ("SignalContainer", Host("signals")),
+            Store { .. } => ("Store", Host("store")),
+            Unstore => ("Unstore", Host("store")),
             RunSandbox { .. } => ("RunSandbox", Runtime),
             ResizeSandbox(_) => ("ResizeSandbox", Runtime),
             StopSandbox(_) => ("StopSandbox", Runtime),
@@ -303,6 +310,9 @@ fn kind(work: &Work) -> (&'static str, Party) {
             FindOrphans => ("FindOrphans", Host("readings")),
             MeasureNode => ("MeasureNode", Host("readings")),
             MeasurePods { .. } => ("MeasurePods", Host("readings")),
+            ReclaimCache { .. } => ("ReclaimCache", Host("cgroup")),
+            OpenStore => ("OpenStore", Host("store")),
+            CloseStore => ("CloseStore", Host("store")),
             ListImages => ("ListImages", Runtime),
             PrunePullRecords => ("PrunePullRecords", Runtime),
             RemoveImage(_) => ("RemoveImage", Runtime),

@@ -5,11 +5,12 @@ use std::time::Duration;
 use keelet_core::{ContainerTarget, NodeAction, Outcome, PodAction, Work};
 use keelet_model::{
     ContainerId, Failure, Peer, Pod,
-    launch::FoundLogins,
-    launch::{Grants, IdRange, Volume},
+    launch::{EnvSources, FoundLogins, Grants, IdRange, Volume},
+    node::{ApiPod, StoredPod},
     observation::InstanceState,
     probe::ProbeResult,
     pull_access::{FoundImage, LoginSource},
+    reload::ConfigDigest,
 };
 
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
     sim::Happening,
     spec,
     spec::CRASH,
-    world::runtime::Container,
+    world::{host::Config, runtime::Container},
 };
 
 /// How far one turn has brought a call.
@@ -53,13 +54,25 @@ impl Sim {
     }
 
     fn for_node(&mut self, action: &NodeAction) -> Outcome {
-        let Self { host, runtime, .. } = self;
+        let (now, wall) = (self.now, self.wall());
+        let Self { host, runtime, api, .. } = self;
+        if !api.down {
+            host.last_contact = wall;
+        }
         match action {
+            NodeAction::ReclaimCache { bytes, .. } => host.cache = host.cache.saturating_sub(*bytes),
+            NodeAction::OpenStore => {
+                let last_contact = host.last_contact;
+                let stored =
+                    |object: &ApiPod| StoredPod { object: object.clone(), last_contact, has_attached_disk: false };
+                return Outcome::Stored(host.store.values().map(stored).collect());
+            }
             NodeAction::FindOrphans => return Outcome::Orphans(host.orphans()),
-            NodeAction::MeasureNode => return Outcome::NodeUsage(Box::new(host.node_usage(runtime))),
+            NodeAction::MeasureNode => return Outcome::NodeUsage(Box::new(host.node_usage(runtime, now))),
             NodeAction::MeasurePods { pods, .. } => {
-                let measure =
-                    |view: &keelet_model::view::PodView| (view.pod.uid().clone(), host.pod_usage(runtime, &view.pod));
+                let measure = |view: &keelet_model::view::PodView| {
+                    (view.pod.uid().clone(), host.pod_usage(runtime, &view.pod, now))
+                };
                 return Outcome::PodUsage(pods.iter().map(measure).collect());
             }
             NodeAction::ListImages => {
@@ -79,7 +92,7 @@ impl Sim {
                 host.cpu_checkpoint = Some(cpus.clone());
                 host.device_ledger = devices.clone();
             }
-            NodeAction::EnsureCgroups(_) | NodeAction::SetPodCidrs(_) => {}
+            NodeAction::EnsureCgroups(_) | NodeAction::SetPodCidrs(_) | NodeAction::CloseStore => {}
         }
         Outcome::Done
     }
@@ -106,6 +119,8 @@ impl Sim {
             PodAction::SetUpVolume { name } => {
                 host.directories.insert(uid.clone());
                 host.mounts.insert(uid.clone());
+                let config = host.config(uid);
+                config.mounted = config.files;
                 let volume = Volume::Path { path: name.into(), read_only: false, relabel: false, group: None };
                 return Ok(Turn::Ended(Outcome::Volume(volume)));
             }
@@ -142,7 +157,33 @@ impl Sim {
                 let handler = pod.spec().runtime_class_name.clone().unwrap_or_default();
                 return Ok(Turn::Ended(Outcome::RuntimeHandler(handler)));
             }
-            PodAction::ReadEnvSources { .. } => return Ok(Turn::Ended(Outcome::EnvSources(Box::default()))),
+            PodAction::ReadEnvSources { .. } => {
+                let config_maps = [(host.config(uid).variables.to_string(), Default::default())].into();
+                return Ok(Turn::Ended(Outcome::EnvSources(Box::new(EnvSources {
+                    config_maps,
+                    ..Default::default()
+                }))));
+            }
+            PodAction::DigestConfig { containers } => {
+                let Config { variables, files, .. } = *host.config(uid);
+                // The digest of nothing is never zero.
+                let digest = ConfigDigest { fixed: variables + 1, files };
+                return Ok(Turn::Ended(Outcome::ConfigDigests(
+                    containers.iter().map(|it| (it.clone(), digest)).collect(),
+                )));
+            }
+            PodAction::SignalContainer { id, .. } => {
+                let process = self.runtime.container(id).filter(|it| it.alive);
+                process.ok_or_else(|| Failure::failed("the container has no process"))?.files =
+                    host.config(uid).mounted;
+            }
+            PodAction::Store { .. } if !host.directories.contains(uid) => return Err(Failure::failed("no directory")),
+            PodAction::Store { status } => {
+                host.store.insert(uid.clone(), ApiPod { pod: pod.clone(), status: Box::new((**status).clone()) });
+            }
+            PodAction::Unstore => {
+                host.store.remove(uid);
+            }
             PodAction::FindLogins(_) => {
                 let logins = spec::pull_secret(pod).map(spec::login).into_iter().collect();
                 return Ok(Turn::Ended(Outcome::Logins(FoundLogins { logins, ..Default::default() })));
@@ -261,6 +302,7 @@ impl Sim {
         let earlier_runs = self.judge_process(id);
         let container = self.runtime.container(id).expect("it has just started");
         let program = container.program;
+        container.files = self.host.config(container.pod.uid()).mounted;
         container.sick = earlier_runs < program.sick;
         container.oom_killed = earlier_runs < program.oom_kills;
         let end = if earlier_runs < program.crashes {

@@ -145,7 +145,13 @@ impl Sim {
         {
             return Ok(());
         }
+        let (config, (files, variables)) = (self.host.config_of(pod.uid()), crate::spec::follows(pod));
+        let is_behind =
+            (files && process.files != config.files) || (variables && process.variables != config.variables);
+        // A container that was created without a digest is taken to be up to date.
+        let is_followed = matches!(role, Role::App | Role::Sidecar) && process.instance.config.is_some();
         let flaws = [
+            (is_behind && is_followed, "has an old configuration"),
             (process.program.runs.is_some() || process.sick, "has not ended yet"),
             (reported.container_id != Some(format!("sim://{}", process.instance.id)), "runs unreported"),
             (role != Role::Ephemeral && !reported.ready, "is not ready"),

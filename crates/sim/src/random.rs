@@ -8,6 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
+use keelet_core::{OfflineSettings, StallSettings};
 use keelet_model::{Quantity, Source, pull_access::Verification, resources::CPU};
 
 use crate::{
@@ -20,6 +21,8 @@ const CROWD_PERIOD: u64 = 256;
 const MOST_PODS: usize = 30;
 /// One seed in so many has its statuses audited. It is odd, so that some crowds are audited too.
 const AUDIT_PERIOD: u64 = 31;
+/// One seed in so many has some of keelet's own features on.
+const EXTENSION_PERIOD: u64 = 3;
 const STATIC_POD: &str = "s";
 /// The calls that can fail for one pod until all trouble ends.
 const LASTING_FAILURES: [&str; 12] = [
@@ -76,6 +79,14 @@ fn play(seed: u64, traced: bool) -> Sim {
     if dice.one_in(12) {
         setup.settings.sources.remove(&Source::Api);
     }
+    // A second set of dice, so that a seed with the extensions off is the run that it would be without them.
+    let mut extensions = Some(Dice(Rng::with_seed(!seed))).filter(|_| seed % EXTENSION_PERIOD == 2);
+    if let Some(dice) = &mut extensions {
+        setup.settings.crash_back_off_floor = seconds(2);
+        setup.settings.offline =
+            (!dice.one_in(4)).then_some(OfflineSettings { wait: seconds(2), max_age: seconds(3600) });
+        setup.settings.eviction.stalls = dice.one_in(2).then_some(StallSettings { percent: 40, period: seconds(3) });
+    }
     let is_crowded = seed % CROWD_PERIOD == 1;
     let api_pods = if is_crowded { dice.0.usize(8..MOST_PODS) } else { 3 };
     if is_crowded {
@@ -85,7 +96,7 @@ fn play(seed: u64, traced: bool) -> Sim {
     let mut sim = Sim::new(setup, dice.0.u64(..), traced);
     sim.note(format_args!("seed {seed}: {flavour:?}, static CPUs: {static_cpus}"));
     sim.fault_rate = dice.pick([0, 20, 60, 200]);
-    let mut workload = Workload { manifests: [dice.pod(STATIC_POD), dice.pod(STATIC_POD)], api_pods, dice };
+    let mut workload = Workload { manifests: [dice.pod(STATIC_POD), dice.pod(STATIC_POD)], api_pods, dice, extensions };
     if is_crowded {
         workload.add_crowd(&mut sim);
     }
@@ -94,7 +105,12 @@ fn play(seed: u64, traced: bool) -> Sim {
         let most = workload.dice.pick([30, 300, 300, 3000, 12_000]);
         let pause = millis(workload.dice.0.u64(..most));
         sim.pass(pause);
-        if workload.dice.one_in(2) { workload.use_node(&mut sim) } else { workload.make_trouble(&mut sim) }
+        if workload.dice.one_in(2) {
+            workload.use_node(&mut sim)
+        } else {
+            workload.make_trouble(&mut sim)
+        }
+        workload.try_extensions(&mut sim);
     }
     sim.pass(workload.dice.time());
     sim.finish();
@@ -105,6 +121,8 @@ struct Dice(Rng);
 
 struct Workload {
     dice: Dice,
+    /// `None` if they are off.
+    extensions: Option<Dice>,
     /// Two versions of the static pod, so that an earlier one can come back.
     manifests: [String; 2],
     /// How many names the API server's pods choose from.
@@ -117,7 +135,41 @@ impl Workload {
             sim.write_manifest(&self.manifests[self.dice.0.usize(..2)]);
         } else {
             let number = self.dice.0.usize(..self.api_pods);
-            sim.create(&self.dice.pod(&format!("p{number}")));
+            sim.create(&self.api_pod(number));
+        }
+    }
+
+    fn api_pod(&mut self, number: usize) -> String {
+        let text = self.dice.pod(&format!("p{number}"));
+        let Some(dice) = &mut self.extensions else { return text };
+        let is_steady =
+            !text.contains("restart=Never") && !text.contains("restart=OnFailure") && !text.contains("rule=");
+        let mut words = dice.words(&[("tolerate", 2), ("backoff=1", 4)]);
+        words += dice.pick(["", "", " offline=always", " offline=always", " offline=never"]);
+        words += match dice.pick(["", " follow=SIGHUP", " follow=restart", " follow=SIGHUP,restart"]) {
+            reaction if is_steady || !reaction.contains("restart") => reaction,
+            _ => "",
+        };
+        text.replacen(" restart=", &format!("{words} restart="), 1)
+    }
+
+    fn try_extensions(&mut self, sim: &mut Sim) {
+        let Some(dice) = &mut self.extensions else { return };
+        let name = format!("p{}", dice.0.usize(..self.api_pods));
+        sim.pass(millis(dice.pick([0, 50, 1000, 4000])));
+        match dice.0.u8(..12) {
+            0..4 => sim.change_config_map(&name, dice.pick(["data", "variables"])),
+            4 | 5 => {
+                sim.stop_api(seconds(3) + dice.time() * 2);
+                sim.reboot(dice.time(), dice.time());
+            }
+            6 => {
+                sim.stop_api(seconds(3) + dice.time() * 2);
+                sim.crash(dice.time());
+            }
+            7 if sim.setup.settings.eviction.stalls.is_some() => sim.use_cache(4090),
+            8 => sim.thrash(dice.time()),
+            _ => {}
         }
     }
 
@@ -126,7 +178,7 @@ impl Workload {
             return;
         }
         for number in 0..self.api_pods {
-            sim.create(&self.dice.pod(&format!("p{number}")));
+            sim.create(&self.api_pod(number));
             sim.pass(millis(self.dice.pick([0, 0, 20, 300])));
         }
     }

@@ -3,6 +3,7 @@
 //! The referee knows the truth, and the core only what it was told. Where no agent could know, the exception is stated
 //! here, beside the promise, and the world is left as harsh as it is.
 
+mod extensions;
 mod order;
 mod restarts;
 
@@ -63,6 +64,10 @@ pub enum Promise {
     ObjectOutlastsProcesses,
     NeededImagesStay,
     PrivateImagesAreNotLent,
+    ChangesApplyOnce,
+    EndedPodsLeaveTheStore,
+    ReplacedPodsStayDown,
+    CacheEvictsNobody,
     CallsAreBounded,
     StatusFollowsRecord,
     NoPanic,
@@ -124,6 +129,7 @@ pub(crate) struct Case {
     pub(crate) late_update: bool,
     /// A run-once container was failed because its start was in doubt. That start can still land.
     pub(crate) written_off: bool,
+    pub(crate) extensions: extensions::ExtensionCase,
     /// For each kind of call, when its allowance will be whole again.
     allowances: BTreeMap<&'static str, Duration>,
 }
@@ -196,7 +202,9 @@ impl Sim {
         let in_turn =
             role == Role::Ephemeral || before.all(|(role, each)| role != Role::Init || done.contains(&each.name));
 
-        let finished = finished && !self.referee.case(uid).late_write;
+        let case = self.referee.case(uid);
+        let finished = finished && !case.late_write && !case.extensions.unstore_troubled;
+        self.referee.case(uid).extensions.ran_under = self.agents;
         self.judge_restart_of_all(&pod, &name);
         let (may_run, earlier_runs) = self.referee.case(uid).count_run(&pod, role, spec, &sandbox);
 
@@ -230,6 +238,7 @@ impl Sim {
             Work::Node(_) | Work::Pod(_, PodAction::Probe { .. }) => {}
             Work::Pod(pod, action) => {
                 self.judge_order_of_request(pod, action);
+                self.judge_extension_request(pod, action, fate);
                 if let PodAction::CreateContainer { launch, .. } = action
                     && launch.image.id == spec::PRIVATE_IMAGE
                     && self.setup.settings.images.verification.is_some()
@@ -390,6 +399,7 @@ impl Sim {
     pub(crate) fn judge_event(&mut self, event: &Event) {
         let Subject::Pod { uid, .. } = &event.subject else { return };
         self.referee.last_subject = Some(uid.clone());
+        self.judge_restart_for_change(event);
         let is_static = self.host.manifests.iter().any(|pod| pod.uid() == uid);
         let case = self.referee.case(uid);
         case.reborn |= is_static && event.reason == "UnexpectedAdmissionError";
@@ -402,8 +412,11 @@ impl Sim {
         if !matches!(milestone, Milestone::Evicted { .. } | Milestone::Preempted { .. } | Milestone::Rejected { .. }) {
             return;
         }
-        let (Some(uid), Some(agent)) = (self.referee.last_subject.clone(), &self.agent) else { return };
-        let Some(pod) = agent.core.view(&uid).map(|view| view.pod) else { return };
+        let Some(uid) = self.referee.last_subject.clone() else { return };
+        let Some(pod) = self.core().view(&uid).map(|view| view.pod) else { return };
+        if let Milestone::Evicted { signal } = milestone {
+            self.judge_memory_eviction(&pod, signal);
+        }
         let case = self.referee.case(&uid);
         let Milestone::Rejected { reason } = milestone else {
             case.may_be_stopped = true;
@@ -415,7 +428,7 @@ impl Sim {
         let admitted = case.had_sandbox && !case.reborn && !case.pruned;
         case.reborn |= pod.is_static();
         let unfinished = |it: &Pod| *it.uid() == uid || self.api.get(it.uid()).is_none_or(|it| !is_final(&it.status));
-        let pods = agent.core.views().map(|view| view.pod).filter(unfinished);
+        let pods = self.core().views().map(|view| view.pod).filter(unfinished);
         let asked: i64 = pods.filter_map(|pod| Some(resources::pod_requests(&pod).get(CPU)?.millis())).sum();
         let is_short = self.setup.settings.allocatable.get(CPU).is_none_or(|cpu| asked > cpu.millis());
         self.require(!admitted, Promise::AdmittedStaysAdmitted, &pod, format_args!("it is rejected: {reason}"));

@@ -83,11 +83,15 @@ impl Sim {
         });
     }
 
-    /// The agent hears that a ConfigMap of the pod has changed. Each volume has one of its own name.
+    /// A ConfigMap of the pod changes. Each volume has one of its own name, and any other gives variables.
     pub fn change_config_map(&mut self, name: &str, config_map: &str) {
-        if let Some(uid) = self.object_uid(name) {
-            self.tell(Input::DependencyChanged(uid, Dependency::ConfigMap(config_map.into())));
-        }
+        let Some(pod) = self.api.named(name).map(|object| object.pod.clone()) else { return };
+        self.note(format_args!("> change {config_map} of {}", pod.uid()));
+        let config = self.host.config(pod.uid());
+        let is_volume = pod.volumes().iter().any(|volume| volume.name == config_map);
+        *if is_volume { &mut config.files } else { &mut config.variables } += 1;
+        self.referee.case(pod.uid()).extensions.changes += 1;
+        self.tell(Input::DependencyChanged(pod.uid().clone(), Dependency::ConfigMap(config_map.into())));
     }
 
     /// From now on, every such call about the pod has this fate. A call of the node has the pod `""`.
@@ -266,6 +270,19 @@ impl Sim {
         self.tell_in(millis(1), Input::MemoryAlarm);
     }
 
+    /// The same for page cache, as far as there is room for it.
+    pub fn use_cache(&mut self, mebibytes: u64) {
+        self.note(format_args!("> {mebibytes} MiB of files are read again and again"));
+        self.host.cache = mebibytes * MIB;
+        self.tell_in(millis(1), Input::MemoryAlarm);
+    }
+
+    /// All pods are stalled on memory for so long.
+    pub fn thrash(&mut self, time: Duration) {
+        self.note(format_args!("> the node thrashes for {time:?}"));
+        self.host.stalls.push(self.now..self.now + time);
+    }
+
     /// The same for the disk's 10,000 MiB. An image takes 500.
     pub fn use_disk(&mut self, mebibytes: u64) {
         self.note(format_args!("> others use {mebibytes} MiB of disk"));
@@ -278,6 +295,10 @@ impl Sim {
         self.fault_rate = 0;
         self.host.other_memory = 0;
         self.host.other_disk = 0;
+        self.host.cache = 0;
+        for stall in &mut self.host.stalls {
+            stall.end = stall.end.min(self.now);
+        }
         self.calls.rules.clear();
         self.start_runtime();
         self.start_api();

@@ -102,6 +102,7 @@ impl Default for Setup {
                 pressure_transition: seconds(10),
                 max_pod_grace: Some(seconds(5)),
                 storage_check_period: Some(seconds(10)),
+                stalls: None,
             },
             shutdown_groups: [(0, seconds(10)), (2_000_000_000, seconds(5))].into(),
             ..CoreSettings::default()

@@ -90,6 +90,27 @@ pub(crate) fn restarts(pod: &Pod, role: Role, container: &api::Container, code: 
         }
 }
 
+fn is_steady(pod: &Pod) -> bool {
+    let is_plain = |(role, each): (Role, &api::Container)| {
+        role == Role::Ephemeral
+            || (policy(pod, role, each) == RestartPolicy::Always && each.restart_policy_rules.is_none())
+    };
+    pod.containers().all(is_plain)
+}
+
+/// Whether it can never have finished, and either is never replaced or says that it does not mind.
+pub(crate) fn may_start_offline(pod: &Pod) -> bool {
+    let asked = pod.annotation("keelet.io/offline-start");
+    is_steady(pod) && asked != Some("never") && (asked.is_some() || pod.spec().tolerations.is_some())
+}
+
+/// Whether its apps and sidecars are to have its latest files, and its latest variables. `follow=` with `restart` is
+/// given only to pods whose containers always restart.
+pub(crate) fn follows(pod: &Pod) -> (bool, bool) {
+    let reaction = pod.annotation("keelet.io/on-config-change");
+    (reaction.is_some(), reaction.is_some_and(|reaction| reaction.contains("restart")))
+}
+
 pub(crate) fn pull_secret(pod: &Pod) -> Option<&str> {
     items(&pod.spec().image_pull_secrets).first().map(|secret| secret.name.as_str())
 }
@@ -121,7 +142,20 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
     };
     let mut spec = api::PodSpec::default();
     for (key, value) in words.map(pair) {
+        let mut opt_in = |name: &str, value: &str| {
+            metadata.annotations.get_or_insert_default().insert(format!("keelet.io/{name}"), value.into());
+        };
         match key {
+            "backoff" => opt_in("crash-back-off-max", &format!("{value}s")),
+            "follow" => {
+                opt_in("on-config-change", value);
+                opt_in("config-change-window", "3s");
+            }
+            "offline" => opt_in("offline-start", value),
+            "tolerate" => {
+                let anything = api::Toleration { operator: Some("Exists".into()), ..Default::default() };
+                spec.tolerations = Some(vec![anything]);
+            }
             "restart" => spec.restart_policy = Some(value.into()),
             "grace" => spec.termination_grace_period_seconds = Some(number(value)),
             "priority" => spec.priority = Some(number(value)),

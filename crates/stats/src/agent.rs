@@ -17,6 +17,11 @@ const RUNNING_PODS: Family = gauge("kubelet_running_pods", "Pods that have a run
 const CONTAINERS: Family = gauge("kubelet_running_containers", "Containers in the runtime, by state.");
 const DESIRED_PODS: Family = gauge("kubelet_desired_pods", "Pods that the node has been given.");
 const ACTIVE_PODS: Family = gauge("kubelet_active_pods", "Pods that have not finished.");
+const WORKING_PODS: Family =
+    gauge("kubelet_working_pods", "Pods by how far they have stopped, and whether a source has them.");
+/// Its labels `config` and `static`. keelet always knows where a pod came from, so `runtime_only` stays zero.
+const WORKING_CONFIGS: [(&str, &str); 5] =
+    [("desired", ""), ("desired", "true"), ("orphan", ""), ("orphan", "true"), ("runtime_only", "unknown")];
 const MIRROR_PODS: Family = gauge("kubelet_mirror_pods", "Static pods that have a mirror in the API server.");
 const VOLUMES: Family = gauge("volume_manager_total_volumes", "Volumes that are wanted, and that are set up.");
 const LOG_BYTES: Family =
@@ -215,6 +220,11 @@ fn count(pods: &[PodView], logs: &LogUsage) -> Registry {
         add(&DESIRED_PODS, &[("static", is_static)], 0);
         add(&ACTIVE_PODS, &[("static", is_static)], 0);
     }
+    for lifecycle in ["sync", "terminating", "terminated"] {
+        for (config, is_static) in WORKING_CONFIGS {
+            add(&WORKING_PODS, &[("config", config), ("lifecycle", lifecycle), ("static", is_static)], 0);
+        }
+    }
     for view in pods {
         let (pod, observation) = (&view.pod, &view.observation);
         let active = !matches!(view.status.phase.as_deref(), Some("Succeeded" | "Failed"));
@@ -223,8 +233,15 @@ fn count(pods: &[PodView], logs: &LogUsage) -> Registry {
         add(&MIRROR_PODS, &[], view.mirror_uid.is_some().into());
         let ephemeral = pod.containers().filter(|(role, _)| *role == Role::Ephemeral);
         add(&EPHEMERAL_CONTAINERS, &[], ephemeral.count() as u64);
-        add(&DESIRED_PODS, &is_static, 1);
-        add(&ACTIVE_PODS, &is_static, active.into());
+        add(&DESIRED_PODS, &is_static, view.is_wanted.into());
+        add(&ACTIVE_PODS, &is_static, (view.is_wanted && active).into());
+        let lifecycle = match (view.is_ending, active) {
+            (false, _) => "sync",
+            (true, true) => "terminating",
+            (true, false) => "terminated",
+        };
+        let config = if view.is_wanted { "desired" } else { "orphan" };
+        add(&WORKING_PODS, &[("config", config), ("lifecycle", lifecycle), is_static[0]], 1);
         for instance in &observation.instances {
             add(&CONTAINERS, &[("container_state", state_label(instance.state.stage()))], 1);
         }

@@ -58,6 +58,8 @@ pub struct StatsSettings {
     pub runtime_cgroup: Option<String>,
     /// The `KubeletPSI` feature gate.
     pub pressure_stalls: bool,
+    /// Eviction goes by memory stalls, and so needs those and the page cache measured.
+    pub memory_stalls: bool,
     pub feature_gates: Vec<FeatureGate>,
 }
 

@@ -109,6 +109,7 @@ fn view(root: &Path, uid: &str) -> PodView {
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
+        config: None,
         stop_spec: Default::default(),
         resources: None,
         user: None,
@@ -125,6 +126,8 @@ fn view(root: &Path, uid: &str) -> PodView {
     let volume = |path| Volume::Path { path: root.join(path), read_only: false, relabel: false, group: None };
     let paths = [("scratch", "scratch"), ("ram", "ram"), ("data", "kubernetes.io~csi/pv/mount")];
     PodView {
+        is_wanted: true,
+        is_ending: false,
         pod: Pod::new(serde_json::from_slice(&serde_json::to_vec(&object).unwrap()).unwrap()).unwrap(),
         mirror_uid: None,
         status: Default::default(),
@@ -189,6 +192,7 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
         volume_stats_period: Duration::from_secs(60),
         runtime_cgroup: None,
         pressure_stalls: true,
+        memory_stalls: false,
         feature_gates: Vec::new(),
     };
     (Stats::new(settings, sources), world)

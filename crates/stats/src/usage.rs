@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use keelet_host::{cgroup::MemoryScope, fs, machine};
+use keelet_host::{
+    cgroup::{Cgroup, MemoryScope, Resource, Stall},
+    fs, machine,
+};
 use keelet_model::{
     Failure, PodUid, Timestamp,
     observation::{ContainerInstance, InstanceState},
@@ -38,6 +41,11 @@ impl Stats {
     pub async fn node_usage(&self) -> Result<NodeUsage, Failure> {
         let disks = self.disks(&self.runtime_filesystems(LOCATION_AGE).await).await;
         self.read("the node's usage", move |node| NodeUsage {
+            active_cache: node.active_cache(MemoryScope::Node),
+            pods_active_cache: node.active_cache(MemoryScope::Pods),
+            pods_stalled: node
+                .memory_stall(node.cgroups().all_pods().as_ref())
+                .map(|it| Duration::from_micros(it.total_us)),
             memory: node.cgroups().available_memory(MemoryScope::Node),
             pods_memory: node.cgroups().available_memory(MemoryScope::Pods),
             node_fs: disks.node,
@@ -92,12 +100,25 @@ impl Stats {
 }
 
 impl Node {
+    fn active_cache(&self, scope: MemoryScope) -> u64 {
+        let cgroup = self.cgroups().of_scope(scope).filter(|_| self.settings.memory_stalls);
+        cgroup.and_then(|cgroup| cgroup.memory()).map_or(0, |memory| memory.active_file_bytes)
+    }
+
+    fn memory_stall(&self, cgroup: Option<&Cgroup>) -> Option<Stall> {
+        Some(cgroup.filter(|_| self.settings.memory_stalls)?.pressure(Resource::Memory)?.some)
+    }
+
     fn cgroup_usage(&self, view: &PodView) -> PodUsage {
         let Some(pod) = self.live_pod(view) else {
             return PodUsage { working_set_bytes: Some(0), processes: Some(0), ..PodUsage::default() };
         };
         let containers = pod.containers.iter();
+        let stall = self.memory_stall(pod.cgroup.as_ref());
+        let mut cgroups = pod.cgroup.iter().chain(pod.containers.iter().map(|(_, cgroup)| cgroup));
         PodUsage {
+            stalled_percent: stall.map_or(0, |Stall { averages: [ten_seconds, ..], .. }| ten_seconds as u8),
+            is_at_memory_limit: stall.is_some() && cgroups.any(is_at_limit),
             working_set_bytes: pod.working_set_bytes(),
             container_working_sets: containers
                 .filter_map(|(instance, cgroup)| Some((instance.name.clone(), cgroup.memory()?.working_set_bytes)))
@@ -135,6 +156,11 @@ impl Node {
         }
         PodUsage { files_unknown, ..usage }
     }
+}
+
+/// Reclaim keeps a cgroup that presses on its limit a little under it.
+fn is_at_limit(cgroup: &Cgroup) -> bool {
+    cgroup.memory().is_some_and(|memory| memory.limit_bytes.is_some_and(|limit| memory.usage_bytes >= limit / 10 * 9))
 }
 
 fn latest_instances(view: &PodView) -> impl Iterator<Item = &ContainerInstance> {

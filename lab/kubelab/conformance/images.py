@@ -63,7 +63,8 @@ def _tools(*names: str) -> Files:
 def _agnhost(*command: str, **more: bytes) -> StandIn:
     certificate, key = pki.issue("agnhost", "/CN=localhost", "DNS:localhost,IP:127.0.0.1")
     return StandIn({
-        **_tools("dig", "curl", "nc", "ip", "ss"), **more, "localhost.crt": certificate, "localhost.key": key,
+        **_tools("dig", "getent", "curl", "nc", "ip", "ss"), **more,
+        "localhost.crt": certificate, "localhost.key": key,
         "agnhost": PROGRAMS / "agnhost", "agnhost-2": "agnhost", "coredns": HOME / "bin/coredns", "uploads/.keep": b"",
         "etc/passwd": b"root:x:0:0::/root:/bin/sh\nuser-defined-in-image:x:1000:1000::/:/bin/sh\n",
         "etc/group": b"root:x:0:\nuser-defined-in-image:x:1000:\n"

@@ -30,6 +30,7 @@ pub(super) async fn keep(api_client: &ApiClient, duration: Duration, mut node_ui
         match renew(api_client, duration, &uid).await {
             Ok(()) => {
                 retry.succeeded();
+                *api_client.0.last_heartbeat.lock() = Some(Timestamp::now());
                 let _ = timeout(jitter(duration / 4, 1.0, 1.04), node_uid.changed()).await;
             }
             Err(failure) => retry.failed(failure).await,

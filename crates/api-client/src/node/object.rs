@@ -76,6 +76,7 @@ impl Node {
 
     pub(super) fn summary(&self) -> NodeObject {
         NodeObject {
+            is_stored: false,
             uid: self.metadata.uid.clone(),
             labels: self.metadata.labels.clone(),
             taints: self.spec.taints.clone(),

@@ -95,10 +95,7 @@ impl Index {
             Ok(service) => service,
             Err(failure) => return tracing::warn!("ignoring a service: {failure}"),
         };
-        let port = |Port { name, port, protocol }| {
-            let protocol = ["udp", "sctp"].into_iter().find(|known| protocol.eq_ignore_ascii_case(known));
-            ServicePort { name, port, protocol: protocol.unwrap_or("tcp") }
-        };
+        let port = |Port { name, port, protocol }| ServicePort::new(name, port, &protocol);
         let links = self.0.entry(namespace.clone()).or_default();
         let place = match search(links, &name) {
             Ok(place) => {

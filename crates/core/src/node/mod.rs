@@ -5,6 +5,7 @@ mod eviction;
 pub(crate) mod health;
 mod housekeeping;
 mod image_gc;
+mod offline;
 mod pleg;
 mod shutdown;
 mod sources;
@@ -13,7 +14,10 @@ use std::{fmt, time::Duration};
 
 use keelet_model::{Failure, FailureKind, eviction::Pressure};
 
-use self::{eviction::Eviction, housekeeping::Housekeeping, image_gc::Images, shutdown::Shutdown};
+pub(crate) use self::admission::tolerates;
+use self::{
+    eviction::Eviction, housekeeping::Housekeeping, image_gc::Images, offline::OfflineStore, shutdown::Shutdown,
+};
 use crate::{
     Core, Moment, NodeAction, NodeState, OpId, Outcome, Work,
     tasks::{RetryPolicy, TaskKey, Tasks},
@@ -30,6 +34,7 @@ pub(crate) struct Node {
     eviction: Eviction,
     pub(crate) images: Images,
     shutdown: Option<Shutdown>,
+    store: OfflineStore,
     reported: Option<NodeState>,
 }
 
@@ -44,6 +49,11 @@ enum NodeTask {
     MeasureCandidates(Pressure),
     /// To enforce pods' own storage limits.
     MeasureStorage,
+    /// To see who suffers from memory stalls, and who goes for them.
+    MeasureStalled,
+    ReclaimCache,
+    OpenStore,
+    CloseStore,
     ListImages,
     RemoveImage(String),
     PrunePullRecords,
@@ -73,6 +83,7 @@ impl Core {
         self.node.tasks.review(|_| true);
         self.node.tasks.carry_on(|_| true);
         self.do_housekeeping();
+        self.open_or_close_store();
         self.watch_pressure();
         self.garbage_collect_images();
         self.shut_down();
@@ -101,6 +112,9 @@ impl Core {
             }
             (NodeTask::MeasureCandidates(pressure), ..) => self.candidates_measured(pressure, &Default::default()),
             (NodeTask::MeasureStorage, _, Ok(Outcome::PodUsage(usage))) => self.enforce_storage_limits(&usage),
+            (NodeTask::MeasureStalled, _, Ok(Outcome::PodUsage(usage))) => self.stalled_pods_measured(&usage),
+            (NodeTask::OpenStore, _, Ok(Outcome::Stored(pods))) => self.store_opened(pods),
+            (NodeTask::CloseStore, _, Ok(_)) => self.store_closed(),
             (_, _, Ok(Outcome::Images { images, in_use })) => self.images_listed(images, &in_use),
             (NodeTask::ListImages, ..) => self.node.images.give_up_reclaim(),
             (NodeTask::RemoveImage(id), _, result) => self.image_removed(&id, result.is_ok()),
@@ -113,7 +127,11 @@ impl Core {
 impl TaskKey for NodeTask {
     fn policy(&self) -> RetryPolicy {
         let longest_retry = match self {
-            Self::EnsureCgroups | Self::MeasureNode | Self::MeasureCandidates(_) => 5,
+            Self::EnsureCgroups
+            | Self::MeasureNode
+            | Self::MeasureCandidates(_)
+            | Self::MeasureStalled
+            | Self::OpenStore => 5,
             _ => 60,
         };
         RetryPolicy {
@@ -132,7 +150,10 @@ impl fmt::Display for NodeTask {
             Self::SetPodCidrs => "tell the runtime the pod CIDR",
             Self::FindOrphans => "look for what is left of old pods",
             Self::MeasureNode => "measure the node",
-            Self::MeasureCandidates(_) | Self::MeasureStorage => "measure pods",
+            Self::MeasureCandidates(_) | Self::MeasureStorage | Self::MeasureStalled => "measure pods",
+            Self::ReclaimCache => "reclaim page cache",
+            Self::OpenStore => "read the offline store",
+            Self::CloseStore => "close the offline store",
             Self::ListImages => "list images",
             Self::PrunePullRecords => "prune the records of image pulls",
             Self::RemoveImage(id) => return write!(f, "remove image {id}"),

@@ -72,6 +72,7 @@ impl Core {
                     self.take_isolated(Offer::Api(object));
                 }
                 self.synced.insert(Source::Api);
+                self.node.touch();
             }
         }
     }
@@ -125,6 +126,7 @@ impl Core {
         let now = self.outbox.moment();
         let is_own = |record: &&mut PodRecord| record.origin == Origin::Wanted && !record.pod.is_static();
         let Some(record) = self.records.touch(&uid).filter(is_own) else { return };
+        let is_news_to_store = record.runs_from_store() && record.api_object.is_none();
         record.api_object.get_or_insert_with(|| ApiObject::new(object)).update(&object.pod, &object.status);
         let meta = object.pod.meta();
         let grace = meta.deletion_grace_period_seconds.map_or(object.pod.termination_grace(), seconds);
@@ -137,6 +139,9 @@ impl Core {
             record.end(Cause::Deleted, grace, now);
         }
         record.update(object.pod.clone());
+        if is_news_to_store {
+            record.recover_ephemeral_instances(&object.status, self.outbox.now);
+        }
     }
 
     /// `uid` is the object's, which for a mirror pod is not its record's.
@@ -208,7 +213,7 @@ impl Core {
 
     /// A source has a pod that it did not have before. What earlier agents left of it is recovered first, and the record
     /// stays unclaimed until that is done, so that a panic on the way leaves running containers alone.
-    fn claim(&mut self, pod: Pod, object: Option<&ApiPod>) {
+    pub(super) fn claim(&mut self, pod: Pod, object: Option<&ApiPod>) {
         let (uid, now, serial) = (pod.uid().clone(), self.outbox.now, self.records.next_serial());
         if self.records.get(&uid).is_none() {
             let mut record = PodRecord::new(pod.clone(), serial, now);

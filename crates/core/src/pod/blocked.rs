@@ -27,8 +27,9 @@ impl Holdup<'_> {
 impl PodRecord {
     /// An outage of the runtime or the API server is left out: that is the node's to report, not every running pod's.
     fn holdups(&self, now: Moment) -> impl Iterator<Item = Holdup<'_>> {
-        let is_outage = |wait: &Wait| {
-            matches!(wait, Wait::Runtime(_)) && (self.lifecycle().is_stopped() || self.phase() == Phase::Running)
+        let is_outage = |wait: &Wait| match wait {
+            Wait::Runtime(_) => self.lifecycle().is_stopped() || self.phase() == Phase::Running,
+            wait => matches!(wait, Wait::RunsFromStore(_)),
         };
         let waits = self.waits.iter().filter(move |(wait, _)| !is_outage(wait));
         let steps = self.pending_steps(now).filter(|(step, _)| !step.calls_api());

@@ -56,7 +56,7 @@ impl PodRecord {
     /// Whether a step that has had no answer from anyone can only be waiting for the API server.
     fn needs_api_server(&self, step: &Step, failure: Option<&Failure>) -> bool {
         match step {
-            Step::ReadRuntimeClass | Step::ReadEnvSources(_) => true,
+            Step::ReadRuntimeClass | Step::ReadEnvSources(_) | Step::DigestConfig => true,
             // Once it has the objects, all that is left is to write a few small files.
             Step::SetUpVolume(name) if failure.is_none() => {
                 self.pod.volumes().iter().any(|volume| volume.name == *name && is_made_from_objects(volume))
@@ -74,15 +74,15 @@ impl Step {
             EnsureCgroup | RemoveCgroup => "Cgroup",
             PrepareClaims | UnprepareClaims => "Claim",
             ChooseDevices(_) | AllocateDevices(_) => "DevicePlugin",
-            ReadRuntimeClass | ReadEnvSources(_) | WatchObjects => "Object",
+            ReadRuntimeClass | ReadEnvSources(_) | WatchObjects | DigestConfig => "Object",
             AllocateUserIds | ReleaseUserIds => "UserNamespace",
             RunSandbox | StopSandbox(_) | RemoveSandbox(_) => "Sandbox",
             FindLogins(_) | FindImage(_) | PullImage(_) => "Image",
             PostStart(..) | PreStop(..) => "Hook",
-            Create(..) | Start(..) | Stop(..) => "Container",
+            Create(..) | Start(..) | Signal(..) | Stop(..) => "Container",
             MeasureMemory(_) => "Resize",
             Inspect | ResizeSandbox | Resize(_) | Move(_) | Probe(..) | Remove(..) => "Runtime",
-            WriteCheckpoint => "Disk",
+            WriteCheckpoint | Store | Unstore => "Disk",
             WriteStatus | DeleteObject | CreateMirror => "ApiServer",
         }
     }
@@ -142,8 +142,9 @@ impl Step {
             Create(..) | Start(..) => "Mend what the error names, or else read the runtime's log.",
             MeasureMemory(_) => "Have the container free some memory, or raise the limit again.",
             Inspect | ResizeSandbox | Resize(_) | Move(_) | Probe(..) | Stop(..) | Remove(..) => READ_RUNTIME_LOG,
-            WriteCheckpoint => "Check that the root directory's filesystem is writable.",
-            WatchObjects | WriteStatus | DeleteObject | CreateMirror => {
+            Signal(..) => "A container in a virtual machine cannot be signalled. Ask for a restart in its annotation.",
+            WriteCheckpoint | Store | Unstore => "Check that the root directory's filesystem is writable.",
+            WatchObjects | DigestConfig | WriteStatus | DeleteObject | CreateMirror => {
                 "The API server refuses the call. Check the node's rights, and any webhook that the error names."
             }
         }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     PodRecord, PodSync,
+    config_change::AppliedConfig,
     container_record::{ContainerRecord, Start, exit_of, recovered_instance},
     lifecycle::{Cause, Lifecycle, Termination},
     step::Step,
@@ -30,6 +31,9 @@ pub struct PodCheckpoint {
     /// For each container that has not run since all were restarted, the last attempt from before.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) superseded: BTreeMap<String, u32>,
+    /// The digests that running containers have been brought up to, by container name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) configs: BTreeMap<String, AppliedConfig>,
     /// The finished pod's containers are removed for their space, which leaves this as the only record that they ran.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     reclaimed: bool,
@@ -112,9 +116,9 @@ impl PodRecord {
             Lifecycle::Active => None,
             // A static pod is meant to come back with the node, whatever ended it.
             lifecycle => match lifecycle.cause()? {
-                Cause::Killed(termination) if !self.pod.is_static() => Some(termination.clone()),
-                // Its checkpoint would otherwise pass it off as admitted, though its devices have been given back.
-                Cause::Rejected(termination) if self.checkpoint.is_some() && !self.pod.is_static() => {
+                // A checkpoint that is there would pass a rejected pod off as admitted, so it must say otherwise.
+                Cause::Rejected(_) if self.checkpoint.is_none() => return None,
+                Cause::Killed(termination) | Cause::Rejected(termination) if !self.pod.is_static() => {
                     Some(termination.clone())
                 }
                 Cause::Finished => None,
@@ -122,7 +126,8 @@ impl PodRecord {
             },
         };
         let reclaimed = self.released.awaits_checkpoint || self.checkpoint.as_ref().is_some_and(|it| it.reclaimed);
-        let mut checkpoint = PodCheckpoint { termination, reclaimed, ..PodCheckpoint::default() };
+        let mut checkpoint =
+            PodCheckpoint { termination, reclaimed, configs: self.config.applied.clone(), ..PodCheckpoint::default() };
         let mut has_run_once = false;
         for (role, container, container_record) in self.containers() {
             let once = self.pod.restart_rules(role, container).runs_once();

@@ -17,7 +17,7 @@ use crate::{
     time::{between, doubled},
 };
 
-const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
+pub(super) const FIRST_BACK_OFF: Duration = Duration::from_secs(10);
 /// An instance that lasts this long is forgiven the crashes before it.
 const HEALTHY_RUN: Duration = Duration::from_secs(600);
 
@@ -48,6 +48,13 @@ pub(crate) struct ContainerRecord {
     pub(crate) placement: Option<Placement>,
     /// `actuated` is known to be what the container has: no create or resize has gone unanswered since.
     pub(crate) resources_confirmed: bool,
+}
+
+/// The bounds of the wait after a crash, which doubles from one to the other.
+#[derive(Clone, Copy)]
+pub(crate) struct BackOff {
+    pub(crate) first: Duration,
+    pub(crate) longest: Duration,
 }
 
 /// What the status says of a container that is not running yet.
@@ -102,6 +109,7 @@ pub(crate) fn recovered_instance(
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
+        config: None,
         stop_spec: StopSpec::default(),
         resources: None,
         user: None,
@@ -210,14 +218,12 @@ impl ContainerRecord {
     }
 
     /// How long to wait before the next restart. The first comes at once.
-    pub(crate) fn back_off(&self, longest: Duration) -> Duration {
-        self.crash_streak()
-            .checked_sub(1)
-            .map_or(Duration::ZERO, |doublings| doubled(FIRST_BACK_OFF, doublings, longest))
+    pub(crate) fn back_off(&self, BackOff { first, longest }: BackOff) -> Duration {
+        self.crash_streak().checked_sub(1).map_or(Duration::ZERO, |doublings| doubled(first, doublings, longest))
     }
 
-    pub(crate) fn restart_moment(&mut self, now: Now, longest: Duration) -> Moment {
-        let moment = now.after(self.exit().and_then(|exit| exit.finished_at), self.back_off(longest));
+    pub(crate) fn restart_moment(&mut self, now: Now, bounds: BackOff) -> Moment {
+        let moment = now.after(self.exit().and_then(|exit| exit.finished_at), self.back_off(bounds));
         *self.restart_at.get_or_insert(moment)
     }
 

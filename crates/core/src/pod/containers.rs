@@ -69,7 +69,7 @@ impl PodRecord {
     }
 }
 
-fn is_outdated(instance: &ContainerInstance, container: &api::Container) -> bool {
+pub(super) fn is_outdated(instance: &ContainerInstance, container: &api::Container) -> bool {
     instance.hash.is_some_and(|hash| hash != container_hash(container))
 }
 
@@ -83,6 +83,8 @@ impl PodSync<'_> {
             let (ran_here, succeeded) = (container_record.ran_in(&sandbox.id), container_record.succeeded());
             let (running, started) = (container_record.live().is_some(), container_record.is_started(container));
             match role {
+                // Only the API server knows whether it has had its one run.
+                Role::Ephemeral if self.record.runs_from_store() => continue,
                 Role::Ephemeral => {}
                 _ if initializing => continue,
                 Role::Init if index < passed || (ran_here && succeeded) => continue,
@@ -99,7 +101,9 @@ impl PodSync<'_> {
             let progress = self.sync_container(role, container, sandbox, provided);
             app_starting |= role == Role::App && progress == Progress::Starting;
         }
-        self.kill_surplus_instances();
+        if !self.record.runs_from_store() {
+            self.kill_surplus_instances();
+        }
     }
 
     fn sync_container(
@@ -152,7 +156,7 @@ impl PodSync<'_> {
             if self.wait_at_least(Wait::UnknownState(name.clone()), UNKNOWN_STATE_TIMEOUT) {
                 self.kill(instance, grace, false, format!("Container {name} is in an unknown state, will be stopped"));
             }
-        } else if role != Role::Ephemeral && is_outdated(instance, container) {
+        } else if role != Role::Ephemeral && is_outdated(instance, container) && !self.record.runs_from_store() {
             self.kill(instance, grace, true, format!("Container {name} definition changed, will be restarted"));
         } else if let Some(handler) = post_start
             && self.record.container_record(name).is_some_and(ContainerRecord::awaits_post_start)
@@ -163,6 +167,7 @@ impl PodSync<'_> {
         } else {
             self.resize(container, instance);
             self.name_probe_wait(role, container);
+            self.follow_config(container, instance);
         }
         Progress::AtRest
     }
@@ -189,20 +194,23 @@ impl PodSync<'_> {
     }
 
     fn backs_off(&mut self, container: &api::Container) -> bool {
-        let (pod, longest) = (self.record.pod.clone(), self.node.settings.longest_crash_back_off);
+        if self.record.has_new_config(container) {
+            return false;
+        }
+        let (pod, bounds) = (self.record.pod.clone(), self.record.opt_ins.back_off(self.node.settings));
         let name = &container.name;
         let Some(container_record) = self.record.container_record_mut(name) else { return false };
         // A container whose definition has changed starts at once: its old crashes say nothing about it.
         if container_record.latest.as_ref().is_none_or(|instance| is_outdated(instance, container)) {
             return false;
         }
-        let until = container_record.restart_moment(self.outbox.now, longest);
+        let until = container_record.restart_moment(self.outbox.now, bounds);
         if self.outbox.due_or_wake_at(until) {
             return false;
         }
         if !container_record.waits_with(WaitingReason::CrashLoopBackOff) {
             let described = format!("{}_{}({})", pod.name(), pod.namespace(), pod.uid());
-            let delay = duration(container_record.back_off(longest));
+            let delay = duration(container_record.back_off(bounds));
             container_record.wait_with(
                 WaitingReason::CrashLoopBackOff,
                 format!("back-off {delay} restarting failed container={name} pod={described}"),
@@ -221,7 +229,8 @@ impl PodSync<'_> {
         let known = self.record.observation.latest_instance(name).into_iter().chain(container_record.latest.as_deref());
         let last = known.map(|instance| instance.attempt).chain(container_record.superseded).max();
         let attempt = last.map_or(0, |last| last.saturating_add(1));
-        let is_unchanged = container_record.latest.as_ref().is_some_and(|instance| !is_outdated(instance, container));
+        let is_unchanged = container_record.latest.as_ref().is_some_and(|instance| !is_outdated(instance, container))
+            && !self.record.has_new_config(container);
         let crash_streak = match occasion {
             Occasion::Usual if is_unchanged => container_record.crash_streak().saturating_add(1),
             // It keeps its streak, or two containers that take turns to crash would never back off.
@@ -241,10 +250,17 @@ impl PodSync<'_> {
         let image = self.ensure_image(image_use, name);
         if let Some(image) = image
             && self.provide_image_volumes(container)
+            && !self.record.awaits_config(container)
             && let Some(env_sources) = self.take_env_sources(name, &step)
         {
-            let launch =
-                Box::new(ContainerLaunch { attempt, crash_streak, env_sources, ..self.launch(name, sandbox, image) });
+            let config = self.record.config_for_launch(container);
+            let launch = Box::new(ContainerLaunch {
+                attempt,
+                crash_streak,
+                config,
+                env_sources,
+                ..self.launch(name, sandbox, image)
+            });
             let holdings =
                 self.placer.holdings(self.record.uid()).into_iter().filter(|holder| holder.container == *name);
             let devices = holdings.map(|holder| (holder.resource.clone(), self.placer.devices(&holder))).collect();
@@ -267,6 +283,7 @@ impl PodSync<'_> {
             name: name.to_owned(),
             attempt: 0,
             crash_streak: 0,
+            config: None,
             sandbox: sandbox.id.clone(),
             sandbox_attempt: sandbox.attempt,
             context: record.sandbox_context(),

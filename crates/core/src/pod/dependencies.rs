@@ -1,6 +1,10 @@
 //! What is done again when an object, a token or a driver that a pod depends on has changed.
 
-use keelet_model::{Pod, api, items, objects::Dependency};
+use keelet_model::{
+    Pod, api, items,
+    objects::Dependency,
+    references::{self, Kind},
+};
 
 use super::{PodRecord, step::Step};
 
@@ -10,6 +14,12 @@ impl PodRecord {
         let pod = self.pod.clone();
         let is_affected = |volume: &api::Volume| depends_on(&pod, volume, dependency);
         self.refresh_volumes(is_affected);
+        if matches!(dependency, Dependency::ConfigMap(_) | Dependency::Secret(_)) {
+            self.config.invalidate();
+        }
+        if *dependency != Dependency::Driver {
+            self.offline.invalidate();
+        }
         self.tasks.reset_backoff(|step, _| match step {
             Step::SetUpVolume(name) => pod.volumes().iter().any(|volume| volume.name == *name && is_affected(volume)),
             // A registry is asked again early only if the login may be another.
@@ -35,19 +45,11 @@ fn may_have_driver(volume: &api::Volume) -> bool {
 
 fn depends_on(pod: &Pod, volume: &api::Volume, dependency: &Dependency) -> bool {
     let mut projections = volume.projected.iter().flat_map(|projected| items(&projected.sources));
+    let names = |kind, name: &str| references::of_volume(volume).iter().any(|it| (it.kind, it.name) == (kind, name));
     match dependency {
-        Dependency::ConfigMap(name) => {
-            volume.config_map.as_ref().is_some_and(|source| source.name == *name)
-                || projections.filter_map(|each| each.config_map.as_ref()).any(|source| source.name == *name)
-        }
-        Dependency::Secret(name) => {
-            volume.secret.as_ref().is_some_and(|source| source.secret_name.as_ref() == Some(name))
-                || projections.filter_map(|each| each.secret.as_ref()).any(|source| source.name == *name)
-        }
-        Dependency::VolumeClaim(name) => match &volume.persistent_volume_claim {
-            Some(source) => source.claim_name == *name,
-            None => volume.ephemeral.is_some() && *name == format!("{}-{}", pod.name(), volume.name),
-        },
+        Dependency::ConfigMap(name) => names(Kind::ConfigMap, name),
+        Dependency::Secret(name) => names(Kind::Secret, name),
+        Dependency::VolumeClaim(name) => pod.claim_of(volume).as_ref() == Some(name),
         // A CSI driver can ask for the pod's tokens too.
         Dependency::Token => projections.any(|each| each.service_account_token.is_some()) || may_have_driver(volume),
         Dependency::Driver => may_have_driver(volume),

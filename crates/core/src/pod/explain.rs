@@ -16,7 +16,7 @@ use super::{
     lifecycle::{Cause, Lifecycle, Phase},
     step::Step,
 };
-use crate::{Moment, Now, tasks::Task};
+use crate::{Moment, Now, tasks::Task, time::between};
 
 /// Background work is mentioned only once it has run for this long.
 const SLOW: Duration = Duration::from_secs(5);
@@ -67,9 +67,14 @@ impl PodRecord {
             _ => (None, None),
         };
         let incident = self.history.incidents.iter().rfind(|incident| Some(&incident.container) == container);
+        let mut what = wait.what();
+        if let Wait::RunsFromStore(last_contact) = wait {
+            let age = Duration::from_secs(between(*last_contact, now.wall).as_secs());
+            what += &format!(", which is {} old", duration(age));
+        }
         Waiting {
             kind: wait.kind().into(),
-            what: wait.what(),
+            what,
             since: now.wall_at(since),
             failures: incident.map_or(0, |incident| incident.count),
             last_error: wait.detail().map(Into::into).or_else(|| incident.map(|incident| incident.what.clone())),

@@ -30,6 +30,8 @@ pub(crate) struct History {
     pub(super) incidents: Vec<Incident>,
     /// There is something that the flight recorder has not been told of.
     pub(super) has_news: bool,
+    /// Its annotations have changed since they were last checked.
+    pub(super) has_new_opt_ins: bool,
     pub(super) pulling: Duration,
     /// Its start has been counted, or was an earlier agent's to count.
     pub(crate) start_counted: bool,

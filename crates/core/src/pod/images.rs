@@ -100,7 +100,8 @@ impl PodRecord {
             }
         };
         match field {
-            Some("Always") => PullPolicy::Always,
+            // The registry is likely to be as far away as the API server.
+            Some("Always") if !self.runs_from_store() => PullPolicy::Always,
             Some("Never") => PullPolicy::Never,
             _ => PullPolicy::IfNotPresent,
         }

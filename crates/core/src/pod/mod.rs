@@ -7,6 +7,7 @@ mod blocked;
 mod cause;
 mod cgroup;
 mod checkpoint;
+mod config_change;
 mod container_record;
 mod containers;
 mod dependencies;
@@ -17,6 +18,8 @@ mod inspect;
 pub(crate) mod lifecycle;
 mod logs;
 mod objects;
+pub(crate) mod offline;
+mod opt_in;
 pub(crate) mod orphan;
 mod outcome;
 mod probes;
@@ -105,12 +108,15 @@ impl<'a> PodSync<'a> {
         if self.record.freshness.seen {
             self.keep_volumes();
             self.watch_objects();
+            self.read_config();
             self.rotate_logs();
             self.probe();
             self.write_checkpoint();
         }
         self.record.status_is_stale |= self.waits != self.record.waits;
         self.sync_status();
+        self.keep_stored();
+        self.report_bad_annotations();
         self.record.waits = std::mem::take(&mut self.waits);
         let cancelled = self.record.tasks.sweep(self.outbox);
         if cancelled.iter().any(Step::changes_runtime) {
@@ -138,6 +144,7 @@ impl<'a> PodSync<'a> {
         match *self.record.lifecycle() {
             Lifecycle::Unclaimed | Lifecycle::Arrived { .. } => {}
             Lifecycle::Active => {
+                self.name_store_wait();
                 let provided = self.provide();
                 let is_restarting = self.restart_all();
                 if let Some(sandbox) = self.keep_sandbox(provided)

@@ -5,8 +5,9 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Pod, api, items,
+    Pod,
     launch::{EnvSources, RegistryLogin, SandboxContext},
+    references,
 };
 
 use super::{
@@ -27,12 +28,9 @@ pub(crate) struct FinishedRead {
 
 /// Whether a restart of one of its containers would read a ConfigMap or a Secret.
 fn restart_reads_objects(pod: &Pod) -> bool {
-    let is_object = |source: &api::EnvVarSource| source.config_map_key_ref.is_some() || source.secret_key_ref.is_some();
-    let has_variables_from_objects = pod.containers().any(|(_, container)| {
-        !items(&container.env_from).is_empty()
-            || items(&container.env).iter().any(|variable| variable.value_from.as_ref().is_some_and(is_object))
-    });
-    has_variables_from_objects || !items(&pod.spec().image_pull_secrets).is_empty()
+    let has_variables_from_objects =
+        pod.containers().any(|(_, container)| !references::of_variables(container).is_empty());
+    has_variables_from_objects || references::pull_secrets(pod).next().is_some()
 }
 
 impl PodRecord {
@@ -104,6 +102,14 @@ impl PodSync<'_> {
         let outcome = reads.remove(index).outcome;
         reads.shrink_to_fit();
         Some(outcome)
+    }
+
+    /// Drops what the read has yielded, or is about to.
+    pub(super) fn forget_read(&mut self, read: &Step) {
+        self.record.provisions.reads.retain(|finished| finished.step != *read);
+        if self.record.tasks.is_running(read) {
+            self.record.tasks.abort(read, self.outbox);
+        }
     }
 
     /// Has the objects that a restart would read kept at hand, in case the API server is away by then. It matters for

@@ -27,7 +27,12 @@ impl PodSync<'_> {
             self.record.freshness.invalidate();
         }
         self.record.status_is_stale |= match step {
-            Step::Probe(..) | Step::WriteCheckpoint | Step::WatchObjects => false,
+            Step::Probe(..)
+            | Step::WriteCheckpoint
+            | Step::WatchObjects
+            | Step::DigestConfig
+            | Step::Store
+            | Step::Unstore => false,
             // These show in the status only by their failure, or through the inspection that follows.
             Step::RunSandbox | Step::Start(..) | Step::Remove(..) | Step::RemoveSandbox(_) => result.is_err(),
             Step::SetUpVolume(_) | Step::ReadEnvSources(_) | Step::FindLogins(_) => result.is_err(),
@@ -70,7 +75,14 @@ impl PodSync<'_> {
             | (read @ Step::FindLogins(_), _, outcome @ Outcome::Logins(_)) => {
                 record.finish_read(read, outcome, self.outbox.moment());
             }
-            (Step::ResizeSandbox, ..) => {}
+            (Step::DigestConfig, _, Outcome::ConfigDigests(digests)) => self.config_read(digests),
+            (Step::Signal(name, _), PodAction::SignalContainer { attempt, signal, config, .. }, _) => {
+                record.config.note_applied(&name, attempt, config);
+                let message = format!("Container {name} configuration changed, sent {}", signal.name());
+                self.container_event(&name, Severity::Normal, "Signalled", message);
+            }
+            (Step::Unstore, ..) => record.offline.note_removed(),
+            (Step::ResizeSandbox | Step::Store, ..) => {}
             (_, PodAction::SetUpVolume { name }, Outcome::Volume(volume)) => {
                 record.provisions.volumes.insert(name, volume);
             }
@@ -140,6 +152,11 @@ impl PodSync<'_> {
         match (step, action) {
             (Step::Inspect, _) => self.record.freshness.hint(self.outbox.moment()),
             (_, PodAction::Probe { target, kind }) => self.probed(&target, kind, Err(failure)),
+            (Step::DigestConfig, _) => self.record.config.invalidate(),
+            (Step::Store | Step::Unstore, _) => self.record.offline.note_doubt(),
+            (step @ Step::Signal(..), _) => {
+                self.event(Severity::Warning, "FailedSignal", format!("Cannot {step}: {failure}"))
+            }
             (Step::SetUpVolume(name), _) => {
                 let message = format!("MountVolume.SetUp failed for volume {} : {failure}", quote(&name));
                 self.event(Severity::Warning, "FailedMount", message);

@@ -173,8 +173,7 @@ impl PodSync<'_> {
 
     fn prepare_claims(&mut self) -> bool {
         if self.record.provisions.claims.is_none() {
-            let status =
-                self.record.api_object.as_ref().map(|api_object| api_object.status.clone()).unwrap_or_default();
+            let status = self.record.api_status().cloned().unwrap_or_default();
             if self.record.pod.has_resource_claims() {
                 let has_sandbox = self.record.sandbox().is_some();
                 self.want(Step::PrepareClaims, || PodAction::PrepareClaims { status, has_sandbox });

@@ -18,12 +18,15 @@ use keelet_model::{
 
 use super::{
     checkpoint::PodCheckpoint,
+    config_change::ConfigWatch,
     container_record::ContainerRecord,
     history::History,
     images::Presence,
     inspect::Freshness,
     lifecycle::Lifecycle,
     objects::FinishedRead,
+    offline::Offline,
+    opt_in::OptIns,
     release::Released,
     resize::Resizing,
     status_sync::ApiObject,
@@ -65,6 +68,9 @@ pub(crate) struct PodRecord {
     pub(super) rotated_logs: Vec<ContainerId>,
 
     pub(crate) provisions: Provisions,
+    pub(crate) opt_ins: OptIns,
+    pub(crate) config: ConfigWatch,
+    pub(crate) offline: Offline,
     pub(crate) resizing: Resizing,
     pub(crate) released: Released,
     /// What is on disk, as far as is known.
@@ -150,6 +156,9 @@ impl PodRecord {
             abandoned_sandboxes: BTreeSet::new(),
             rotated_logs: Vec::new(),
             provisions: Provisions::default(),
+            opt_ins: OptIns::default(),
+            config: ConfigWatch::default(),
+            offline: Offline::default(),
             resizing: Resizing::default(),
             released: Released::default(),
             checkpoint: None,
@@ -190,6 +199,8 @@ impl PodRecord {
             }
         }
         self.pod = pod;
+        self.read_opt_ins();
+        self.offline.invalidate();
     }
 
     pub(crate) fn container_record(&self, name: &str) -> Option<&ContainerRecord> {

@@ -1,7 +1,7 @@
 //! How a new record learns what earlier agents did with its pod, from the API's last status and the checkpoint.
 
 use keelet_model::{
-    ContainerId, SandboxId, api, items,
+    ContainerId, Role, SandboxId, api, items,
     observation::{ContainerInstance, Exit, InstanceState},
 };
 
@@ -20,7 +20,19 @@ pub(crate) fn container_statuses(status: &api::PodStatus) -> impl Iterator<Item 
 impl PodRecord {
     /// Fills the container records afresh. The observation, if there is one, must be applied again after this.
     pub(crate) fn recover_instances(&mut self, status: Option<&api::PodStatus>) {
-        for container_record in &mut self.container_records {
+        self.config.applied = self.checkpoint.as_ref().map(|checkpoint| checkpoint.configs.clone()).unwrap_or_default();
+        self.recover_instances_of(status, |_| true);
+    }
+
+    /// For a pod that has run from the offline store, which may not have known of these containers or their runs.
+    pub(crate) fn recover_ephemeral_instances(&mut self, status: &api::PodStatus, now: Now) {
+        let pod = self.pod.clone();
+        self.recover_instances_of(Some(status), |name| matches!(pod.container(name), Some((Role::Ephemeral, _))));
+        self.update_container_records(true, now);
+    }
+
+    fn recover_instances_of(&mut self, status: Option<&api::PodStatus>, which: impl Fn(&str) -> bool) {
+        for container_record in self.container_records.iter_mut().filter(|each| which(&each.name)) {
             container_record.latest = None;
             container_record.previous = None;
             container_record.created = None;

@@ -190,6 +190,7 @@ impl PodSync<'_> {
                 .is_some_and(|created| created.id == instance.id);
             match instance.state {
                 _ if record.is_live(instance) => false,
+                _ if container_record.is_none() && record.runs_from_store() && !everything => false,
                 _ if everything || (may_reclaim && record.released.reclaimed.contains(&instance.id)) => true,
                 InstanceState::Created => !awaited || record.stopped_sandboxes.contains(&instance.sandbox),
                 _ => {

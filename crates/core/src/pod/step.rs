@@ -22,6 +22,9 @@ pub(crate) enum Step {
     ReleaseUserIds,
     ReadRuntimeClass,
     WatchObjects,
+    DigestConfig,
+    Store,
+    Unstore,
     RunSandbox,
     ResizeSandbox,
     StopSandbox(SandboxId),
@@ -41,6 +44,7 @@ pub(crate) enum Step {
     PostStart(String, ContainerId),
     PreStop(String, ContainerId),
     Probe(String, ProbeKind),
+    Signal(String, ContainerId),
     Stop(String, ContainerId),
     Remove(String, ContainerId),
     WriteCheckpoint,
@@ -78,7 +82,11 @@ impl Step {
 
     /// Whether it is background work, which is worth a mention only when it fails.
     pub(crate) fn is_routine(&self) -> bool {
-        matches!(self, Self::Inspect | Self::Probe(..) | Self::WatchObjects | Self::WriteCheckpoint | Self::WriteStatus)
+        use Step::*;
+        matches!(
+            self,
+            Inspect | Probe(..) | WatchObjects | DigestConfig | Store | Unstore | WriteCheckpoint | WriteStatus
+        )
     }
 
     /// Whether the two do the same to the same container or image, though perhaps to different instances of it.
@@ -90,6 +98,7 @@ impl Step {
             | (Start(one, _), Start(other, _))
             | (PostStart(one, _), PostStart(other, _))
             | (PreStop(one, _), PreStop(other, _))
+            | (Signal(one, _), Signal(other, _))
             | (Stop(one, _), Stop(other, _))
             | (Remove(one, _), Remove(other, _)) => one == other,
             _ => self == other,
@@ -111,7 +120,13 @@ impl Step {
         self.is_read()
             || matches!(
                 self,
-                SetUpVolume(_) | TearDownVolumes | PrepareClaims | UnprepareClaims | PullImage(_) | Create(..)
+                SetUpVolume(_)
+                    | TearDownVolumes
+                    | PrepareClaims
+                    | UnprepareClaims
+                    | PullImage(_)
+                    | Create(..)
+                    | DigestConfig
             )
     }
 }
@@ -133,7 +148,7 @@ impl TaskKey for Step {
         let cancel_after = match self {
             Probe(..) | FindImage(_) | PullImage(_) | PostStart(..) | PreStop(..) | ChooseDevices(_) => Duration::ZERO,
             ReadRuntimeClass | FindLogins(_) | ReadEnvSources(_) | WatchObjects | MeasureMemory(_) => Duration::ZERO,
-            WriteCheckpoint => Duration::MAX,
+            WriteCheckpoint | Unstore => Duration::MAX,
             _ => Duration::from_secs(5),
         };
         RetryPolicy {
@@ -163,6 +178,10 @@ impl fmt::Display for Step {
             Self::ReleaseUserIds => write!(f, "release the ids of the pod's user namespace"),
             Self::ReadRuntimeClass => write!(f, "read the pod's RuntimeClass"),
             Self::WatchObjects => write!(f, "watch the ConfigMaps and Secrets that a restart needs"),
+            Self::DigestConfig => write!(f, "read the ConfigMaps and Secrets whose changes the pod follows"),
+            Self::Signal(name, _) => write!(f, "signal container {name} that its files have changed"),
+            Self::Store => write!(f, "write the pod to the offline store"),
+            Self::Unstore => write!(f, "remove the pod from the offline store"),
             Self::ResizeSandbox => write!(f, "resize the sandbox"),
             Self::FindLogins(image_use) => write!(f, "find the credentials for image {}", image_use.reference),
             Self::ReadEnvSources(name) => write!(f, "read the Services, ConfigMaps and Secrets of container {name}"),

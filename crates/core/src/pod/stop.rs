@@ -13,7 +13,7 @@ use crate::{Moment, PodAction};
 
 /// A process gets this long between SIGTERM and SIGKILL, even if its hook used up the grace period.
 const LEAST_GRACE: Duration = Duration::from_secs(2);
-/// How long a killed pod's containers wait for its termination reason to reach the disk.
+/// How long an ending pod's containers wait for its end to reach the disk.
 const CHECKPOINT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Kill {
@@ -108,7 +108,8 @@ impl PodSync<'_> {
         let unrecorded = matches!(ending.cause, Cause::Killed(_))
             && !self.record.pod.is_static()
             && self.record.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.termination.is_none());
-        if unrecorded && !self.outbox.due_or_wake_at(ending.since + CHECKPOINT_TIMEOUT) {
+        // And after a power cut, it would start the pod again from the offline store.
+        if (unrecorded || self.may_be_stored()) && !self.outbox.due_or_wake_at(ending.since + CHECKPOINT_TIMEOUT) {
             return false;
         }
         let live: Vec<ContainerInstance> = self.record.live_instances().cloned().collect();

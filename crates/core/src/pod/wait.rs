@@ -1,6 +1,6 @@
 //! The names of everything that a pod can wait for, other than its own operations.
 
-use keelet_model::{PodUid, launch::Queue, probe::ProbeKind};
+use keelet_model::{PodUid, Timestamp, launch::Queue, probe::ProbeKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Wait {
@@ -10,6 +10,10 @@ pub(crate) enum Wait {
     NodeCgroups,
     /// The first word from the source of a pod that was found on the node.
     Source,
+    /// The same, for a pod that runs from the offline store meanwhile. With the last contact with the API server.
+    RunsFromStore(Timestamp),
+    /// The same, for a pod that the store has, and does not start for this reason.
+    StaysDown(&'static str),
     /// The runtime's first complete listing.
     Listing,
     NodeObject,
@@ -27,6 +31,7 @@ pub(crate) enum Wait {
     // Each of these names a container.
     InitContainer(String),
     CrashBackOff(String),
+    ConfigChange(String),
     Probe(String, ProbeKind),
     UnknownState(String),
     DoubtfulStart(String),
@@ -60,6 +65,8 @@ impl Wait {
             Self::Network(_) => "Network",
             Self::NodeCgroups => "Cgroup",
             Self::Source => "Source",
+            Self::RunsFromStore(_) | Self::StaysDown(_) => "OfflineStore",
+            Self::ConfigChange(_) => "ConfigChange",
             Self::NodeObject | Self::Admission(_) => "Admission",
             Self::Predecessor(_) => "Predecessor",
             Self::DevicePlugin(_) => "DevicePlugin",
@@ -84,6 +91,9 @@ impl Wait {
             Self::Network(_) => "the pod network to be ready".into(),
             Self::NodeCgroups => "the node's cgroups to be set up".into(),
             Self::Source => "its source to say whether the pod is still wanted".into(),
+            Self::RunsFromStore(_) => "the API server; meanwhile the pod runs from the offline store".into(),
+            Self::StaysDown(reason) => format!("the API server; the pod stays down since {reason}"),
+            Self::ConfigChange(name) => format!("the turn of container {name} to take its new configuration"),
             Self::Listing => "the runtime to list its pods".into(),
             Self::NodeObject => "the Node object, to check the pod against".into(),
             Self::Admission(_) => "room on the node".into(),
@@ -127,7 +137,10 @@ impl Wait {
             }
             Self::Network(_) => "Install the network plugin, or look at its pod on this node.",
             Self::NodeCgroups => "The node's Ready condition has the error. With the systemd driver, check D-Bus.",
-            Self::Source | Self::NodeObject => "Check that the node reaches the API server: keeletctl doctor.",
+            Self::ConfigChange(_) => "To take changes sooner, shorten keelet.io/config-change-window.",
+            Self::Source | Self::NodeObject | Self::RunsFromStore(_) | Self::StaysDown(_) => {
+                "Check that the node reaches the API server: keeletctl doctor."
+            }
             Self::Predecessor(_) => "Two versions never overlap. keeletctl pods shows what the old one waits for.",
             Self::DevicePlugin(_) => "Look at the plugin's pod on this node.",
             Self::Image(_) => {

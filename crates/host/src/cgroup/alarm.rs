@@ -50,6 +50,11 @@ impl Cgroups {
         self.measure(scope).map(|(_, _, supply)| supply)
     }
 
+    /// The cgroup whose memory it is. `None` for the pods' without `cgroupsPerQOS`.
+    pub fn of_scope(&self, scope: MemoryScope) -> Option<Cgroup> {
+        if scope == MemoryScope::Node { Some(self.at("/")) } else { self.all_pods() }
+    }
+
     /// An alarm for when less than `threshold_bytes` is available.
     pub fn memory_alarm(&self, scope: MemoryScope, threshold_bytes: u64) -> MemoryAlarm {
         MemoryAlarm {
@@ -65,7 +70,7 @@ impl Cgroups {
 
     fn measure(&self, scope: MemoryScope) -> Option<(Cgroup, Memory, Supply)> {
         let machine = || kernel::kibibytes(&self.at("/").for_root("proc/meminfo")?, "MemTotal:");
-        let cgroup = if scope == MemoryScope::Node { self.at("/") } else { self.all_pods()? };
+        let cgroup = self.of_scope(scope)?;
         let memory = cgroup.memory()?;
         let capacity = match scope {
             MemoryScope::Node => machine()?,

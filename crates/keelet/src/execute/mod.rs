@@ -10,7 +10,7 @@ use keelet_api_client::{ApiClient, ObjectManager};
 use keelet_core::{ContainerLog, Input, Milestone, Op, Outcome, Work};
 use keelet_host::cgroup::CgroupManager;
 use keelet_logs::Rotator;
-use keelet_model::{Failure, Pod, PodUid, node::NodeObject};
+use keelet_model::{Failure, Pod, PodUid, node::NodeObject, objects::Objects};
 use keelet_node_status::Capacity;
 use keelet_plugins::Plugins;
 use keelet_probes::Prober;
@@ -19,7 +19,7 @@ use keelet_stats::{Metrics, PodStart, Stats};
 use keelet_volumes::Volumes;
 use tokio::sync::watch;
 
-use crate::{checkpoints::CheckpointStore, sync_loop::CoreHandle};
+use crate::{checkpoints::CheckpointStore, offline::Offline, sync_loop::CoreHandle};
 
 /// Each kind of operation has a future of its own size, so a probe does not pay for the state of a pull.
 type Pending<'a> = BoxFuture<'a, Result<Outcome, Failure>>;
@@ -36,7 +36,10 @@ pub(crate) struct Executor {
     pub(crate) rotator: Option<Rotator>,
     /// Both are `None` on a standalone node.
     pub(crate) api_client: Option<ApiClient>,
-    pub(crate) objects: Arc<Option<ObjectManager>>,
+    pub(crate) object_manager: Arc<Option<ObjectManager>>,
+    /// The object manager, behind the offline store if there is one.
+    pub(crate) objects: Arc<dyn Objects>,
+    pub(crate) offline: Option<Offline>,
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
     pub(crate) capacity: Capacity,
     pub(crate) metrics: Metrics,
@@ -56,6 +59,10 @@ impl Executor {
         }
     }
 
+    fn offline(&self) -> Result<&Offline, Failure> {
+        self.offline.as_ref().ok_or_else(|| Failure::failed("this node has no offline store"))
+    }
+
     pub(crate) fn rotate_logs(&self, pod: &Pod, logs: Vec<ContainerLog>) {
         if let Some(rotator) = &self.rotator {
             let with_path = |log: ContainerLog| (log.id, self.runtime.log_file(pod, &log.name, log.attempt));
@@ -64,7 +71,7 @@ impl Executor {
     }
 
     pub(crate) fn release_objects(&self, pod: &PodUid) {
-        if let Some(objects) = &*self.objects {
+        if let Some(objects) = &*self.object_manager {
             objects.release(pod);
         }
     }

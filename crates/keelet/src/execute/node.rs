@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use keelet_core::{NodeAction, Outcome};
+use keelet_host::cgroup::MemoryScope;
 use keelet_model::{Failure, PodUid};
 
 use super::{Executor, Pending, done, yielding};
@@ -21,6 +22,12 @@ impl Executor {
             NodeAction::MeasurePods { pods, disk: false } => {
                 yielding(self.stats.pod_cgroup_usage(pods.clone()), Outcome::PodUsage)
             }
+            NodeAction::ReclaimCache { of_pods, bytes } => {
+                let scope = if *of_pods { MemoryScope::Pods } else { MemoryScope::Node };
+                done(async move { self.cgroup_manager.cgroups().reclaim_cache(scope, *bytes).await })
+            }
+            NodeAction::OpenStore => yielding(async { self.offline()?.open().await }, Outcome::Stored),
+            NodeAction::CloseStore => done(async { self.offline().map(|offline| offline.store.close()) }),
             NodeAction::ListImages => Box::pin(async {
                 Ok(Outcome::Images { images: runtime.images().await?, in_use: runtime.images_in_use().await? })
             }),

@@ -11,7 +11,7 @@ use keelet_model::{
     probe::{ProbeKind, ProbeResult},
     resources::QosClass,
 };
-use keelet_runtime::{OnQueue, read_env_sources, read_runtime_handler, watch_objects};
+use keelet_runtime::{OnQueue, digest_config, read_env_sources, read_runtime_handler, watch_objects};
 
 use super::{Executor, Pending, done, yielding};
 
@@ -47,6 +47,14 @@ impl Executor {
             }
             PodAction::FindLogins(reference) => yielding(runtime.find_logins(objects, pod, reference), Outcome::Logins),
             PodAction::WatchObjects => done(watch_objects(objects, pod)),
+            PodAction::DigestConfig { containers } => {
+                yielding(digest_config(objects, pod, containers), Outcome::ConfigDigests)
+            }
+            PodAction::SignalContainer { id, signal, .. } => {
+                done(async move { self.cgroup_manager.cgroups().signal(uid, QosClass::of(pod), id, *signal).await })
+            }
+            PodAction::Store { status } => done(async move { self.offline()?.store(pod, status).await }),
+            PodAction::Unstore => done(async move { self.offline()?.store.remove(uid).await }),
             PodAction::RunSandbox { attempt, context } => {
                 announced(async move { runtime.run_sandbox(pod, *attempt, context, &parent(), on_queue).await })
             }

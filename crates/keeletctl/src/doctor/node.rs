@@ -69,6 +69,7 @@ pub(super) fn cgroups(settings: &AgentSettings, info: Option<&RuntimeInfo>, repo
     let cgroups = Cgroups::new(&settings.cgroups(), CgroupDriver::from_systemd(systemd));
     let cgroups = report.require(Check::Cgroups, cgroups)?;
     report.require(Check::Cgroups, settings.check_cgroup_version(&cgroups));
+    report.require(Check::Machine, settings.check_extensions(&cgroups));
     let version = if cgroups.is_v2() { 2 } else { 1 };
     let chooser = if of_runtime.is_some() { "the runtime" } else { "cgroupDriver" };
     report.pass_if_silent(

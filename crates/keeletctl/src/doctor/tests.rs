@@ -45,6 +45,7 @@ fn running(name: &str, source: Source, hash: u32) -> Observation {
         image_ref: String::new(),
         hash: Some(hash),
         crash_streak: 0,
+        config: None,
         stop_spec: StopSpec::default(),
         resources: None,
         user: None,

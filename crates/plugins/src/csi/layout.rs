@@ -65,8 +65,13 @@ impl VolumeId {
 
     /// The name of its VolumeAttachment.
     pub(super) fn attachment(&self, node: &str) -> String {
-        format!("csi-{}", sha256(&format!("{}{}{node}", self.handle, self.driver)))
+        attachment_name(&self.driver, &self.handle, node)
     }
+}
+
+/// The name of the VolumeAttachment by which a driver's volume is attached to a node.
+pub fn attachment_name(driver: &str, handle: &str, node: &str) -> String {
+    format!("csi-{}", sha256(&format!("{handle}{driver}{node}")))
 }
 
 impl VolumeData {

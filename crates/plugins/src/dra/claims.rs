@@ -39,6 +39,12 @@ pub(super) struct Use {
     pub(super) status_name: Option<String>,
 }
 
+/// The names of the ResourceClaims that preparing the pod reads.
+pub fn resource_claim_names(pod: &Pod, status: &api::PodStatus) -> Result<Vec<String>, Failure> {
+    let PodClaims { references, .. } = of_pod(pod, items(&status.resource_claim_statuses))?;
+    Ok(references.into_iter().map(|reference| reference.name.name).collect())
+}
+
 /// A template for which no claim was needed is left out.
 pub(super) fn of_pod(pod: &Pod, statuses: &[api::PodResourceClaimStatus]) -> Result<PodClaims, Failure> {
     let claim_name = |name: &str| ClaimName { namespace: pod.namespace().to_owned(), name: name.to_owned() };

@@ -81,6 +81,7 @@ fn annotations(pod: &Pod, container: &api::Container, launch: &ContainerLaunch) 
         (keys::HASH, Some(format!("{:x}", container_hash(container)))),
         (keys::RESTART_COUNT, Some(launch.attempt.to_string())),
         (keys::CRASH_STREAK, (launch.crash_streak > 0).then(|| launch.crash_streak.to_string())),
+        (keys::CONFIG_DIGEST, launch.config.map(|digest| digest.to_string())),
         (keys::MESSAGE_PATH, Some(text(&container.termination_message_path).to_owned())),
         (keys::MESSAGE_POLICY, Some(text(&container.termination_message_policy).to_owned())),
         (keys::DELETION_GRACE, pod.meta().deletion_grace_period_seconds.map(|seconds| seconds.to_string())),

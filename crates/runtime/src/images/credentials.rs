@@ -22,7 +22,7 @@ use super::{
     reference::{Reference, host_and_port},
     sha256,
 };
-use crate::{Runtime, config::text, objects::pull_secret_names};
+use crate::{Runtime, config::text};
 
 impl Runtime {
     /// The logins for `image`, in the order to try them: the pod's secrets, the node's Docker config, then credential
@@ -50,7 +50,7 @@ impl Runtime {
 
     /// Their logins, and the names of those that cannot be used.
     async fn pull_secrets(&self, objects: &dyn Objects, pod: &Pod) -> (Vec<Logins>, Vec<String>) {
-        let names: Vec<_> = pull_secret_names(pod).collect();
+        let names: Vec<_> = keelet_model::references::pull_secrets(pod).collect();
         let reads: Vec<_> = names.iter().map(|name| objects.secret(pod, name)).collect();
         let (mut logins, mut unusable) = (Vec::new(), Vec::new());
         for (name, secret) in names.iter().zip(join_all(reads).await) {

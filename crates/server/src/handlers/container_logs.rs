@@ -29,7 +29,7 @@ pub(super) async fn serve(api: &Api, call: &Call) -> Result<Reply, Refusal> {
     if view.pod.container(name).is_none() {
         return Err(Refusal::not_found(format!("container {} not found in pod {}", quote(name), quote(pod))));
     }
-    options.rotated_files = reads_rotated_logs(&view.pod) == Ok(true);
+    options.rotated_files = reads_rotated_logs(&view.pod) == Some(true);
     let full_id =
         choose_instance(&view.status, pod, name, call.query.flag("previous")).map_err(Refusal::bad_request)?;
     let id = ContainerId::new(full_id.split_once("://").map_or(full_id, |(_, id)| id));

@@ -107,6 +107,7 @@ fn view() -> PodView {
         image_ref: String::new(),
         hash: None,
         crash_streak: 0,
+        config: None,
         stop_spec: Default::default(),
         resources: None,
         user: None,
@@ -121,6 +122,8 @@ fn view() -> PodView {
         ips: vec![],
     };
     PodView {
+        is_wanted: true,
+        is_ending: false,
         status: object.status.clone().unwrap(),
         pod: Pod::new(object).unwrap(),
         mirror_uid: PodUid::new("mirror").ok(),

@@ -33,6 +33,7 @@ impl Client {
                     name: "main".into(),
                     attempt,
                     crash_streak: 0,
+                    config: None,
                     sandbox: sandbox.clone(),
                     sandbox_attempt: 0,
                     context: Default::default(),

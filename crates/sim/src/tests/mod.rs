@@ -4,6 +4,7 @@ mod contract;
 mod devices;
 mod eviction;
 mod explanations;
+mod extensions;
 mod field_failures;
 mod late_calls;
 mod lifecycle;
@@ -89,6 +90,12 @@ impl Sim {
     /// The names of the pod's containers that have a process.
     fn running(&self, name: &str) -> Vec<&str> {
         self.runtime.processes().filter(|each| each.pod.name() == name).map(|each| &*each.instance.name).collect()
+    }
+
+    fn waits_for(&self, name: &str, words: &str) -> bool {
+        let name = keelet_model::PodName { namespace: "default".into(), name: name.into() };
+        let explanation = self.core().explain(&name, self.clock());
+        explanation.is_some_and(|found| found.pod.waiting_for.iter().any(|waiting| waiting.what.contains(words)))
     }
 
     fn count(&self, call: &str) -> u32 {

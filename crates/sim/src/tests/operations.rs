@@ -2,14 +2,6 @@
 
 use super::*;
 
-impl Sim {
-    fn waits_for(&self, name: &str, words: &str) -> bool {
-        let name = keelet_model::PodName { namespace: "default".into(), name: name.into() };
-        let explanation = self.core().explain(&name, self.clock());
-        explanation.is_some_and(|found| found.pod.waiting_for.iter().any(|waiting| waiting.what.contains(words)))
-    }
-}
-
 #[test]
 fn a_read_that_hangs_is_named_and_nothing_is_created_without_it() {
     undisturbed(|sim| {

@@ -1,13 +1,19 @@
 //! The machine: its disk, mounts, cgroups and claims, and the device plugin.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    time::Duration,
+};
 
 use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
 use keelet_model::{
-    Pod, PodUid,
+    Pod, PodUid, Timestamp,
     device::DeviceLedger,
+    node::ApiPod,
     observation::InstanceState,
     pull_access::PullAccess,
+    resources,
     usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodUsage, Supply},
 };
 use keelet_placement::Placer;
@@ -42,6 +48,25 @@ pub(crate) struct Host {
     pub(crate) other_disk: u64,
     /// The names of the pods for which there are no figures.
     pub(crate) unmeasured: BTreeSet<String>,
+    /// Recently used page cache, in bytes.
+    pub(crate) cache: u64,
+    /// The times in which all pods are stalled on memory.
+    pub(crate) stalls: Vec<Range<Duration>>,
+    /// A measurement has found memory short, or pods stalled, even with all cache reclaimed.
+    pub(crate) memory_was_short: bool,
+    configs: BTreeMap<PodUid, Config>,
+    /// The offline store.
+    pub(crate) store: BTreeMap<PodUid, ApiPod>,
+    pub(crate) last_contact: Timestamp,
+}
+
+/// The versions of what a pod takes from ConfigMaps.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Config {
+    pub(crate) variables: u64,
+    pub(crate) files: u64,
+    /// The files as they were last written to its volume.
+    pub(crate) mounted: u64,
 }
 
 impl Host {
@@ -53,7 +78,16 @@ impl Host {
         }
     }
 
+    pub(crate) fn config(&mut self, uid: &PodUid) -> &mut Config {
+        self.configs.entry(uid.clone()).or_default()
+    }
+
+    pub(crate) fn config_of(&self, uid: &PodUid) -> Config {
+        self.configs.get(uid).copied().unwrap_or_default()
+    }
+
     pub(crate) fn remove_files(&mut self, uid: &PodUid) {
+        self.store.remove(uid);
         self.directories.remove(uid);
         self.user_ids.remove(uid);
         self.pod_checkpoints.remove(uid);
@@ -85,22 +119,37 @@ impl Host {
         [&self.directories, &self.cgroups, &self.claims].into_iter().flatten().cloned().collect()
     }
 
-    pub(crate) fn node_usage(&self, runtime: &Runtime) -> NodeUsage {
+    pub(crate) fn node_usage(&mut self, runtime: &Runtime, now: Duration) -> NodeUsage {
         let supply = |capacity: u64, used| Supply { available: capacity.saturating_sub(used), capacity };
         let memory = self.other_memory + runtime.processes().map(|each| each.program.memory).sum::<u64>();
         let layers = runtime.containers.iter().map(|each| each.program.disk);
         let used_bytes = self.other_disk + layers.chain(runtime.images.values().map(|it| it.size_bytes)).sum::<u64>();
         let disk = Some(Filesystem { device: 1, bytes: supply(DISK, used_bytes), used_bytes, inodes: None });
-        let memory = Some(supply(MEMORY, memory));
-        NodeUsage { memory, node_fs: disk, image_fs: disk, container_fs: disk, ..Default::default() }
+        let stalled: Duration = self.stalls.iter().map(|stall| stall.end.min(now) - stall.start).sum();
+        self.memory_was_short |= MEMORY.saturating_sub(memory) < 100 * MIB || !stalled.is_zero();
+        let active_cache = self.cache.min(MEMORY.saturating_sub(memory));
+        let memory = Some(supply(MEMORY, memory + active_cache));
+        NodeUsage {
+            memory,
+            active_cache,
+            pods_stalled: Some(stalled),
+            node_fs: disk,
+            image_fs: disk,
+            container_fs: disk,
+            ..Default::default()
+        }
     }
 
-    pub(crate) fn pod_usage(&self, runtime: &Runtime, pod: &Pod) -> PodUsage {
+    pub(crate) fn pod_usage(&self, runtime: &Runtime, pod: &Pod, now: Duration) -> PodUsage {
         if self.unmeasured.contains(pod.name()) {
             return PodUsage { layers_unknown: true, files_unknown: true, ..Default::default() };
         }
         let working_set_bytes = Some(runtime.processes_of(pod.uid()).map(|each| each.program.memory).sum());
-        let mut usage = PodUsage { working_set_bytes, ..Default::default() };
+        let stalled_percent = if self.stalls.iter().any(|stall| stall.contains(&now)) { 50 } else { 0 };
+        let is_at_memory_limit = runtime.processes_of(pod.uid()).any(|each| {
+            (1..=each.program.memory).contains(&resources::limit(each.size.as_ref(), resources::MEMORY).bytes())
+        });
+        let mut usage = PodUsage { working_set_bytes, stalled_percent, is_at_memory_limit, ..Default::default() };
         // They are in order of creation, so the latest of each name stays.
         for each in runtime.containers.iter().filter(|each| each.pod.uid() == pod.uid()) {
             let container = ContainerUsage {

@@ -62,6 +62,9 @@ pub(crate) struct Container {
     /// Whether its process exists, whatever `instance` says.
     pub(crate) alive: bool,
     pub(crate) program: Program,
+    /// The versions of the pod's [`Config`](super::host::Config) that it has taken in.
+    pub(crate) variables: u64,
+    pub(crate) files: u64,
     /// It fails its probes and hooks.
     pub(crate) sick: bool,
     /// The kernel has killed a child of its process.
@@ -235,6 +238,7 @@ impl Runtime {
             image_ref: launch.image.id.clone(),
             hash: Some(container_hash(spec)),
             crash_streak: launch.crash_streak,
+            config: launch.config,
             stop_spec: StopSpec { grace: Some(pod.termination_grace()), pre_stop, ports: Vec::new() },
             resources: None,
             user: None,
@@ -246,6 +250,13 @@ impl Runtime {
             starting: false,
             alive: false,
             program: Program::of(spec),
+            variables: launch
+                .env_sources
+                .config_maps
+                .keys()
+                .find_map(|version| version.parse().ok())
+                .unwrap_or_default(),
+            files: 0,
             sick: false,
             oom_killed: false,
             size: spec.resources.clone(),

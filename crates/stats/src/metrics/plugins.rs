@@ -55,8 +55,12 @@ impl Metrics {
             Measurement::DraOperation { operation, failed, took } => {
                 self.time(&DRA_OPERATIONS, &[("is_error", boolean(failed)), ("operation_name", operation)], took);
             }
-            Measurement::ClaimsInUse { driver, count } => {
-                self.0.lock().agent.set(&CLAIMS_IN_USE, &[("driver_name", driver.unwrap_or("<any>"))], count as f64);
+            Measurement::ClaimsInUse { total, by_driver } => {
+                let agent = &mut self.0.lock().agent;
+                agent.clear(&CLAIMS_IN_USE);
+                for (driver, count) in by_driver.iter().chain([&("<any>", total)]) {
+                    agent.set(&CLAIMS_IN_USE, &[("driver_name", driver)], *count as f64);
+                }
             }
             Measurement::DevicePluginRegistered { resource } => {
                 self.count(&REGISTRATIONS, &[("resource_name", resource)]);

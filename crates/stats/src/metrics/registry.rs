@@ -32,6 +32,10 @@ impl Registry {
         self.series(family, Labels::new(labels)).sum = value;
     }
 
+    pub(crate) fn clear(&mut self, family: &Family) {
+        self.0.retain(|(name, _), _| *name != family.name);
+    }
+
     pub(crate) fn merge(&mut self, other: &Self) {
         for ((_, labels), theirs) in &other.0 {
             let ours = self.series(theirs.family, labels.clone());

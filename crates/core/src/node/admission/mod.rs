@@ -16,7 +16,7 @@ use keelet_model::{
     event::{Event, Severity},
 };
 
-pub(super) use self::affinity::tolerates;
+pub(crate) use self::affinity::tolerates;
 use crate::{
     Core, Effect, Milestone, Moment,
     pod::{
@@ -38,6 +38,11 @@ impl Core {
         self.records.get_mut(uid)?.adopt_if_traced();
         if self.records.get(uid)?.lifecycle().is_unclaimed() {
             self.stop_if_orphaned(uid);
+        }
+        if self.records.get(uid)?.lifecycle().is_unclaimed()
+            && let Err(wait) = self.restore(uid)
+        {
+            return Some(wait);
         }
         let record = self.records.get(uid)?;
         match *record.lifecycle() {

@@ -2,6 +2,7 @@
 
 mod rank;
 mod reclaim;
+mod stalls;
 mod storage;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -16,7 +17,7 @@ use keelet_model::{
     usage::{NodeUsage, PodUsage},
 };
 
-use self::reclaim::Reclaim;
+use self::{reclaim::Reclaim, stalls::Stalls};
 use super::NodeTask;
 use crate::{
     Core, Effect, EvictionSettings, Milestone, Moment, NodeAction,
@@ -42,6 +43,7 @@ pub(super) struct Eviction {
     /// When each kind of pressure was last seen. Its condition stays set for the transition period after that.
     last_pressed: BTreeMap<Pressure, Moment>,
     reclaim: Reclaim,
+    stalls: Stalls,
     check_storage_at: Moment,
 }
 
@@ -85,22 +87,28 @@ impl Core {
     }
 
     pub(super) fn node_measured(&mut self, usage: NodeUsage, began: Moment) {
-        let (now, eviction) = (self.outbox.moment(), &mut self.node.eviction);
-        for (index, threshold) in self.settings.eviction.thresholds.iter().enumerate() {
-            if threshold.is_crossed(&usage, eviction.crossed.contains_key(&index)) {
+        let now = self.outbox.moment();
+        for (index, threshold) in self.settings.eviction.thresholds.clone().iter().enumerate() {
+            let was_crossed = self.node.eviction.crossed.contains_key(&index);
+            let is_crossed =
+                threshold.is_crossed(&usage, was_crossed) && !self.is_crossed_by_cache(threshold, &usage, was_crossed);
+            let eviction = &mut self.node.eviction;
+            if is_crossed {
                 eviction.crossed.entry(index).or_insert(now);
                 eviction.last_pressed.insert(threshold.signal.pressure(), now);
             } else {
                 eviction.crossed.remove(&index);
             }
         }
-        let transition = self.settings.eviction.pressure_transition;
+        let (eviction, transition) = (&mut self.node.eviction, self.settings.eviction.pressure_transition);
         eviction.last_pressed.retain(|_, last| *last == now || now.since(*last) < transition);
-        let period = if eviction.crossed.is_empty() { CALM_PERIOD } else { PRESSED_PERIOD };
+        let calm = if self.settings.eviction.stalls.is_some() { stalls::SAMPLE_PERIOD } else { CALM_PERIOD };
+        let period = if eviction.crossed.is_empty() { calm } else { PRESSED_PERIOD };
         eviction.usage = Some(usage);
         eviction.measured_at = now;
         eviction.measure_at = now + period;
         self.reclaim(began);
+        self.watch_stalls(&usage);
     }
 
     /// The threshold to act on: memory comes first, and a hard threshold before a soft one.

@@ -42,7 +42,7 @@ pub(super) struct Reclaim {
 }
 
 #[derive(Clone, Default, PartialEq)]
-enum Step {
+pub(super) enum Step {
     #[default]
     Idle,
     RemovingContainers {
@@ -188,7 +188,7 @@ impl Core {
     }
 
     /// One that an earlier agent began may be all that it takes.
-    fn eviction_under_way(&self) -> Option<Step> {
+    pub(super) fn eviction_under_way(&self) -> Option<Step> {
         self.records.iter().filter(|record| record.lifecycle().is_under_way()).find_map(|record| {
             record.lifecycle().termination().filter(|termination| termination.reason == TerminationReason::Evicted)?;
             let until = record.lifecycle().ending()?.deadline + CLEAN_UP_TIMEOUT;

@@ -22,7 +22,7 @@ pub(super) fn is_true(status: &api::PodStatus, condition: &str) -> bool {
 
 pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, placer: &Placer, now: Now) -> api::PodStatus {
     let blank = api::PodStatus::default();
-    let theirs = record.api_object.as_ref().map_or(&blank, |api_object| &api_object.status);
+    let theirs = record.api_status().map_or(&blank, |status| status);
     let last = record.status.as_deref().unwrap_or(theirs);
     let (phase, termination) = (record.phase(), record.lifecycle().termination());
     let desired = record.resizing.desired.as_ref().unwrap_or(&record.pod);
