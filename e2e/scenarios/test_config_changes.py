@@ -32,7 +32,7 @@ def pods(pods):
 
 
 def prints(pods, name, *lines):
-    until(lambda: pods.logs(name).splitlines() == list(lines), f"{name} to have printed {lines}")
+    until(lambda: pods.logs(name, "container=main").splitlines() == list(lines), f"{name} to have printed {lines}")
 
 
 def test_each_change_of_a_variable_or_a_sub_path_restarts_once_and_is_no_crash(node, pods):
