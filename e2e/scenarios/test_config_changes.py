@@ -5,7 +5,7 @@ import pytest
 from kubelab.extensions import opting_in
 from kubelab.pods import IDLE, container
 from kubelab.tools import stays, until
-from kubelab.workloads import config_map, event, mount, running, secret, seconds, status
+from kubelab.workloads import config_map, event, mount, running, seconds, secret, status
 
 pytestmark = pytest.mark.extension
 

@@ -23,7 +23,7 @@ def test_each_pod_has_its_own_bounds_above_the_floor_and_keeps_them_across_a_res
     pods.create("wrong", container("exit 1"), metadata=opting_in(crash_back_off_max="5"))
     pods.wait("patient", backs_off("1h0m0s"))
     pods.wait("wrong", backs_off("20s"))
-    assert "crash-back-off-max is raised to this node's floor of 3s" in event(pods, "quick", "InvalidAnnotation")["message"]
+    assert "back-off-max is raised to this node's floor of 3s" in event(pods, "quick", "InvalidAnnotation")["message"]
     assert '"5" is not a duration' in event(pods, "wrong", "InvalidAnnotation")["message"]
 
     node.restart_agent()

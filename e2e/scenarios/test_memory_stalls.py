@@ -58,7 +58,7 @@ def stalled_seconds(machine):
 
 @pytest.mark.beyond("counts recently used page cache as used memory, and evicts the pod")
 def test_a_pod_that_only_reads_big_files_is_not_evicted(machine, pods):
-    pods.create("reader", reading("for f in 1 2 3 4; do read $f; read $f; read $f; done; echo done; sleep 9999"), **FILES)
+    pods.create("reader", reading("for f in 1 1 1 2 2 2 3 3 3 4 4 4; do read $f; done; echo done; sleep 9999"), **FILES)
     pods.ready("reader", WAIT)
     until(lambda: not running()(pods.get("reader")) or "done" in pods.logs("reader"), "the files read", WAIT, 2)
     stays(lambda: running()(pods.get("reader")) and machine.condition("MemoryPressure") == "False", "no eviction", 25)

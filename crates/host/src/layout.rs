@@ -113,11 +113,6 @@ impl RootDir {
         self.0.join("graceful_node_shutdown_state")
     }
 
-    /// The DRA drivers that have registered.
-    pub fn dra_drivers(&self) -> PathBuf {
-        self.0.join("keelet_dra_drivers")
-    }
-
     /// Holds the flight recorder's files.
     pub fn history(&self) -> PathBuf {
         self.0.join("keelet/history")

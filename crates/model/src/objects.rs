@@ -80,8 +80,15 @@ pub enum ObjectKey<'a> {
     VolumeClaimStatus { namespace: &'a str, name: &'a str },
     /// A ResourceClaim.
     ResourceClaim { namespace: &'a str, name: &'a str },
-    /// All ResourceSlices of one DRA driver on one node.
-    ResourceSlices { node: &'a str, driver: &'a str },
+    /// All ResourceSlices of some DRA drivers on one node.
+    ResourceSlices { node: &'a str, drivers: Drivers<'a> },
+}
+
+/// A choice of DRA drivers, by name.
+#[derive(Clone, Copy, Debug)]
+pub enum Drivers<'a> {
+    One(&'a str),
+    AllBut(&'a [String]),
 }
 
 /// What [`Objects::request`] is to do.

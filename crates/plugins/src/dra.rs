@@ -16,7 +16,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use keelet_host::layout::RootDir;
+
 use keelet_model::{
     Failure, Peer, Pod, PodUid, api,
     device::ClaimHealth,
@@ -41,7 +41,7 @@ use self::{
 };
 use crate::{
     PluginSettings, Wiring,
-    files::{Checkpoint, CheckpointStore},
+    files::CheckpointStore,
     proto::pod_resources as wire,
     registration::PluginHandler,
     registry::PluginRegistry,
@@ -101,14 +101,16 @@ impl Dra {
         settings: &PluginSettings,
         mut node: watch::Receiver<Option<NodeObject>>,
     ) -> impl Future<Output = ()> + use<> {
-        let known = Checkpoint::new(RootDir::new(&settings.root_dir).dra_drivers());
+        let has_slices = settings.resource_slices;
         let (objects, drivers) = (self.0.objects.clone(), self.0.drivers.clone());
-        let wipe = slices::wipe_stale(objects, drivers, settings.node_name.clone(), known, slices::DELAY);
+        let wipe = slices::wipe_stale(objects, drivers, settings.node_name.clone(), slices::DELAY);
         async move {
             // A standalone node never has a Node object, nor any slices.
             let is_in_a_cluster = node.wait_for(Option::is_some).await.is_ok();
-            if is_in_a_cluster {
-                wipe.await;
+            match is_in_a_cluster {
+                true if has_slices => wipe.await,
+                true => std::future::pending().await,
+                false => {}
             }
         }
     }

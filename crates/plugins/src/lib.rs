@@ -73,6 +73,8 @@ pub struct PluginSettings {
     pub sync_frequency: Duration,
     /// Whether DRA drivers are asked for the health of their devices.
     pub device_health: bool,
+    /// Whether the API server can be expected to have ResourceSlices.
+    pub resource_slices: bool,
 }
 
 /// What connects the plugins to the rest of the agent.

@@ -168,6 +168,7 @@ impl Bench {
             device_plugin_dir: self.root().join("device-plugins"),
             sync_frequency: Duration::from_secs(1),
             device_health: true,
+            resource_slices: true,
         }
     }
 }

@@ -262,6 +262,7 @@ impl AgentSettings {
             device_plugin_dir: DEVICE_PLUGINS.into(),
             sync_frequency: self.config.pods.sync_frequency,
             device_health: self.config.gates.is_on("ResourceHealthStatus"),
+            resource_slices: self.config.gates.is_on("DynamicResourceAllocation"),
         }
     }
 

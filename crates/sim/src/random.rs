@@ -80,7 +80,7 @@ fn play(seed: u64, traced: bool) -> Sim {
         setup.settings.sources.remove(&Source::Api);
     }
     // A second set of dice, so that a seed with the extensions off is the run that it would be without them.
-    let mut extensions = Some(Dice(Rng::with_seed(!seed))).filter(|_| seed % EXTENSION_PERIOD == 2);
+    let mut extensions = Some(Dice(Rng::with_seed(!seed))).filter(|_| seed.is_multiple_of(EXTENSION_PERIOD));
     if let Some(dice) = &mut extensions {
         setup.settings.crash_back_off_floor = seconds(2);
         setup.settings.offline =

@@ -155,6 +155,13 @@ impl fmt::Display for Violation {
 }
 
 impl Case {
+    /// Whether only this status may still tell of a start that was in doubt, and was written off with its container gone.
+    fn has_lost_write_off(&self, status: &api::PodStatus) -> bool {
+        let mut ends = container_statuses(status).filter_map(|each| each.state.as_ref()?.terminated.as_ref());
+        (self.checkpoint_lost || self.checkpoint_unwritten)
+            && ends.any(|end| end.reason.as_deref() == Some("ContainerStatusUnknown"))
+    }
+
     /// Whether the node itself may have lost every trace of a run.
     fn is_forgotten(&self) -> bool {
         self.pruned && (self.checkpoint_lost || self.checkpoint_unwritten)
@@ -339,12 +346,8 @@ impl Sim {
                 // A mirror may be replaced if a user has deleted it, or it tells of an earlier life.
                 let is_stale = object.pod.meta().deletion_timestamp.is_some() || is_final(&object.status);
                 let shows_a_process = container_statuses(&object.status).any(|each| self.process_of(each).is_some());
-                // A start that was in doubt is also written off, with no event, when its container is gone.
-                let shows_write_off = container_statuses(&object.status)
-                    .filter_map(|each| each.state.as_ref()?.terminated.as_ref())
-                    .any(|end| end.reason.as_deref() == Some("ContainerStatusUnknown"));
                 let case = self.referee.case(pod.uid());
-                let written_off = case.written_off || (shows_write_off && case.checkpoint_unwritten);
+                let written_off = case.written_off || case.has_lost_write_off(&object.status);
                 let lives_anew = case.reborn || written_off || case.is_forgotten();
                 let replaced = pod.is_static() && (is_stale || (lives_anew && (is_wanted || !shows_a_process)));
                 self.require(replaced, Promise::ObjectOutlastsProcesses, pod, "its object is deleted while it runs");
@@ -379,7 +382,7 @@ impl Sim {
         let Some(old) = self.api.get(&object.uid).map(|object| &object.status) else { return };
         let Some(case) = self.referee.cases.get(pod.uid()) else { return };
         // A static pod's runs are not recovered from its mirror, which anyone can delete.
-        let forgotten = pod.is_static() && (case.reborn || case.is_forgotten());
+        let forgotten = pod.is_static() && (case.reborn || case.is_forgotten() || case.has_lost_write_off(old));
         let pairs = || container_statuses(old).filter_map(|old| Some((old, container_status(new, &old.name)?)));
         let runs_on = |status| self.process_of(status).is_some_and(|process| !process.sick);
         let fell = pairs().any(|(old, new)| new.restart_count < old.restart_count) && !forgotten;

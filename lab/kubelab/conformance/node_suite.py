@@ -59,7 +59,7 @@ def run(cluster: Cluster, agent: Path, group: Group, focus: str, jobs: int, logs
         except ginkgo.NotStarted:
             return run_part(place)
 
-parts = _blocks(group, files, focus, logs) if group.serial else [files]
+    parts = _blocks(group, files, focus, logs) if group.serial else [files]
     return {name: outcome for found in nodes.map(run_or_retry, parts) for name, outcome in found.items()}
 
 

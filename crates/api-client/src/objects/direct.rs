@@ -2,7 +2,7 @@
 
 use keelet_model::{
     Failure,
-    objects::{ObjectKey, Verb},
+    objects::{Drivers, ObjectKey, Verb},
 };
 use serde_json::Value;
 
@@ -44,8 +44,12 @@ fn path(key: ObjectKey<'_>) -> String {
         ObjectKey::ResourceClaim { namespace, name } => {
             format!("{RESOURCE}/namespaces/{}/resourceclaims/{}", escape(namespace), escape(name))
         }
-        ObjectKey::ResourceSlices { node, driver } => {
-            let selector = format!("spec.nodeName={node},spec.driver={driver}");
+        ObjectKey::ResourceSlices { node, drivers } => {
+            let chosen = match drivers {
+                Drivers::One(driver) => format!(",spec.driver={driver}"),
+                Drivers::AllBut(drivers) => drivers.iter().flat_map(|driver| [",spec.driver!=", driver]).collect(),
+            };
+            let selector = format!("spec.nodeName={node}{chosen}");
             format!("{RESOURCE}/resourceslices?fieldSelector={}", escape(&selector))
         }
     }
@@ -59,7 +63,7 @@ mod tests {
     fn a_name_cannot_change_the_path_or_the_query() {
         assert_eq!(path(ObjectKey::CsiDriver("../a?b")), "/apis/storage.k8s.io/v1/csidrivers/..%2Fa%3Fb");
         assert_eq!(
-            path(ObjectKey::ResourceSlices { node: "n", driver: "d&x" }),
+            path(ObjectKey::ResourceSlices { node: "n", drivers: Drivers::One("d&x") }),
             "/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName%3Dn%2Cspec.driver%3Dd%26x"
         );
     }

@@ -183,6 +183,7 @@ impl PodRecord {
 
     fn fill_started(&self, container_record: &mut ContainerRecord, inherited: bool) {
         let name = container_record.name.clone();
+        let before = container_record.latest.as_ref().map(|instance| instance.id.clone());
         let started = || self.instances_of(&name).filter(|instance| instance.state != InstanceState::Created);
         // Live instances go last, so that one of them ends up as the latest whatever its attempt number.
         for instance in started()
@@ -201,7 +202,8 @@ impl PodRecord {
             Some(instance) if instance.state == InstanceState::Created && exit_of(latest).is_none() => {
                 container_record.latest = container_record.previous.take();
             }
-            Some(instance) if inherited => {
+            // A new instance may have been made by an earlier agent, or by a call whose answer never came.
+            Some(instance) if inherited || (Some(&instance.id) != before.as_ref() && instance.resources.is_some()) => {
                 let applied = instance.resources.clone().unwrap_or_default();
                 container_record.placement =
                     Some(Placement { cpus: applied.cpus, memory_nodes: applied.memory_nodes, exclusive: false });

@@ -216,12 +216,15 @@ async fn a_devices_health_is_unknown_until_it_is_reported_and_once_the_report_is
 #[tokio::test]
 async fn slices_are_wiped_only_for_a_driver_that_has_not_come_back() {
     let world = World::new();
-    let (dra, _driver) = world.start(&Arc::default());
-    let (api, path) = (world.bench.api.clone(), world.bench.root().join("known"));
-    std::fs::write(&path, r#"["gone.example","gpu.example"]"#).unwrap();
-    let known = Checkpoint::new(path.clone());
-    let _task =
-        tasks::spawn(slices::wipe_stale(api.clone(), dra.0.drivers.clone(), "n1".into(), known, Duration::ZERO));
-    until("forgotten", || std::fs::read(&path).unwrap() == br#"["gpu.example"]"#).await;
-    assert_eq!(*api.deleted.lock(), [r#"ResourceSlices { node: "n1", driver: "gone.example" }"#]);
+    let (dra, driver) = world.start(&Arc::default());
+    let api = world.bench.api.clone();
+    let _task = tasks::spawn(slices::wipe_stale(api.clone(), dra.0.drivers.clone(), "n1".into(), Duration::ZERO));
+    until("the sweep", || api.deleted.lock().len() == 1).await;
+    drop(driver);
+    until("the wipe", || api.deleted.lock().len() == 2).await;
+    let deleted = ["AllBut([\"gpu.example\"])", "One(\"gpu.example\")"];
+    assert_eq!(
+        *api.deleted.lock(),
+        deleted.map(|which| format!("ResourceSlices {{ node: \"n1\", drivers: {which} }}"))
+    );
 }

@@ -121,6 +121,14 @@ fn seeded_runs_keep_every_promise() {
     }
 }
 
+/// Each of these has broken a promise.
+#[test]
+fn seeds_with_rare_orders_keep_every_promise() {
+    for seed in [5_121_982, 5_141_681, 5_376_380] {
+        assert_eq!(crate::run_seed(seed), None, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     assert_eq!(crate::replay(7), crate::replay(7));
