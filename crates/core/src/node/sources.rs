@@ -140,7 +140,7 @@ impl Core {
         }
         record.update(object.pod.clone());
         if is_news_to_store {
-            record.recover_ephemeral_instances(&object.status, self.outbox.now);
+            record.catch_up_with(&object.status, self.outbox.now);
         }
     }
 

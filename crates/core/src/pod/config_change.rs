@@ -62,8 +62,7 @@ impl PodRecord {
         let is_mounted = |name: &String| items(&container.volume_mounts).iter().any(|mount| mount.name == *name);
         let volumes =
             self.pod.volumes().iter().filter(|it| is_mounted(&it.name) && !references::of_volume(it).is_empty());
-        let refreshes =
-            volumes.map(|it| (Step::SetUpVolume(it.name.clone()), self.provisions.stale_volumes.contains(&it.name)));
+        let refreshes = volumes.map(|it| (Step::SetUpVolume(it.name.clone()), self.is_due(it)));
         let mut currency = Currency::Current;
         for (step, is_due) in refreshes.chain([(Step::DigestConfig, !self.config.is_requested)]) {
             let is_open = is_due || self.tasks.is_running(&step);

@@ -100,7 +100,7 @@ impl PodRecord {
     }
 
     /// The status that the API server holds, or held when the pod was stored.
-    pub(super) fn api_status(&self) -> Option<&Arc<api::PodStatus>> {
+    pub(crate) fn api_status(&self) -> Option<&Arc<api::PodStatus>> {
         match (&self.api_object, self.offline.restoration.as_deref()) {
             (Some(api_object), _) => Some(&api_object.status),
             (None, Some(Restoration::Running { status, .. })) => Some(status),

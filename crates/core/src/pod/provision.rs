@@ -48,6 +48,11 @@ impl PodRecord {
         volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
     }
 
+    /// Whether this agent has yet to ask for it, or for its latest content.
+    pub(super) fn is_due(&self, volume: &api::Volume) -> bool {
+        self.lacks(volume) || self.provisions.stale_volumes.contains(&volume.name)
+    }
+
     /// Whether the pod has the volumes that a sandbox waits for. The token takes about as long as the sandbox and seldom
     /// fails, so the two overlap.
     pub(super) fn has_volumes_for_sandbox(&self) -> bool {
@@ -199,8 +204,7 @@ impl PodSync<'_> {
         self.record.tasks.carry_on(|step| matches!(step, Step::SetUpVolume(_)));
         let pod = self.record.pod.clone();
         for volume in pod.volumes() {
-            let is_due = self.record.lacks(volume) || self.record.provisions.stale_volumes.contains(&volume.name);
-            if !is_due || !is_used(&pod, volume) {
+            if !self.record.is_due(volume) || !is_used(&pod, volume) {
                 continue;
             }
             if is_api_access(volume) && !self.outbox.due_or_wake_at(self.record.arrived + AUTHORIZER_LAG) {

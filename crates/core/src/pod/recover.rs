@@ -24,8 +24,10 @@ impl PodRecord {
         self.recover_instances_of(status, |_| true);
     }
 
-    /// For a pod that has run from the offline store, which may not have known of these containers or their runs.
-    pub(crate) fn recover_ephemeral_instances(&mut self, status: &api::PodStatus, now: Now) {
+    /// For a pod that has run from the offline store, whose copy may be from before a probe's result or an ephemeral
+    /// container's run.
+    pub(crate) fn catch_up_with(&mut self, status: &api::PodStatus, now: Now) {
+        self.recover_readiness(status);
         let pod = self.pod.clone();
         self.recover_instances_of(Some(status), |name| matches!(pod.container(name), Some((Role::Ephemeral, _))));
         self.update_container_records(true, now);

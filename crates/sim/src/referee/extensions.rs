@@ -54,7 +54,9 @@ impl Sim {
             case.unstore_troubled |= matches!(action, Unstore);
         }
         let (has_left, was_running) = (!is_stored || case.unstore_troubled, case.ran_under == agents);
-        if let PodAction::SignalContainer { id, .. } = action {
+        if let PodAction::SignalContainer { id, .. } = action
+            && self.runtime.processes().any(|it| it.instance.id == *id)
+        {
             let signals = case.signals.entry(id.clone()).or_default();
             *signals += 1;
             // An agent that dies just after a signal has not written that down.

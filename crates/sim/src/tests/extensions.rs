@@ -69,6 +69,19 @@ fn a_change_while_no_agent_runs_is_acted_on_by_the_next() {
 }
 
 #[test]
+fn a_new_agent_writes_the_files_before_it_signals() {
+    undisturbed(|sim| {
+        sim.run("web volume follow=SIGHUP | main");
+        sim.crash(seconds(1));
+        sim.change_config_map("web", "data");
+        sim.decree("SetUpVolume", "web", Fate::Delayed(seconds(10)));
+        sim.pass(seconds(9));
+        assert_eq!(sim.count("SignalContainer"), 0);
+        sim.until(seconds(9), |sim| sim.count("SignalContainer") == 1);
+    });
+}
+
+#[test]
 fn a_container_whose_files_cannot_be_written_is_not_restarted_into_the_old_ones() {
     undisturbed(|sim| {
         sim.run("web volume follow=restart | main");

@@ -124,7 +124,7 @@ fn seeded_runs_keep_every_promise() {
 /// Each of these has broken a promise.
 #[test]
 fn seeds_with_rare_orders_keep_every_promise() {
-    for seed in [5_121_982, 5_141_681, 5_376_380] {
+    for seed in [115_000, 5_121_982, 5_141_681, 5_376_380] {
         assert_eq!(crate::run_seed(seed), None, "seed {seed}");
     }
 }

@@ -38,12 +38,16 @@ pub(super) fn build(
     let before_next = container_record.created.as_ref().and_then(|created| created.attempt.checked_sub(1));
     let implied = container_record.superseded.max(before_next);
     let last_attempt = latest.map(|instance| instance.attempt).or(implied).unwrap_or(0);
+    // And once those are gone too, the count that was reported stands. A mirror's may be that of an earlier life.
+    let theirs = record.api_status().filter(|_| !record.pod.is_static());
+    let reported = theirs.into_iter().chain(&record.status).flat_map(|status| container_statuses(status));
+    let reported_count = reported.filter(|each| each.name == spec.name).map(|each| each.restart_count).max();
     api::ContainerStatus {
         name: spec.name.clone(),
         image: latest.and_then(|instance| text(&instance.image)).or_else(|| spec.image.clone()).unwrap_or_default(),
         image_id: latest.map(|instance| instance.image_ref.clone()).unwrap_or_default(),
         container_id: latest.and_then(|instance| full_id(runtime, instance)),
-        restart_count: last_attempt.try_into().unwrap_or(i32::MAX),
+        restart_count: last_attempt.try_into().unwrap_or(i32::MAX).max(reported_count.unwrap_or(0)),
         ready: match role {
             Role::Init => container_record.succeeded(),
             Role::Sidecar | Role::App => container_record.is_ready(spec),
@@ -93,11 +97,14 @@ fn states<'a>(
     let creating =
         || because(if has_init && role != Role::Ephemeral { "PodInitializing" } else { "ContainerCreating" });
     let previous = container_record.previous.as_deref();
-    let Some(instance) = container_record.latest.as_deref() else {
+    let is_passed = || role == Role::Init && !record.incomplete_init().contains(&container_record.name.as_str());
+    // A run from before a restart of all containers says nothing of the one that the pod has since got past.
+    let latest = container_record.latest.as_deref().filter(|_| !(container_record.is_superseded() && is_passed()));
+    let Some(instance) = latest else {
         let skipped = role == Role::App && record.lifecycle().is_stopped() && record.incomplete_init().is_empty();
         let state = if skipped {
             terminated(runtime, None, &unknown_exit())
-        } else if role == Role::Init && !record.incomplete_init().contains(&container_record.name.as_str()) {
+        } else if is_passed() {
             let message = "Its record is gone, but a later container has started, so it succeeded".into();
             terminated(runtime, None, &Exit { code: 0, reason: "Completed".into(), message, finished_at: None })
         } else {
