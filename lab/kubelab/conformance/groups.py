@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 # Specs of features that are off by default, or of another operating system.
 STOCK = "!Alpha && !BetaOffByDefault && !(Feature: containsAny {OffByDefault, Windows}) && !sig-windows"
+# These watch the agent's use of resources for 20 minutes each.
+BENCHMARKS = "(Feature: containsAny {RegularResourceUsageTracking, ExperimentalResourceUsageTracking})"
 
 
 class Group(NamedTuple):
@@ -24,7 +26,7 @@ GROUPS = {
         "Conformance && !NodeConformance && (sig-node || sig-storage || sig-network || sig-cli)"),
     "sig-node": Group(
         "Other specs of sig-node that are not alpha",
-        f"sig-node && !Conformance && !NodeConformance && !DRA && {STOCK}"),
+        f"sig-node && !Conformance && !NodeConformance && !DRA && {STOCK} && !{BENCHMARKS}"),
     "node-suite": Group("NodeConformance, in test/e2e_node", "NodeConformance", (r"\w+",)),
     "eviction": _serial(
         "Eviction and critical pods", "eviction_test critical_pod_test system_node_critical_test"),

@@ -26,10 +26,15 @@ pub(super) fn build(
     let runtime = node.health.runtime_name();
     let latest = container_record.latest.as_deref();
     let (state, last) = states(record, role, spec, container_record, runtime);
+    // A count that was reported stands, though every record of it be gone. A mirror's may be that of an earlier life.
+    let theirs = record.api_status().filter(|_| !record.pod.is_static());
+    let reported = theirs.into_iter().chain(&record.status).flat_map(|status| container_statuses(status));
+    let reported_count =
+        reported.filter(|each| each.name == spec.name).map(|each| each.restart_count).max().unwrap_or(0);
     if state.terminated.is_none()
         && let Some(sealed) = record.sealed_status(role, spec)
     {
-        return sealed.clone();
+        return api::ContainerStatus { restart_count: sealed.restart_count.max(reported_count), ..sealed.clone() };
     }
     let actuated = if container_record.live().is_some() { container_record.actuated.as_ref() } else { None };
     let text = |text: &String| (!text.is_empty()).then(|| text.clone());
@@ -38,16 +43,13 @@ pub(super) fn build(
     let before_next = container_record.created.as_ref().and_then(|created| created.attempt.checked_sub(1));
     let implied = container_record.superseded.max(before_next);
     let last_attempt = latest.map(|instance| instance.attempt).or(implied).unwrap_or(0);
-    // And once those are gone too, the count that was reported stands. A mirror's may be that of an earlier life.
-    let theirs = record.api_status().filter(|_| !record.pod.is_static());
-    let reported = theirs.into_iter().chain(&record.status).flat_map(|status| container_statuses(status));
-    let reported_count = reported.filter(|each| each.name == spec.name).map(|each| each.restart_count).max();
+
     api::ContainerStatus {
         name: spec.name.clone(),
         image: latest.and_then(|instance| text(&instance.image)).or_else(|| spec.image.clone()).unwrap_or_default(),
         image_id: latest.map(|instance| instance.image_ref.clone()).unwrap_or_default(),
         container_id: latest.and_then(|instance| full_id(runtime, instance)),
-        restart_count: last_attempt.try_into().unwrap_or(i32::MAX).max(reported_count.unwrap_or(0)),
+        restart_count: last_attempt.try_into().unwrap_or(i32::MAX).max(reported_count),
         ready: match role {
             Role::Init => container_record.succeeded(),
             Role::Sidecar | Role::App => container_record.is_ready(spec),
