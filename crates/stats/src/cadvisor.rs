@@ -245,6 +245,20 @@ fn add_node_disks(rows: &mut [Row], disks: &Disks, counters: &BTreeMap<(u32, u32
     }
 }
 
+/// The kubelet runs cAdvisor with its load reader off, and NodeConformance wants the zeros that this gives.
+fn write_load(text: &mut Text, rows: &[Row]) {
+    let containers = || rows.iter().filter(|row| row.processes.is_some());
+    for row in containers() {
+        row.write(text, &series::LOAD, NO_LABELS, Some(0));
+    }
+    for state in ["iowaiting", "running", "sleeping", "stopped", "uninterruptible"] {
+        let state = Labels::new(&[("state", state)]);
+        for row in containers() {
+            row.write(text, &series::TASK_STATES, &state, Some(0));
+        }
+    }
+}
+
 fn write_cgroups(text: &mut Text, rows: &[Row]) {
     let total = Labels::new(&[("cpu", "total")]);
     for row in rows {
@@ -270,6 +284,7 @@ fn write_cgroups(text: &mut Text, rows: &[Row]) {
     for row in rows {
         row.write(text, &series::ULIMITS, &open_files, row.descriptors.limit);
     }
+    write_load(text, rows);
     for (family, get) in series::SPEC {
         for (row, value) in rows.iter().filter_map(|row| Some((row, get(row)?))) {
             text.sample(family, &row.labels, value);

@@ -117,6 +117,8 @@ pub(super) const INTERFACES: &[Series<Interface, u64>] = &[
 pub(super) const CPU_USAGE: Family = counter("container_cpu_usage_seconds_total", "CPU time used.");
 pub(super) const PAGE_FAULTS: Family = counter("container_memory_failures_total", "Page faults.");
 pub(super) const ULIMITS: Family = gauge("container_ulimits_soft", "A soft limit of the container's first process.");
+pub(super) const LOAD: Family = gauge("container_cpu_load_average_10s", "Always 0: not measured, as on the kubelet.");
+pub(super) const TASK_STATES: Family = gauge("container_tasks_state", "Always 0: not measured, as on the kubelet.");
 pub(super) const SCRAPE_ERROR: Family = gauge("container_scrape_error", "1 if no cgroup could be read.");
 pub(super) const BLOCK_BYTES: Family =
     counter("container_blkio_device_usage_total", "Bytes moved to or from a device.");
