@@ -7,7 +7,7 @@ use keelet_model::{
     event::Severity,
     reload::ReloadSignal,
     request::{READ_ROTATED_LOGS, reads_rotated_logs},
-    text::{duration, duration_within, quote, truncate},
+    text::{duration, duration_within, printable, quote, truncate},
 };
 
 use super::{
@@ -61,7 +61,7 @@ impl OptIns {
         // In the order of their keys, so that a container's own annotation comes after the pod's.
         for (key, value) in pod.meta().annotations.iter().flatten().filter(|(key, _)| key.starts_with(PREFIX)) {
             if let Err(cause) = opt_ins.read(pod, key, value) {
-                let value = quote(truncate(value, LONGEST_QUOTE));
+                let (key, value) = (printable(key), quote(truncate(value, LONGEST_QUOTE)));
                 opt_ins.problems.push(format!("The annotation {key} is ignored: {value} is {cause}"));
             }
         }
