@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 WAIT = 300  # the machine is emulated
 LEAN = {"hostNetwork": True, "automountServiceAccountToken": False, "terminationGracePeriodSeconds": 1}
 FILES = {"volumes": [{"name": "files", "hostPath": {"path": "/var/files"}}], **LEAN}
+MULTI_GEN_LRU = "/sys/kernel/mm/lru_gen/enabled"
 THRASH = "for f in 1 2 3 4 5 6 7; do while :; do read $f; done & done; wait"
 # Pods have about 460 MiB between them, so that little has to be read to fill it.
 CONFIG = {"evictionHard": {"memory.available": "100Mi"}, "systemReserved": {"memory": "1500Mi"}}
@@ -44,7 +45,7 @@ def pods(cluster, machine):
     print(machine.sh("cat /sys/fs/cgroup/kubepods.slice/memory.{pressure,current,max}"), machine.log()[-3000:])
     cluster.request("DELETE", f"{pods.base}/pods")
     until(lambda: not cluster.get(f"{pods.base}/pods")["items"], "an empty node for the next scenario", WAIT, 1)
-    machine.sh("echo 3 >/proc/sys/vm/drop_caches")
+    machine.sh(f"echo 3 >/proc/sys/vm/drop_caches; echo y >{MULTI_GEN_LRU}")
 
 
 def reading(script, **fields):
@@ -58,7 +59,9 @@ def stalled_seconds(machine):
 
 @pytest.mark.beyond("counts recently used page cache as used memory, and evicts the pod")
 def test_a_pod_that_only_reads_big_files_is_not_evicted(machine, pods):
-    pods.create("reader", reading("for f in 1 1 1 2 2 2 3 3 3 4 4 4; do read $f; done; echo done; sleep 9999"), **FILES)
+    machine.sh(f"echo n >{MULTI_GEN_LRU}")  # with it on, a page that is read again does not become active
+    script = "for f in 5 6 7 1 1 1 2 2 2 3 3 3 4 4 4; do read $f; done; echo done; sleep 9999"
+    pods.create("reader", reading(script), **FILES)
     pods.ready("reader", WAIT)
     until(lambda: not running()(pods.get("reader")) or "done" in pods.logs("reader"), "the files read", WAIT, 2)
     stays(lambda: running()(pods.get("reader")) and machine.condition("MemoryPressure") == "False", "no eviction", 25)
@@ -70,12 +73,15 @@ def test_a_pod_that_thrashes_against_its_own_limit_evicts_nobody(machine, pods):
     pods.create("cramped", reading(THRASH, resources={"limits": {"memory": "32Mi"}}), **FILES)
     pods.ready("cramped", WAIT)
     until(lambda: stalled_seconds(machine) - before > 15, "stalls", WAIT, 2)
-    assert running()(pods.get("cramped")) and machine.condition("MemoryPressure") == "False"
+    assert running()(pods.get("cramped"))
+    pods.delete("cramped")  # its averages stay high after it has let go of its memory
+    stays(lambda: machine.condition("MemoryPressure") == "False", "no eviction", 6)
 
 
 @pytest.mark.beyond("sees enough memory available, since most of the cache is inactive, and lets the node thrash")
 def test_a_pod_that_thrashes_is_evicted_and_its_neighbour_is_not(machine, pods):
-    pods.create("bystander", **LEAN)
+    # Its working set is the larger one.
+    pods.create("bystander", container("dd if=/dev/zero of=/dev/shm/held bs=1M count=50; sleep 9999"), **LEAN)
     pods.ready("bystander", WAIT)
     before = stalled_seconds(machine)
     pods.create("thrasher", reading(THRASH), **FILES)

@@ -43,16 +43,24 @@ pub struct Filesystem {
     pub inodes: Option<Supply>,
 }
 
+/// From the pod's own cgroup, whose running totals outlast its containers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PodStalls {
+    /// For how long some task was stalled on memory.
+    pub time: Duration,
+    /// How often the pod, or a container of it, ran into its own limit.
+    pub limit_hits: u64,
+    /// With all page cache. The working set of a pod that thrashes is small, as its pages go before they become active.
+    pub usage_bytes: u64,
+}
+
 /// What one pod uses of the resources that it can be evicted for.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodUsage {
     pub working_set_bytes: Option<u64>,
     /// Those of its running containers that can be measured, by name.
     pub container_working_sets: BTreeMap<String, u64>,
-    /// For how much of the last ten seconds some task of it was stalled on memory.
-    pub stalled_percent: u8,
-    /// It, or one of its containers, has about as much memory as its own limit allows.
-    pub is_at_memory_limit: bool,
+    pub memory_stalls: Option<PodStalls>,
     pub processes: Option<u64>,
     /// By container name.
     pub containers: BTreeMap<String, ContainerUsage>,

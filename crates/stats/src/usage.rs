@@ -14,7 +14,7 @@ use keelet_host::{
 use keelet_model::{
     Failure, PodUid, Timestamp,
     observation::{ContainerInstance, InstanceState},
-    usage::{ContainerUsage, DiskUsage, NodeUsage, PodUsage},
+    usage::{ContainerUsage, DiskUsage, NodeUsage, PodStalls, PodUsage},
     view::PodView,
 };
 use parking_lot::Mutex;
@@ -114,11 +114,16 @@ impl Node {
             return PodUsage { working_set_bytes: Some(0), processes: Some(0), ..PodUsage::default() };
         };
         let containers = pod.containers.iter();
-        let stall = self.memory_stall(pod.cgroup.as_ref());
-        let mut cgroups = pod.cgroup.iter().chain(pod.containers.iter().map(|(_, cgroup)| cgroup));
+        let memory_stalls = |cgroup: &Cgroup| {
+            let time = Duration::from_micros(self.memory_stall(Some(cgroup))?.total_us);
+            Some(PodStalls {
+                time,
+                limit_hits: cgroup.memory_details().limit_hits?,
+                usage_bytes: cgroup.memory()?.usage_bytes,
+            })
+        };
         PodUsage {
-            stalled_percent: stall.map_or(0, |Stall { averages: [ten_seconds, ..], .. }| ten_seconds as u8),
-            is_at_memory_limit: stall.is_some() && cgroups.any(is_at_limit),
+            memory_stalls: pod.cgroup.as_ref().and_then(memory_stalls),
             working_set_bytes: pod.working_set_bytes(),
             container_working_sets: containers
                 .filter_map(|(instance, cgroup)| Some((instance.name.clone(), cgroup.memory()?.working_set_bytes)))
@@ -156,11 +161,6 @@ impl Node {
         }
         PodUsage { files_unknown, ..usage }
     }
-}
-
-/// Reclaim keeps a cgroup that presses on its limit a little under it.
-fn is_at_limit(cgroup: &Cgroup) -> bool {
-    cgroup.memory().is_some_and(|memory| memory.limit_bytes.is_some_and(|limit| memory.usage_bytes >= limit / 10 * 9))
 }
 
 fn latest_instances(view: &PodView) -> impl Iterator<Item = &ContainerInstance> {

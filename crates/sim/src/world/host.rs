@@ -14,7 +14,7 @@ use keelet_model::{
     observation::InstanceState,
     pull_access::PullAccess,
     resources,
-    usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodUsage, Supply},
+    usage::{ContainerUsage, DiskUsage, Filesystem, NodeUsage, PodStalls, PodUsage, Supply},
 };
 use keelet_placement::Placer;
 
@@ -119,13 +119,17 @@ impl Host {
         [&self.directories, &self.cgroups, &self.claims].into_iter().flatten().cloned().collect()
     }
 
+    fn stalled(&self, now: Duration) -> Duration {
+        self.stalls.iter().map(|stall| stall.end.min(now) - stall.start).sum()
+    }
+
     pub(crate) fn node_usage(&mut self, runtime: &Runtime, now: Duration) -> NodeUsage {
         let supply = |capacity: u64, used| Supply { available: capacity.saturating_sub(used), capacity };
         let memory = self.other_memory + runtime.processes().map(|each| each.program.memory).sum::<u64>();
         let layers = runtime.containers.iter().map(|each| each.program.disk);
         let used_bytes = self.other_disk + layers.chain(runtime.images.values().map(|it| it.size_bytes)).sum::<u64>();
         let disk = Some(Filesystem { device: 1, bytes: supply(DISK, used_bytes), used_bytes, inodes: None });
-        let stalled: Duration = self.stalls.iter().map(|stall| stall.end.min(now) - stall.start).sum();
+        let stalled = self.stalled(now);
         self.memory_was_short |= MEMORY.saturating_sub(memory) < 100 * MIB || !stalled.is_zero();
         let active_cache = self.cache.min(MEMORY.saturating_sub(memory));
         let memory = Some(supply(MEMORY, memory + active_cache));
@@ -144,12 +148,14 @@ impl Host {
         if self.unmeasured.contains(pod.name()) {
             return PodUsage { layers_unknown: true, files_unknown: true, ..Default::default() };
         }
-        let working_set_bytes = Some(runtime.processes_of(pod.uid()).map(|each| each.program.memory).sum());
-        let stalled_percent = if self.stalls.iter().any(|stall| stall.contains(&now)) { 50 } else { 0 };
-        let is_at_memory_limit = runtime.processes_of(pod.uid()).any(|each| {
+        let usage_bytes = runtime.processes_of(pod.uid()).map(|each| each.program.memory).sum();
+        let is_cramped = runtime.containers.iter().filter(|each| each.pod.uid() == pod.uid()).any(|each| {
             (1..=each.program.memory).contains(&resources::limit(each.size.as_ref(), resources::MEMORY).bytes())
         });
-        let mut usage = PodUsage { working_set_bytes, stalled_percent, is_at_memory_limit, ..Default::default() };
+        let time = self.stalled(now);
+        let memory_stalls =
+            Some(PodStalls { time, limit_hits: if is_cramped { time.as_millis() as u64 } else { 0 }, usage_bytes });
+        let mut usage = PodUsage { working_set_bytes: Some(usage_bytes), memory_stalls, ..Default::default() };
         // They are in order of creation, so the latest of each name stays.
         for each in runtime.containers.iter().filter(|each| each.pod.uid() == pod.uid()) {
             let container = ContainerUsage {

@@ -7,7 +7,7 @@ use keelet_model::{
     event::{Event, Severity},
     eviction::{Pressure, Signal, Threshold},
     text::duration,
-    usage::{NodeUsage, PodUsage},
+    usage::{NodeUsage, PodStalls, PodUsage},
 };
 
 use super::{is_evictable, rank};
@@ -21,8 +21,8 @@ use crate::{
 pub(super) const SAMPLE_PERIOD: Duration = Duration::from_secs(2);
 /// Samples that are closer than this say little.
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(900);
-/// A pod's figure is an average over ten seconds, and so lags. It counts as stalled at this part of the threshold.
-const POD_SHARE: u8 = 4;
+/// Pods share the node's stalls between them, so each counts as stalled at this part of the threshold.
+const POD_SHARE: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Stalls {
@@ -30,6 +30,8 @@ pub(super) struct Stalls {
     last: Option<(Moment, Duration)>,
     /// Since when each sample has been above the threshold.
     since: Option<Moment>,
+    /// Each pod's totals early in that time.
+    baseline: Option<(Moment, BTreeMap<PodUid, PodStalls>)>,
 }
 
 impl Core {
@@ -58,26 +60,37 @@ impl Core {
         let is_stalling = total.saturating_sub(earlier_total) >= now.since(before) / 100 * settings.percent.into();
         // What one eviction has achieved is seen before there is another.
         if !is_stalling || is_evicting {
-            stalls.since = None;
-        } else if now.since(*stalls.since.get_or_insert(before)) >= settings.period {
+            (stalls.since, stalls.baseline) = (None, None);
+        } else if now.since(*stalls.since.get_or_insert(before)) >= settings.period || stalls.baseline.is_none() {
             let action = self.measure_pods(&self.records.uids_where(|record| record.holds_resources()), false);
             self.want(NodeTask::MeasureStalled, || action);
         }
     }
 
     pub(in crate::node) fn stalled_pods_measured(&mut self, usage: &BTreeMap<PodUid, PodUsage>) {
-        let (Some(settings), Some(_)) = (self.settings.eviction.stalls, self.node.eviction.stalls.since) else {
+        let (now, stalls) = (self.outbox.moment(), &mut self.node.eviction.stalls);
+        let (Some(settings), Some(_)) = (self.settings.eviction.stalls, stalls.since) else { return };
+        let mut totals = usage.iter().filter_map(|(uid, pod)| Some((uid, pod.memory_stalls?)));
+        let Some((then, baseline)) = stalls.baseline.take() else {
+            stalls.baseline = Some((now, totals.map(|(uid, totals)| (uid.clone(), totals)).collect()));
             return;
         };
+        stalls.since = None;
+        let much = now.since(then) / 100 * settings.percent.into() / POD_SHARE;
         // A pod that thrashes against a limit of its own has asked for that, and no eviction would help it.
-        let suffers = |pod: &PodUsage| !pod.is_at_memory_limit && pod.stalled_percent > settings.percent / POD_SHARE;
-        if !usage.values().any(suffers) || self.eviction_under_way().is_some() {
+        let suffers = |(uid, later): (&PodUid, PodStalls)| {
+            baseline.get(uid).is_some_and(|earlier| {
+                later.limit_hits == earlier.limit_hits && later.time.saturating_sub(earlier.time) > much
+            })
+        };
+        if !totals.any(suffers) || self.eviction_under_way().is_some() {
             return;
         }
-        self.node.eviction.stalls.since = None;
         self.node.eviction.last_pressed.insert(Pressure::Memory, self.outbox.moment());
         let candidates = self.records.iter().filter(|record| is_evictable(record));
-        let measured = candidates.filter_map(|record| Some((record, usage.get(record.uid())?.working_set_bytes?)));
+        // Idle cache is gone by now, so what a pod still holds is in use.
+        let measured =
+            candidates.filter_map(|record| Some((record, usage.get(record.uid())?.memory_stalls?.usage_bytes)));
         let Some((victim, used)) = rank::first(measured.collect(), Signal::Memory) else { return };
         let message = format!(
             "The node was low on resource: memory. For {}, pods were stalled on memory over {}% of the time. {}",
