@@ -204,6 +204,8 @@ impl Sim {
     pub(crate) fn orphan_calls(&mut self) {
         self.abandon(|_, _| true);
         for call in self.calls.open.values_mut() {
+            self.referee.checkpoint_cut_off |= call.stage != Stage::Applied
+                && matches!(call.op.work, Work::Node(NodeAction::CheckpointPlacement { .. }));
             call.orphaned = true;
         }
         let is_outside = |party| !matches!(party, Party::Host(what) if !["volumes", "claims"].contains(&what));

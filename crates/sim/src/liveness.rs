@@ -107,7 +107,9 @@ impl Sim {
         }
         // Without its checkpoint a node can have promised more than it has. And a static pod that was ended
         // is taken for admitted by the next agent, though its devices may have gone to others.
-        let may_lack_room = self.referee.checkpoint_failed || self.referee.knows(uid, |case| case.reborn);
+        let may_lack_room = self.referee.checkpoint_failed
+            || self.referee.knows(uid, |case| case.reborn)
+            || (self.referee.checkpoint_cut_off && !self.referee.knows(uid, |case| case.has_run()));
         let waits = || {
             self.core().summaries(self.clock()).into_iter().filter(|it| it.uid == *uid).flat_map(|it| it.waiting_for)
         };

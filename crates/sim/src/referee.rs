@@ -91,6 +91,8 @@ pub(crate) struct Referee {
     last_subject: Option<PodUid>,
     /// A checkpoint could not be written, and pods were started all the same.
     pub(crate) checkpoint_failed: bool,
+    /// An agent died while it wrote that checkpoint, which may so lack a pod that it had just admitted.
+    pub(crate) checkpoint_cut_off: bool,
     /// The Secrets for which the registry has given out the private image.
     pub(crate) accepted_secrets: BTreeSet<String>,
     /// When each shutdown was announced.
@@ -160,6 +162,10 @@ impl Case {
         let mut ends = container_statuses(status).filter_map(|each| each.state.as_ref()?.terminated.as_ref());
         (self.checkpoint_lost || self.checkpoint_unwritten)
             && ends.any(|end| end.reason.as_deref() == Some("ContainerStatusUnknown"))
+    }
+
+    pub(crate) fn has_run(&self) -> bool {
+        self.pasts.values().any(|past| past.runs > 0)
     }
 
     /// Whether the node itself may have lost every trace of a run.

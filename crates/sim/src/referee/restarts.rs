@@ -28,8 +28,8 @@ impl Case {
             || pod.containers().any(|(role, each)| role != Role::Sidecar && each.restart_policy.is_some())
             || pod.containers().any(|(_, each)| each.restart_policy_rules.is_some());
         past.granted += u64::from(role == Role::Init && is_moved && past.succeeded && outlasts_sandbox);
-        // With the runtime's record pruned, the checkpoint lost and the API server not told, nothing says that it ran.
-        let traceless = self.pruned && self.checkpoint_lost && past.unreported;
+        // With the runtime's record gone, the checkpoint lost and the API server not told, nothing says that it ran.
+        let traceless = (self.pruned || self.written_off) && self.checkpoint_lost && past.unreported;
         let may_run = match (role, spec::policy(pod, role, container)) {
             _ if self.reborn || traceless => true,
             (Role::App, _) if self.reimaged => true,
