@@ -145,6 +145,7 @@ struct Past {
     started_as: u64,
     restarted_all_at: Option<u64>,
     sandbox: Option<keelet_model::SandboxId>,
+    id: Option<ContainerId>,
     succeeded: bool,
     /// An agent has died without the API server having heard of the latest run.
     unreported: bool,
@@ -219,7 +220,7 @@ impl Sim {
         let finished = finished && !case.late_write && !case.extensions.unstore_troubled;
         self.referee.case(uid).extensions.ran_under = self.agents;
         self.judge_restart_of_all(&pod, &name);
-        let (may_run, earlier_runs) = self.referee.case(uid).count_run(&pod, role, spec, &sandbox);
+        let (may_run, earlier_runs) = self.referee.case(uid).count_run(&pod, role, spec, (&sandbox, id));
 
         self.note(format_args!("{id} runs, as {name} of {uid}"));
         self.require(!doubled, Promise::OneInstance, &pod, format_args!("{name} runs twice at once"));
@@ -456,7 +457,8 @@ impl Sim {
                 checkpoint.is_some_and(PodCheckpoint::has_termination) || (case.signalled && !case.checkpoint_troubled);
             for (name, past) in &mut case.pasts {
                 let reported = status.and_then(|status| container_status(status, name));
-                past.unreported |= reported.is_none_or(|reported| reported.container_id.is_none());
+                let shown = reported.and_then(|reported| reported.container_id.as_deref()?.rsplit('/').next());
+                past.unreported |= shown.is_none() || shown != past.id.as_ref().map(ContainerId::as_str);
             }
         }
     }

@@ -20,7 +20,7 @@ impl Case {
         pod: &Pod,
         role: Role,
         container: &api::Container,
-        sandbox: &SandboxId,
+        (sandbox, id): (&SandboxId, &ContainerId),
     ) -> (bool, u64) {
         let past = self.pasts.entry(container.name.clone()).or_default();
         let is_moved = past.sandbox.as_ref().is_some_and(|earlier| earlier != sandbox);
@@ -48,6 +48,7 @@ impl Case {
             granted: past.granted,
             started_as: self.starts,
             sandbox: Some(sandbox.clone()),
+            id: Some(id.clone()),
             ..Past::default()
         };
         (may_run, earlier_runs)

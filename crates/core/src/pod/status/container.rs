@@ -42,7 +42,7 @@ pub(super) fn build(
     // Even if every record of the last attempt is gone, its mark or the instance that follows it tells its number.
     let before_next = container_record.created.as_ref().and_then(|created| created.attempt.checked_sub(1));
     let implied = container_record.superseded.max(before_next);
-    let last_attempt = latest.map(|instance| instance.attempt).or(implied).unwrap_or(0);
+    let last_attempt = latest.map(|instance| instance.attempt).max(implied).unwrap_or(0);
 
     api::ContainerStatus {
         name: spec.name.clone(),
