@@ -9,6 +9,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "dra.proto",
         "dra_health.proto",
         "pod_resources.proto",
+        "pods.proto",
     ];
     tonic_prost_build::configure()
         .btree_map(".")

@@ -6,6 +6,7 @@ from kubelab.pods import container
 from kubelab.tools import AGENT, REFERENCE
 from kubelab.workloads import mount, status, waiting
 
+pytestmark = pytest.mark.since("1.34")
 WRITES_FILE = {"initContainers": [container("echo \"W='hello'\" >/box/env", "init", volumeMounts=[mount("box")])],
                "volumes": [{"name": "box", "emptyDir": {}}]}
 

@@ -8,6 +8,7 @@ from kubelab.pods import container
 from kubelab.storage import AT_DATA, STORAGE, install_csi, provision
 from kubelab.tools import AGENT, REFERENCE, until
 
+pytestmark = pytest.mark.since("1.34")
 GATES = ["DRAExtendedResource", "MutableCSINodeAllocatableCount", "ResourceHealthStatus"]
 
 

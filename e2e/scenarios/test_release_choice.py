@@ -6,13 +6,14 @@ import subprocess
 import pytest
 
 from kubelab import pki
+from kubelab.cluster import AUDIT_LOG
 from kubelab.faults import caught_up, container_id, install, static
 from kubelab.keeletctl import findings
 from kubelab.node import MANIFESTS
 from kubelab.pods import IDLE, Pods, container, manifest
-from kubelab.tools import AGENT, REFERENCE, sh, until
+from kubelab.tools import AGENT, REFERENCE, sh, stays, until
 
-SETTINGS = {"failCgroupV1": False, "syncFrequency": "3s", "nodeStatusUpdateFrequency": "2s"}
+SETTINGS = { "syncFrequency": "3s", "nodeStatusUpdateFrequency": "2s"}
 GATES = dict.fromkeys(["KubeletCrashLoopBackOffMax", "KubeletEnsureSecretPulledImages", "ResourceHealthStatus"], True)
 needs_keelet = pytest.mark.skipif(AGENT == REFERENCE, reason="a kubelet is of one release")
 
@@ -73,7 +74,6 @@ def test_changing_the_release_restarts_no_static_pod_until_its_manifest_changes(
         be(node, release)
         caught_up(pods)
         assert container_id(pods.ready(name)) == before, release
-    assert "PodsAPI" in node.log(), "a gate that is on and not implemented is not named"
     install(node, static(pods, "app", container(f"true; {IDLE}")))
     until(lambda: container_id(pods.ready(name)) != before, "the edit to take effect")
 
@@ -95,6 +95,23 @@ def test_the_chosen_release_is_reported_but_never_one_newer_than_the_api_servers
     server = cluster.get("/version")["gitVersion"].split("+")[0].split("-")[0]
     expected = "v1.37.0" if server.startswith("v1.37.") else server
     until(lambda: reported(node).startswith(f"{expected}+keelet"), "a version that the API server allows")
+
+
+@needs_keelet
+def test_a_status_that_an_older_api_server_cuts_down_is_not_written_again_and_again(make_node, cluster):
+    node = make_node(SETTINGS)
+    be(node, "1.37")
+    pods = Pods(cluster, node.name)
+    pods.create("app", container(resources={"limits": {"memory": "64Mi"}}))
+    pods.ready("app")
+    caught_up(pods)
+
+    def writes():
+        return AUDIT_LOG.read_text().count(f"{pods.base}/pods/app/status"), AUDIT_LOG.read_text().count(patches)
+
+    patches = f"/api/v1/nodes/{node.name}/status"
+    before = writes()
+    stays(lambda: writes() == before, "no further write of a status", 8)
 
 
 @needs_keelet

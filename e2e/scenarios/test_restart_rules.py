@@ -7,6 +7,7 @@ from kubelab.pods import IDLE, container, manifest
 from kubelab.tools import AGENT, REFERENCE, until
 from kubelab.workloads import Board, gate, mount, note, status
 
+pytestmark = pytest.mark.since("1.34")
 GATE = "ContainerRestartRules"
 AT_WORK = {"volumeMounts": [mount("box", "/scratch")]}
 WORK = {"volumes": [{"name": "box", "emptyDir": {}}]}

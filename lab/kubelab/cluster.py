@@ -56,8 +56,8 @@ class Cluster:
         self.processes[name].wait()
 
     @contextlib.contextmanager
-    def feature_gates(self, gates: Sequence[str]) -> Iterator[None]:
-        """Restarts the API server and the scheduler with these gates on, and afterwards as they were."""
+    def feature_gates(self, gates: Sequence[str], apis: Sequence[str] = ()) -> Iterator[None]:
+        """Restarts the API server and the scheduler with these gates and APIs on, and afterwards as they were."""
         def restart(commands: dict[str, list[str]]) -> None:
             for name, command in commands.items():
                 self.kill(name)
@@ -66,7 +66,9 @@ class Cluster:
 
         before = {name: self.commands[name] for name in ("kube-apiserver", "kube-scheduler")}
         flag = "--feature-gates=" + ",".join(f"{gate}=true" for gate in gates)
-        restart({name: [*command, flag] for name, command in before.items()})
+        commands = {name: [*command, flag] for name, command in before.items()}
+        commands["kube-apiserver"] += [f"--runtime-config={api}=true" for api in apis]
+        restart(commands)
         try:
             yield
         finally:

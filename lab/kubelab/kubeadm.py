@@ -63,6 +63,7 @@ class Kubeadm:
              "encryptionAlgorithm": "ECDSA-P256",
              "networking": {"podSubnet": "10.244.0.0/16", "serviceSubnet": "10.96.0.0/16"},  # clear of the nodes
              "etcd": {"local": {"imageTag": etcd, "extraArgs": [{"name": "unsafe-no-fsync", "value": "true"}]}}},
+            {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "failCgroupV1": False},
             # Zeros keep kube-proxy away from connection tracking limits, which belong to the whole kernel.
             {"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration", "mode": "nftables",
              "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"}},

@@ -206,6 +206,7 @@ class Node:
             "clusterDNS": ["10.96.0.10"],
             "clusterDomain": "cluster.local",
             "containerRuntimeEndpoint": f"unix://{SOCKET}",
+            "failCgroupV1": False,
             "oomScoreAdj": 0,
             "staticPodPath": MANIFESTS,
             "volumePluginDir": "/var/lib/kubelet/volumeplugins",

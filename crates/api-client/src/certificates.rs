@@ -9,7 +9,6 @@ use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
 use keelet_host::fs::write_atomic;
@@ -22,7 +21,7 @@ use rustls::{
 use x509_parser::{parse_x509_certificate, time::ASN1Time};
 
 use crate::{
-    credentials::{Material, time_until},
+    credentials::{Material, sleep_until},
     retry::jitter,
 };
 
@@ -79,11 +78,7 @@ impl Identity {
     /// Returns between 70% and 90% of the way through the lifetime.
     async fn renewal_due(&self) {
         let lifetime = self.not_after.duration_since(self.not_before).unsigned_abs();
-        let due = self.not_before.checked_add(jitter(lifetime, 0.7, 0.9)).unwrap_or(self.not_after);
-        // In steps, because the wall clock may be set or the machine suspended.
-        while Timestamp::now() < due {
-            tokio::time::sleep(time_until(due).min(Duration::from_secs(300))).await;
-        }
+        sleep_until(self.not_before.checked_add(jitter(lifetime, 0.7, 0.9)).unwrap_or(self.not_after)).await;
     }
 }
 

@@ -263,3 +263,10 @@ struct Fresh {
 pub(crate) fn time_until(moment: Timestamp) -> Duration {
     moment.duration_since(Timestamp::now()).try_into().unwrap_or_default()
 }
+
+/// Sleeps in steps, because the wall clock may be set or the machine suspended.
+pub(crate) async fn sleep_until(moment: Timestamp) {
+    while Timestamp::now() < moment {
+        tokio::time::sleep(time_until(moment).min(Duration::from_secs(300))).await;
+    }
+}

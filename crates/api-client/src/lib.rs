@@ -13,6 +13,7 @@
 //! | Node registration, status, version, watch and lease | the caller, with [`ApiClient::run_node`] | a `watch` of `NodeObject` |
 //! | the event writer | [`ApiClient::events`] | |
 //! | one for each object that pods use, one for Services, one for tokens | [`ObjectManager`] | an `mpsc` of `PodUid` |
+//! | one for each pod certificate, one for trust bundles | [`CertificateManager`] | the same |
 
 #![forbid(unsafe_code)]
 
@@ -26,6 +27,7 @@ mod kubeconfig;
 mod node;
 mod objects;
 mod pods;
+mod projections;
 mod retry;
 mod review;
 #[cfg(test)]
@@ -46,6 +48,7 @@ use keelet_model::{access::Certificate, release::KubeletVersion};
 pub use node::{NodeStartup, Registration};
 pub use objects::ObjectManager;
 pub use pods::Written;
+pub use projections::CertificateManager;
 pub use watch::ObjectEvent;
 
 /// Where the credentials are, and how fast to call.

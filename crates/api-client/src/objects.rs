@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// Takes each change, with a pod that it concerns.
-type Changes = mpsc::UnboundedSender<(PodUid, Dependency)>;
+pub(crate) type Changes = mpsc::UnboundedSender<(PodUid, Dependency)>;
 
 pub struct ObjectManager {
     api_client: ApiClient,
@@ -84,7 +84,7 @@ impl Kind for api::PersistentVolumeClaim {
     }
 }
 
-fn service_account_path(pod: &Pod) -> String {
+pub(crate) fn service_account_path(pod: &Pod) -> String {
     let name = pod.spec().service_account_name.as_deref().filter(|name| !name.is_empty());
     namespaced(pod.namespace(), "serviceaccounts", name.unwrap_or("default"))
 }

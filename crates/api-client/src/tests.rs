@@ -3,6 +3,7 @@
 mod calls;
 mod credentials;
 mod objects;
+mod projections;
 mod refusals;
 
 use std::{convert::Infallible, fs, path::Path, sync::Arc, time::Duration};

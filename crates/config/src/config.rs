@@ -9,7 +9,12 @@ use std::{
 };
 
 pub use keelet_model::eviction::{Amount, Signal, Threshold};
-use keelet_model::{api, pull_access::Verification, release::KubeletVersion, resources::Resources};
+use keelet_model::{
+    api,
+    pull_access::Verification,
+    release::KubeletVersion,
+    resources::{MemoryQos, Resources},
+};
 
 use crate::Gates;
 
@@ -30,6 +35,8 @@ pub struct Config {
     pub pods: Pods,
     pub runtime: Runtime,
     pub cgroups: Cgroups,
+    /// `None` if the feature is off.
+    pub memory_qos: Option<MemoryQos>,
     pub reserved: Reserved,
     pub placement: keelet_placement::PlacementSettings,
     pub eviction: Eviction,

@@ -12,7 +12,7 @@ const UPSTREAM: &str = include_str!("gates.txt");
 const SUPPORT: &str = include_str!("gate_support.txt");
 /// These switch every gate of a stage that is not itself named.
 const WHOLE_STAGES: [(&str, Stage); 2] = [("AllAlpha", Stage::Alpha), ("AllBeta", Stage::Beta)];
-/// The features that a kubelet lists in the Node's `status.declaredFeatures`, sorted. Each has the name of its gate.
+/// The features of `status.declaredFeatures` that keelet implements, sorted. Each has the name of its gate.
 const DECLARED: [&str; 4] = [
     "ExtendWebSocketsToKubelet",
     "InPlacePodLevelResourcesVerticalScaling",
@@ -52,12 +52,6 @@ impl Gates {
         given.copied().unwrap_or(spec.is_some_and(|spec| spec.is_on))
     }
 
-    /// The gates that are on, and that keelet does not implement.
-    pub fn missing(&self) -> Vec<&'static str> {
-        let missing = supports().filter(|row| row.support == GateSupport::Missing).map(|row| row.name);
-        missing.filter(|name| self.is_on(name)).collect()
-    }
-
     /// Each gate of the release that keelet has classified, and what keelet makes of it.
     pub fn states(&self) -> Vec<GateState> {
         let state = |row: SupportRow| {
@@ -69,20 +63,18 @@ impl Gates {
             let is_in_effect = match row.support {
                 GateSupport::Honoured => self.is_on(row.name),
                 GateSupport::Always => true,
-                GateSupport::Missing => false,
             };
             Some(GateState { name: row.name, stage, is_in_effect })
         };
         supports().filter_map(state).collect()
     }
 
-    /// The value of the Node's `status.declaredFeatures`: those that are on, and that keelet implements.
+    /// The value of the Node's `status.declaredFeatures`.
     pub fn declared_features(&self) -> Vec<&'static str> {
         if !self.is_on("NodeDeclaredFeatures") {
             return Vec::new();
         }
-        let is_implemented = |name: &str| support(name).is_some_and(|support| support != GateSupport::Missing);
-        DECLARED.into_iter().filter(|name| self.is_on(name) && is_implemented(name)).collect()
+        DECLARED.into_iter().filter(|name| self.is_on(name)).collect()
     }
 }
 
@@ -139,7 +131,6 @@ impl Gate {
 pub(crate) enum GateSupport {
     Honoured,
     Always,
-    Missing,
 }
 
 /// A row of `gate_support.txt`.
@@ -157,7 +148,6 @@ pub(crate) fn supports() -> impl Iterator<Item = SupportRow> {
         let support = match cells.next()? {
             "honoured" => GateSupport::Honoured,
             "always" => GateSupport::Always,
-            "missing" => GateSupport::Missing,
             _ => return None,
         };
         Some(SupportRow {
@@ -195,7 +185,6 @@ pub(crate) fn check(values: &Values) -> Result<(), Error> {
         let behaviour = match support(&name) {
             Some(GateSupport::Honoured) => value,
             Some(GateSupport::Always) => true,
-            Some(GateSupport::Missing) => false,
             None => gate.is_on_by_default(values.release),
         };
         if value != behaviour {

@@ -137,6 +137,11 @@ impl Values {
         self.slot(key).is_some_and(|slot| !slot.origins.is_empty())
     }
 
+    /// Whether the value differs from the release's default.
+    pub(crate) fn is_changed(&self, key: &str) -> bool {
+        self.slot(key).is_some_and(SourcedValue::is_changed)
+    }
+
     pub(crate) fn slot_mut(&mut self, key: &str) -> Option<&mut SourcedValue> {
         self.slots.iter_mut().find(|slot| slot.setting.key() == key)
     }

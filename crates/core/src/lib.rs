@@ -35,7 +35,7 @@ use keelet_placement::Placer;
 pub use self::{
     effect::{ContainerLog, ContainerTarget, Effect, Milestone, NodeAction, NodeState, Op, OpId, PodAction, Work},
     input::{Input, Outcome},
-    pod::{PodCheckpoint, Transition},
+    pod::{PodCheckpoint, Transition, size::PodSize},
     settings::{
         CoreSettings, EvictionSettings, ImageSettings, OfflineSettings, Recovery, ResourcesByPod, StallSettings,
     },

@@ -1,5 +1,7 @@
 //! What others may read of the core, and the one command that an operator can give it.
 
+use std::sync::Arc;
+
 use keelet_model::control::{Explanation, PodSummary};
 use keelet_model::{Pod, PodName, PodUid, Source, api, view::PodView};
 
@@ -18,6 +20,12 @@ impl Core {
     /// left out, as its replacement may have the same name.
     pub fn views_under_way(&self) -> impl Iterator<Item = PodView> {
         self.records.iter().filter(|record| record.holds_resources()).map(view)
+    }
+
+    /// Each pod that its source has, with its latest status. Nothing is copied.
+    pub fn wanted_pods(&self) -> impl Iterator<Item = (Pod, Option<Arc<api::PodStatus>>)> {
+        let wanted = self.records.iter().filter(|record| record.origin == Origin::Wanted);
+        wanted.map(|record| (record.pod.clone(), record.status.as_ref().or(record.api_status()).cloned()))
     }
 
     /// The pod with this UID.

@@ -5,14 +5,22 @@ use std::{
     time::Duration,
 };
 
-use keelet_model::{PodUid, Source, api, eviction::Threshold, pull_access::Verification, resources::Resources};
+use keelet_model::{
+    PodUid, Source,
+    eviction::Threshold,
+    pull_access::Verification,
+    release::Release,
+    resources::{MemoryQos, Resources},
+};
 use keelet_placement::Placer;
 
-use crate::PodCheckpoint;
+use crate::{PodCheckpoint, PodSize};
 
 #[derive(Clone, Debug)]
 pub struct CoreSettings {
     pub node_name: String,
+    /// It decides which sysctls are safe, and the wording of some events.
+    pub release: Release,
     /// The node's labels until the API server has said otherwise.
     pub node_labels: BTreeMap<String, String>,
     /// For a node that has no Node object to say.
@@ -35,6 +43,10 @@ pub struct CoreSettings {
     pub apparmor: bool,
     /// Whether a container's status shows the health of its devices.
     pub device_health: bool,
+    /// Whether a pod's status shows the resources of the pod as a whole.
+    pub pod_level_status: bool,
+    /// `None` leaves the protection of every cgroup's memory as it is.
+    pub memory_qos: Option<MemoryQos>,
     /// `None` if CPU limits are not enforced.
     pub cpu_quota_period: Option<Duration>,
     pub pod_pids_limit: Option<u64>,
@@ -90,8 +102,8 @@ pub struct ImageSettings {
     pub verification: Option<Verification>,
 }
 
-/// The resources of containers, by pod and by container name.
-pub type ResourcesByPod = BTreeMap<PodUid, BTreeMap<String, api::ResourceRequirements>>;
+/// The content of a checkpoint of resources.
+pub type ResourcesByPod = BTreeMap<PodUid, PodSize>;
 
 /// What an earlier agent left on disk. All of it is safe to lose.
 #[derive(Clone, Default)]
@@ -107,6 +119,7 @@ impl Default for CoreSettings {
     fn default() -> Self {
         Self {
             node_name: String::new(),
+            release: Release::default(),
             node_labels: BTreeMap::new(),
             pod_cidrs: Vec::new(),
             sources: BTreeSet::new(),
@@ -120,6 +133,8 @@ impl Default for CoreSettings {
             unsafe_sysctls: Vec::new(),
             apparmor: false,
             device_health: false,
+            pod_level_status: false,
+            memory_qos: None,
             cpu_quota_period: Some(Duration::from_millis(100)),
             pod_pids_limit: None,
             hugepage_sizes: Vec::new(),

@@ -56,6 +56,8 @@ pub struct CgroupSettings {
     pub cgroup_root: String,
     /// `cgroupsPerQOS`. Without it, there is no cgroup for a pod or a class.
     pub per_qos: bool,
+    /// The part of the machine's memory that never counts as available: its huge pages, or nothing.
+    pub unavailable_bytes: u64,
 }
 
 /// A handle that is cheap to clone. Every change can be repeated, or dropped half-way and repeated.
@@ -68,6 +70,7 @@ struct Inner {
     systemd: Option<Systemd>,
     /// `None` without `cgroupsPerQOS`.
     kubepods: Option<Name>,
+    unavailable_bytes: u64,
 }
 
 impl Cgroups {
@@ -79,6 +82,7 @@ impl Cgroups {
             systemd: (driver == CgroupDriver::Systemd).then(|| Systemd::new(&settings.host_root, tree.is_v2())),
             tree: Arc::new(tree),
             driver,
+            unavailable_bytes: settings.unavailable_bytes,
             kubepods: settings.per_qos.then(|| root.child("kubepods")),
         })))
     }
@@ -86,6 +90,11 @@ impl Cgroups {
     /// Whether the host has the unified hierarchy.
     pub fn is_v2(&self) -> bool {
         self.0.tree.is_v2()
+    }
+
+    /// [`CgroupSettings::unavailable_bytes`]
+    pub fn unavailable_bytes(&self) -> u64 {
+        self.0.unavailable_bytes
     }
 
     /// Whether the kernel can limit a cgroup's swap. The root does not show that, so keelet's own is looked at.
@@ -105,12 +114,12 @@ impl Cgroups {
         Ok(())
     }
 
-    /// Guaranteed pods sit directly in `kubepods`, so there is nothing to set for that class.
+    /// Guaranteed pods sit directly in `kubepods`, so for that class what `limits` leaves out stays as it is.
     pub async fn set_qos(&self, class: QosClass, limits: &CgroupLimits) -> Result<(), Failure> {
-        if class == QosClass::Guaranteed {
-            return Ok(());
+        match self.class_name(class) {
+            Some(kubepods) if class == QosClass::Guaranteed => self.amend(kubepods.path(self.0.driver), limits).await,
+            name => self.ensure(name, limits).await,
         }
-        self.ensure(self.class_name(class), limits).await
     }
 
     /// Limits `kubeReservedCgroup` or `systemReservedCgroup`, which must exist. What `limits` leaves out, zero shares
@@ -120,6 +129,10 @@ impl Cgroups {
         if !self.at(&path).exists() {
             return Err(Failure::failed(format!("the reserved cgroup {path:?} does not exist")));
         }
+        self.amend(path, limits).await
+    }
+
+    async fn amend(&self, path: String, limits: &CgroupLimits) -> Result<(), Failure> {
         if let Some(systemd) = &self.0.systemd {
             systemd.set_limits(name::last(&path), limits, Absent::Keep).await?;
         }

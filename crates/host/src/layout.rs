@@ -88,6 +88,11 @@ impl RootDir {
         self.pod_resources().join("kubelet.sock")
     }
 
+    /// Where the Pods API is served.
+    pub fn pods_api_socket(&self) -> PathBuf {
+        self.0.join("pods-api/pods-api.sock")
+    }
+
     /// The resources that each pod was admitted with.
     pub fn allocated_resources(&self) -> PathBuf {
         self.0.join("allocated_pods_state")

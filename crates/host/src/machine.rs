@@ -42,6 +42,8 @@ pub struct Machine {
     pub hostname: String,
     pub apparmor: bool,
     pub selinux: bool,
+    /// Whether this process is in a user namespace other than the machine's first.
+    pub in_user_namespace: bool,
 }
 
 impl Machine {
@@ -80,7 +82,16 @@ impl Machine {
                 && root.join("sys/kernel/security/apparmor").exists()
                 && std::env::var_os("container").is_none_or(|name| name.is_empty()),
             selinux: root.join("sys/fs/selinux/enforce").exists() && first(&["proc/self/attr/current"]) != "kernel",
+            in_user_namespace: !matches!(
+                first(&["proc/self/uid_map"]).split_whitespace().collect::<Vec<_>>()[..],
+                [] | ["0", "0", "4294967295"]
+            ),
         })
+    }
+
+    /// The memory that is set aside for huge pages of all sizes.
+    pub fn hugepage_bytes(&self) -> u64 {
+        self.hugepages.iter().fold(0, |sum, (size, pages)| sum.saturating_add(size.saturating_mul(*pages)))
     }
 }
 
@@ -153,6 +164,7 @@ mod tests {
                 ("usr/lib/os-release", "NAME=x\nPRETTY_NAME=\"Some Linux 1\"\n"),
                 ("sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", "3\n"),
                 ("sys/fs/selinux/enforce", "1"),
+                ("proc/self/uid_map", "         0       1000          1\n"),
             ],
         );
         let machine = Machine::read(root.path()).unwrap();
@@ -162,7 +174,7 @@ mod tests {
             [machine.machine_id, machine.system_uuid, machine.os_image, machine.hostname],
             ["abc", "IBM,01", "Some Linux 1", "node-1"]
         );
-        assert_eq!((machine.apparmor, machine.selinux), (false, true));
+        assert_eq!((machine.apparmor, machine.selinux, machine.in_user_namespace), (false, true, true));
         assert_eq!(swap_areas(root.path()), ["/swapfile"]);
         assert_eq!(pids(root.path()), Some(Supply { available: 850, capacity: 1000 }));
     }

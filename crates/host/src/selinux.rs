@@ -30,6 +30,18 @@ pub fn keeps_labels(path: &Path) -> io::Result<bool> {
     Ok(table.containing(&path).is_some_and(|mount| mount.options.split(',').any(|option| option == "seclabel")))
 }
 
+/// The label that the policy in use gives to containers' files. `root` is `/`, outside tests.
+pub fn container_file_label(root: &Path) -> Option<String> {
+    let setting = |path: &Path, name: &str| {
+        let text = crate::kernel::read(path)?;
+        let (_, value) = text.lines().filter_map(|line| line.split_once('=')).rfind(|(key, _)| key.trim() == name)?;
+        Some(value.trim().trim_matches('"').to_owned())
+    };
+    let directory = root.join("etc/selinux");
+    let policy = directory.join(setting(&directory.join("config"), "SELINUXTYPE")?);
+    setting(&policy.join("contexts/lxc_contexts"), "file")
+}
+
 fn is_enabled() -> bool {
     Path::new("/sys/fs/selinux/enforce").exists()
 }

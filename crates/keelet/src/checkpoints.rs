@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, fs, io, path::Path, time::Duration};
 
-use keelet_core::{PodCheckpoint, Recovery, ResourcesByPod};
+use keelet_core::{PodCheckpoint, PodSize, Recovery, ResourcesByPod};
 use keelet_host::{
     Bulkhead,
     fs::{set_aside, write_atomic, write_atomic_unsynced},
@@ -56,6 +56,8 @@ struct Entries {
 struct Entry {
     #[serde(rename = "ContainerResources")]
     containers: Option<BTreeMap<String, api::ResourceRequirements>>,
+    #[serde(rename = "PodLevelResources", default, skip_serializing_if = "Option::is_none")]
+    pod_level: Option<api::ResourceRequirements>,
 }
 
 impl CheckpointStore {
@@ -167,7 +169,8 @@ fn checksum(data: &str) -> u32 {
 }
 
 fn encode_resources(sizes: ResourcesByPod) -> io::Result<Vec<u8>> {
-    let entries = sizes.into_iter().map(|(uid, size)| (uid, Entry { containers: Some(size) })).collect();
+    let entry = |PodSize { containers, pod_level }| Entry { containers: Some(containers), pod_level };
+    let entries = sizes.into_iter().map(|(uid, size)| (uid, entry(size))).collect();
     let data = String::from_utf8(serde_json::to_vec(&Entries { entries })?).map_err(io::Error::other)?;
     Ok(serde_json::to_vec(&Envelope { checksum: checksum(&data), data })?)
 }
@@ -178,7 +181,8 @@ fn decode_resources(bytes: &[u8]) -> io::Result<ResourcesByPod> {
         return Err(io::Error::other("its checksum is wrong"));
     }
     let Entries { entries } = serde_json::from_slice(envelope.data.as_bytes())?;
-    Ok(entries.into_iter().filter_map(|(uid, entry)| Some((uid, entry.containers?))).collect())
+    let size = |Entry { containers, pod_level }| PodSize { containers: containers.unwrap_or_default(), pod_level };
+    Ok(entries.into_iter().map(|(uid, entry)| (uid, size(entry))).collect())
 }
 
 #[cfg(test)]
@@ -190,10 +194,22 @@ mod tests {
     }
 
     #[test]
+    fn a_checkpoint_from_before_pod_level_resizes_is_read() {
+        let data = r#"{"entries":{"u1":{"ContainerResources":{"main":{"limits":{"cpu":"250m"}}}}}}"#.to_owned();
+        let file = serde_json::to_vec(&Envelope { checksum: checksum(&data), data }).unwrap();
+        let sizes = decode_resources(&file).unwrap();
+        assert!(sizes.values().all(|size| size.containers.contains_key("main") && size.pod_level.is_none()));
+        assert_eq!(encode_resources(sizes).unwrap(), file);
+    }
+
+    #[test]
     fn what_is_saved_is_recovered_and_what_is_damaged_is_set_aside() {
         let (directory, uid) = (tempfile::tempdir().unwrap(), PodUid::new("u1").unwrap());
         let store = CheckpointStore::new(directory.path()).files;
-        let size = serde_json::from_slice(br#"{"main":{"limits":{"cpu":"250m"}}}"#).unwrap();
+        let size = PodSize {
+            containers: serde_json::from_slice(br#"{"main":{"limits":{"cpu":"250m"}}}"#).unwrap(),
+            pod_level: serde_json::from_slice(br#"{"limits":{"memory":"1Gi"}}"#).unwrap(),
+        };
         let sizes = ResourcesByPod::from([(uid.clone(), size)]);
         store.checkpoint_resources(sizes.clone(), sizes.clone()).unwrap();
         store.write_checkpoint(&uid, PodCheckpoint::default()).unwrap();

@@ -71,10 +71,6 @@ fn run(Loaded { config, warnings }: Loaded) -> Result<&'static str, Failure> {
     for warning in warnings {
         tracing::warn!("{warning}");
     }
-    let missing = config.gates.missing();
-    if !missing.is_empty() {
-        tracing::warn!("these feature gates are on, and keelet does not implement them: {}", missing.join(", "));
-    }
     let lock = preflight::lock(&config)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().thread_keep_alive(IDLE_THREAD).build();
     let runtime = runtime.map_err(|error| Failure::failed(error).context("cannot start the async runtime"))?;

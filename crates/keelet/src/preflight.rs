@@ -29,6 +29,11 @@ pub(crate) fn prepare_machine(settings: &AgentSettings, cgroups: &Cgroups) -> Re
     process::apply_kernel_tunables(root, demands.protect_kernel_defaults).map_err(Failure::failed)?;
     process::set_oom_score_adj(root, demands.oom_score_adj);
     process::set_max_open_files(demands.max_open_files);
+    if settings.config.memory_qos.is_some_and(|qos| qos.is_tiered || qos.throttling_factor.is_some())
+        && !cgroups.is_v2()
+    {
+        tracing::warn!("memoryThrottlingFactor and memoryReservationPolicy have no effect on cgroup v1");
+    }
     if settings.extensions.memory_stalls.is_some() {
         process::lock_program_in_memory();
     }

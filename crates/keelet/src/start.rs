@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
-use keelet_api_client::{ApiClient, ObjectManager, ServingSource, serving_certificate};
+use keelet_api_client::{ApiClient, CertificateManager, ObjectManager, ServingSource, serving_certificate};
 use keelet_config::Config;
 use keelet_core::{Core, Input, NodeState};
 use keelet_history::Recorder;
@@ -34,7 +34,7 @@ use keelet_volumes::Volumes;
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    adapters::{Disks, Reports, Streams},
+    adapters::{Disks, Reports, Streams, WatchedCore},
     checkpoints::CheckpointStore,
     control::Control,
     execute::Executor,
@@ -66,7 +66,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     let events = event_sink(config, api_client.as_ref());
     let dependency_changes = core.channel(|(pod, dependency)| Input::DependencyChanged(pod, dependency));
     let object_manager = Arc::new(api_client.clone().map(|api_client| {
-        ObjectManager::new(api_client, dependency_changes).polling_every(config.pods.sync_frequency)
+        ObjectManager::new(api_client, dependency_changes.clone()).polling_every(config.pods.sync_frequency)
     }));
     let (object_sender, object) = watch::channel(None);
     let offline = Offline::new(&settings, api_client.as_ref(), object_manager.clone(), &object_sender)?;
@@ -74,7 +74,11 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         Some(offline) => offline.store.clone(),
         None => object_manager.clone(),
     };
+    let certificates = api_client.clone().map(|api_client| {
+        Arc::new(CertificateManager::new(api_client, object.clone(), dependency_changes, events.clone()))
+    });
     let registration = settings.registration();
+    let changed = watch::Sender::new(());
 
     let wiring = Wiring {
         objects: objects.clone(),
@@ -85,12 +89,22 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         meter: metrics.meter(),
         events: events.clone(),
         assignments: Arc::new(core.clone()),
+        local_pods: config
+            .gates
+            .is_on("PodsAPI")
+            .then(|| Arc::new(WatchedCore { core: core.clone(), changed: changed.clone() }) as _),
     };
     let plugins = Plugins::start(settings.plugins(), wiring).await;
-    let volumes = Volumes::new(settings.volumes(), objects.clone(), Some(plugins.csi.clone()), metrics.meter());
+    let volumes = Volumes::new(
+        settings.volumes(),
+        objects.clone(),
+        certificates.clone().map(|manager| manager as _),
+        Some(plugins.csi.clone()),
+        metrics.meter(),
+    );
     volumes.prepare_root().await?;
-    let runtime = Runtime::new(settings.runtime(&cgroups, metrics.clone()), Arc::new(volumes.clone()), events.clone())?;
-    runtime.set_allocatable(capacity.allocatable.clone());
+    let runtime_settings = settings.runtime(&cgroups, capacity.allocatable.clone(), metrics.clone());
+    let runtime = Runtime::new(runtime_settings, Arc::new(volumes.clone()), events.clone())?;
     let streams = Arc::new(Streams { runtime: runtime.clone(), timeouts_fail: config.features.exec_probe_timeout });
     let disks = Arc::new(Disks { runtime: runtime.clone(), csi: plugins.csi.clone() });
 
@@ -111,6 +125,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         prober: Prober::new(streams.clone(), config.version.release),
         objects,
         object_manager,
+        certificates,
         offline,
         cgroup_manager,
         core,
@@ -164,7 +179,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     });
     let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
     process::notify_ready();
-    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, shutdown, traces })
+    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, changed, shutdown, traces })
 }
 
 fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {

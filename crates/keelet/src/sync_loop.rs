@@ -43,6 +43,8 @@ pub(crate) struct SyncLoop {
     pub(crate) events: EventSink,
     pub(crate) recorder: Recorder,
     pub(crate) states: watch::Sender<NodeState>,
+    /// Marked after each input, while something watches the pods.
+    pub(crate) changed: watch::Sender<()>,
     pub(crate) shutdown: Option<ShutdownDelay>,
     pub(crate) traces: Option<Traces>,
 }
@@ -162,6 +164,7 @@ impl SyncLoop {
             _ => None,
         };
         self.core.handle(self.clock.now(), input);
+        let _unless_unwatched = self.changed.send(());
         if let (Some(traces), Some(uid)) = (&mut self.traces, traced) {
             traces.follow(&self.core, &uid);
         }

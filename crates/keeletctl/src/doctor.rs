@@ -166,7 +166,6 @@ pub(crate) async fn examine(mut flags: Vec<OsString>, run_plugin: bool) -> Resul
     if let Some(version) = releases::choose(program.as_deref(), &mut report).await
         && let Some(config) = settings(version, flags, &mut report).await
     {
-        releases::gates(&config, &mut report);
         examine_node(root, config, run_plugin, &mut report).await;
     }
     Ok(report)
@@ -195,7 +194,7 @@ async fn examine_node(root: &Path, config: Config, run_plugin: bool, report: &mu
     let Some(settings) = report.require(Check::Machine, settings).map(Arc::new) else { return };
     node::machine(&settings, report).await;
 
-    let volumes = Volumes::new(settings.volumes(), Arc::new(None::<ObjectManager>), None, Meter::default());
+    let volumes = Volumes::new(settings.volumes(), Arc::new(None::<ObjectManager>), None, None, Meter::default());
     let runtime = node::runtime(&settings, &volumes, report).await;
     let cgroups = node::cgroups(&settings, runtime.as_ref().map(|(_, info)| info), report);
     let traces = Traces::read(root, &settings.config, &volumes, cgroups.as_ref(), report).await;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod access;
+pub mod certificates;
 pub mod control;
 pub mod device;
 pub mod event;
@@ -29,6 +30,7 @@ pub mod request;
 pub mod resources;
 mod restart;
 pub mod selector;
+pub mod selinux;
 pub mod share;
 pub mod storage;
 pub mod text;

@@ -59,6 +59,10 @@ pub enum Dependency {
     RuntimeClass,
     /// One of the pod's service account tokens.
     Token,
+    /// Any ClusterTrustBundle.
+    TrustBundle,
+    /// One of the certificates that are requested for the pod.
+    PodCertificate,
     /// A CSI or DRA driver, or something that one waits for.
     Driver,
 }

@@ -74,6 +74,14 @@ impl Release {
 }
 
 impl Releases {
+    /// Every release.
+    pub const ALL: Self = Self { first: None, last: None };
+
+    /// From `1.minor` on.
+    pub const fn since(minor: u16) -> Self {
+        Self { first: Some(Release::new(minor)), last: None }
+    }
+
     /// Whether `release` is among them.
     pub fn contains(self, release: Release) -> bool {
         self.first.is_none_or(|first| first <= release) && self.last.is_none_or(|last| release <= last)

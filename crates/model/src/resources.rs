@@ -1,6 +1,6 @@
 //! What a pod asks for, summed the way the scheduler sums it.
 
-use std::collections::BTreeMap;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub struct CgroupLimits {
     pub cpu_shares: u64,
     pub cpu_quota: Option<CpuQuota>,
     pub memory_bytes: Option<u64>,
+    /// `None` leaves it as it is. Only cgroup v2 has it.
+    pub memory_protection: Option<MemoryProtection>,
     pub pids: Option<u64>,
     /// The limit in bytes, by page size in bytes. Sizes that are absent are left as they are.
     pub hugepages: BTreeMap<u64, u64>,
@@ -48,6 +50,34 @@ pub struct CgroupLimits {
 pub struct CpuQuota {
     pub quota_us: u64,
     pub period_us: u64,
+}
+
+/// The bytes of a cgroup's memory that the kernel does not reclaim.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryProtection {
+    /// `memory.min`: not even to avoid an OOM kill.
+    pub min: u64,
+    /// `memory.low`: not while there is other memory to reclaim.
+    pub low: u64,
+}
+
+/// The settings of the feature `MemoryQoS`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MemoryQos {
+    /// `memoryThrottlingFactor`: how far from its request to its limit a container gets before it is throttled.
+    pub throttling_factor: Option<f64>,
+    /// `memoryReservationPolicy: TieredReservation`
+    pub is_tiered: bool,
+}
+
+impl MemoryQos {
+    /// For a pod or a container of this class that requests this much. `None` if requests are not protected.
+    pub fn protection(self, class: QosClass, request: Quantity) -> Option<MemoryProtection> {
+        self.is_tiered.then(|| match class {
+            QosClass::Guaranteed => MemoryProtection { min: request.bytes(), low: 0 },
+            QosClass::Burstable | QosClass::BestEffort => MemoryProtection { min: 0, low: request.bytes() },
+        })
+    }
 }
 
 impl QosClass {
@@ -135,6 +165,22 @@ pub fn add(total: &mut Resources, more: &Resources) {
 pub fn pod_level(pod: &Pod) -> Option<&api::ResourceRequirements> {
     let sets = |list: &Option<ApiResources>| list.as_ref().is_some_and(|list| !list.is_empty());
     pod.spec().resources.as_ref().filter(|whole| sets(&whole.requests) || sets(&whole.limits))
+}
+
+/// A container's resources, with those of the pod's own limits that it does not set itself.
+pub fn with_inherited_limits<'a>(
+    own: Option<&'a api::ResourceRequirements>,
+    pod_level: Option<&api::ResourceRequirements>,
+) -> Cow<'a, api::ResourceRequirements> {
+    let mut size = own.map_or_else(Cow::default, Cow::Borrowed);
+    for (name, amount) in pod_level.and_then(|whole| whole.limits.as_ref()).into_iter().flatten() {
+        let set = size.limits.as_ref().and_then(|limits| limits.get(name));
+        // Zero is no limit on CPU or memory, but it is one on huge pages.
+        if set.is_none_or(|set| matches!(&**name, CPU | MEMORY) && Quantity::of(set).is_zero()) {
+            size.to_mut().limits.get_or_insert_default().insert(name.clone(), amount.clone());
+        }
+    }
+    size
 }
 
 /// The containers that count towards a pod's size.

@@ -4,7 +4,9 @@ use keelet_config::{Config, Reservation, Signal};
 use keelet_host::{cgroup::NodeLimits, machine::Machine};
 use keelet_model::{
     Failure, Quantity,
-    resources::{self, CPU, CgroupLimits, EPHEMERAL_STORAGE, HUGEPAGES_PREFIX, MEMORY, PID, PODS, Resources},
+    resources::{
+        self, CPU, CgroupLimits, EPHEMERAL_STORAGE, HUGEPAGES_PREFIX, MEMORY, MemoryQos, PID, PODS, QosClass, Resources,
+    },
 };
 
 /// The machine's resources, and the part of them that pods may have.
@@ -50,8 +52,8 @@ impl Capacity {
             );
             return Err(Failure::failed(message));
         }
-        let huge_bytes = hugepages.clone().fold(0, |sum: u64, (_, bytes)| sum.saturating_add(bytes));
-        resources::add(&mut withheld, &Resources::from([(MEMORY.into(), Quantity::from_bytes(huge_bytes))]));
+        let huge_bytes = Quantity::from_bytes(machine.hugepage_bytes());
+        resources::add(&mut withheld, &Resources::from([(MEMORY.into(), huge_bytes)]));
 
         // The eviction thresholds do not come off the cgroup: pods must be able to cross them.
         let mut bounded = total.clone();
@@ -61,7 +63,7 @@ impl Capacity {
             allocatable: less(&total, &withheld),
             cgroup_limits: NodeLimits {
                 pods: CgroupLimits { hugepages: hugepages.collect(), ..limits(&for_pods) },
-                reserved: reservations.into_iter().filter_map(enforced).collect(),
+                reserved: reservations.into_iter().filter_map(|each| enforced(each, config.memory_qos)).collect(),
             },
             total,
         })
@@ -98,9 +100,11 @@ fn limits(amounts: &Resources) -> CgroupLimits {
     }
 }
 
-fn enforced(reservation: &Reservation) -> Option<(String, CgroupLimits)> {
+fn enforced(reservation: &Reservation, qos: Option<MemoryQos>) -> Option<(String, CgroupLimits)> {
     let enforcement = reservation.enforcement.as_ref()?;
     let mut amounts = reservation.amounts.clone();
     amounts.retain(|name, _| name == CPU || !enforcement.cpu_only);
-    Some((enforcement.cgroup.clone(), limits(&amounts)))
+    let memory_protection =
+        qos.zip(amounts.get(MEMORY)).and_then(|(qos, memory)| qos.protection(QosClass::Guaranteed, *memory));
+    Some((enforcement.cgroup.clone(), CgroupLimits { memory_protection, ..limits(&amounts) }))
 }

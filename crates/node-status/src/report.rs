@@ -36,6 +36,10 @@ impl NodeStatus {
                 machine_id: machine.machine_id.clone(),
                 operating_system: "linux".into(),
                 os_image: machine.os_image.clone(),
+                running_in_user_namespace: config
+                    .gates
+                    .is_on("KubeletInUserNamespace")
+                    .then_some(machine.in_user_namespace),
                 system_uuid: machine.system_uuid.clone(),
                 swap: (machine.swap_bytes > 0)
                     .then(|| api::NodeSwapStatus { capacity: machine.swap_bytes.try_into().ok() }),

@@ -8,6 +8,7 @@ mod attachment;
 mod disk;
 mod driver;
 mod expand;
+mod label;
 mod layout;
 mod node_info;
 mod publish;
@@ -28,6 +29,7 @@ use keelet_model::{
     meter::{Measurement, Meter, StorageOperation},
     node::NodeObject,
     objects::Objects,
+    selinux::ContextMounts,
     storage::{CsiSource, CsiVolumes, Published},
 };
 use parking_lot::Mutex;
@@ -60,6 +62,7 @@ pub struct Csi(Arc<Reconciler>);
 struct Reconciler {
     node_name: String,
     sync_frequency: Duration,
+    context_mounts: Option<ContextMounts>,
     layout: Layout,
     disk: Arc<dyn Disk>,
     objects: Arc<dyn Objects>,
@@ -80,6 +83,7 @@ impl Csi {
         let reconciler = Arc::new(Reconciler {
             node_name: settings.node_name.clone(),
             sync_frequency: settings.sync_frequency.max(Duration::from_secs(1)),
+            context_mounts: settings.context_mounts.clone(),
             layout: Layout(RootDir::new(&settings.root_dir)),
             disk,
             objects: wiring.objects.clone(),

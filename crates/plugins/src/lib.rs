@@ -1,11 +1,11 @@
-//! The node's plugins: their registration, CSI volumes, device plugins, DRA drivers, and the pod-resources API.
+//! The node's plugins: their registration, CSI volumes, device plugins, DRA drivers, the pod-resources API and the Pods API.
 //!
 //! This crate does the work when the core asks, and says when asking again is worthwhile. CSI is the exception: it is a
 //! second reconciler, like the kubelet's volume manager. It keeps its own actual state of staged and published volumes,
 //! rebuilds that from the disk at start, and by itself retries unstaging a volume that no pod has any more. The core
 //! sees a pod's volumes only as set up or torn down.
 //!
-//! It owns the sockets `pod-resources/kubelet.sock` and `device-plugins/kubelet.sock`, the device and DRA checkpoints,
+//! It owns the sockets in `pod-resources`, `pods-api` and `device-plugins`, the device and DRA checkpoints,
 //! and CSI's `vol_data.json` files. It may not choose devices, decide when a pod gets or loses a volume or claim, delete
 //! a volume's content, or reach the API server other than through [`Objects`]. With no plugins it has no timers, and
 //! makes no API calls beyond creating the CSINode.
@@ -14,7 +14,7 @@
 //! | --- | --- | --- |
 //! | the watch on `plugins_registry` | as long as [`Plugins`] | |
 //! | one for each plugin | as long as its socket | an `mpsc` of `DeviceUpdate`, for a device plugin, or of `ClaimHealth` |
-//! | the two `kubelet.sock` servers | as long as [`Plugins`] | |
+//! | one server for each of those sockets | as long as [`Plugins`] | |
 //! | the CSINode writer, and the ResourceSlice wiper | as long as [`Plugins`] | |
 //! | one for each operation on a volume or claim | until its calls end | a `watch` of the volumes in use |
 //! | one for each staged volume that has no pod | until it is unstaged | the same |
@@ -29,6 +29,7 @@ mod dra;
 mod files;
 mod grpc;
 mod pod_resources;
+mod pods_api;
 mod proto;
 mod registration;
 mod registry;
@@ -48,6 +49,7 @@ use keelet_model::{
     meter::Meter,
     node::NodeObject,
     objects::Objects,
+    selinux::ContextMounts,
 };
 use tokio::sync::{mpsc::UnboundedSender, watch};
 
@@ -56,9 +58,12 @@ pub use crate::{
     devices::DevicePlugins,
     dra::{Dra, resource_claim_names},
     pod_resources::{AssignedPod, Assignments},
+    pods_api::{LocalPod, LocalPods},
     registration::Registrations,
 };
-use crate::{files::Checkpoint, pod_resources::Lister, registration::PluginHandler, tasks::Standing};
+use crate::{
+    files::Checkpoint, pod_resources::Lister, pods_api::PodsService, registration::PluginHandler, tasks::Standing,
+};
 
 /// What the plugins need of the configuration.
 #[derive(Clone, Debug)]
@@ -75,6 +80,8 @@ pub struct PluginSettings {
     pub device_health: bool,
     /// Whether the API server can be expected to have ResourceSlices.
     pub resource_slices: bool,
+    /// `None` on a node without SELinux.
+    pub context_mounts: Option<ContextMounts>,
 }
 
 /// What connects the plugins to the rest of the agent.
@@ -96,6 +103,8 @@ pub struct Wiring {
     pub events: EventSink,
     /// For the pod-resources API.
     pub assignments: Arc<dyn Assignments>,
+    /// For the Pods API, which is not served without it.
+    pub local_pods: Option<Arc<dyn LocalPods>>,
 }
 
 /// Dropping this stops registration and the servers.
@@ -139,7 +148,10 @@ impl Plugins {
             ("device plugins cannot register", devices.listen()),
             ("the pod-resources API is not served", grpc::listen(&root.pod_resources_socket(), lister)),
         ];
-        for (consequence, server) in servers {
+        let pods_api = wiring.local_pods.map(|pods| {
+            ("the Pods API is not served", grpc::listen(&root.pods_api_socket(), Arc::new(PodsService(pods))))
+        });
+        for (consequence, server) in servers.into_iter().chain(pods_api) {
             match server {
                 Ok(server) => tasks.push(server),
                 Err(error) => tracing::error!("{consequence}: {error}"),

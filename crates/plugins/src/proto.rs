@@ -14,5 +14,6 @@ packages! {
     dra = "k8s.io.kubelet.pkg.apis.dra.v1",
     dra_health = "v1alpha1",
     pod_resources = "v1",
+    pods = "pods",
     registration = "pluginregistration",
 }

@@ -151,6 +151,7 @@ impl Bench {
             meter: Default::default(),
             events: Arc::new(move |event| sink.lock().push(event)),
             assignments: api.clone(),
+            local_pods: None,
         };
         // Memory spares the stories their many syncs.
         let directory = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
@@ -169,6 +170,11 @@ impl Bench {
             sync_frequency: Duration::from_secs(1),
             device_health: true,
             resource_slices: true,
+            context_mounts: Some(keelet_model::selinux::ContextMounts {
+                file_label: "u:r:t:s0".into(),
+                for_read_write_once_pod: true,
+                for_every_access_mode: true,
+            }),
         }
     }
 }

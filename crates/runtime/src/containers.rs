@@ -145,8 +145,7 @@ impl Runtime {
         let (settings, container) = (&self.0.settings, spec(pod, &launch.name)?);
         let support = self.check_support(pod, &launch.context).await?;
         let env_files = self.read_env_files(pod, container, launch).await?;
-        let allocatable = self.0.allocatable.lock().clone();
-        let environment = Environment::new(pod, container, launch, &env_files, &allocatable)?;
+        let environment = Environment::new(pod, container, launch, &env_files, &self.0.settings.allocatable)?;
         let sub_paths = self.sub_paths(pod, container, launch, &environment).await?;
         let own_files = ContainerFiles::plan(settings, pod, container, launch);
         let own_mounts = own_files.mounts(settings, container);

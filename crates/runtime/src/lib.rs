@@ -39,7 +39,6 @@ use keelet_model::{
     event::EventSink,
     launch::{Queue, SubPaths},
     observation::RuntimeInfo,
-    resources::Resources,
 };
 use parking_lot::Mutex;
 
@@ -73,7 +72,6 @@ struct Shared {
     images: Connection,
     /// What the runtime last said of itself.
     info: Mutex<Option<Arc<RuntimeInfo>>>,
-    allocatable: Mutex<Arc<Resources>>,
     set_ups: ConcurrencyLimit,
     /// Removals share these with the stops of sandboxes, and so queue behind those that deletions are waiting for.
     tear_downs: ConcurrencyLimit,
@@ -94,7 +92,6 @@ impl Runtime {
             runtime: Connection::new(&settings.endpoint, &settings)?,
             images: Connection::new(image_endpoint.unwrap_or(&settings.endpoint), &settings)?,
             info: Mutex::default(),
-            allocatable: Mutex::default(),
             set_ups: ConcurrencyLimit::new(Queue::SandboxCreations, 2 * cores),
             tear_downs: ConcurrencyLimit::new(Queue::TearDowns, 4 * cores),
             stops: StopLimits::default(),
@@ -108,11 +105,6 @@ impl Runtime {
             sub_paths,
             events,
         })))
-    }
-
-    /// What the downward API reports as the limit of a container that has none.
-    pub fn set_allocatable(&self, allocatable: Resources) {
-        *self.0.allocatable.lock() = Arc::new(allocatable);
     }
 
     /// Runs file work for a pod. Each pod has one thread for it, so a disk that hangs costs no other pod anything.

@@ -3,7 +3,10 @@
 use std::{net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use keelet_host::layout::{self, RootDir};
-use keelet_model::Pod;
+use keelet_model::{
+    Pod,
+    resources::{MemoryQos, Resources},
+};
 
 /// Hears of each finished call: its `operation_type` in the kubelet's metrics, its duration, and whether it succeeded.
 pub type Observer = Arc<dyn Fn(&'static str, Duration, bool) + Send + Sync>;
@@ -47,6 +50,10 @@ pub struct RuntimeSettings {
     pub single_process_oom_kill: bool,
     /// `memorySwap`, as far as the machine allows.
     pub swap: Swap,
+    /// `None` if the feature is off.
+    pub memory_qos: Option<MemoryQos>,
+    /// It stands in for the limits of a container that has none.
+    pub allocatable: Resources,
     /// The size of the machine's memory.
     pub machine_memory_bytes: u64,
     /// The sizes of huge page that the machine has, in bytes. A container gets none that it does not ask for.
@@ -110,6 +117,8 @@ impl Default for RuntimeSettings {
             cgroup_v2: false,
             single_process_oom_kill: false,
             swap: Swap::Unaccounted,
+            memory_qos: None,
+            allocatable: Resources::new(),
             machine_memory_bytes: 0,
             hugepage_sizes: Vec::new(),
             max_pods: 110,

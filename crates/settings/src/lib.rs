@@ -21,10 +21,12 @@ use keelet_host::{
     cgroup,
     layout::RootDir,
     machine::{AddressSettings, Machine},
+    selinux,
 };
 use keelet_model::{
     Failure, Source,
     resources::{CPU, MEMORY, Resources},
+    selinux::ContextMounts,
 };
 use keelet_runtime::{CredentialProviderPaths, Swap};
 use keelet_static_pods::{DirectorySource, StaticPodSettings, UrlSource};
@@ -73,6 +75,7 @@ impl AgentSettings {
             config.server.volume_stats_period.unwrap_or(LONGEST_STORAGE_CHECK).min(LONGEST_STORAGE_CHECK);
         keelet_core::CoreSettings {
             node_name: node_name.clone(),
+            release: config.version.release,
             node_labels: self.registration().initial_labels(node_name),
             pod_cidrs: config.pods.cidr.iter().flat_map(|cidrs| cidrs.split(',')).map(Into::into).collect(),
             sources: sources.into_iter().flatten().collect(),
@@ -86,6 +89,8 @@ impl AgentSettings {
             unsafe_sysctls: config.pods.allowed_unsafe_sysctls.clone(),
             apparmor: machine.apparmor,
             device_health: config.gates.is_on("ResourceHealthStatus"),
+            pod_level_status: config.gates.is_on("InPlacePodLevelResourcesVerticalScaling"),
+            memory_qos: config.memory_qos,
             cpu_quota_period: config.cgroups.cpu_quota_period,
             pod_pids_limit: config.cgroups.pod_pids_limit,
             hugepage_sizes: machine.hugepages.keys().copied().collect(),
@@ -112,11 +117,12 @@ impl AgentSettings {
 
     /// For the cgroup manager.
     pub fn cgroups(&self) -> cgroup::CgroupSettings {
-        let cgroups = &self.config.cgroups;
+        let Config { cgroups, gates, .. } = &self.config;
         cgroup::CgroupSettings {
             host_root: self.host_root.clone(),
             cgroup_root: cgroups.root.clone(),
             per_qos: cgroups.per_qos,
+            unavailable_bytes: if gates.is_on("HugepageAwareEviction") { self.machine.hugepage_bytes() } else { 0 },
         }
     }
 
@@ -189,7 +195,12 @@ impl AgentSettings {
     }
 
     /// For the CRI client.
-    pub fn runtime(&self, cgroups: &cgroup::Cgroups, metrics: Metrics) -> keelet_runtime::RuntimeSettings {
+    pub fn runtime(
+        &self,
+        cgroups: &cgroup::Cgroups,
+        allocatable: Resources,
+        metrics: Metrics,
+    ) -> keelet_runtime::RuntimeSettings {
         let Self { config, machine, .. } = self;
         let (runtime, pods, defaults) = (&config.runtime, &config.pods, self.runtime_connection());
         keelet_runtime::RuntimeSettings {
@@ -209,6 +220,8 @@ impl AgentSettings {
                 true => Swap::Limited { machine_bytes: machine.swap_bytes },
                 false => Swap::Denied,
             },
+            memory_qos: config.memory_qos,
+            allocatable,
             machine_memory_bytes: machine.memory_bytes,
             hugepage_sizes: machine.hugepages.keys().copied().collect(),
             max_pods: pods.max,
@@ -225,6 +238,15 @@ impl AgentSettings {
         }
     }
 
+    /// `None` without SELinux, or with a policy that has no labels for containers.
+    fn context_mounts(&self) -> Option<ContextMounts> {
+        Some(ContextMounts {
+            file_label: self.machine.selinux.then(|| selinux::container_file_label(&self.host_root))??,
+            for_read_write_once_pod: self.config.gates.is_on("SELinuxMountReadWriteOncePod"),
+            for_every_access_mode: self.config.gates.is_on("SELinuxMount"),
+        })
+    }
+
     /// For the volume manager.
     pub fn volumes(&self) -> keelet_volumes::VolumeSettings {
         keelet_volumes::VolumeSettings { root: self.config.root_dir.clone(), tools: None }
@@ -236,6 +258,7 @@ impl AgentSettings {
             node_name: self.node_name.clone(),
             release: self.config.version.release,
             allow_api_references: self.config.features.static_pod_api_references,
+            default_pod_limits: self.config.gates.is_on("PodLevelResourcesFixDefaulting"),
             root_dir: RootDir::new(&self.config.root_dir),
             pod_logs_dir: self.config.pod_logs_dir.clone(),
         }
@@ -263,6 +286,7 @@ impl AgentSettings {
             sync_frequency: self.config.pods.sync_frequency,
             device_health: self.config.gates.is_on("ResourceHealthStatus"),
             resource_slices: self.config.gates.is_on("DynamicResourceAllocation"),
+            context_mounts: self.context_mounts(),
         }
     }
 

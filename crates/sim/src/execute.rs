@@ -255,7 +255,7 @@ impl Sim {
             }
             (PodAction::ResizeContainer { name, id, placement }, _) => {
                 let container = runtime.container(id).ok_or_else(|| Failure::failed("no such container"))?;
-                container.size = pod.container(name).and_then(|(_, spec)| spec.resources.clone());
+                container.size = pod.container(name).map(|(_, spec)| crate::spec::size(pod, spec));
                 container.place(placement);
             }
             (PodAction::MoveContainer { id, placement }, _) => {

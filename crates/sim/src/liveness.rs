@@ -137,7 +137,8 @@ impl Sim {
             return if is_done { Ok(()) } else { Err("is not restarted") };
         };
         let is_deferred = items(&status.conditions).iter().any(|each| each.type_ == "PodResizePending");
-        let cpu = |size: &Option<api::ResourceRequirements>| resources::request(size.as_ref(), CPU);
+        let amounts = |size| (resources::request(size, CPU), resources::limit(size, resources::MEMORY));
+        let due_size = crate::spec::size(pod, spec);
         let due_cpus = self.core().placer().placement(pod.uid(), &spec.name).cpus;
         // The runtime sends no word of a change of resources, so one that lands late goes unseen.
         let in_order = !self.referee.knows(pod.uid(), |case| case.late_update);
@@ -158,7 +159,7 @@ impl Sim {
             (reported.container_id != Some(format!("sim://{}", process.instance.id)), "runs unreported"),
             (role != Role::Ephemeral && !reported.ready, "is not ready"),
             (spec.image.as_ref() != Some(&process.instance.image), "has an old image"),
-            (cpu(&process.size) != cpu(&spec.resources) && !is_deferred && in_order, "has an old size"),
+            (amounts(process.size.as_ref()) != amounts(Some(&due_size)) && !is_deferred && in_order, "has an old size"),
             (process.placement.cpus != due_cpus && in_order, "is on the wrong CPUs"),
         ];
         flaws.into_iter().find(|(flawed, _)| *flawed).map_or(Ok(()), |(_, how)| Err(how))

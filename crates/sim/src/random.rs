@@ -193,12 +193,16 @@ impl Workload {
         let pod = sim.api.named(&name).map(|object| object.pod.clone()).filter(|pod| pod.mirror_of().is_none());
         let size = pod.as_ref().and_then(|pod| pod.container("main")?.1.resources.clone()).unwrap_or_default();
         let resizable = size.requests.is_some_and(|it| it.contains_key(CPU)) && size.limits.is_none();
+        let has_own_size = pod.as_ref().is_some_and(|pod| pod.spec().resources.is_some());
         match self.dice.0.u8(..14) {
             0 | 1 => sim.delete(&name),
             2 => sim.delete_object(&name, self.dice.pick([None, Some(0), Some(0), Some(1)])),
             3 if pod.is_some() => sim.edit(&name, self.dice.pick(["main image=other", "main image=app"])),
             4 if pod.is_some_and(|pod| pod.container("debug").is_none()) => {
                 sim.edit(&name, self.dice.pick(["debug", "debug runs=1"]));
+            }
+            5 | 6 if has_own_size => {
+                sim.edit(&name, self.dice.pick(["pod limit=1300Mi", "pod limit=1500Mi", "pod limit=9Gi"]));
             }
             5..8 if resizable => sim.edit(&name, self.dice.pick(["main cpu=100m", "main cpu=3", "main cpu=9"])),
             8 => sim.write_manifest(&self.manifests[self.dice.0.usize(..2)]),
@@ -264,6 +268,11 @@ impl Dice {
         if name != STATIC_POD {
             text += &self.words(&[("claim", 6), ("critical", 8), ("finalizer", 12), ("deadline=6", 16)]);
         }
+        // A pod's own resources rule out exclusive CPUs, and the model lets a container inherit all limits or none.
+        let has_own_size = name != STATIC_POD && self.one_in(10);
+        if has_own_size {
+            text += " limit=1400Mi";
+        }
         let has_secret = name != STATIC_POD && self.one_in(4);
         if has_secret {
             text += self.pick([" secret=a", " secret=b"]);
@@ -272,7 +281,10 @@ impl Dice {
         let has_own_policies = self.one_in(5);
         if self.one_in(if has_own_policies { 2 } else { 4 }) {
             text += &format!(" | init runs={}", self.pick([0, 2]));
-            text += &self.words(&[("crashes=1", 5), ("oom=1", 10), ("gpu=1", 10)]);
+            text += &self.words(&[("crashes=1", 5), ("oom=1", 10)]);
+            if !has_own_size {
+                text += &self.words(&[("gpu=1", 10)]);
+            }
             if has_own_policies && self.one_in(2) {
                 text += &format!(" restart={}{}", self.pick(["OnFailure", "Never"]), self.rule());
             }
@@ -292,8 +304,12 @@ impl Dice {
             let size = self.pick(["", " cpu=500m", " cpu=2500m", " cpu=1 resize=RestartContainer", " exclusive=2"]);
             // Only a pod that may restart its containers can ask for that on a resize.
             let size = if policy == "Never" && size.contains("resize") { " cpu=1" } else { size };
+            let size = if has_own_size && size.contains("exclusive") { "" } else { size };
             text += &format!(" | {name}{size}{}", self.habits());
-            text += &self.words(&[("gpu=1", 6), ("image=other", 5), ("pull=Always", 12), ("uses=600", 4)]);
+            text += &self.words(&[("image=other", 5), ("pull=Always", 12), ("uses=600", 4)]);
+            if !has_own_size {
+                text += &self.words(&[("gpu=1", 6)]);
+            }
             if has_secret {
                 text += &format!(" image={PRIVATE_IMAGE}");
             }

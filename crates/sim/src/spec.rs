@@ -18,6 +18,7 @@ use crate::{GPU, MIB, seconds};
 /// The exit code of a crash. It is the one that a container's `rule=ACTION` matches.
 pub(crate) const CRASH: i32 = 1;
 pub(crate) const RESTART_ALL: &str = "RestartAllContainers";
+pub(crate) const WHOLE_POD: &str = "pod";
 /// The registry gives this image only to a pod that has a `secret=`.
 pub(crate) const PRIVATE_IMAGE: &str = "private";
 
@@ -111,6 +112,12 @@ pub(crate) fn follows(pod: &Pod) -> (bool, bool) {
     (reaction.is_some(), reaction.is_some_and(|reaction| reaction.contains("restart")))
 }
 
+/// The container's resources, with the pod's limits if it has none of its own.
+pub(crate) fn size(pod: &Pod, container: &api::Container) -> api::ResourceRequirements {
+    let own = container.resources.clone().unwrap_or_default();
+    api::ResourceRequirements { limits: own.limits.or_else(|| pod.spec().resources.as_ref()?.limits.clone()), ..own }
+}
+
 pub(crate) fn pull_secret(pod: &Pod) -> Option<&str> {
     items(&pod.spec().image_pull_secrets).first().map(|secret| secret.name.as_str())
 }
@@ -165,6 +172,7 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
             "hostnet" => spec.host_network = Some(true),
             "userns" => spec.host_users = Some(false),
             "class" => spec.runtime_class_name = Some(value.into()),
+            "cpu" | "limit" => amend(&mut spec, &format!("{WHOLE_POD} {key}={value}")),
             "finalizer" => metadata.finalizers = Some(vec!["example.com/keep".into()]),
             "version" => metadata.labels = Some([(key.into(), value.into())].into()),
             "claim" => {
@@ -185,10 +193,16 @@ pub(crate) fn parse(text: &str, source: Source) -> api::Pod {
     api::Pod { metadata, spec: Some(spec), status: None }
 }
 
-/// Changes the container that the text names, or adds it.
+/// Changes the container that the text names, or adds it. [`WHOLE_POD`] names the pod's own resources.
 pub(crate) fn amend(spec: &mut api::PodSpec, text: &str) {
     let mut words = text.split_whitespace();
     let name = words.next().expect("a container has a name");
+    if name == WHOLE_POD {
+        let mut whole = api::Container { resources: spec.resources.take(), ..Default::default() };
+        words.for_each(|word| set(&mut whole, word));
+        spec.resources = whole.resources;
+        return;
+    }
     let image = Some("app".to_owned());
     if name.starts_with("debug") {
         let args = Some(words.map(Into::into).collect());

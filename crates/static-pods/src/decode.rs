@@ -10,6 +10,7 @@ use crate::{
     Problem, StaticPodSettings,
     adoption::Adoption,
     conform::{Conformer, canonicalize},
+    defaults,
     field::{Field, child_path},
     problem::Findings,
     references,
@@ -189,6 +190,12 @@ impl Decoder<'_> {
             None => Adoption { settings: self.settings, name: name.clone(), meaning: &meaning, inherited_file }
                 .choose(|release| uid::compute(&pod, &origin, release)),
         };
+        // This comes after the meaning, so that a pod keeps its UID when the release moves forward.
+        if self.settings.default_pod_limits
+            && let Value::Object(spec) = &mut pod["spec"]
+        {
+            defaults::complete_pod_resources(spec);
+        }
         canonicalize(&mut pod, "Pod");
         let pod = self.bind(&pod, name, uid).map_err(|cause| findings.error(path, cause)).ok()?;
         Some(StaticPod { pod, meaning })

@@ -1,4 +1,4 @@
-//! The API's defaults for a pod. Each of them is part of the UID.
+//! The API's defaults for a pod. Those of [`for_struct`] are part of the UID.
 
 use keelet_model::{
     Quantity,
@@ -115,9 +115,34 @@ fn for_pod_resources(spec: &mut Object) {
     }
 }
 
+/// A pod with any resources of its own requests what its containers do, and is limited in what all of them are.
+pub(crate) fn complete_pod_resources(spec: &mut Object) {
+    let containers =
+        ["initContainers", "containers"].into_iter().filter_map(|list| spec.get(list)?.as_array()).flatten();
+    let (mut requested, mut limited) = (aggregate(spec, "requests"), aggregate(spec, "limits"));
+    requested.retain(|name, _| name == CPU || name == MEMORY);
+    limited.retain(|name, _| {
+        requested.contains_key(name) && containers.clone().all(|each| each["resources"]["limits"].get(name).is_some())
+    });
+    let Some(Value::Object(resources)) = spec.get_mut("resources") else { return };
+    if !resources.values().any(|list| list.as_object().is_some_and(|list| !list.is_empty())) {
+        return;
+    }
+    fill_list(resources, "requests", requested);
+    for (name, limit) in &mut limited {
+        if let Some(request) = resources["requests"].get(name).filter(|request| amount(request) > amount(limit)) {
+            *limit = request.clone();
+        }
+    }
+    fill_list(resources, "limits", limited);
+}
+
+fn amount(value: &Value) -> Quantity {
+    value.as_str().and_then(|text| text.parse().ok()).unwrap_or_default()
+}
+
 /// The most that the containers need at one time. A lone amount keeps its spelling, which is part of the UID.
 fn aggregate(spec: &Object, list: &str) -> Object {
-    let amount = |value: &Value| value.as_str().and_then(|text| text.parse::<Quantity>().ok()).unwrap_or_default();
     let (mut running, mut peak) = (Object::new(), Object::new());
     for (group, is_init) in [("initContainers", true), ("containers", false)] {
         for container in spec.get(group).and_then(Value::as_array).into_iter().flatten() {

@@ -43,6 +43,8 @@ pub struct StaticPodSettings {
     pub release: Release,
     /// Set when the `PreventStaticPodAPIReferences` feature gate is off.
     pub allow_api_references: bool,
+    /// Whether a pod that has resources of its own gets the rest of them from its containers'.
+    pub default_pod_limits: bool,
     pub root_dir: RootDir,
     /// Its directories' names tell under which UID another agent ran a pod.
     pub pod_logs_dir: PathBuf,

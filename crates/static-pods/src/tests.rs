@@ -21,6 +21,7 @@ spec:
 /// For a node that has no pods.
 fn settings() -> StaticPodSettings {
     StaticPodSettings {
+        default_pod_limits: false,
         node_name: "node1".into(),
         release: Release::default(),
         allow_api_references: false,

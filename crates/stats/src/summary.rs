@@ -175,8 +175,8 @@ impl Node {
         let psi = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten().map(Psi);
         let memory = cgroup.memory();
         let is_root = cgroup.path() == "/";
-        let limit =
-            if is_root { Some(self.sources.machine.memory_bytes) } else { memory.and_then(|it| it.limit_bytes) };
+        let of_node = || self.sources.machine.memory_bytes.saturating_sub(self.cgroups().unavailable_bytes());
+        let limit = if is_root { Some(of_node()) } else { memory.and_then(|it| it.limit_bytes) };
         Entity {
             start_time: started.map(Time),
             cpu: cgroup.cpu_nanos().map(|nanos| wire::Cpu { psi: psi(Resource::Cpu), ..self.cpu(key, nanos, started) }),

@@ -171,7 +171,12 @@ fn node(uids: &[&str], broken: bool) -> (Stats, Arc<World>) {
     let pods = uids.iter().map(|uid| view(&host_root, uid)).collect();
     let world =
         Arc::new(World { root, pods, driver_calls: AtomicUsize::new(0), runtime_calls: AtomicUsize::new(0), broken });
-    let cgroups = cgroup::CgroupSettings { host_root: host_root.clone(), cgroup_root: String::new(), per_qos: true };
+    let cgroups = cgroup::CgroupSettings {
+        host_root: host_root.clone(),
+        cgroup_root: String::new(),
+        per_qos: true,
+        unavailable_bytes: 0,
+    };
     let sources = Sources {
         machine: Machine { memory_bytes: 4096, cpus: 2, ..Machine::default() },
         cgroups: CgroupManager::new(

@@ -85,10 +85,7 @@ use legacy_driver;
 
 /// The API's name for the volume's kind, if keelet cannot provide it.
 pub fn unsupported_kind(volume: &api::Volume) -> Option<&'static str> {
-    let projections = volume.projected.as_ref().map(|projected| items(&projected.sources)).unwrap_or_default();
-    legacy_driver!(volume)
-        .or(volume.git_repo.as_ref().map(|_| "gitRepo"))
-        .or_else(|| projections.iter().find_map(projected::unsupported_source))
+    legacy_driver!(volume).or(volume.git_repo.as_ref().map(|_| "gitRepo"))
 }
 
 pub(crate) async fn set_up(request: Request<'_>) -> Result<Volume, Failure> {

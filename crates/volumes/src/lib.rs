@@ -35,6 +35,7 @@ use std::{
 use keelet_host::{blocking, mount, selinux};
 use keelet_model::{
     Failure, Pod, PodUid,
+    certificates::Certificates,
     launch::Volume,
     meter::{Measurement, Meter, StorageOperation},
     objects::Objects,
@@ -78,6 +79,7 @@ struct Shared {
     locks: Arc<Locks>,
     threads: Threads,
     objects: Arc<dyn Objects>,
+    certificates: Option<Arc<dyn Certificates>>,
     csi: Option<Arc<dyn CsiVolumes>>,
     meter: Meter,
 }
@@ -96,10 +98,11 @@ impl Shared {
 }
 
 impl Volumes {
-    /// Touches nothing. Without `csi`, CSI volumes fail.
+    /// Touches nothing. Without `certificates` or `csi`, the volumes that need them fail.
     pub fn new(
         settings: VolumeSettings,
         objects: Arc<dyn Objects>,
+        certificates: Option<Arc<dyn Certificates>>,
         csi: Option<Arc<dyn CsiVolumes>>,
         meter: Meter,
     ) -> Self {
@@ -110,6 +113,7 @@ impl Volumes {
             locks: Arc::default(),
             threads: Threads::default(),
             objects,
+            certificates,
             csi,
             meter,
         }))

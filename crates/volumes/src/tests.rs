@@ -164,6 +164,7 @@ impl Node {
         let volumes = Volumes::new(
             VolumeSettings { root, tools: Some(tools) },
             world.clone(),
+            None,
             Some(world.clone()),
             Default::default(),
         );

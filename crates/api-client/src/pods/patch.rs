@@ -1,7 +1,7 @@
 //! The strategic merge patch that sets a pod's status.
 
 use keelet_model::{Failure, PodUid, api::PodStatus, items};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::client::{decode, encode};
 
@@ -31,6 +31,12 @@ pub(super) fn status(uid: &PodUid, old: &PodStatus, new: &PodStatus) -> Result<V
     for field in CLEARABLE {
         status.entry(field).or_insert(Value::Null);
     }
+    let sizes = PodStatus {
+        allocated_resources: old.allocated_resources.clone(),
+        resources: old.resources.clone(),
+        ..PodStatus::default()
+    };
+    clear_vanished(&mut status, decode(&encode(&sizes)?)?);
     // The server would merge these with what it has.
     for field in ["hostIPs", "podIPs"] {
         if let Some(Value::Array(list)) = status.get_mut(field) {
@@ -59,6 +65,15 @@ pub(super) fn status(uid: &PodUid, old: &PodStatus, new: &PodStatus) -> Result<V
     Ok(patch)
 }
 
+/// A patch merges maps, so a key that is to go must be named.
+fn clear_vanished(new: &mut Map<String, Value>, old: Map<String, Value>) {
+    for (key, old) in old {
+        if let (Value::Object(new), Value::Object(old)) = (new.entry(key).or_insert(Value::Null), old) {
+            clear_vanished(new, old);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -82,6 +97,14 @@ mod tests {
         assert!(
             status["conditions"].as_array().unwrap().contains(&json!({"type": "PodResizePending", "$patch": "delete"}))
         );
+    }
+
+    #[test]
+    fn sizes_that_another_agent_reported_are_not_inherited() {
+        let old = json!({"allocatedResources": {"cpu": "1"}, "resources": {"limits": {"cpu": "1", "memory": "1Gi"}}});
+        let status = &patch(old, json!({"resources": {"limits": {"memory": "2Gi"}}}))["status"];
+        assert_eq!(status.get("allocatedResources"), Some(&Value::Null));
+        assert_eq!(status["resources"], json!({"limits": {"cpu": null, "memory": "2Gi"}}));
     }
 
     #[test]

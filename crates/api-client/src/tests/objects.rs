@@ -7,7 +7,7 @@ use keelet_model::{
 use super::*;
 use crate::{ObjectManager, client::decode};
 
-fn user(name: &str) -> Pod {
+pub(super) fn user(name: &str) -> Pod {
     let mut object = pod(name);
     object["metadata"] =
         json!({"name": name, "namespace": "ns", "uid": name, "annotations": {"kubernetes.io/config.source": "file"}});

@@ -2,11 +2,11 @@
 
 use keelet_model::{
     Quantity,
-    resources::{CPU, EPHEMERAL_STORAGE, MEMORY, PID},
+    resources::{CPU, EPHEMERAL_STORAGE, MEMORY, MemoryQos, PID},
 };
 use keelet_placement::cpu_list::{self, CpuSet};
 
-use crate::{Enforcement, Error, Gates, Reservation, Reserved, kind, values::Values};
+use crate::{Enforcement, Error, Gates, Reservation, Reserved, gates, kind, values::Values};
 
 const ENFORCE: &str = "enforceNodeAllocatable";
 
@@ -51,6 +51,18 @@ fn qos_memory_percent(values: &Values) -> Result<Option<u8>, Error> {
         return Ok(None);
     }
     Ok(percent)
+}
+
+pub(super) fn memory_qos(values: &Values) -> Result<Option<MemoryQos>, Error> {
+    const FACTOR: &str = "memoryThrottlingFactor";
+    let is_tiered = values.text("memoryReservationPolicy") == "TieredReservation";
+    gates::allow(values, is_tiered, "memoryReservationPolicy", "MemoryQoS")?;
+    let is_on = Gates::new(values).is_on("MemoryQoS");
+    if !is_on && values.is_changed(FACTOR) {
+        values.warn(FACTOR, "is ignored without the feature gate MemoryQoS.");
+    }
+    let throttling_factor = values.get(FACTOR).as_f64().filter(|_| is_on);
+    Ok((is_on || is_tiered).then_some(MemoryQos { throttling_factor, is_tiered }))
 }
 
 pub(super) fn listed_cpus(values: &Values) -> Result<CpuSet, Error> {

@@ -127,7 +127,7 @@ fn placement_takes_its_reservations_from_the_nodes() {
 fn only_what_differs_from_the_default_is_warned_about_and_once() {
     let fields = json!({
         "future": {"on": true}, "logging": {"colour": 1, "flushFrequency": 5_000_000_000_i64}, "iptablesDropBit": 15,
-        "hairpinMode": "none", "featureGates": {"MemoryQoS": true, "NodeSwap": true}, "authorization.mode": "AlwaysAllow",
+        "hairpinMode": "none", "featureGates": {"ContainerStopSignals": true, "NodeSwap": true}, "authorization.mode": "AlwaysAllow",
     });
     assert_eq!(
         load(fields, "--hairpin-mode=hairpin-veth --cluster-dns=nowhere").unwrap().warnings,
@@ -136,7 +136,7 @@ fn only_what_differs_from_the_default_is_warned_about_and_once() {
             "@/c.yaml: future: is not a field of KubeletConfiguration, and is ignored.",
             "@/c.yaml: logging.colour: is not a field of KubeletConfiguration, and is ignored.",
             "--hairpin-mode: hairpinMode: is ignored. The CNI plugin sets up hairpin traffic.",
-            "@/c.yaml: featureGates: MemoryQoS=true is ignored. keelet behaves as with false.",
+            "@/c.yaml: featureGates: ContainerStopSignals=true is ignored. keelet behaves as with false.",
             "--cluster-dns: clusterDNS: \"nowhere\" is not an IP address, and is ignored.",
         ]
     );

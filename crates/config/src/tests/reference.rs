@@ -98,7 +98,6 @@ fn tables() -> String {
         let support = match row.support {
             GateSupport::Honoured => "follows it",
             GateSupport::Always => "always on",
-            GateSupport::Missing => "**not implemented**",
         };
         writeln!(text, "| `{}` | {since} | {support} | {} |", row.name, row.about).unwrap();
     }

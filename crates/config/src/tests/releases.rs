@@ -72,15 +72,20 @@ fn a_setting_of_another_release_is_taken() {
 }
 
 #[test]
-fn a_gate_that_is_on_and_not_implemented_is_named_and_never_declared() {
-    let gates = |version, flags| load_as(version, flags).config.gates;
-    assert!(gates("1.37", "").missing().contains(&"PodsAPI"));
-    assert!(!gates("1.36", "").missing().contains(&"PodsAPI"));
-    assert!(!gates("1.37", "--feature-gates=PodsAPI=false").missing().contains(&"PodsAPI"));
-    assert_eq!(gates("1.34", "").declared_features(), [""; 0]);
-    let newest = gates("1.37", "");
-    let declared = newest.declared_features();
-    assert!(declared.is_sorted() && declared.iter().all(|name| !newest.missing().contains(name)));
+fn a_feature_is_declared_while_its_gate_is_on() {
+    let declared = |version, flags| load_as(version, flags).config.gates.declared_features();
+    assert_eq!(declared("1.34", ""), [""; 0]);
+    assert!(declared("1.37", "").is_sorted() && declared("1.37", "").contains(&"ExtendWebSocketsToKubelet"));
+    let without = declared("1.37", "--feature-gates=ExtendWebSocketsToKubelet=false");
+    assert!(!without.contains(&"ExtendWebSocketsToKubelet"));
+}
+
+#[test]
+fn memory_is_throttled_by_default_only_under_the_alpha_gate() {
+    let factor = |version, flags| load_as(version, flags).config.memory_qos.map(|qos| qos.throttling_factor);
+    assert_eq!(factor("1.36", ""), None);
+    assert_eq!(factor("1.36", "--feature-gates=MemoryQoS=true"), Some(Some(0.9)));
+    assert_eq!(factor("1.37", ""), Some(None));
 }
 
 #[test]

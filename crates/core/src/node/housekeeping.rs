@@ -8,15 +8,12 @@ use std::{
 use keelet_model::{
     PodUid, Quantity,
     device::DeviceUpdate,
-    resources::{self, CPU, CgroupLimits, MEMORY, QosClass},
+    resources::{self, CPU, CgroupLimits, MEMORY, MemoryProtection, QosClass},
 };
 use keelet_placement::Placer;
 
 use super::{Node, NodeTask};
-use crate::{
-    Core, Moment, NodeAction, ResourcesByPod,
-    pod::{PodRecord, resize::resources_of},
-};
+use crate::{Core, Moment, NodeAction, PodSize, ResourcesByPod, pod::PodRecord};
 
 /// Orphans come from a crash, and are found at start. Later searches are for calls that landed late.
 const SEARCH_PERIOD: Duration = Duration::from_secs(300);
@@ -45,6 +42,11 @@ pub(super) struct Housekeeping {
 }
 
 impl Housekeeping {
+    /// A new agent would undo a resize that the checkpoint does not have, so that does not wait for a shared write.
+    pub(super) fn save_resources_now(&mut self) {
+        self.save_at = Moment::default();
+    }
+
     /// Hands out moments that are `spacing` apart, from `earliest` on.
     pub(super) fn next_refresh(&mut self, earliest: Moment, spacing: Duration) -> Moment {
         self.last_refresh = earliest.max(self.last_refresh + spacing);
@@ -153,7 +155,7 @@ impl Core {
     }
 
     /// The Burstable class weighs what its pods request. With `qosReserved`, each class is also kept out of memory that
-    /// the classes above it have requested.
+    /// the classes above it have requested. The Guaranteed class stands for the cgroup of all pods.
     fn class_limits(&mut self) -> Vec<(QosClass, CgroupLimits)> {
         let totals = self.records.totals();
         let burstable_cpu = Quantity::from_millis(totals.held(CPU, |class| class == QosClass::Burstable));
@@ -167,10 +169,17 @@ impl Core {
             memory_bytes: memory(above),
             ..Default::default()
         };
-        vec![
-            (QosClass::Burstable, limits(burstable_cpu, &[QosClass::Guaranteed])),
-            (QosClass::BestEffort, limits(Quantity::default(), &[QosClass::Guaranteed, QosClass::Burstable])),
-        ]
+        let mut burstable = limits(burstable_cpu, &[QosClass::Guaranteed]);
+        let best_effort = limits(Quantity::default(), &[QosClass::Guaranteed, QosClass::Burstable]);
+        // A cgroup has no more protection than its parent, so zeros here also end what an earlier policy gave to pods.
+        let all_pods = self.settings.memory_qos.map(|qos| {
+            let held = |class| if qos.is_tiered { totals.held(MEMORY, |each| each == class).unsigned_abs() } else { 0 };
+            let low = held(QosClass::Burstable);
+            burstable.memory_protection = Some(MemoryProtection { min: 0, low });
+            let protection = MemoryProtection { min: held(QosClass::Guaranteed).saturating_add(low), low };
+            (QosClass::Guaranteed, CgroupLimits { memory_protection: Some(protection), ..Default::default() })
+        });
+        all_pods.into_iter().chain([(QosClass::Burstable, burstable), (QosClass::BestEffort, best_effort)]).collect()
     }
 
     fn checkpoint_placement(&mut self) {
@@ -203,21 +212,13 @@ impl Core {
         {
             return;
         }
-        let sizes = |unclaimed: &ResourcesByPod, of: fn(&PodRecord) -> _| {
-            let own = self
-                .records
-                .iter()
-                .filter(|record| record.holds_resources())
-                .map(|record| (record.uid().clone(), of(record)));
-            let mut sizes: ResourcesByPod = own.chain(unclaimed.clone()).collect();
-            for size in sizes.values_mut() {
-                size.retain(|_, resources| *resources != Default::default());
-            }
-            sizes.retain(|_, size| !size.is_empty());
-            sizes
+        let sizes = |unclaimed: &ResourcesByPod, of: fn(&PodRecord) -> PodSize| -> ResourcesByPod {
+            let holders = self.records.iter().filter(|record| record.holds_resources());
+            let all = holders.map(|record| (record.uid().clone(), of(record))).chain(unclaimed.clone());
+            all.filter_map(|(uid, size)| Some((uid, size.compact()?))).collect()
         };
-        let allocated = sizes(&self.recovery.allocated, |record| resources_of(&record.pod));
-        let actuated = sizes(&self.recovery.actuated, PodRecord::actuated_resources);
+        let allocated = sizes(&self.recovery.allocated, |record| PodSize::of(&record.pod));
+        let actuated = sizes(&self.recovery.actuated, PodRecord::actuated_size);
         let period = SAVE_PERIOD.max(SAVE_PERIOD_PER_POD * u32::try_from(self.records.len()).unwrap_or(u32::MAX));
         self.node.housekeeping.resources_are_stale = false;
         self.node.housekeeping.save_at = self.outbox.moment() + period;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use keelet_model::{
-    Pod, PodUid, Source, annotation, api,
+    Pod, PodUid, Source, annotation,
     node::{ApiPod, PodUpdate},
 };
 
@@ -15,8 +15,7 @@ use crate::{
         explain::Reader,
         lifecycle::{Cause, Lifecycle, Phase, Termination},
         orphan,
-        recover::container_statuses,
-        resize::{ContainerResources, with_resources},
+        size::PodSize,
         status_sync::ApiObject,
     },
     time::seconds,
@@ -228,11 +227,10 @@ impl Core {
             return;
         }
         let status = object.map(|object| &*object.status);
-        let allocated = self.recovery.allocated.get(&uid).cloned().or_else(|| status.map(reported_resources));
-        let mut actuated = self.recovery.actuated.get(&uid).cloned().unwrap_or_default();
+        let allocated = self.recovery.allocated.get(&uid).cloned().or_else(|| Some(PodSize::reported(&pod, status?)));
         match object {
             Some(object) => {
-                record.set_pod(with_resources(&pod, &allocated.unwrap_or_default()).unwrap_or(pod));
+                record.set_pod(allocated.and_then(|size| size.applied_to(&pod)).unwrap_or(pod));
                 record.api_object = Some(ApiObject::new(object));
             }
             None => record.set_pod(pod),
@@ -243,12 +241,7 @@ impl Core {
             record.recover_readiness(&status);
         }
         record.recover_instances(status);
-        for (name, size) in crate::pod::resize::resources_of(&record.pod) {
-            if let Some(container_record) = record.container_record_mut(&name) {
-                container_record.actuated = Some(actuated.remove(&name).unwrap_or(size));
-            }
-        }
-        record.resizing.under_way = record.pod_as_actuated().is_some();
+        record.recover_actuated(self.recovery.actuated.get(&uid).cloned().unwrap_or_default());
         if record.freshness.seen {
             record.update_container_records(true, now);
         }
@@ -327,9 +320,4 @@ impl Core {
             next.api_object = Some(mirror);
         }
     }
-}
-
-/// What the status says that the containers were allocated, for when the checkpoint is lost.
-fn reported_resources(status: &api::PodStatus) -> ContainerResources {
-    container_statuses(status).filter_map(|each| Some((each.name.clone(), each.resources.clone()?))).collect()
 }

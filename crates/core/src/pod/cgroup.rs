@@ -21,6 +21,9 @@ pub(super) fn limits(pod: &Pod, settings: &CoreSettings) -> CgroupLimits {
         cpu_shares: resources::cpu_shares(cpu_request.unwrap_or_default()),
         cpu_quota: limit(CPU).zip(period).and_then(|(limit, period)| CpuQuota::new(limit, period)),
         memory_bytes: limit(MEMORY).map(|limit| limit.bytes()),
+        memory_protection: settings
+            .memory_qos
+            .and_then(|qos| qos.protection(QosClass::of(pod), requests.get(MEMORY).copied().unwrap_or_default())),
         pids: settings.pod_pids_limit,
         hugepages,
     }

@@ -46,6 +46,8 @@ pub(crate) struct ContainerRecord {
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,
     pub(crate) placement: Option<Placement>,
+    /// The pod's own resources at that time, from which it has the limits that it does not set.
+    pub(crate) actuated_pod_level: Option<Box<api::ResourceRequirements>>,
     /// `actuated` is known to be what the container has: no create or resize has gone unanswered since.
     pub(crate) resources_confirmed: bool,
 }

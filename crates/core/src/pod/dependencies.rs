@@ -17,7 +17,7 @@ impl PodRecord {
         if matches!(dependency, Dependency::ConfigMap(_) | Dependency::Secret(_)) {
             self.config.invalidate();
         }
-        if *dependency != Dependency::Driver {
+        if !matches!(dependency, Dependency::Driver | Dependency::TrustBundle | Dependency::PodCertificate) {
             self.offline.invalidate();
         }
         self.tasks.reset_backoff(|step, _| match step {
@@ -52,6 +52,8 @@ fn depends_on(pod: &Pod, volume: &api::Volume, dependency: &Dependency) -> bool 
         Dependency::VolumeClaim(name) => pod.claim_of(volume).as_ref() == Some(name),
         // A CSI driver can ask for the pod's tokens too.
         Dependency::Token => projections.any(|each| each.service_account_token.is_some()) || may_have_driver(volume),
+        Dependency::TrustBundle => projections.any(|each| each.cluster_trust_bundle.is_some()),
+        Dependency::PodCertificate => projections.any(|each| each.pod_certificate.is_some()),
         Dependency::Driver => may_have_driver(volume),
         Dependency::RuntimeClass => false,
     }

@@ -30,6 +30,7 @@ mod release;
 pub(crate) mod resize;
 mod restart_all;
 mod sandbox;
+pub(crate) mod size;
 mod status;
 pub(crate) mod status_sync;
 mod step;

@@ -1,7 +1,8 @@
 //! How a record takes in the end of an operation.
 
 use keelet_model::{
-    Failure, FailureKind, Peer, Pod, WaitingReason, event::Severity, observation::InstanceState, text::quote,
+    Failure, FailureKind, Peer, Pod, WaitingReason, event::Severity, observation::InstanceState, release::Releases,
+    text::quote,
 };
 
 use super::{
@@ -12,6 +13,9 @@ use super::{
     step::Step,
 };
 use crate::{OpId, Outcome, PodAction, tasks::Finished};
+
+/// The releases whose `Created` and `Started` events leave the container's name to their field path.
+const TERSE_EVENTS: Releases = Releases::since(35);
 
 impl PodSync<'_> {
     /// `pod` is the spec that the operation was given, which the record may have moved on from.
@@ -55,6 +59,7 @@ impl PodSync<'_> {
     }
 
     fn succeeded(&mut self, step: Step, pod: &Pod, action: PodAction, outcome: Outcome, took: Timing) {
+        let is_terse = TERSE_EVENTS.contains(self.node.settings.release);
         let record = &mut *self.record;
         match (step, action, outcome) {
             (_, PodAction::Inspect { .. }, Outcome::Observed(observation)) => {
@@ -99,15 +104,13 @@ impl PodSync<'_> {
             (_, PodAction::CreateContainer { launch, .. }, _) => {
                 record.forget_image(&launch.name);
                 record.actuated(pod, &launch.name, launch.grants.placement);
-                self.container_event(
-                    &launch.name,
-                    Severity::Normal,
-                    "Created",
-                    format!("Created container: {}", launch.name),
-                );
+                let name = &launch.name;
+                let message = if is_terse { "Container created".into() } else { format!("Created container: {name}") };
+                self.container_event(name, Severity::Normal, "Created", message);
             }
             (_, PodAction::StartContainer { name, .. }, _) => {
-                self.container_event(&name, Severity::Normal, "Started", format!("Started container {name}"));
+                let message = if is_terse { "Container started".into() } else { format!("Started container {name}") };
+                self.container_event(&name, Severity::Normal, "Started", message);
             }
             (_, PodAction::ResizeContainer { name, placement, .. }, _) => record.actuated(pod, &name, placement),
             (Step::Move(name), PodAction::MoveContainer { placement, .. }, _) => {

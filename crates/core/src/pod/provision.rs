@@ -92,7 +92,7 @@ impl PodSync<'_> {
     pub(super) fn desired_cgroup(&mut self) -> CgroupLimits {
         let for_spec = || cgroup::limits(&self.record.pod, self.node.settings);
         let mut limits = self.record.provisions.cgroup_for_spec.get_or_insert_with(for_spec).clone();
-        if let Some(before) = self.record.pod_as_actuated() {
+        for before in self.record.versions_in_effect() {
             limits = cgroup::roomier(cgroup::limits(&before, self.node.settings), limits);
         }
         if self.placer.has_exclusive(self.record.uid()) {

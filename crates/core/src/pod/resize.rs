@@ -1,6 +1,6 @@
 //! In-place resize: the difference between what the spec asks, what the node allocated, and what the runtime applied.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
 
 use keelet_model::{
     Failure, Pod, api,
@@ -12,19 +12,21 @@ use keelet_model::{
     text::quote,
 };
 
-use super::{PodRecord, PodSync, Wait, container_record::ContainerRecord, step::Step};
+use super::{
+    PodRecord, PodSync, Wait,
+    container_record::ContainerRecord,
+    size::{PodSize, differences},
+    step::Step,
+};
 use crate::{Outcome, PodAction};
-
-/// Resources by container name.
-pub(crate) type ContainerResources = BTreeMap<String, api::ResourceRequirements>;
 
 #[derive(Default)]
 pub(crate) struct Resizing {
     /// The source's spec, while its resources have not been allocated.
     pub(crate) desired: Option<Pod>,
     pub(crate) obstacle: Option<Obstacle>,
-    /// A resize was allocated and has not been seen to finish.
-    pub(crate) under_way: bool,
+    /// The pod as it was, while a resize that was allocated has not been seen to finish.
+    pub(crate) from: Option<Pod>,
     /// Counts the changes that the checkpoints should follow.
     pub(crate) revision: u32,
 }
@@ -53,20 +55,9 @@ impl ObstacleKind {
     }
 }
 
-/// The resizable resources in which the two differ.
-pub(crate) fn differences(
-    one: Option<&api::ResourceRequirements>,
-    other: Option<&api::ResourceRequirements>,
-) -> Vec<&'static str> {
-    if one == other {
-        return Vec::new();
-    }
-    let amounts = |of, name| (resources::request(of, name), resources::limit(of, name));
-    [CPU, MEMORY].into_iter().filter(|name| amounts(one, name) != amounts(other, name)).collect()
-}
-
-/// Only what the container itself asks for is compared: the rest can come from its pod, or be turned off.
-fn is_applied(applied: &AppliedResources, size: Option<&api::ResourceRequirements>) -> bool {
+/// Only what is set is compared: the rest is the runtime's to choose, or can be turned off.
+fn is_applied(applied: &AppliedResources, size: &api::ResourceRequirements) -> bool {
+    let size = Some(size);
     let (cpu, most_cpu, most_memory) =
         (resources::request(size, CPU), resources::limit(size, CPU), resources::limit(size, MEMORY));
     // The kernel's least quota is 10 millicores.
@@ -76,38 +67,49 @@ fn is_applied(applied: &AppliedResources, size: Option<&api::ResourceRequirement
         && (most_memory.is_zero() || applied.memory_limit_bytes == most_memory.bytes())
 }
 
-/// Whether the container's memory limit is about to fall, or to be set for the first time.
-fn lowers_memory_limit(
-    container: &api::Container,
-    actuated: Option<&api::ResourceRequirements>,
-    instance: &ContainerInstance,
-) -> bool {
-    let wanted = resources::limit(container.resources.as_ref(), MEMORY).bytes();
-    let given = resources::limit(actuated, MEMORY).bytes();
-    let reported = instance.resources.as_ref().map_or(0, |applied| applied.memory_limit_bytes);
-    wanted > 0 && (given == 0 || wanted < given.max(reported))
+/// A container's resources, with the limits that it inherits from its pod.
+struct Sizes<'a> {
+    /// What the runtime was last given.
+    actuated: Cow<'a, api::ResourceRequirements>,
+    allocated: Cow<'a, api::ResourceRequirements>,
 }
 
-/// The containers that have any resources.
-pub(crate) fn resources_of(pod: &Pod) -> ContainerResources {
-    let sizes = resources::sized_containers(pod).filter_map(|(_, each)| Some((&each.name, each.resources.as_ref()?)));
-    sizes.filter(|(_, size)| **size != Default::default()).map(|(name, size)| (name.clone(), size.clone())).collect()
-}
-
-/// The pod with these resources in place of its own, if that makes a difference. Containers not named keep theirs.
-pub(crate) fn with_resources(pod: &Pod, size: &ContainerResources) -> Option<Pod> {
-    let differs = |container: &api::Container| {
-        size.get(&container.name).filter(|size| !differences(Some(size), container.resources.as_ref()).is_empty())
-    };
-    resources::sized_containers(pod).find_map(|(_, container)| differs(container))?;
-    let mut object = pod.to_object(None);
-    let spec = object.spec.as_mut()?;
-    for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
-        if let Some(size) = differs(container) {
-            container.resources = Some(size.clone());
-        }
+impl<'a> Sizes<'a> {
+    fn of(pod: &'a Pod, container: &'a api::Container, container_record: &'a ContainerRecord) -> Self {
+        let allocated = resources::with_inherited_limits(container.resources.as_ref(), resources::pod_level(pod));
+        let actuated = match &container_record.actuated {
+            Some(own) => resources::with_inherited_limits(Some(own), container_record.actuated_pod_level.as_deref()),
+            None => allocated.clone(),
+        };
+        Self { actuated, allocated }
     }
-    Some(Pod::new(object).ok()?.with_extended_resource_claim(pod.extended_resource_claim()))
+
+    fn changed(&self) -> Vec<&'static str> {
+        differences(Some(&self.actuated), Some(&self.allocated))
+    }
+
+    /// Whether the memory limit is about to fall, or to be set for the first time.
+    fn lowers_memory_limit(&self, instance: &ContainerInstance) -> bool {
+        let wanted = resources::limit(Some(&self.allocated), MEMORY).bytes();
+        let given = resources::limit(Some(&self.actuated), MEMORY).bytes();
+        let reported = instance.resources.as_ref().map_or(0, |applied| applied.memory_limit_bytes);
+        wanted > 0 && (given == 0 || wanted < given.max(reported))
+    }
+}
+
+impl ContainerRecord {
+    /// Notes that the runtime has the container's resources as they are in `pod`. Returns whether that is news.
+    fn note_actuated(&mut self, pod: &Pod) -> bool {
+        let Some((_, container)) = pod.container(&self.name) else { return false };
+        let is_news = match self.actuated {
+            Some(_) => !Sizes::of(pod, container, self).changed().is_empty(),
+            None => container.resources.is_some() || resources::pod_level(pod).is_some(),
+        };
+        self.actuated = Some(container.resources.clone().unwrap_or_default());
+        self.actuated_pod_level = resources::pod_level(pod).cloned().map(Box::new);
+        self.resources_confirmed = true;
+        is_news
+    }
 }
 
 impl PodRecord {
@@ -120,9 +122,7 @@ impl PodRecord {
             self.pod = pod;
             return;
         }
-        let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
-        let allocated: ContainerResources = resources::sized_containers(&self.pod).map(own).collect();
-        match with_resources(&pod, &allocated) {
+        match PodSize::of(&self.pod).applied_to(&pod) {
             Some(unresized) if self.lifecycle().is_under_way() => {
                 self.resizing.desired = Some(pod);
                 self.set_pod(unresized);
@@ -140,8 +140,9 @@ impl PodRecord {
 
     pub(crate) fn allocate_resize(&mut self) {
         if let Some(pod) = self.resizing.desired.take() {
+            let from = self.resizing.from.take().unwrap_or_else(|| self.pod.clone());
             self.set_pod(pod);
-            self.resizing = Resizing { under_way: true, revision: self.resizing.revision + 1, ..Resizing::default() };
+            self.resizing = Resizing { from: Some(from), revision: self.resizing.revision + 1, ..Resizing::default() };
             self.refresh_volumes(|volume| {
                 volume.downward_api.is_some() || volume.projected.is_some() || volume.empty_dir.is_some()
             });
@@ -150,13 +151,24 @@ impl PodRecord {
 
     /// The runtime has given the container the resources that it has in `pod`.
     pub(super) fn actuated(&mut self, pod: &Pod, name: &str, placement: Placement) {
-        let size = pod.container(name).and_then(|(_, container)| container.resources.clone()).unwrap_or_default();
         let Some(container_record) = self.container_record_mut(name) else { return };
-        let changed = !differences(container_record.actuated.as_ref(), Some(&size)).is_empty();
-        container_record.actuated = Some(size);
         container_record.placement = Some(placement);
-        container_record.resources_confirmed = true;
-        self.resizing.revision += u32::from(changed);
+        let is_news = container_record.note_actuated(pod);
+        self.resizing.revision += u32::from(is_news);
+    }
+
+    /// Takes in what an earlier agent noted of the containers' resources. What it did not note is as allocated.
+    pub(crate) fn recover_actuated(&mut self, mut noted: PodSize) {
+        let pod = self.pod.clone();
+        let pod_level = noted.pod_level.or_else(|| resources::pod_level(&pod).cloned());
+        for (_, container) in resources::sized_containers(&pod) {
+            let own = noted.containers.remove(&container.name).or_else(|| container.resources.clone());
+            if let Some(container_record) = self.container_record_mut(&container.name) {
+                container_record.actuated = Some(own.unwrap_or_default());
+                container_record.actuated_pod_level = pod_level.clone().map(Box::new);
+            }
+        }
+        self.resizing.from = self.versions_in_effect().into_iter().next();
     }
 
     /// A call has begun that sets the container's resources, and may do so without its answer ever coming.
@@ -174,41 +186,49 @@ impl PodRecord {
         else {
             return;
         };
-        let due = container.resources.as_ref();
+        let sizes = Sizes::of(&self.pod, container, container_record);
         let applied = instance.resources.as_ref().filter(|applied| applied.cpu_shares > 0);
         let fits = |size| applied.is_none_or(|applied| is_applied(applied, size));
-        if fits(container_record.actuated.as_ref().or(due)) {
+        if fits(&sizes.actuated) {
             container_record.resources_confirmed = true;
-        } else if fits(due) {
-            container_record.actuated = Some(due.cloned().unwrap_or_default());
-            container_record.resources_confirmed = true;
+        } else if fits(&sizes.allocated) {
+            container_record.note_actuated(&self.pod);
             self.resizing.revision += 1;
         } else {
             container_record.resources_confirmed = false;
         }
     }
 
-    pub(crate) fn actuated_resources(&self) -> ContainerResources {
-        self.container_records
-            .iter()
-            .filter_map(|container_record| Some((container_record.name.clone(), container_record.actuated.clone()?)))
-            .collect()
+    /// The running containers that are not sized as allocated.
+    fn lagging(&self) -> impl Iterator<Item = &ContainerRecord> {
+        self.containers().filter_map(|(_, container, container_record)| {
+            container_record.live()?;
+            let lags = !Sizes::of(&self.pod, container, container_record).changed().is_empty();
+            lags.then_some(container_record)
+        })
     }
 
-    /// The pod as its running containers are sized, if that is not as allocated.
-    pub(crate) fn pod_as_actuated(&self) -> Option<Pod> {
-        let lags = |(_, container, container_record): (_, &api::Container, &ContainerRecord)| {
-            container_record.actuated.as_ref().is_some_and(|size| Some(size) != container.resources.as_ref())
-                && container_record.live().is_some()
+    /// For the checkpoint, which has one pod level: the old one, until every container has the new.
+    pub(crate) fn actuated_size(&self) -> PodSize {
+        let own = |each: &ContainerRecord| Some((each.name.clone(), each.actuated.clone()?));
+        let pod_level = match self.lagging().next() {
+            Some(lagging) => lagging.actuated_pod_level.as_deref(),
+            None => resources::pod_level(&self.pod),
         };
-        if !self.containers().any(lags) {
-            return None;
-        }
-        let mut size = self.actuated_resources();
-        size.retain(|name, _| {
-            self.container_record(name).is_some_and(|container_record| container_record.live().is_some())
-        });
-        with_resources(&self.pod, &size)
+        PodSize { containers: self.container_records.iter().filter_map(own).collect(), pod_level: pod_level.cloned() }
+    }
+
+    /// The pod as its running containers are sized, if that is not as allocated. Resizes that overlap can leave them
+    /// with the limits of several pod levels.
+    pub(crate) fn versions_in_effect(&self) -> Vec<Pod> {
+        let mut pod_levels: Vec<_> = self.lagging().map(|each| each.actuated_pod_level.as_deref()).collect();
+        pod_levels.dedup();
+        let version = |pod_level: Option<&api::ResourceRequirements>| {
+            let containers = self.lagging().filter_map(|each| Some((each.name.clone(), each.actuated.clone()?)));
+            let pod_level = Some(pod_level.cloned().unwrap_or_default());
+            PodSize { containers: containers.collect(), pod_level }.applied_to(&self.pod)
+        };
+        pod_levels.into_iter().filter_map(version).collect()
     }
 
     /// Turns a measurement that leaves no room for a container's new limit into a failure, so that it backs off and
@@ -219,7 +239,8 @@ impl PodRecord {
         let Some((_, container)) = instance.and_then(|instance| self.pod.container(&instance.name)) else {
             return Ok(outcome);
         };
-        let limit = resources::limit(container.resources.as_ref(), MEMORY).bytes();
+        let size = resources::with_inherited_limits(container.resources.as_ref(), resources::pod_level(&self.pod));
+        let limit = resources::limit(Some(&size), MEMORY).bytes();
         if limit == 0 || used < limit {
             return Ok(outcome);
         }
@@ -245,8 +266,8 @@ impl PodSync<'_> {
         }
         let Some(container_record) = self.record.container_record(&name) else { return };
         let placement = self.placer.placement(self.record.uid(), &name);
-        let actuated = container_record.actuated.as_ref().or(container.resources.as_ref());
-        let changed = differences(actuated, container.resources.as_ref());
+        let sizes = Sizes::of(&self.record.pod, container, container_record);
+        let changed = sizes.changed();
         let needs_restart = |policy: &api::ContainerResizePolicy| {
             policy.restart_policy == "RestartContainer" && changed.contains(&policy.resource_name.as_str())
         };
@@ -254,7 +275,7 @@ impl PodSync<'_> {
             let message = format!("Container {name} resize requires restart");
             self.kill(instance, self.record.pod.termination_grace(), true, message);
         } else if !changed.is_empty() || !container_record.resources_confirmed {
-            let must_measure = lowers_memory_limit(container, actuated, instance);
+            let must_measure = sizes.lowers_memory_limit(instance);
             // The pod's cgroup grows before its containers do, and shrinks after them.
             if self.has_desired_cgroup()
                 && (!must_measure || self.fits_memory_limit(instance))
@@ -289,8 +310,13 @@ impl PodSync<'_> {
         if let Some(obstacle) = self.record.resizing.obstacle.clone() {
             self.wait(Wait::Resize(obstacle.message));
         }
-        if self.record.resizing.under_way && self.record.pod_as_actuated().is_none() && self.has_desired_cgroup() {
-            self.record.resizing.under_way = false;
+        if self.record.resizing.from.is_some() && self.record.lagging().next().is_none() && self.has_desired_cgroup() {
+            self.record.resizing.from = None;
+            // A container with limits of its own was not resized, and must not bring the old pod level back later.
+            let pod_level = resources::pod_level(&self.record.pod);
+            for running in self.record.container_records.iter_mut().filter(|each| each.live().is_some()) {
+                running.actuated_pod_level = pod_level.cloned().map(Box::new);
+            }
             self.record.status_is_stale = true;
             self.event(Severity::Normal, "ResizeCompleted", "Pod resize completed");
         }

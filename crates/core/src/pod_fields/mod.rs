@@ -25,11 +25,6 @@ pub struct Unsupported {
 /// Volume kinds are left out: setting such a volume up fails, and names its kind.
 pub fn unsupported(pod: &Pod) -> Vec<Unsupported> {
     let mut found = Vec::new();
-    let relabelling =
-        pod.spec().security_context.as_ref().and_then(|context| context.se_linux_change_policy.as_deref());
-    if relabelling == Some("MountOption") {
-        found.push(classify("PodSecurityContext", "spec.securityContext.seLinuxChangePolicy".into()));
-    }
     for (role, container) in pod.containers() {
         let list = match role {
             Role::Init | Role::Sidecar => "initContainers",
@@ -88,6 +83,16 @@ fn check_volume(volume: &api::Volume, mut report: impl FnMut(&str, &str)) {
                 "DownwardAPIVolumeFile",
                 "projected.sources.downwardAPI.items.user",
             );
+        }
+        if let Some(source) = &projection.cluster_trust_bundle {
+            report_if(
+                source.user.is_some(),
+                "ClusterTrustBundleProjection",
+                "projected.sources.clusterTrustBundle.user",
+            );
+        }
+        if let Some(source) = &projection.pod_certificate {
+            report_if(source.user.is_some(), "PodCertificateProjection", "projected.sources.podCertificate.user");
         }
         if let Some(source) = &projection.service_account_token {
             let path = "projected.sources.serviceAccountToken.user";

@@ -24,6 +24,10 @@ fn with_volume(mut volume: Value) -> Value {
     json!({"volumes": [volume]})
 }
 
+fn with_projection(source: Value) -> Value {
+    with_volume(json!({"projected": {"sources": [source]}}))
+}
+
 fn fields_of(wanted: &[Class]) -> Vec<(&'static str, &'static str)> {
     let rows = table::rows().filter(|row| wanted.is_empty() || wanted.contains(&row.class));
     rows.flat_map(|row| row.fields().map(move |field| (row.owner, field))).collect()
@@ -44,7 +48,6 @@ fn each_unsupported_field_is_detected() {
         let spec = match field {
             "stopSignal" => with_container(json!({"lifecycle": {field: "SIGHUP"}})),
             "tcpSocket" => with_container(json!({"lifecycle": {"preStop": {field: {"port": 80}}}})),
-            "seLinuxChangePolicy" => json!({"securityContext": {field: "MountOption"}}),
             "bindMountOptions" => with_container(json!({"volumeMounts": [{"name": "v", field: ["noexec"]}]})),
             "protocol" => with_container(json!({"livenessProbe": {"httpGet": {"port": 80, field: "HTTP2"}}})),
             _ => match owner {
@@ -56,9 +59,9 @@ fn each_unsupported_field_is_detected() {
                 "ProjectedVolumeSource" => with_volume(json!({"projected": {field: 1}})),
                 "KeyToPath" => with_volume(json!({"secret": {"items": [{field: 1}]}})),
                 "DownwardAPIVolumeFile" => with_volume(json!({"downwardAPI": {"items": [{field: 1}]}})),
-                "ServiceAccountTokenProjection" => {
-                    with_volume(json!({"projected": {"sources": [{"serviceAccountToken": {field: 1}}]}}))
-                }
+                "ServiceAccountTokenProjection" => with_projection(json!({"serviceAccountToken": {field: 1}})),
+                "ClusterTrustBundleProjection" => with_projection(json!({"clusterTrustBundle": {field: 1}})),
+                "PodCertificateProjection" => with_projection(json!({"podCertificate": {field: 1}})),
                 _ => panic!("{owner}.{field} needs an example"),
             },
         };
@@ -71,11 +74,9 @@ fn each_unsupported_field_is_detected() {
 
 #[test]
 fn the_table_and_the_volume_manager_agree_on_kinds() {
-    for row in table::rows().filter(|row| matches!(row.owner, "Volume" | "VolumeProjection")) {
+    for row in table::rows().filter(|row| row.owner == "Volume") {
         for field in row.fields().filter(|field| *field != "name") {
-            let source = json!({field: {}});
-            let volume = if row.owner == "Volume" { source } else { json!({"projected": {"sources": [source]}}) };
-            let named = keelet_volumes::unsupported_kind(&decode(&volume)).map(|kind| kind.contains(field));
+            let named = keelet_volumes::unsupported_kind(&decode(&json!({field: {}}))).map(|kind| kind.contains(field));
             assert_eq!(named, (row.class == Class::Unmounted).then_some(true), "{field}");
         }
     }

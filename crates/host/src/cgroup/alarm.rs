@@ -73,7 +73,7 @@ impl Cgroups {
         let cgroup = self.of_scope(scope)?;
         let memory = cgroup.memory()?;
         let capacity = match scope {
-            MemoryScope::Node => machine()?,
+            MemoryScope::Node => machine()?.saturating_sub(self.unavailable_bytes()),
             MemoryScope::Pods => memory.limit_bytes.or_else(machine)?,
         };
         Some((cgroup, memory, Supply { available: capacity.saturating_sub(memory.working_set_bytes), capacity }))

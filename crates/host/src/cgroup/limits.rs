@@ -25,6 +25,10 @@ pub(super) fn write(tree: &Tree, path: &str, limits: &CgroupLimits, absent: Abse
     // Memory comes first: it is the one that the kernel is likely to refuse, and then nothing has changed.
     if tree.is_v2() {
         files.limit("memory.max", limits.memory_bytes, "max")?;
+        if let Some(protection) = limits.memory_protection {
+            files.set("memory.min", protection.min)?;
+            files.set("memory.low", protection.low)?;
+        }
         shares.map_or(Ok(()), |shares| files.set("cpu.weight", weight(shares)))?;
         let quota = limits.cpu_quota.map(|quota| format!("{} {}", quota.quota_us, quota.period_us));
         files.limit("cpu.max", quota, "max")?;

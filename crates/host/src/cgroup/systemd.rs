@@ -93,7 +93,10 @@ impl Systemd {
         });
         let period = limits.cpu_quota.map(|quota| quota.period_us).filter(|period| *period != DEFAULT_PERIOD_US);
         let limit = |value: Option<u64>| value.or((absent == Absent::Lift).then_some(u64::MAX));
+        let protection = limits.memory_protection.filter(|_| self.v2);
         let values = [
+            ("MemoryMin", protection.map(|protection| protection.min)),
+            ("MemoryLow", protection.map(|protection| protection.low)),
             if self.v2 { ("CPUWeight", shares.map(weight)) } else { ("CPUShares", shares) },
             (if self.v2 { "MemoryMax" } else { "MemoryLimit" }, limit(limits.memory_bytes)),
             ("CPUQuotaPerSecUSec", limit(quota)),

@@ -33,7 +33,12 @@ fn mount(root: &TempDir) -> PathBuf {
 }
 
 fn open(root: &TempDir, driver: CgroupDriver) -> Cgroups {
-    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: String::new(), per_qos: true };
+    let settings = CgroupSettings {
+        host_root: root.path().to_owned(),
+        cgroup_root: String::new(),
+        per_qos: true,
+        unavailable_bytes: 0,
+    };
     Cgroups::new(&settings, driver).unwrap()
 }
 
@@ -46,6 +51,7 @@ fn limits() -> CgroupLimits {
         cpu_shares: 256,
         cpu_quota: Some(CpuQuota { quota_us: 12_500, period_us: 100_000 }),
         memory_bytes: Some(64 * MI),
+        memory_protection: None,
         pids: None,
         hugepages: [(2 * MI, 4 * MI)].into(),
     }
@@ -101,6 +107,16 @@ async fn a_v2_memory_limit_is_not_lowered_under_the_pods_feet() {
 }
 
 #[tokio::test]
+async fn protecting_all_pods_leaves_their_limit_alone() {
+    let root = v2();
+    let read = files(&mount(&root).join("kubepods"), ["memory.min", "memory.low", "memory.max"]);
+    let memory_protection = Some(keelet_model::resources::MemoryProtection { min: 3, low: 1 });
+    let limits = CgroupLimits { memory_protection, ..CgroupLimits::default() };
+    open(&root, CgroupDriver::Cgroupfs).set_qos(QosClass::Guaranteed, &limits).await.unwrap();
+    assert_eq!(read(), ["3", "1", ""]);
+}
+
+#[tokio::test]
 async fn a_reserved_cgroup_must_exist_and_keeps_its_other_limits() {
     let root = v2();
     let read = files(&mount(&root).join("system"), ["cpu.weight", "memory.max", "pids.max"]);
@@ -139,7 +155,12 @@ fn a_straggler_is_kept_from_forking_killed_and_thawed() {
 async fn without_qos_cgroups_the_runtime_chooses() {
     let root = v2();
     put(&mount(&root), &[("system.slice/docker-c1.scope/", "")]);
-    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: "/".into(), per_qos: false };
+    let settings = CgroupSettings {
+        host_root: root.path().to_owned(),
+        cgroup_root: "/".into(),
+        per_qos: false,
+        unavailable_bytes: 0,
+    };
     let cgroups = Cgroups::new(&settings, CgroupDriver::Systemd).unwrap();
     cgroups.ensure_node(&limits()).await.unwrap();
     cgroups.ensure_pod(&uid(), QosClass::Burstable, &limits()).await.unwrap();
@@ -302,7 +323,12 @@ async fn the_manager_sets_the_node_up_once_and_follows_the_runtimes_driver() {
     use keelet_model::observation::{RuntimeHealth, RuntimeInfo, RuntimeUpdate};
 
     let root = v1();
-    let settings = CgroupSettings { host_root: root.path().to_owned(), cgroup_root: String::new(), per_qos: false };
+    let settings = CgroupSettings {
+        host_root: root.path().to_owned(),
+        cgroup_root: String::new(),
+        per_qos: false,
+        unavailable_bytes: 0,
+    };
     let cgroups = Cgroups::new(&settings, CgroupDriver::Cgroupfs).unwrap();
     let reserved = vec![("/system".to_owned(), CgroupLimits { memory_bytes: Some(MI), ..CgroupLimits::default() })];
     let manager = CgroupManager::new(settings, cgroups, NodeLimits { reserved, ..NodeLimits::default() });

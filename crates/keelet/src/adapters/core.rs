@@ -1,4 +1,4 @@
-//! The core, as the node API, the statistics and the pod-resources API read it.
+//! The core, as the node API, the statistics, the pod-resources API and the Pods API read it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,15 +15,17 @@ use keelet_model::{
     view::{PodDirectory, PodView},
 };
 use keelet_placement::cpu_list;
-use keelet_plugins::{AssignedPod, Assignments};
+use keelet_plugins::{AssignedPod, Assignments, LocalPod, LocalPods};
 use keelet_server::{Agent, Report};
 use keelet_stats::{CoreState, Metrics, Stats};
-
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use crate::{control::Control, logging, sync_loop::CoreHandle};
 
-/// After this long the pod-resources API answers with the pods that it has, since the API server may be away.
+/// After this long the local APIs answer with the pods that there are, since the API server may be away.
 const SOURCES_TIMEOUT: Duration = Duration::from_secs(5);
 const SOURCES_POLL: Duration = Duration::from_millis(50);
 
@@ -31,6 +33,37 @@ pub(crate) struct Reports {
     pub(crate) control: Control,
     pub(crate) stats: Stats,
     pub(crate) metrics: Metrics,
+}
+
+pub(crate) struct WatchedCore {
+    pub(crate) core: CoreHandle,
+    pub(crate) changed: watch::Sender<()>,
+}
+
+impl CoreHandle {
+    /// A new agent does not know its pods yet, and an empty answer would say that there are none.
+    async fn sources_synced(&self) -> Result<(), Failure> {
+        let deadline = Instant::now() + SOURCES_TIMEOUT;
+        while Instant::now() < deadline && !self.ask(|core, _| core.unsynced_sources().is_empty()).await? {
+            sleep(SOURCES_POLL).await;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl LocalPods for WatchedCore {
+    async fn ready(&self) -> Result<(), Failure> {
+        self.core.sources_synced().await
+    }
+
+    async fn pods(&self) -> Result<Vec<LocalPod>, Failure> {
+        self.core.ask(|core, _| core.wanted_pods().map(|(pod, status)| LocalPod { pod, status }).collect()).await
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
 }
 
 #[async_trait]
@@ -47,12 +80,8 @@ impl PodDirectory for CoreHandle {
 
 #[async_trait]
 impl Assignments for CoreHandle {
-    /// A new agent does not know its pods yet, and an empty answer would say that no device is in use.
     async fn pods(&self) -> Result<Vec<AssignedPod>, Failure> {
-        let deadline = Instant::now() + SOURCES_TIMEOUT;
-        while Instant::now() < deadline && !self.ask(|core, _| core.unsynced_sources().is_empty()).await? {
-            sleep(SOURCES_POLL).await;
-        }
+        self.sources_synced().await?;
         self.ask(|core, _| {
             let mut shares = core.placer().snapshot().pods;
             let assign = |view: PodView| AssignedPod {

@@ -4,6 +4,6 @@ mod core;
 mod runtime;
 
 pub(crate) use self::{
-    core::Reports,
+    core::{Reports, WatchedCore},
     runtime::{Disks, Streams},
 };

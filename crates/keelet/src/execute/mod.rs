@@ -6,7 +6,7 @@ mod pod;
 use std::{sync::Arc, time::Duration};
 
 use futures::future::BoxFuture;
-use keelet_api_client::{ApiClient, ObjectManager};
+use keelet_api_client::{ApiClient, CertificateManager, ObjectManager};
 use keelet_core::{ContainerLog, Input, Milestone, Op, Outcome, Work};
 use keelet_host::cgroup::CgroupManager;
 use keelet_logs::Rotator;
@@ -34,9 +34,10 @@ pub(crate) struct Executor {
     pub(crate) stats: Stats,
     pub(crate) store: CheckpointStore,
     pub(crate) rotator: Option<Rotator>,
-    /// Both are `None` on a standalone node.
+    /// These three are `None` on a standalone node.
     pub(crate) api_client: Option<ApiClient>,
     pub(crate) object_manager: Arc<Option<ObjectManager>>,
+    pub(crate) certificates: Option<Arc<CertificateManager>>,
     /// The object manager, behind the offline store if there is one.
     pub(crate) objects: Arc<dyn Objects>,
     pub(crate) offline: Option<Offline>,
@@ -73,6 +74,9 @@ impl Executor {
     pub(crate) fn release_objects(&self, pod: &PodUid) {
         if let Some(objects) = &*self.object_manager {
             objects.release(pod);
+        }
+        if let Some(certificates) = &self.certificates {
+            certificates.release(pod);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::{env, path::Path, process::Stdio};
 
 use keelet_api_client::ApiClient;
-use keelet_config::{Config, RELEASE_VARIABLE, chosen_version};
+use keelet_config::{RELEASE_VARIABLE, chosen_version};
 use keelet_model::{
     Failure,
     release::{KubeletVersion, Release, Skew},
@@ -58,14 +58,6 @@ async fn kubelet_version(program: &Path) -> Result<Option<KubeletVersion>, Failu
         return Ok(None);
     }
     text.trim().trim_start_matches("Kubernetes ").parse().map(Some).map_err(Failure::failed)
-}
-
-pub(super) fn gates(config: &Config, report: &mut Report) {
-    let missing = config.gates.missing().join(", ");
-    if !missing.is_empty() {
-        let message = format_args!("these feature gates are on, and keelet does not implement them: {missing}");
-        report.warn(Check::Releases, message);
-    }
 }
 
 pub(super) async fn api_server(api_client: &ApiClient, own: Release, report: &mut Report) {

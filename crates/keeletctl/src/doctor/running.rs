@@ -46,7 +46,7 @@ impl RunningAgent {
 
     pub(crate) async fn runtime(&self) -> Result<Runtime, Failure> {
         let (volumes, mut report) = (
-            Volumes::new(self.0.volumes(), Arc::new(None::<ObjectManager>), None, Meter::default()),
+            Volumes::new(self.0.volumes(), Arc::new(None::<ObjectManager>), None, None, Meter::default()),
             Report::default(),
         );
         let (runtime, _) = node::runtime(&self.0, &volumes, &mut report).await.ok_or_else(|| failure(report))?;

@@ -102,7 +102,7 @@ fn all_of(pods: Vec<Pod>) -> Wanted {
 #[test]
 fn each_kind_of_trouble_with_pods_is_named() {
     let wanted = all_of(vec![
-        pod("rehashed", "api", json!({"securityContext": {"seLinuxChangePolicy": "MountOption"}})),
+        pod("rehashed", "api", json!({"volumes": [{"name": "box", "emptyDir": {"mode": 0o700}}]})),
         pod("signal", "api", json!({"containers": [{"lifecycle": {"stopSignal": "SIGHUP"}}]})),
         pod("san", "api", json!({"volumes": [{"name": "data", "iscsi": {}}, {"name": "model", "image": {}}]})),
         pod("etcd", "file", json!({})),

@@ -5,7 +5,7 @@ use std::{
     error::Error,
     path::Path,
     sync::{
-        Arc, Once,
+        Arc,
         atomic::{AtomicI32, Ordering},
     },
     time::Duration,
@@ -52,8 +52,6 @@ pub(super) struct DriverClient {
     /// Zero for no limit.
     pub(super) max_volumes: AtomicI32,
     pub(super) topology: BTreeMap<String, String>,
-    /// Guards the warning about those fields of its CSIDriver that have no effect.
-    pub(super) warning: Once,
 }
 
 /// With CSI's numbers.
@@ -191,7 +189,6 @@ impl PluginHandler for Reconciler {
             max_volumes: max_volumes(&info).into(),
             node_id: info.node_id,
             topology: info.accessible_topology.unwrap_or_default().segments,
-            warning: Once::new(),
         });
         // Only a refusal fails the registration. If the API server is away, the labels are added when it is back.
         let labels = self.node.borrow().as_ref().map(|node| node.labels.clone());

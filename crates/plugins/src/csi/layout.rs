@@ -42,6 +42,8 @@ pub(crate) struct VolumeData {
     driver_name: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     node_name: String,
+    #[serde(rename = "seLinuxMountContext", default, skip_serializing_if = "Option::is_none")]
+    pub(super) mount_label: Option<String>,
     #[serde(rename = "specVolID", default)]
     pub(super) name: String,
     volume_handle: String,
@@ -75,11 +77,18 @@ pub fn attachment_name(driver: &str, handle: &str, node: &str) -> String {
 }
 
 impl VolumeData {
-    pub(super) fn new(volume: &VolumeId, name: &str, node: &str, lifecycle_mode: &str) -> Self {
+    pub(super) fn new(
+        volume: &VolumeId,
+        name: &str,
+        node: &str,
+        lifecycle_mode: &str,
+        mount_label: Option<String>,
+    ) -> Self {
         Self {
             attachment_id: volume.attachment(node),
             driver_name: volume.driver.clone(),
             node_name: node.to_owned(),
+            mount_label,
             name: name.to_owned(),
             volume_handle: volume.handle.clone(),
             volume_lifecycle_mode: lifecycle_mode.to_owned(),

@@ -15,11 +15,15 @@ use super::{
     Reconciler,
     disk::Change,
     driver::{Capability, DriverClient, failed, is_final},
+    label::WantedLabel,
     layout::{Staging, VolumeData, text},
     spec::{Spec, Strings},
     state::InPlace,
 };
-use crate::{proto::csi as wire, tasks::run_detached};
+use crate::{
+    proto::csi::{self as wire, volume_capability::AccessType},
+    tasks::run_detached,
+};
 
 /// All that one publication needs, so that it can go on without its caller.
 struct Job {
@@ -28,7 +32,21 @@ struct Job {
     staging: Option<Staging>,
     stages: bool,
     request: wire::NodePublishVolumeRequest,
+    /// `None` if the volume cannot be mounted with an SELinux label.
+    wanted_label: Option<WantedLabel>,
+    /// The label that is in the request.
+    label: Option<String>,
     outcome: InPlace,
+}
+
+impl Job {
+    fn mount_with(&mut self, label: String) {
+        let capability = self.request.volume_capability.as_mut();
+        if let Some(AccessType::Mount(mount)) = capability.and_then(|capability| capability.access_type.as_mut()) {
+            mount.mount_flags.push(keelet_model::selinux::mount_option(&label));
+        }
+        self.label = Some(label);
+    }
 }
 
 impl Reconciler {
@@ -44,7 +62,7 @@ impl Reconciler {
             Some(in_place) if !in_place.republish => in_place,
             _ => {
                 let driver = self.drivers.get(&spec.volume.driver);
-                let outcome = self.put_in_place(pod, &spec).await;
+                let outcome = self.put_in_place(pod, name, &spec).await;
                 outcome.inspect_err(|_| self.wake_on_registration(pod.uid(), &spec.volume, driver))?
             }
         };
@@ -88,10 +106,15 @@ impl Reconciler {
         }
     }
 
-    async fn put_in_place(self: &Arc<Self>, pod: &Pod, spec: &Spec) -> Result<InPlace, Failure> {
-        let job = self.prepare(pod, spec).await?;
+    async fn put_in_place(self: &Arc<Self>, pod: &Pod, name: &str, spec: &Spec) -> Result<InPlace, Failure> {
+        let mut job = self.prepare(pod, name, spec).await?;
         self.update(|state| state.want(pod.uid(), &spec.volume));
         let guard = self.volume_locks.exclusive(&spec.volume).await;
+        if let Some(wanted) = job.wanted_label.take()
+            && let Some(label) = self.settle_label(spec, job.staging.as_ref(), wanted).await?
+        {
+            job.mount_with(label);
+        }
         let this = self.clone();
         run_detached(async move {
             let _guard = guard;
@@ -104,7 +127,7 @@ impl Reconciler {
     }
 
     /// Changes nothing on the node, so it may be dropped anywhere.
-    async fn prepare(&self, pod: &Pod, spec: &Spec) -> Result<Job, Failure> {
+    async fn prepare(&self, pod: &Pod, name: &str, spec: &Spec) -> Result<Job, Failure> {
         let driver = self.driver(&spec.volume)?;
         let driver_spec = self.driver_spec(spec).await?;
         let publish_context = if spec.needs_attachment(&driver_spec) {
@@ -137,7 +160,8 @@ impl Reconciler {
             republish: driver_spec.requires_republish,
             size: 0,
         };
-        Ok(Job { spec: spec.clone(), driver, staging, stages, request, outcome })
+        let wanted_label = self.wanted_label(pod, name, spec, &driver_spec);
+        Ok(Job { spec: spec.clone(), driver, staging, stages, request, wanted_label, label: None, outcome })
     }
 
     /// The caller holds the volume's lock.
@@ -154,7 +178,7 @@ impl Reconciler {
                 if let Some(staging) = &job.staging {
                     self.stage(job, staging).await?;
                 }
-                is_first_attempt = self.record_publication(spec).await?;
+                is_first_attempt = self.record_publication(job).await?;
             }
         }
         if let Err(status) = driver.call("NodePublishVolume", request, spec.migrated).await {
@@ -170,6 +194,7 @@ impl Reconciler {
         }
         let in_place = match earlier {
             Some(earlier) => InPlace { keeps_labels: earlier.keeps_labels, size: earlier.size, ..job.outcome },
+            None if job.label.is_some() => job.outcome,
             None => {
                 let target = self.layout.target(pod_volume);
                 let keeps_labels = keelet_host::blocking_io(move || selinux::keeps_labels(&target)).await?;
@@ -183,7 +208,7 @@ impl Reconciler {
     /// Notes that the volume is about to be published, and says whether that is the first attempt.
     ///
     /// Until this point the pod can end without waiting for the driver. From here on it waits to be unpublished.
-    async fn record_publication(&self, spec: &Spec) -> Result<bool, Failure> {
+    async fn record_publication(&self, Job { spec, label, .. }: &Job) -> Result<bool, Failure> {
         let Spec { pod_volume, volume, .. } = spec;
         let is_first_attempt = self.update(|state| {
             if !state.wants(&pod_volume.pod, volume) {
@@ -193,7 +218,7 @@ impl Reconciler {
             state.publication(pod_volume, volume).driverless_since = None;
             Ok(is_first_attempt)
         })?;
-        let record = VolumeData::new(volume, &spec.name, &self.node_name, spec.lifecycle_mode());
+        let record = VolumeData::new(volume, &spec.name, &self.node_name, spec.lifecycle_mode(), label.clone());
         self.disk.apply(&self.layout, Change::RecordPodVolume(pod_volume.clone(), record)).await?;
         Ok(is_first_attempt)
     }
@@ -206,7 +231,7 @@ impl Reconciler {
         }
         let secrets = if job.stages { self.secrets(job.spec.stage_secret.as_ref()).await? } else { Strings::new() };
         self.update(|state| state.staged(staging).done = false);
-        let record = VolumeData::new(&staging.volume, &staging.name, &self.node_name, "");
+        let record = VolumeData::new(&staging.volume, &staging.name, &self.node_name, "", job.label.clone());
         self.disk.apply(&self.layout, Change::RecordStaging(staging.clone(), record)).await?;
         let request = wire::NodeStageVolumeRequest {
             volume_id: job.request.volume_id.clone(),

@@ -80,7 +80,7 @@ fn uids(directory: &Path) -> io::Result<Vec<PodUid>> {
     Ok(names(directory)?.iter().filter_map(|name| PodUid::new(name).ok()).collect())
 }
 
-fn read(path: &Path) -> io::Result<Option<VolumeData>> {
+pub(super) fn read(path: &Path) -> io::Result<Option<VolumeData>> {
     let Some(content) = files::present(fs::read(path)).map_err(cannot("read", path))? else { return Ok(None) };
     Ok(serde_json::from_slice(&content)
         .inspect_err(|error| tracing::warn!("{} is damaged: {error}", path.display()))

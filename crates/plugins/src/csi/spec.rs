@@ -39,7 +39,7 @@ pub(super) struct Spec {
     pub(super) expand_secret: Option<api::SecretReference>,
     fs_type: String,
     mount_options: Vec<String>,
-    access_modes: Vec<String>,
+    pub(super) access_modes: Vec<String>,
     fs_group: Option<i64>,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct DriverSpec {
     fs_group_policy: String,
     token_requests: Vec<TokenRequest>,
     volume_lifecycle_modes: Vec<String>,
-    se_linux_mount: bool,
+    pub(super) se_linux_mount: bool,
     pub(super) node_allocatable_update_period_seconds: Option<u64>,
     pub(super) service_account_token_in_secrets: bool,
 }
@@ -200,13 +200,6 @@ impl Reconciler {
     pub(super) async fn driver_spec(&self, spec: &Spec) -> Result<DriverSpec, Failure> {
         let (driver, mode) = (&spec.volume.driver, spec.lifecycle_mode());
         let driver_spec = self.read_driver_spec(driver).await?;
-        if driver_spec.as_ref().is_some_and(|driver_spec| driver_spec.se_linux_mount)
-            && let Some(registered) = self.drivers.get(driver)
-        {
-            registered.warning.call_once(|| {
-                tracing::warn!("CSIDriver {driver}: spec.seLinuxMount is not implemented, and has no effect");
-            });
-        }
         let modes = driver_spec.as_ref().map(|driver_spec| driver_spec.volume_lifecycle_modes.as_slice());
         let cause = match modes {
             None | Some([]) if !spec.inline => None,

@@ -174,9 +174,35 @@ fn register(csi: &Csi, transport: impl Transport + 'static) -> Registration<Driv
         node_id: "id".into(),
         max_volumes: 0.into(),
         topology: BTreeMap::new(),
-        warning: std::sync::Once::new(),
     };
     csi.0.drivers.join("d.example", SystemTime::now(), Arc::new(driver))
+}
+
+#[tokio::test]
+async fn pods_share_a_volume_only_under_one_selinux_label() {
+    let world = World::new(json!({"attachRequired": false, "seLinuxMount": true}), json!({}));
+    let publish = async |csi: &Csi, uid: &str, level: &str| {
+        let container = json!({"name": "c", "volumeMounts": [{"name": "data", "mountPath": "/data"}]});
+        let spec = json!({"securityContext": {"seLinuxOptions": {"level": level}}, "containers": [container]});
+        let source = CsiSource::Persistent { volume: &world.volume, claim: None, read_only: false, migrated: false };
+        csi.publish(&crate::testing::pod(uid, spec), "data", source).await
+    };
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    publish(&csi, "a", "s0:c1,c2").await.unwrap();
+    let Some(wire::volume_capability::AccessType::Mount(mount)) =
+        world.last_published().volume_capability.unwrap().access_type
+    else {
+        panic!("not a mount")
+    };
+    assert_eq!(mount.mount_flags, [r#"context="u:r:t:s0:c1,c2""#]);
+
+    let (csi, _driver) = world.start(&Arc::default()).await;
+    assert!(publish(&csi, "b", "s0:c3").await.unwrap_err().message.contains("conflicting SELinux labels of volume pv"));
+    publish(&csi, "c", "s0:c1,c2").await.unwrap();
+    for uid in ["a", "c"] {
+        csi.unpublish(named(uid).uid()).await.unwrap();
+    }
+    publish(&csi, "b", "s0:c3").await.unwrap();
 }
 
 #[test]

@@ -40,15 +40,15 @@ pub(crate) fn listen(path: &Path, service: Arc<dyn Service>) -> io::Result<Stand
         let mut connections = JoinSet::new();
         loop {
             tokio::select! {
-                            accepted = listener.accept() => match accepted {
-                                Ok((stream, _)) => {
-             connections.spawn(serve_connection(stream, service.clone()));
+                accepted = listener.accept() => match accepted {
+                    Ok((stream, _)) => {
+                        connections.spawn(serve_connection(stream, service.clone()));
+                    }
+                    // Out of descriptors, most likely.
+                    Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                },
+                Some(_) = connections.join_next() => {}
             }
-                                // Out of descriptors, most likely.
-                                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-                            },
-                            Some(_) = connections.join_next() => {}
-                        }
         }
     }))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelet_model::{
     Pod, Quantity, Role, api,
     launch::Placement,
-    resources::{self, CPU, CpuQuota, MEMORY, QosClass, Resources},
+    resources::{self, CPU, CpuQuota, MEMORY, MemoryProtection, QosClass, Resources},
 };
 
 use crate::{RuntimeSettings, Swap, cri};
@@ -20,10 +20,19 @@ pub(crate) fn container_resources(
     placement: &Placement,
 ) -> cri::LinuxContainerResources {
     let own = container.resources.as_ref();
-    let mut limits = resources::from_api(resources::pod_level(pod).and_then(|whole| whole.limits.as_ref()));
-    let own_limits = resources::from_api(own.and_then(|own| own.limits.as_ref()));
-    limits.extend(own_limits.into_iter().filter(|(name, limit)| !limit.is_zero() || !matches!(&**name, CPU | MEMORY)));
-    let mut made = sized(settings, &resources::from_api(own.and_then(|own| own.requests.as_ref())), &limits);
+    let size = resources::with_inherited_limits(own, resources::pod_level(pod));
+    let limits = resources::from_api(size.limits.as_ref());
+    let mut made = sized(settings, &resources::from_api(size.requests.as_ref()), &limits);
+    if let Some(qos) = settings.memory_qos.filter(|_| settings.cgroup_v2) {
+        if let Some(MemoryProtection { min, low }) = qos.protection(QosClass::of(pod), memory_request(container)) {
+            made.unified.extend([("memory.min".into(), min.to_string()), ("memory.low".into(), low.to_string())]);
+        }
+        if let Some(factor) = qos.throttling_factor {
+            // A resize leaves a file that it does not name as it is.
+            let high = throttling_level(settings, container, factor).map_or("max".into(), |bytes| bytes.to_string());
+            made.unified.insert("memory.high".into(), high);
+        }
+    }
     if placement.exclusive && settings.cpu_cfs_quota {
         made.cpu_quota = -1;
     }
@@ -90,6 +99,14 @@ fn hugepage_limits(settings: &RuntimeSettings, limits: &Resources) -> Vec<cri::H
 
 fn memory_request(container: &api::Container) -> Quantity {
     resources::request(container.resources.as_ref(), MEMORY)
+}
+
+/// `factor` of the way from the container's request to its limit, or else to all that pods may have.
+fn throttling_level(settings: &RuntimeSettings, container: &api::Container, factor: f64) -> Option<u64> {
+    let (request, limit) = (memory_request(container), resources::limit(container.resources.as_ref(), MEMORY));
+    let most = if limit.is_zero() { *settings.allocatable.get(MEMORY)? } else { limit };
+    let room = most.bytes().checked_sub(request.bytes()).filter(|room| *room > 0 && request != limit)?;
+    Some(request.bytes().saturating_add((room as f64 * factor) as u64))
 }
 
 /// Only a burstable container may swap: the same share of the swap as it requests of the memory.

@@ -1,6 +1,7 @@
 use keelet_model::{
     ContainerId, items,
     launch::{ContainerLaunch, IdRange, Placement, Volume},
+    resources::MemoryQos,
 };
 use serde_json::{Value, json};
 
@@ -89,6 +90,24 @@ fn the_sandbox_has_ports_sysctls_and_overhead_apart() {
     let linux = config.linux.unwrap();
     assert!(linux.sysctls.contains_key("net.ipv4.conf.eth0/1.rp_filter"));
     assert_eq!([linux.overhead, linux.resources].map(|it| it.unwrap().memory_limit_in_bytes >> 30), [1, 2]);
+}
+
+#[test]
+fn memory_qos_protects_requests_and_throttles_short_of_the_limit() {
+    let mut node = Node::new();
+    node.settings.cgroup_v2 = true;
+    node.settings.allocatable = [("memory".into(), keelet_model::Quantity::from_bytes(3000))].into();
+    node.settings.memory_qos = Some(MemoryQos { throttling_factor: Some(0.5), is_tiered: true });
+    let files = |node: &Node, own| {
+        let unified = node.resources(json!({}), own).unified;
+        ["min", "low", "high"].map(|name| unified.get(&format!("memory.{name}")).cloned().unwrap_or_default())
+    };
+    let (small, large) = (json!({"cpu": "1", "memory": "1000"}), json!({"memory": "2000"}));
+    assert_eq!(files(&node, json!({"requests": small, "limits": small})), ["1000", "0", "max"]);
+    assert_eq!(files(&node, json!({"requests": small, "limits": large})), ["0", "1000", "1500"]);
+    assert_eq!(files(&node, json!({"requests": small})), ["0", "1000", "2000"]);
+    node.settings.memory_qos = Some(MemoryQos { throttling_factor: None, is_tiered: false });
+    assert_eq!(files(&node, json!({"requests": small, "limits": large})), [""; 3]);
 }
 
 #[test]

@@ -237,3 +237,30 @@ fn a_running_init_container_is_resized_in_place() {
         sim.shows("web", "Running, init/0 exit 0 ready, main/0 running");
     });
 }
+
+#[test]
+fn a_pod_level_resize_reaches_the_containers_that_inherit_the_limit() {
+    let limits = |sim: &Sim| -> Vec<_> {
+        let applied = sim.runtime.processes().filter_map(|each| each.instance.resources.as_ref());
+        applied.map(|applied| applied.memory_limit_bytes / MIB).collect()
+    };
+    let reported =
+        |sim: &Sim| Some(sim.api.named("web")?.status.resources.as_ref()?.limits.as_ref()?["memory"].0.clone());
+    let mut setup = Setup::default();
+    setup.settings.pod_level_status = true;
+    crashing_everywhere_on(setup, |sim| {
+        sim.run("web limit=256Mi | main uses=100 | more limit=32Mi");
+        sim.edit("web", "pod limit=512Mi");
+        sim.until(seconds(10), |sim| limits(sim) == [512, 32] && reported(sim).as_deref() == Some("512Mi"));
+
+        sim.edit("web", "pod limit=99Gi");
+        sim.until(seconds(10), |sim| sim.condition("web", "PodResizePending").is_some());
+        sim.edit("web", "pod limit=64Mi");
+        sim.pass(seconds(20));
+        assert_eq!(limits(sim), [512, 32], "main uses more than the new limit");
+
+        sim.edit("web", "pod limit=128Mi");
+        sim.until(seconds(30), |sim| limits(sim) == [128, 32] && reported(sim).as_deref() == Some("128Mi"));
+        assert_eq!(sim.status("web"), "Running, main/0 running ready, more/0 running ready");
+    });
+}

@@ -259,7 +259,7 @@ impl Runtime {
             files: 0,
             sick: false,
             oom_killed: false,
-            size: spec.resources.clone(),
+            size: Some(crate::spec::size(pod, spec)),
             placement: Placement::default(),
             devices: launch.grants.cdi_devices.clone(),
         };

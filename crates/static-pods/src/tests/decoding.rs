@@ -87,6 +87,21 @@ fn a_field_is_known_from_its_release_on() {
 }
 
 #[test]
+fn a_pod_is_limited_in_what_all_its_containers_are_and_keeps_its_uid() {
+    let limited = |name, limits: Value| json!({"name": name, "image": "a:1", "resources": {"limits": limits}});
+    let containers = [limited("a", json!({"cpu": "1", "memory": "1Gi"})), limited("b", json!({"memory": "1Gi"}))];
+    let spec = json!({"resources": {"requests": {"cpu": "2"}}, "containers": containers});
+    let text = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}).to_string();
+    let [before, after] = [false, true].map(|default_pod_limits| {
+        decode_as(&StaticPodSettings { default_pod_limits, ..settings() }, file("f"), text.as_bytes()).0.remove(0)
+    });
+    let size = |pod: &Pod| serde_json::to_value(&pod.spec().resources).unwrap();
+    assert_eq!(size(&before), json!({"requests": {"cpu": "2"}}));
+    assert_eq!(size(&after), json!({"requests": {"cpu": "2", "memory": "2Gi"}, "limits": {"memory": "2Gi"}}));
+    assert_eq!(before.uid(), after.uid());
+}
+
+#[test]
 fn url_serves_a_list_whose_uids_are_the_kubelets() {
     let pod = |name| json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "a", "image": "a:1"}]}});
     let list = json!({"apiVersion": "v1", "kind": "PodList", "items": [pod("a"), pod("b")]}).to_string();

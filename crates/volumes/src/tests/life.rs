@@ -105,7 +105,7 @@ async fn an_unsupported_kind_is_named() {
         {"name": "y", "image": {}},
     ]}));
     let kinds: Vec<_> = pod.volumes().iter().map(unsupported_kind).collect();
-    assert_eq!(kinds, [Some("gitRepo"), Some("fc"), Some("projected clusterTrustBundle"), None]);
+    assert_eq!(kinds, [Some("gitRepo"), Some("fc"), None, None]);
     assert_eq!(Node::new().refusal(&pod).await, "keelet does not support gitRepo volumes");
 }
 

@@ -1,23 +1,25 @@
 //! What a pod can ask for that this machine, or keelet, does not allow.
 
-use keelet_model::{Pod, items, text::quote};
+use keelet_model::{Pod, items, release::Releases, text::quote};
 
 use crate::{CoreSettings, pod::lifecycle::Termination};
 
 /// These are confined to the pod, and cannot take more than its share of anything.
-const SAFE_SYSCTLS: [&str; 12] = [
-    "kernel.shm_rmid_forced",
-    "net.ipv4.ip_local_port_range",
-    "net.ipv4.ip_local_reserved_ports",
-    "net.ipv4.ip_unprivileged_port_start",
-    "net.ipv4.ping_group_range",
-    "net.ipv4.tcp_fin_timeout",
-    "net.ipv4.tcp_keepalive_intvl",
-    "net.ipv4.tcp_keepalive_probes",
-    "net.ipv4.tcp_keepalive_time",
-    "net.ipv4.tcp_rmem",
-    "net.ipv4.tcp_syncookies",
-    "net.ipv4.tcp_wmem",
+const SAFE_SYSCTLS: [(&str, Releases); 14] = [
+    ("kernel.shm_rmid_forced", Releases::ALL),
+    ("net.ipv4.ip_local_port_range", Releases::ALL),
+    ("net.ipv4.ip_local_reserved_ports", Releases::ALL),
+    ("net.ipv4.ip_unprivileged_port_start", Releases::ALL),
+    ("net.ipv4.ping_group_range", Releases::ALL),
+    ("net.ipv4.tcp_fin_timeout", Releases::ALL),
+    ("net.ipv4.tcp_keepalive_intvl", Releases::ALL),
+    ("net.ipv4.tcp_keepalive_probes", Releases::ALL),
+    ("net.ipv4.tcp_keepalive_time", Releases::ALL),
+    ("net.ipv4.tcp_notsent_lowat", Releases::since(37)),
+    ("net.ipv4.tcp_rmem", Releases::ALL),
+    ("net.ipv4.tcp_slow_start_after_idle", Releases::since(37)),
+    ("net.ipv4.tcp_syncookies", Releases::ALL),
+    ("net.ipv4.tcp_wmem", Releases::ALL),
 ];
 
 pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
@@ -26,7 +28,7 @@ pub(super) fn refusal(pod: &Pod, settings: &CoreSettings) -> Option<Termination>
         Some(Termination::rejection("UnsupportedField", format!("{}: {}", unsupported.field, unsupported.why)))
     };
     other_os(pod)
-        .or_else(|| forbidden_sysctl(pod, &settings.unsafe_sysctls))
+        .or_else(|| forbidden_sysctl(pod, settings))
         .or_else(|| lacks_apparmor(pod, settings))
         .or_else(unsupported)
 }
@@ -43,14 +45,15 @@ fn other_os(pod: &Pod) -> Option<Termination> {
     })
 }
 
-fn forbidden_sysctl(pod: &Pod, allowed: &[String]) -> Option<Termination> {
+fn forbidden_sysctl(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
     items(&pod.spec().security_context.as_ref()?.sysctls).iter().find_map(|sysctl| {
         let name = dotted(&sysctl.name);
         let allows = |pattern: &String| {
             let pattern = dotted(pattern);
             pattern.strip_suffix('*').map_or(pattern == name, |prefix| name.starts_with(prefix))
         };
-        let why = if !SAFE_SYSCTLS.contains(&&*name) && !allowed.iter().any(allows) {
+        let is_safe = SAFE_SYSCTLS.iter().any(|(safe, releases)| *safe == name && releases.contains(settings.release));
+        let why = if !is_safe && !settings.unsafe_sysctls.iter().any(allows) {
             "not allowlisted"
         } else if name.starts_with("net.") {
             pod.host_network().then_some("not allowed with host net enabled")?
@@ -87,15 +90,21 @@ fn lacks_apparmor(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
 
 #[cfg(test)]
 mod tests {
+    use keelet_model::release::Release;
     use serde_json::{Value, json};
 
     use super::*;
 
-    fn reason(mut spec: Value) -> Option<String> {
+    fn reason(spec: Value) -> Option<String> {
+        reason_in(Release::default(), spec)
+    }
+
+    fn reason_in(release: Release, mut spec: Value) -> Option<String> {
         spec["containers"] = json!([{"name": "c"}]);
         let object = json!({"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": spec});
         let pod = Pod::new(serde_json::from_slice(object.to_string().as_bytes()).unwrap()).unwrap();
-        let settings = CoreSettings { unsafe_sysctls: vec!["net/core/somax*".into()], ..CoreSettings::default() };
+        let settings =
+            CoreSettings { release, unsafe_sysctls: vec!["net/core/somax*".into()], ..CoreSettings::default() };
         refusal(&pod, &settings).map(|termination| termination.reason.to_string())
     }
 
@@ -107,6 +116,13 @@ mod tests {
         assert_eq!((with("net.core.somaxconn", false), with("kernel/shm_rmid_forced", true)), (None, None));
         assert_eq!(with("kernel.msgmax", false).unwrap(), "SysctlForbidden");
         assert_eq!(with("net.core.somaxconn", true).unwrap(), "SysctlForbidden");
+    }
+
+    #[test]
+    fn a_sysctl_is_safe_from_the_release_that_says_so() {
+        let spec = json!({"securityContext": {"sysctls": [{"name": "net.ipv4.tcp_notsent_lowat", "value": "1"}]}});
+        assert_eq!(reason_in(Release::new(36), spec.clone()).unwrap(), "SysctlForbidden");
+        assert_eq!(reason_in(Release::new(37), spec), None);
     }
 
     #[test]

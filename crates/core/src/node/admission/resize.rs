@@ -10,7 +10,8 @@ use crate::{
     Core,
     pod::{
         PodRecord,
-        resize::{Obstacle, ObstacleKind, differences},
+        resize::{Obstacle, ObstacleKind},
+        size::differences,
     },
     requests::RequestTotals,
 };
@@ -24,6 +25,7 @@ impl Core {
         record.status_is_stale = true;
         let Some(obstacle) = obstacle else {
             self.outbox.event(Event::about_pod(&record.pod, Severity::Normal, "ResizeStarted", "Pod resize started"));
+            self.node.housekeeping.save_resources_now();
             return record.allocate_resize();
         };
         if record.resizing.obstacle.as_ref().is_none_or(|earlier| earlier.kind != obstacle.kind) {

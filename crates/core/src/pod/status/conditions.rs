@@ -34,7 +34,7 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
     let containers_ready = containers_ready(record);
     let active = record.lifecycle().is_active();
     let pending = if active { record.resizing.obstacle.as_ref() } else { None };
-    let in_progress = (active && record.resizing.under_way).then(|| match record.resize_failure() {
+    let in_progress = (active && record.resizing.from.is_some()).then(|| match record.resize_failure() {
         Some(failure) => Finding::because(true, "Error", Some(failure.to_owned())),
         None => Finding::plain(true),
     });

@@ -6,7 +6,10 @@ mod conditions;
 mod container;
 mod devices;
 
-use keelet_model::{Role, api, items};
+use keelet_model::{
+    Pod, Role, api, items,
+    resources::{self, Resources},
+};
 use keelet_placement::Placer;
 
 use super::{
@@ -64,11 +67,30 @@ pub(super) fn build(record: &PodRecord, node: &NodeView<'_>, placer: &Placer, no
         list.sort_by(|a, b| a.name.cmp(&b.name));
     }
 
+    if node.settings.pod_level_status {
+        status.allocated_resources = amounts(&record.requests);
+        status.resources = Some(size_in_effect(record.resizing.from.as_ref().unwrap_or(&record.pod)));
+    }
     if node.settings.device_health {
         devices::set_health(&mut status, record, placer, last);
     }
     conditions::set(&mut status, record, last, now);
     status
+}
+
+/// What the pod's cgroup is given. A sum of limits is no limit if some container has none.
+fn size_in_effect(pod: &Pod) -> api::ResourceRequirements {
+    let mut limits = resources::pod_limits(pod);
+    limits.retain(|name, _| resources::is_limited(pod, name));
+    api::ResourceRequirements {
+        requests: amounts(&resources::pod_requests(pod)),
+        limits: amounts(&limits),
+        claims: None,
+    }
+}
+
+fn amounts(list: &Resources) -> Option<resources::ApiResources> {
+    (!list.is_empty()).then(|| resources::to_api(list))
 }
 
 fn list<T>(entries: impl Iterator<Item = T>) -> Option<Vec<T>> {
