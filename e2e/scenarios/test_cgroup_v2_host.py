@@ -5,7 +5,7 @@ import pytest
 from kubelab.tools import AGENT, TOOLS
 from kubelab.vm import VirtualNode
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.machine, pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 def test_demo_runs_its_pod_and_leaves_nothing(cluster, pytestconfig):

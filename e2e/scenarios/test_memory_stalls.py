@@ -11,7 +11,7 @@ from kubelab.tools import stays, until
 from kubelab.vm import VirtualNode
 from kubelab.workloads import mount, running
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.machine, pytest.mark.slow, pytest.mark.timeout(1500)]
 
 WAIT = 300  # the machine is emulated
 LEAN = {"hostNetwork": True, "automountServiceAccountToken": False, "terminationGracePeriodSeconds": 1}

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from . import cgroups
+from .runtimes import chosen as chosen_runtime
 from .vm import VM
 
 
@@ -26,7 +27,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         if v1_only & _names(item):
             item.add_marker(pytest.mark.skip("reads cgroup v1 files; test_cgroup_v2.py has its counterpart"))
-        if item.path.name.startswith("test_cgroup_v2"):
+        if item.get_closest_marker("containerd") and chosen_runtime().name != "containerd":
+            item.add_marker(pytest.mark.skip("configures containerd"))
+        if item.get_closest_marker("machine"):
             item.add_marker(pytest.mark.xdist_group("virtual"))
             item.add_marker(pytest.mark.skipif(not (VM / "ready").exists(), reason="needs lab/setup-vm"))
         elif owner := item.getparent(pytest.Class):

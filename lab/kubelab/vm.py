@@ -9,29 +9,44 @@ import shlex
 import signal
 import socket
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .cluster import Cluster, Json
 from .node import Node
+from .pods import Pods
 from .tools import HUB, TOOLS, sh, until
+from .workloads import status
 
 VM = TOOLS / "vm"
+WAIT = 240  # seconds for anything that a pod does
+LEAN = {"hostNetwork": True, "automountServiceAccountToken": False}  # less to emulate
+KUBEPODS = "/sys/fs/cgroup/kubepods.slice"
 SHELL_PORT = 23  # a root shell, which only the lab's own network can reach
 LOGS = "/run/lab"  # the node's directory in the lab, as the machine sees it
-FAST = """tsc=reliable clocksource=tsc mitigations=off lsm=capability audit=0 init_on_alloc=0 hardened_usercopy=off
+FAST = """tsc=reliable clocksource=tsc mitigations=off audit=0 init_on_alloc=0 hardened_usercopy=off
     randomize_kstack_offset=off preempt=none nowatchdog cryptomgr.notests"""  # what emulation makes costly
+NUMA = """-smp 4,sockets=2,cores=1,threads=2
+    -object memory-backend-ram,id=first,size=1G -numa node,nodeid=0,cpus=0-1,memdev=first
+    -object memory-backend-ram,id=second,size=1G -numa node,nodeid=1,cpus=2-3,memdev=second"""
 # With less than half a core, the machine spends it all on polling and gets nothing done.
 FAVOUR = 'echo -10 >/proc/self/autogroup; exec nice -n -10 "$@"'
 
 
 class VirtualNode(Node):
-    """Daemons are systemd services. There is no `path`, `command` or `pid`: use `sh` and `write`."""
+    """Daemons are systemd services. There is no `path`, `command` or `pid`: use `sh` and `write`.
+
+    `lsm` is the kernel's security module. With `numa` it has two NUMA nodes, each with one core of two threads.
+    """
 
     patience, privileged = 300, True
 
-    def __init__(self, cluster: Cluster, config: Json | None = None, **options: Any) -> None:
+    def __init__(self, cluster: Cluster, config: Json | None = None, *, lsm: str = "capability", numa: bool = False,
+                 **options: Any) -> None:
         assert (VM / "ready").exists(), "run setup-vm first"
+        self.lsm, self.numa = lsm, numa
         config = {"failSwapOn": False, "oomScoreAdj": -999, **(config or {})}
         super().__init__(cluster, config, systemd=True, **options)
 
@@ -55,6 +70,10 @@ class VirtualNode(Node):
             output, code, errors = connection.makefile(errors="replace").read().rsplit("\0", 2)
         assert code == "0", f"{script}\nexit {code}: {output}{errors}"
         return output
+
+    def add_programs(self) -> None:
+        """Those of AppArmor, SELinux, iSCSI, NFS, xfs and btrfs."""
+        self.sh(f"cp -rsn {VM}/programs/usr / || true; command -v iscsiadm mkfs.xfs")
 
     def spawn(self, name: str, *argv: str) -> None:
         """Starts <name>.service, with the settings that a distribution gives a runtime or a kubelet."""
@@ -89,9 +108,10 @@ class VirtualNode(Node):
             ip link set {self.name} master hub up
             ip route replace 10.244.{self.number}.0/24 via {self.ip}""")
         boot = Path(__file__).with_name("boot-vm.sh")
-        kernel = f"""console=ttyS0 quiet panic=-1 cgroup_no_v1=all psi=1 {FAST}
+        kernel = f"""console=ttyS0 quiet panic=-1 cgroup_no_v1=all psi=1 lsm={self.lsm} {FAST}
             BOOT={boot} TOOLS={TOOLS} NODE={self.name} IP={self.ip} HUB={HUB}"""
-        machine = f"""qemu-system-x86_64 -accel tcg -cpu Westmere -smp 1 -m 2G -nodefaults -no-reboot
+        machine = f"""qemu-system-x86_64 -accel tcg -cpu Westmere -m 2G -nodefaults -no-reboot
+            {NUMA if self.numa else "-smp 1"}
             -display none -serial stdio -kernel {VM}/kernel -initrd {VM}/initramfs
             -drive file={self.dir}/disk,format=raw,if=virtio,cache=unsafe
             -drive file={self.dir}/swap,format=raw,if=virtio,cache=unsafe
@@ -115,3 +135,44 @@ class VirtualNode(Node):
     def destroy(self) -> None:
         super().destroy()
         sh(f"ip link delete {self.name}; rm {self.dir}/swap")
+
+
+@contextmanager
+def namespace(machine: VirtualNode) -> Iterator[Pods]:
+    """For a scenario on a machine that others share. It leaves the machine without pods."""
+    if not machine.alive("machine"):
+        machine.reboot()
+    machine.wait_ready()
+    pods = Pods(machine.cluster, machine.name)
+    try:
+        yield pods
+    finally:
+        print(f"--- end of {machine.name}'s agent log\n{machine.log()[-4000:]}")
+        pods.cluster.request("DELETE", f"{pods.base}/pods?gracePeriodSeconds={int(machine.alive('agent'))}")
+        until(lambda: not pods.cluster.get(f"{pods.base}/pods")["items"], "an empty node for the next one", WAIT, 1)
+
+
+def slice_of(pod: Json) -> str:
+    qos, uid = pod["status"]["qosClass"].lower(), pod["metadata"]["uid"].replace("-", "_")
+    if qos == "guaranteed":
+        return f"{KUBEPODS}/kubepods-pod{uid}.slice"
+    return f"{KUBEPODS}/kubepods-{qos}.slice/kubepods-{qos}-pod{uid}.slice"
+
+
+def scope_of(pod: Json) -> str:
+    """The cgroup of the container "main"."""
+    runtime, identity = status(pod)["containerID"].split("://")
+    return f"{slice_of(pod)}/{'crio' if runtime == 'cri-o' else 'cri-containerd'}-{identity}.scope"
+
+
+def settles(node: VirtualNode, expected: dict[str, Json]) -> None:
+    """Waits until each cgroup's files hold what `expected` gives for them."""
+    wanted = {f"{directory}/{file}:{value}" for directory, files in expected.items() for file, value in files.items()}
+
+    def matching() -> bool:
+        found = set(node.sh(f"grep -H '' {' '.join(line.split(':')[0] for line in wanted)} || true").splitlines())
+        if found != wanted:
+            raise LookupError(f"wanted {sorted(wanted - found)}, found {sorted(found - wanted)}")
+        return True
+
+    until(matching, "the cgroups' settings", 90, 1)

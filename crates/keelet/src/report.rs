@@ -27,7 +27,9 @@ pub(crate) struct Reporter {
 pub(crate) struct Feeds {
     pub(crate) states: watch::Receiver<NodeState>,
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
-    pub(crate) volumes_in_use: watch::Receiver<Option<BTreeSet<String>>>,
+    /// These two are the parts of `status.volumesInUse`.
+    pub(crate) csi_in_use: watch::Receiver<Option<BTreeSet<String>>>,
+    pub(crate) luns_in_use: watch::Receiver<Option<BTreeSet<String>>>,
 }
 
 struct AddressFinder {
@@ -57,11 +59,14 @@ impl Reporter {
                 // Each arm is cancel safe. One whose sender has gone, as on a standalone node, is passed over.
                 tokio::select! {
                     Ok(()) = feeds.states.changed() => status.set_state(feeds.states.borrow_and_update().clone()),
-                    Ok(()) = feeds.volumes_in_use.changed() => {}
+                    Ok(()) = feeds.csi_in_use.changed() => {}
+                    Ok(()) = feeds.luns_in_use.changed() => {}
                     Ok(()) = feeds.object.changed() => new_object = feeds.object.borrow_and_update().clone(),
                     Ok(()) = own_addresses.changed() => status.set_own_addresses(own_addresses.borrow().clone()),
                 }
-                status.set_volumes_in_use(feeds.volumes_in_use.borrow_and_update().clone());
+                let [csi, luns] =
+                    [&mut feeds.csi_in_use, &mut feeds.luns_in_use].map(|it| it.borrow_and_update().clone());
+                status.set_volumes_in_use(csi.zip(luns).map(|(csi, luns)| &csi | &luns));
                 if let Some(object) = &new_object {
                     status.set_stored_addresses(object.addresses.clone());
                 }

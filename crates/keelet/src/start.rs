@@ -3,7 +3,7 @@
 //! Only a mistake in the configuration ends the start. Nothing here waits for the runtime, the API server, D-Bus or a
 //! plugin: each connects when it can.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
 use keelet_api_client::{ApiClient, CertificateManager, ObjectManager, ServingSource, serving_certificate};
 use keelet_config::Config;
@@ -19,7 +19,7 @@ use keelet_model::{
     Failure, PodUid,
     access::Reviews,
     event::{Event, EventSink},
-    node::NodeReport,
+    node::{NodeObject, NodeReport},
     objects::Objects,
 };
 use keelet_node_status::NodeStatus;
@@ -135,6 +135,7 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
         store,
         api_client,
         object,
+        controller_attaches: config.cluster.is_some() && config.node.controller_attaches,
         capacity,
         metrics,
     });
@@ -144,8 +145,14 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
 
     let (states, state) = watch::channel(NodeState::default());
     let (reports, report) = watch::channel(NodeReport::default());
-    let Executor { core, api_client, cgroup_manager, object, plugins, capacity, .. } = &*executor;
-    let feeds = Feeds { states: state.clone(), object: object.clone(), volumes_in_use: plugins.csi.volumes_in_use() };
+    let Executor { core, api_client, cgroup_manager, object, plugins, volumes, capacity, .. } = &*executor;
+    standing::spawn_finite("the recovery of LUNs", recover_luns(volumes.clone(), object.clone()));
+    let feeds = Feeds {
+        states: state.clone(),
+        object: object.clone(),
+        csi_in_use: plugins.csi.volumes_in_use(),
+        luns_in_use: volumes.luns_in_use(),
+    };
     standing::spawn("the node status reporter", reporter.run(feeds, reports));
     let control = Control {
         core: core.clone(),
@@ -213,6 +220,16 @@ fn rotator(settings: keelet_logs::RotationSettings, runtime: Runtime, metrics: M
         }),
         Box::new(move |bytes| metrics.log_bytes_dropped(bytes)),
     )
+}
+
+async fn recover_luns(volumes: Volumes, mut node: watch::Receiver<Option<NodeObject>>) {
+    let registered = node.wait_for(|node| node.as_ref().is_some_and(|node| !node.is_stored)).await;
+    let Some(in_use) = registered.ok().and_then(|node| Some(node.as_ref()?.volumes_in_use.clone())) else { return };
+    let mut backoff = keelet_retry::Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+    while let Err(failure) = volumes.recover_luns(in_use.clone()).await {
+        tracing::warn!(%failure, "cannot look for iSCSI and Fibre Channel volumes");
+        backoff.wait().await;
+    }
 }
 
 async fn record(recorder: Recorder, core: CoreHandle) {

@@ -249,7 +249,11 @@ impl AgentSettings {
 
     /// For the volume manager.
     pub fn volumes(&self) -> keelet_volumes::VolumeSettings {
-        keelet_volumes::VolumeSettings { root: self.config.root_dir.clone(), tools: None }
+        keelet_volumes::VolumeSettings {
+            root: self.config.root_dir.clone(),
+            tools: None,
+            context_mounts: self.context_mounts(),
+        }
     }
 
     /// For both sources of static pods.

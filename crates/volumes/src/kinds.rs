@@ -5,12 +5,14 @@ mod config_map;
 mod csi;
 mod downward_api;
 mod empty_dir;
+pub(crate) mod filesystem;
 mod generated;
 mod host_path;
 pub(crate) mod local;
 mod migration;
 pub(crate) mod nfs;
 mod projected;
+pub(crate) mod scsi;
 mod secret;
 
 use std::{
@@ -66,11 +68,9 @@ macro_rules! legacy_driver {
     ($source:expr) => {
         [
             ("cephfs", $source.cephfs.is_some()),
-            ("fc", $source.fc.is_some()),
             ("flexVolume", $source.flex_volume.is_some()),
             ("flocker", $source.flocker.is_some()),
             ("glusterfs", $source.glusterfs.is_some()),
-            ("iscsi", $source.iscsi.is_some()),
             ("photonPersistentDisk", $source.photon_persistent_disk.is_some()),
             ("quobyte", $source.quobyte.is_some()),
             ("rbd", $source.rbd.is_some()),
@@ -129,7 +129,10 @@ async fn set_up_external(request: Request<'_>, volume: &api::Volume) -> Result<V
         api::Volume { persistent_volume_claim: Some(source), .. } => claim::set_up(request, Some(source)).await,
         api::Volume { ephemeral: Some(_), .. } => claim::set_up(request, None).await,
         api::Volume { image: Some(_), .. } => Err(Failure::failed("an image volume is mounted by the runtime")),
-        _ => csi::set_up_migrated(request, volume).await,
+        _ => match scsi::Lun::inline(volume, request.pod.namespace()) {
+            Some((lun, read_only)) => scsi::set_up_inline(request, lun?, read_only).await,
+            None => csi::set_up_migrated(request, volume).await,
+        },
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) const LOCAL: &str = "kubernetes.io~local-volume";
 /// No directory has this name, but the metrics use it.
 pub(crate) const HOST_PATH: &str = "kubernetes.io~host-path";
 pub(crate) const NFS: &str = "kubernetes.io~nfs";
+pub(crate) const ISCSI: &str = "kubernetes.io~iscsi";
+pub(crate) const FC: &str = "kubernetes.io~fc";
 pub(crate) const CSI: &str = "kubernetes.io~csi";
 /// The plugins whose files the agent writes, and containers only read.
 pub(crate) const GENERATED: [&str; 4] = [CONFIG_MAP, SECRET, DOWNWARD_API, PROJECTED];
@@ -32,6 +34,7 @@ pub(crate) const DEVICES: &str = "volumeDevices";
 pub(crate) const SUB_PATHS: &str = "volume-subpaths";
 pub(crate) const READY_MARKS: &str = "plugins/kubernetes.io~empty-dir";
 pub(crate) const CHECKPOINTS: &str = "plugins/keelet~volumes";
+pub(crate) const LUNS: &str = "plugins/keelet~luns";
 
 #[derive(Clone)]
 pub(crate) struct Layout(RootDir);
@@ -61,6 +64,12 @@ impl Layout {
     /// Where the filesystem on a local volume's device is mounted, once for all pods.
     pub(crate) fn local_mount(&self, volume: impl AsRef<OsStr>) -> PathBuf {
         self.0.plugins().join("kubernetes.io/local-volume/mounts").join(volume.as_ref())
+    }
+
+    /// Holds the node's directory of each LUN that this plugin has connected as a filesystem, or as a raw device.
+    pub(crate) fn luns(&self, plugin: &str, is_block: bool) -> PathBuf {
+        let directory = self.0.plugins().join(plugin.replace('~', "/"));
+        if is_block { directory.join(DEVICES) } else { directory }
     }
 
     /// Where the kubelet pins a local block volume, in a file for each pod.

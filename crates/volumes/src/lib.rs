@@ -1,9 +1,9 @@
 //! A pod's volumes on the node, in the kubelet's layout, so that either agent can take over the other's.
 //!
-//! It owns what is under `pods/UID/{volumes,volume-subpaths,volumeDevices,plugins}`, but for CSI's directories, and the
-//! mounts of local devices. It has no tasks or channels and remembers nothing in memory: each call reads the disk and
-//! the mount table. It may not decide when a volume is set up or torn down, delete through a mount, or delete the
-//! content of a persistent volume.
+//! It owns what is under `pods/UID/{volumes,volume-subpaths,volumeDevices,plugins}`, but for CSI's directories, the
+//! mounts of local devices, and the node's iSCSI and Fibre Channel LUNs. It has no tasks, and remembers only which LUNs
+//! are in use: each call reads the disk and the mount table. It may not decide when a volume is set up or torn down,
+//! delete through a mount, or delete the content of a persistent volume.
 //!
 //! Two rules keep a dead server from holding up a pod's deletion. Work under a lock touches only the agent's own files.
 //! Work that touches any other filesystem holds none of the pod's locks, and makes nothing in the pod's directory.
@@ -26,7 +26,7 @@ mod threads;
 mod unmount;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
@@ -38,14 +38,18 @@ use keelet_model::{
     certificates::Certificates,
     launch::Volume,
     meter::{Measurement, Meter, StorageOperation},
+    node::NodeObject,
     objects::Objects,
     resources::Resources,
+    selinux::ContextMounts,
     storage::CsiVolumes,
 };
+use tokio::sync::watch;
 
 pub use self::kinds::unsupported_kind;
 use self::{
     command::Tools,
+    kinds::scsi::InUse,
     layout::Layout,
     locks::{Lock, Locks},
     threads::Threads,
@@ -56,8 +60,10 @@ use self::{
 pub struct VolumeSettings {
     /// `--root-dir`, absolute.
     pub root: PathBuf,
-    /// The directory of `mount`, `umount`, `blkid`, `fsck`, `mkfs.*` and `losetup`. `None` searches `PATH`.
+    /// The directory of `mount`, `blkid`, `iscsiadm` and the other programs that volumes need. `None` searches `PATH`.
     pub tools: Option<PathBuf>,
+    /// `None` on a node without SELinux.
+    pub context_mounts: Option<ContextMounts>,
 }
 
 /// What volumes need to know of the node.
@@ -67,6 +73,8 @@ pub struct Context {
     pub allocatable: Resources,
     /// For the node affinity of persistent volumes.
     pub node_labels: BTreeMap<String, String>,
+    /// The Node, if the attach/detach controller says there which LUNs this node may connect.
+    pub attachments: Option<watch::Receiver<Option<NodeObject>>>,
 }
 
 /// The volumes of all pods. It is cheap to clone.
@@ -78,6 +86,8 @@ struct Shared {
     tools: Tools,
     locks: Arc<Locks>,
     threads: Threads,
+    luns: Arc<InUse>,
+    context_mounts: Option<ContextMounts>,
     objects: Arc<dyn Objects>,
     certificates: Option<Arc<dyn Certificates>>,
     csi: Option<Arc<dyn CsiVolumes>>,
@@ -112,6 +122,8 @@ impl Volumes {
             tools,
             locks: Arc::default(),
             threads: Threads::default(),
+            luns: Arc::default(),
+            context_mounts: settings.context_mounts,
             objects,
             certificates,
             csi,
@@ -130,6 +142,21 @@ impl Volumes {
             selinux::share_with_containers(&root.plugins());
             selinux::share_with_containers(&root.plugins_registry());
             mount::ensure_shared(root.path()).map_err(Failure::failed)
+        })
+        .await
+    }
+
+    /// For the Node's `status.volumesInUse`. It is `None` until [`Self::recover_luns`] has been called.
+    pub fn luns_in_use(&self) -> watch::Receiver<Option<BTreeSet<String>>> {
+        self.0.luns.subscribe()
+    }
+
+    /// Takes over those of the Node's `status.volumesInUse` that an earlier agent has left connected.
+    pub async fn recover_luns(&self, in_use: BTreeSet<String>) -> Result<(), Failure> {
+        let (luns, layout) = (self.0.luns.clone(), self.0.layout.clone());
+        blocking(move || {
+            luns.recover(&layout, in_use);
+            Ok(())
         })
         .await
     }

@@ -12,8 +12,8 @@ use keelet_model::{Failure, PodUid, meter::StorageOperation};
 use crate::{
     Shared,
     files::{self, OrCannot},
-    kinds::{local, nfs},
-    layout,
+    kinds::{local, nfs, scsi},
+    layout::{self, Layout},
     locks::Lock,
     unmount::{self, remove_empty},
 };
@@ -24,17 +24,19 @@ struct Found {
     has_local_devices: bool,
     /// Each is `volumes/<plugin>/<name>`.
     volumes: Vec<PathBuf>,
+    /// The links to its iSCSI and Fibre Channel LUNs.
+    luns: Vec<PathBuf>,
 }
 
 /// One volume that fails does not keep the others mounted.
 pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure> {
     let directory = shared.layout.pod(pod);
     let lock = shared.lock(pod, &directory).await;
-    let owned = directory.clone();
+    let (owned, layout, uid) = (directory.clone(), shared.layout.clone(), pod.clone());
     let found = lock.run(move || {
         // This also ends any walk for `fsGroup`, which would keep its volume in use.
         files::remove_tree(&owned.join(layout::CHECKPOINTS))?;
-        find(&owned)
+        find(&layout, &uid)
     });
     let found = found.await?;
     // Subpaths go first, or nothing does: each keeps its volume's filesystem in use.
@@ -43,6 +45,9 @@ pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure
     }
     let own = async {
         let mut outcomes = join_all(found.volumes.iter().map(|volume| release(shared, &lock, volume))).await;
+        if outcomes.iter().all(Result::is_ok) && !(found.luns.is_empty() && shared.luns.is_empty()) {
+            outcomes.push(Box::pin(scsi::release(shared, &lock, &found.luns)).await);
+        }
         if found.has_local_devices {
             outcomes.push(local::release_devices(shared, pod).await);
         }
@@ -59,13 +64,18 @@ pub(crate) async fn volumes(shared: &Shared, pod: &PodUid) -> Result<(), Failure
     own.and(csi)
 }
 
-fn find(pod: &Path) -> Result<Found, Failure> {
-    let mut volumes = Vec::new();
+fn find(layout: &Layout, uid: &PodUid) -> Result<Found, Failure> {
+    let (pod, mut volumes) = (layout.pod(uid), Vec::new());
     for plugin in files::subdirectories(&pod.join(layout::VOLUMES))? {
         volumes.extend(files::subdirectories(&plugin)?);
     }
-    let has_local_devices = pod.join(layout::DEVICES).join(layout::LOCAL).exists();
-    Ok(Found { has_sub_paths: pod.join(layout::SUB_PATHS).exists(), has_local_devices, volumes })
+    let device_plugins = files::subdirectories(&pod.join(layout::DEVICES))?;
+    Ok(Found {
+        has_sub_paths: pod.join(layout::SUB_PATHS).exists(),
+        has_local_devices: device_plugins.iter().any(|plugin| name_of(plugin) == layout::LOCAL),
+        luns: scsi::trace(layout, uid, &volumes, &device_plugins)?,
+        volumes,
+    })
 }
 
 async fn release(shared: &Shared, lock: &Lock, volume: &Path) -> Result<(), Failure> {

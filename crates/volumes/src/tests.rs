@@ -162,7 +162,7 @@ impl Node {
         std::os::unix::fs::symlink(&real, &root).unwrap();
         let world = Arc::new(World { root: root.clone(), ..World::default() });
         let volumes = Volumes::new(
-            VolumeSettings { root, tools: Some(tools) },
+            VolumeSettings { root, tools: Some(tools), context_mounts: None },
             world.clone(),
             None,
             Some(world.clone()),

@@ -32,6 +32,14 @@ pub struct Mount {
     pub options: String,
 }
 
+impl Mount {
+    /// The label that it was given with `-o context=`. The kernel quotes one that has commas.
+    pub fn selinux_context(&self) -> Option<&str> {
+        let (_, rest) = self.options.split_once(",context=")?;
+        rest.strip_prefix('"').map_or(rest.split(',').next(), |quoted| quoted.split('"').next())
+    }
+}
+
 /// The mounts at one moment. Paths given to it must be absolute and free of symbolic links.
 #[derive(Clone, Debug, Default)]
 pub struct MountTable(Vec<Mount>);

@@ -42,6 +42,8 @@ pub(crate) struct Executor {
     pub(crate) objects: Arc<dyn Objects>,
     pub(crate) offline: Option<Offline>,
     pub(crate) object: watch::Receiver<Option<NodeObject>>,
+    /// Whether there is an attach/detach controller, and the node has left attaching to it.
+    pub(crate) controller_attaches: bool,
     pub(crate) capacity: Capacity,
     pub(crate) metrics: Metrics,
 }

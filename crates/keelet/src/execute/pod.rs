@@ -118,7 +118,9 @@ impl Executor {
 
     async fn set_up_volume(&self, pod: &Pod, name: &str) -> Result<Volume, Failure> {
         let node_labels = self.object.borrow().as_ref().map(|object| object.labels.clone()).unwrap_or_default();
-        let context = keelet_volumes::Context { allocatable: self.capacity.allocatable.clone(), node_labels };
+        let attachments = self.controller_attaches.then(|| self.object.clone());
+        let context =
+            keelet_volumes::Context { allocatable: self.capacity.allocatable.clone(), node_labels, attachments };
         self.volumes.set_up(pod, name, &context).await
     }
 

@@ -104,7 +104,7 @@ fn each_kind_of_trouble_with_pods_is_named() {
     let wanted = all_of(vec![
         pod("rehashed", "api", json!({"volumes": [{"name": "box", "emptyDir": {"mode": 0o700}}]})),
         pod("signal", "api", json!({"containers": [{"lifecycle": {"stopSignal": "SIGHUP"}}]})),
-        pod("san", "api", json!({"volumes": [{"name": "data", "iscsi": {}}, {"name": "model", "image": {}}]})),
+        pod("san", "api", json!({"volumes": [{"name": "data", "rbd": {}}, {"name": "model", "image": {}}]})),
         pod("etcd", "file", json!({})),
     ]);
     let found = Found::from([

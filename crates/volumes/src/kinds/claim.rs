@@ -8,7 +8,7 @@ use keelet_model::{
     storage::{CsiSource, Published},
 };
 
-use super::{Request, csi, host_path, legacy_driver, local, migration, nfs, unsupported};
+use super::{Request, csi, host_path, legacy_driver, local, migration, nfs, scsi, unsupported};
 use crate::{
     checkpoint::{self, Recovered},
     layout,
@@ -143,6 +143,10 @@ async fn publish(
         (api::PersistentVolumeSpec { local: Some(source), .. }, _) => {
             recovered.begin(request, request.directory(layout::LOCAL, name)).await?;
             (layout::LOCAL, local::set_up(request, name, source, read_only, options).await)
+        }
+        _ if let Some(lun) = scsi::Lun::persistent(spec, name) => {
+            let (lun, usage) = (lun?, scsi::Use { name, read_only, persistent: Some(spec), options });
+            (lun.plugin(), Box::pin(scsi::set_up(request, lun, usage, recovered)).await)
         }
         _ if is_block => return Err(unsupported(legacy_driver!(spec).unwrap_or("hostPath or nfs block"))),
         (api::PersistentVolumeSpec { nfs: Some(source), .. }, _) => {

@@ -100,12 +100,12 @@ async fn files_in_a_persistent_volumes_place_are_kept() {
 async fn an_unsupported_kind_is_named() {
     let pod = pod(json!({"volumes": [
         {"name": "v", "gitRepo": {"repository": "r"}},
-        {"name": "w", "fc": {}},
+        {"name": "w", "rbd": {}},
         {"name": "x", "projected": {"sources": [{"clusterTrustBundle": {"path": "p"}}]}},
         {"name": "y", "image": {}},
     ]}));
     let kinds: Vec<_> = pod.volumes().iter().map(unsupported_kind).collect();
-    assert_eq!(kinds, [Some("gitRepo"), Some("fc"), None, None]);
+    assert_eq!(kinds, [Some("gitRepo"), Some("rbd"), None, None]);
     assert_eq!(Node::new().refusal(&pod).await, "keelet does not support gitRepo volumes");
 }
 

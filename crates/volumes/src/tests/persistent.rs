@@ -1,5 +1,5 @@
 use super::*;
-use crate::{command::Tools, kinds::local::prepare_filesystem};
+use crate::{command::Tools, kinds::filesystem::prepare_filesystem};
 
 fn provide(node: &Node, claim_meta: Value, mut spec: Value) {
     spec["claimRef"] = json!({"uid": claim_meta["uid"]});
@@ -62,8 +62,8 @@ async fn a_claim_that_cannot_serve_the_pod_says_why() {
     assert_eq!(node.refusal(&user).await, "error processing PVC ns/p-v: PVC is not bound");
     provide(&node, json!({"deletionTimestamp": "2025-01-01T00:00:00Z"}), json!({}));
     assert!(node.refusal(&user).await.ends_with("PVC is being deleted"));
-    provide(&node, json!({}), json!({"fc": {}}));
-    assert_eq!(node.refusal(&user).await, "keelet does not support fc volumes");
+    provide(&node, json!({}), json!({"rbd": {}}));
+    assert_eq!(node.refusal(&user).await, "keelet does not support rbd volumes");
 
     let mut spec = json!({"containers": [{"name": "c", "volumeMounts": [{"name": "v", "mountPath": "/v"}]}]});
     spec["volumes"] = json!([{"name": "v", "ephemeral": {}}]);
