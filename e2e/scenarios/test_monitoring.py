@@ -16,6 +16,7 @@ done
 """
 
 
+@pytest.mark.containerd
 def test_usage_is_reported_for_a_container_that_only_the_runtime_can_measure(cluster, make_node):
     """A runtime that puts pods in virtual machines has no cgroup on the node under a container's id."""
     node = make_node(start=False)

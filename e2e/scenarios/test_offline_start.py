@@ -79,7 +79,7 @@ def test_twenty_pods_serve_again_with_the_api_server_down_and_are_left_alone_whe
         assert new["status"]["startTime"] == old["status"]["startTime"]
     cluster.patch(f"{pods.base}/configmaps/page", {"data": {"greeting": "welcome"}})
     until(lambda: pods.exec("shop0", "cat /page/greeting") == "welcome", "a change to reach the volume")
-    assert not explain(node, pods, "shop0")["waitingFor"]
+    until(lambda: not explain(node, pods, "shop0")["waitingFor"], "the store to be written again")
     assert {node.path(f"/var/till/{name}").read_text() for name in names} == {"run\nrun\n"}
 
 

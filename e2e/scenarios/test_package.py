@@ -1,5 +1,6 @@
 """The .deb, installed with dpkg on a node. A systemd node's /usr, /etc and /var are its own."""
 
+import collections
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from kubelab.kubeadm import COMPONENTS, UNIT, Kubeadm, install
 from kubelab.pods import Pods, container, manifest
 from kubelab.registry import BUSYBOX
 from kubelab.tools import AGENT, REFERENCE, WORK, sh, stays, until
-from scenarios.test_drop_in import processes, runs
+from scenarios.test_drop_in import PROBE, SERVE, processes, runs
 
 pytestmark = pytest.mark.skipif(AGENT == REFERENCE, reason="needs keelet and keeletctl")
 
@@ -196,6 +197,49 @@ def test_the_roll_out_stops_at_a_node_that_fails_and_then_goes_both_ways(cluster
         roll(f"SWITCH={step}", "TRY=2")
         assert [(running(node)[1], labelled(node)) for node in nodes] == [(f"/usr/bin/{agent}", step == "on")] * 2
         assert all(runs(pods.ready("app")) == before for pods, before in apps)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_three_kubeadm_nodes_are_rolled_to_keelet_and_back_and_no_request_is_lost_on_the_way_in(make_node, package,
+                                                                                                pytestconfig):
+    nodes = [make_node(agent=REFERENCE, systemd=True, start=False) for _ in range(3)]
+    for node in nodes:
+        node.sh("rm -rf /etc/keelet; mkdir -p /var/lib/dpkg/{info,updates}; touch /var/lib/dpkg/status")
+    kubeadm = Kubeadm(nodes[0])
+    for node in nodes[1:]:
+        kubeadm.join(node)
+    names = [f"web-{node.name}" for node in nodes]
+    for node, name in zip(nodes, names, strict=True):
+        dpkg_install(node, package)
+        kubeadm.create(manifest(name, container(SERVE, readinessProbe=PROBE), nodeName=node.name,
+                                metadata={"labels": {"app": "web"}}))
+    before = [runs(kubeadm.ready(name, "default")) for name in names]
+    kubeadm.kubectl(f"expose pod {names[0]} --name=web --port=80")
+    fetch = f"timeout 10 busybox wget -qO- {kubeadm.get('service web')['spec']['clusterIP']}/up || echo lost"
+    sample = f"for _ in $(seq 20); do {fetch}; done"
+    until(lambda: set(nodes[1].sh(sample, 300).split()) == set(names), "each pod behind the Service", 180)
+
+    rollout = (pytestconfig.rootpath / "packaging/rollout.yaml").read_text()
+    nodes[0].write("/run/rollout.yaml", re.sub(r"image: \S+", f"image: {BUSYBOX}", rollout))
+    kubeadm.kubectl("label node --all keelet.io/rollout=true")
+    kubeadm.kubectl("apply -f /run/rollout.yaml")
+    nodes[1].spawn("traffic", "sh", "-c", f"while sleep 0.05; do {fetch}; done")
+
+    def roll(step, agent):
+        """Returns the answer to each request meanwhile."""
+        earlier = len(nodes[1].log("traffic"))
+        kubeadm.kubectl(f"-n kube-system set env daemonset/keelet-switch SWITCH={step}")
+        until(lambda: kubeadm.kubectl("-n kube-system rollout status daemonset/keelet-switch --timeout=30s"),
+              f"the roll to {step}", 600)
+        assert [running(node)[1] for node in nodes] == [f"/usr/bin/{agent}"] * 3
+        assert [runs(kubeadm.ready(name, "default")) for name in names] == before
+        return collections.Counter(re.findall(r"(?m)^(lost|web-\w+)$", nodes[1].log("traffic")[earlier:]))
+
+    roll("none", "kubelet")
+    there, back = roll("on", "keelet"), roll("off", "kubelet")
+    print(f"on the way in: {there}; on the way back: {back}")
+    assert there.keys() == set(names) and there.total() > 100
 
 
 def test_own_unit_runs_a_node_that_has_no_kubelet(cluster, node, package):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kubelab.faults import caught_up
+from kubelab.faults import caught_up, container_id
 from kubelab.pods import container
 from kubelab.tools import AGENT, REFERENCE, until
 from kubelab.workloads import condition, status
@@ -21,7 +21,7 @@ def resize(pods, resources):
 
 def memory_limits(node, pod):
     """Those of the pod's cgroup, and of its containers."""
-    names = [f"pod{pod['metadata']['uid']}", *(status(pod, name)["containerID"].split("/")[-1] for name in ("main", "own"))]
+    names = [f"pod{pod['metadata']['uid']}", container_id(pod), container_id(pod, "own")]
     return [int(node.sh(f"find /sys/fs/cgroup -path '*{name}/memory.max' -o -path '*{name}/memory.limit_in_bytes'"
                         "| xargs cat")) // MI for name in names]
 

@@ -13,7 +13,7 @@ from kubelab.node import MANIFESTS
 from kubelab.pods import IDLE, Pods, container, manifest
 from kubelab.tools import AGENT, REFERENCE, sh, stays, until
 
-SETTINGS = { "syncFrequency": "3s", "nodeStatusUpdateFrequency": "2s"}
+SETTINGS = {"syncFrequency": "3s", "nodeStatusUpdateFrequency": "2s"}
 GATES = dict.fromkeys(["KubeletCrashLoopBackOffMax", "KubeletEnsureSecretPulledImages", "ResourceHealthStatus"], True)
 needs_keelet = pytest.mark.skipif(AGENT == REFERENCE, reason="a kubelet is of one release")
 
@@ -99,12 +99,13 @@ def test_the_chosen_release_is_reported_but_never_one_newer_than_the_api_servers
 
 @needs_keelet
 def test_a_status_that_an_older_api_server_cuts_down_is_not_written_again_and_again(make_node, cluster):
-    node = make_node(SETTINGS)
+    node = make_node(SETTINGS | {"nodeStatusReportFrequency": "5m"})
     be(node, "1.37")
     pods = Pods(cluster, node.name)
     pods.create("app", container(resources={"limits": {"memory": "64Mi"}}))
     pods.ready("app")
     caught_up(pods)
+    until(lambda: "busybox" in str(node.object()["status"].get("images")), "the pulled image in the Node's status")
 
     def writes():
         return AUDIT_LOG.read_text().count(f"{pods.base}/pods/app/status"), AUDIT_LOG.read_text().count(patches)

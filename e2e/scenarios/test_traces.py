@@ -66,6 +66,7 @@ def children(spans, name):
     return [span for span in spans if (span.trace, span.parent) == (root.trace, root.id)]
 
 
+@pytest.mark.containerd
 def test_a_pods_start_and_stop_are_traces_that_continue_into_the_runtime(cluster, make_node, collector):
     endpoint, spans = collector
     node = make_node(tracing(endpoint), start=False)

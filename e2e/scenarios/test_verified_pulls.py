@@ -1,6 +1,5 @@
 """A private image on the node is lent only to pods that could pull it. Kubernetes 1.34 has this behind a gate."""
 
-
 import pytest
 
 from kubelab.pods import Pods, container
@@ -51,7 +50,7 @@ def test_a_public_image_is_open_to_every_pod_once_it_is_pulled(pods):
 
 
 def test_an_image_that_was_there_before_is_open_unless_the_policy_says_otherwise(cluster, make_node):
-    node = make_node()
+    node = make_node({"featureGates": {"KubeletEnsureSecretPulledImages": False}})
     pods = Pods(cluster, node.name)
     image = pull_private(pods)
     node.reconfigure(VERIFYING)

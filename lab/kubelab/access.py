@@ -109,7 +109,8 @@ def account(node: Node, name: str, *resources: str, verbs: str = "get create", o
             "rules": [{"apiGroups": [""], "resources": resources, "verbs": verbs.split(),
                        "resourceNames": only.split()}]})
         grant(cluster, name, name, {"kind": "ServiceAccount", "namespace": "default", "name": name})
-        review = {"spec": {"user": f"system:serviceaccount:default:{name}", "resourceAttributes": {
+        user = {"user": f"system:serviceaccount:default:{name}", "groups": ["system:authenticated"]}
+        review = {"spec": {**user, "resourceAttributes": {
             "verb": verbs.split()[0], "resource": "nodes", "subresource": resources[0].partition("/")[2],
             "name": only}}}
         until(lambda: cluster.request("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)

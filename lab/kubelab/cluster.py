@@ -11,10 +11,12 @@ from typing import Any
 
 from . import pki
 from .registry import Registry
-from .tools import BIN, HUB, SLOWNESS, WORK, sh, until
+from .tools import BIN, HUB, RELEASE, SLOWNESS, WORK, sh, until
 
 Json = dict[str, Any]
 AUDIT_LOG = WORK / "audit.log"  # one JSON line for each request made by a node
+DRA_IS_BETA = RELEASE < "1.34"
+DRA = "/apis/resource.k8s.io/" + ("v1beta2" if DRA_IS_BETA else "v1")
 
 
 class ApiError(LookupError):
@@ -148,4 +150,8 @@ def _commands(admin: str) -> dict[str, list[str]]:
             --cluster-signing-cert-file={pki.CA} --cluster-signing-key-file={keys}/ca.key""",
         "kube-scheduler": f"{BIN}/kube-scheduler --kubeconfig={admin} --leader-elect=false --secure-port=0",
     }
+    if DRA_IS_BETA:
+        commands["kube-apiserver"] += " --runtime-config=resource.k8s.io/v1beta1=true,resource.k8s.io/v1beta2=true"
+        for name in commands.keys() - {"etcd"}:
+            commands[name] += " --feature-gates=DynamicResourceAllocation=true"
     return {name: command.split() for name, command in commands.items()}

@@ -4,13 +4,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .cluster import Json
+from .cluster import DRA, Json
 from .node import Node
 from .plugins import DevicePlugin, DraDriver
 from .pods import IDLE, Pods, container
 from .tools import until
 
-DRA = "/apis/resource.k8s.io/v1"
 WIDGET = "lab.example/widget"
 
 

@@ -16,6 +16,11 @@ ETCD = BIN / "etcd"
 COMPONENTS = ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]
 LAB_LIMITS = "--ignore-preflight-errors=SystemVerification,NumCPU,Mem"
 KUBEADM = f"PATH=/usr/bin:$PATH {BIN}/kubeadm"
+# From 1.35, kubeadm writes them whatever etcd's version.
+WITHOUT_FLAGS_OF_3_6 = b"""#!/bin/sh
+for flag; do shift; case $flag in --feature-gates=*|--watch-progress-*) ;; *) set -- "$@" "$flag" ;; esac; done
+exec /bin/etcd-3.5 "$@"
+"""
 UNIT = """[Service]
 ExecStart=/usr/bin/kubelet
 Restart=always
@@ -108,7 +113,10 @@ def _publish_images(cluster: Cluster) -> tuple[str, str]:
     etcd = sh(f"{ETCD} --version").split()[2] + "-0"
     pause = re.findall(r"pause:\S+", sh(f"{BIN}/kubeadm config images list --kubernetes-version={version}"))[0]
     cluster.registry.add(pause, {"pause": TOOLS / "pause"}, busybox=False, Cmd=["/pause"])
-    cluster.registry.add(f"etcd:{etcd}", with_libraries(ETCD))
+    files = with_libraries(ETCD)
+    if etcd.startswith("3.5."):
+        files = {**files, "bin/etcd-3.5": ETCD, "usr/local/bin/etcd": WITHOUT_FLAGS_OF_3_6}
+    cluster.registry.add(f"etcd:{etcd}", files)
     cluster.registry.add(f"kube-proxy:{version}", with_libraries(BIN / "kube-proxy", Path("/usr/sbin/nft")))
     for name in COMPONENTS[1:]:
         cluster.registry.add(f"{name}:{version}", with_libraries(BIN / name))

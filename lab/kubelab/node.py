@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 
 from . import cgroups, pki
-from .cluster import Cluster, Json
+from .cluster import DRA_IS_BETA, Cluster, Json
 from .runtimes import SOCKET, chosen
 from .tools import AGENT, BIN, HUB, KUBERNETES, SLOWNESS, WORK, sh, until
 
@@ -211,6 +211,8 @@ class Node:
             "staticPodPath": MANIFESTS,
             "volumePluginDir": "/var/lib/kubelet/volumeplugins",
             **config,
+            **({"featureGates": {"DynamicResourceAllocation": True} | config.get("featureGates", {})} if DRA_IS_BETA
+               else {}),
         })
         self.write("/etc/cni/net.d/10-lab.conflist", {"cniVersion": "1.0.0", "name": "lab", "plugins": [
             {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True,

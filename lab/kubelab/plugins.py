@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from . import wire
-from .cluster import Json
+from .cluster import DRA, Json
 from .node import Node
 from .tools import until
 
@@ -320,7 +320,7 @@ class DraDriver(DiscoveredPlugin):
 
     def NodePrepareResources(self, request: Fields) -> wire.Message:
         def prepare(namespace: str, name: str) -> wire.Message:
-            claim = self.node.cluster.get(f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}")
+            claim = self.node.cluster.get(f"{DRA}/namespaces/{namespace}/resourceclaims/{name}")
             self.prepared.add(name)
             return {1: [{1: got["request"], 2: got["pool"], 3: got["device"], 4: f"dra.lab/gpu={got['device']}"}
                         for got in claim["status"]["allocation"]["devices"]["results"]]}

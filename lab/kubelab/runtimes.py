@@ -27,6 +27,8 @@ done
 
 
 class Containerd:
+    name, scope_prefix = "containerd", "cri-containerd-"
+
     def __init__(self, version: str) -> None:
         self.programs = TOOLS / "runtimes" / version
 
@@ -41,6 +43,7 @@ plugin_path = "/etc/nri/plugins"  # not the host's
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{PAUSE}"
 restrict_oom_score_adj = true  # without CAP_SYS_RESOURCE a score cannot be lowered
+disable_hugetlb_controller = {json.dumps(not node.privileged)}  # the host may lack that hierarchy
 cni.bin_dir = "{TOOLS}/cni"
 registry.config_path = "/etc/containerd/certs.d"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
@@ -59,8 +62,20 @@ options = {{ BinaryName = "{BIN / node.oci}", SystemdCgroup = {json.dumps(node.s
         """A script that prints the IDs of a pod's sandboxes and containers."""
         return f"""ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.uid"=={uid}'"""
 
+    def tasks(self, node: "Node") -> dict[str, str]:
+        """The process of each running sandbox and container, by its ID."""
+        return _running(node.sh("ctr -n k8s.io tasks ls"))
+
+    def kill(self, node: "Node", task: str) -> None:
+        node.sh(f"ctr -n k8s.io tasks kill --signal KILL {task}")
+
+    def records(self, node: "Node") -> list[str]:
+        """The sandboxes and containers in the runtime's own store, whether or not CRI lists them."""
+        return node.sh("ctr -n k8s.io containers ls -q").split()
+
 
 class Crio:
+    name, scope_prefix = "cri-o", "crio-"
     # CRI-O has no rule for every host, and sends credentials only to the host that an image names: registry.lab.
     domains = "com dev example invalid io lab net org test".split()
 
@@ -82,6 +97,7 @@ listen = "{SOCKET}"
 [crio.runtime]
 cgroup_manager = "{"systemd" if node.systemd else "cgroupfs"}"
 default_runtime = "{node.oci}"
+drop_infra_ctr = false  # so that a sandbox has a process, as under containerd
 enable_criu_support = false
 irqbalance_config_restore_file = "disable"
 [crio.runtime.runtimes.{node.oci}]
@@ -103,6 +119,20 @@ plugin_dirs = ["{TOOLS}/cni"]
 
     def listing(self, uid: str) -> str:
         return f"crictl pods -q --label io.kubernetes.pod.uid={uid}; crictl ps -aq --label io.kubernetes.pod.uid={uid}"
+
+    def tasks(self, node: "Node") -> dict[str, str]:
+        return _running(node.sh(f"mkdir -p /run/{node.oci}; {node.oci} --root /run/{node.oci} list"))
+
+    def kill(self, node: "Node", task: str) -> None:
+        node.sh(f"{node.oci} --root /run/{node.oci} kill {task} KILL")
+
+    def records(self, node: "Node") -> list[str]:
+        return node.sh("ls /var/lib/containers/storage/overlay-containers | grep -v '[.]' || true").split()
+
+
+def _running(table: str) -> dict[str, str]:
+    """Reads a table whose first columns are an ID, a PID and a state."""
+    return {row[0]: row[1] for row in map(str.split, table.splitlines()) if row[2].lower() == "running"}
 
 
 def chosen() -> Containerd | Crio:

@@ -161,11 +161,11 @@ class Run:
         return True
 
     def _mention_hidden_records(self) -> None:
-        """containerd can keep a record that CRI does not list, and that no agent can therefore remove."""
+        """A runtime can keep a record that CRI does not list, and that no agent can therefore remove."""
         node = self.rig.node
-        for record in node.sh("ctr -n k8s.io containers ls -q").split():
+        for record in node.runtime.records(node):
             lines = [line[:400] for line in node.log("runtime").splitlines() if record in line]
-            self._say("\n  ".join([f"containerd keeps a record that CRI does not list: {record}", *lines[-6:]]))
+            self._say("\n  ".join([f"the runtime keeps a record that CRI does not list: {record}", *lines[-6:]]))
 
 
 def _expect(found: object, wanted: object, what: str) -> None:

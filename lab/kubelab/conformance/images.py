@@ -83,6 +83,7 @@ def _nginx() -> StandIn:
 STAND_INS: dict[str, Callable[[], StandIn]] = {
     "agnhost": lambda: _agnhost("pause"),
     "busybox": lambda: StandIn({**_tools(), "bin/sh": SHELL, "bin/nmeter": NMETER}),
+    "glibc-dns-testing": lambda: StandIn({**_tools("dig", "getent"), "coredns": HOME / "bin/coredns"}),
     "httpd": _nginx,
     "ipc-utils": lambda: StandIn(_tools("ipcmk", "ipcs")),
     "jessie-dnsutils": lambda: StandIn({**_tools("dig", "getent"), "coredns": HOME / "bin/coredns"}),

@@ -21,7 +21,7 @@ CONFIG: Json = {
     "evictionHard": {"memory.available": "250Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%"},
     "evictionMinimumReclaim": {"nodefs.available": "5%", "nodefs.inodesFree": "5%"},
     "featureGates": {"KubeletPodResourcesGet": True},  # on anyway, but some specs panic if there are no gates
-    "systemCgroups": "/system.slice", "volumePluginDir": "/var/lib/kubelet/volumeplugins",
+    "systemCgroups": "/system.slice", "volumePluginDir": "/var/lib/kubelet/volumeplugins", "failCgroupV1": False,
 }
 RUNTIME_UNIT = """[Service]
 Environment=PATH={path}

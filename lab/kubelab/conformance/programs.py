@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ..tools import TOOLS
+from ..tools import KUBERNETES, TOOLS
 
 HOME = TOOLS / "conformance"
-PROGRAMS = Path(os.environ.get("KUBELAB_TEST_BINARIES") or HOME / "kubernetes/test/bin")
+PROGRAMS = Path(os.environ.get("KUBELAB_TEST_BINARIES") or HOME / (KUBERNETES or "") / "kubernetes/test/bin")

@@ -12,10 +12,12 @@ use crate::{
 };
 
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
-const RESOURCE: &str = "/apis/resource.k8s.io/v1";
+const RESOURCE: &str = "/apis/resource.k8s.io";
 
 pub(super) async fn request(client: &ApiClient, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure> {
-    let path = path(key);
+    let is_dra = matches!(key, ObjectKey::ResourceClaim { .. } | ObjectKey::ResourceSlices { .. });
+    let group = if is_dra { client.get(RESOURCE).await? } else { None };
+    let path = path(key, dra_version(group.as_ref()));
     match verb {
         Verb::Get => client.get(&path).await,
         Verb::Create(object) => {
@@ -33,7 +35,13 @@ pub(super) async fn request(client: &ApiClient, key: ObjectKey<'_>, verb: Verb<'
     }
 }
 
-fn path(key: ObjectKey<'_>) -> String {
+/// A server of 1.33 has only betas of DRA's API. They agree with `v1` in all that a node reads.
+fn dra_version(group: Option<&Value>) -> &str {
+    group.and_then(|group| group["preferredVersion"]["version"].as_str()).unwrap_or("v1")
+}
+
+fn path(key: ObjectKey<'_>, dra_version: &str) -> String {
+    let dra = || format!("{RESOURCE}/{}", escape(dra_version));
     match key {
         ObjectKey::Node(name) => format!("/api/v1/nodes/{}", escape(name)),
         ObjectKey::CsiNode(name) => format!("{STORAGE}/csinodes/{}", escape(name)),
@@ -42,7 +50,7 @@ fn path(key: ObjectKey<'_>) -> String {
         ObjectKey::Secret { namespace, name } => namespaced(namespace, "secrets", name),
         ObjectKey::VolumeClaimStatus { namespace, name } => namespaced(namespace, "persistentvolumeclaims", name),
         ObjectKey::ResourceClaim { namespace, name } => {
-            format!("{RESOURCE}/namespaces/{}/resourceclaims/{}", escape(namespace), escape(name))
+            format!("{}/namespaces/{}/resourceclaims/{}", dra(), escape(namespace), escape(name))
         }
         ObjectKey::ResourceSlices { node, drivers } => {
             let chosen = match drivers {
@@ -50,7 +58,7 @@ fn path(key: ObjectKey<'_>) -> String {
                 Drivers::AllBut(drivers) => drivers.iter().flat_map(|driver| [",spec.driver!=", driver]).collect(),
             };
             let selector = format!("spec.nodeName={node}{chosen}");
-            format!("{RESOURCE}/resourceslices?fieldSelector={}", escape(&selector))
+            format!("{}/resourceslices?fieldSelector={}", dra(), escape(&selector))
         }
     }
 }
@@ -61,9 +69,9 @@ mod tests {
 
     #[test]
     fn a_name_cannot_change_the_path_or_the_query() {
-        assert_eq!(path(ObjectKey::CsiDriver("../a?b")), "/apis/storage.k8s.io/v1/csidrivers/..%2Fa%3Fb");
+        assert_eq!(path(ObjectKey::CsiDriver("../a?b"), "v1"), "/apis/storage.k8s.io/v1/csidrivers/..%2Fa%3Fb");
         assert_eq!(
-            path(ObjectKey::ResourceSlices { node: "n", drivers: Drivers::One("d&x") }),
+            path(ObjectKey::ResourceSlices { node: "n", drivers: Drivers::One("d&x") }, "v1"),
             "/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName%3Dn%2Cspec.driver%3Dd%26x"
         );
     }
