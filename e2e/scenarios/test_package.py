@@ -201,6 +201,7 @@ def test_the_roll_out_stops_at_a_node_that_fails_and_then_goes_both_ways(cluster
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
+@pytest.mark.since("1.34")  # kube-proxy 1.33.4 drops its Services when its node gets a label
 def test_three_kubeadm_nodes_are_rolled_to_keelet_and_back_and_no_request_is_lost_on_the_way_in(make_node, package,
                                                                                                 pytestconfig):
     nodes = [make_node(agent=REFERENCE, systemd=True, start=False) for _ in range(3)]

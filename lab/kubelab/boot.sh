@@ -11,7 +11,7 @@ copy_on_write() {
 }
 copy_on_write etc
 if [ ! -e /var/.etc/cleared ]; then # the host may be a node itself; after a reboot, these are the node's own
-  rm -rf /etc/{cdi,cni,containerd,crio,keelet,kubernetes,nri}
+  rm -rf /etc/{cdi,cni,containerd,crio,docker,keelet,kubernetes,nri}
   touch /var/.etc/cleared
 fi
 mount -t tmpfs -o mode=755 tmpfs /run

@@ -150,8 +150,8 @@ def _commands(admin: str) -> dict[str, list[str]]:
             --cluster-signing-cert-file={pki.CA} --cluster-signing-key-file={keys}/ca.key""",
         "kube-scheduler": f"{BIN}/kube-scheduler --kubeconfig={admin} --leader-elect=false --secure-port=0",
     }
-    if DRA_IS_BETA:
+    if DRA_IS_BETA:  # what 1.34 has by default
         commands["kube-apiserver"] += " --runtime-config=resource.k8s.io/v1beta1=true,resource.k8s.io/v1beta2=true"
         for name in commands.keys() - {"etcd"}:
-            commands[name] += " --feature-gates=DynamicResourceAllocation=true"
+            commands[name] += " --feature-gates=DynamicResourceAllocation=true,PodObservedGenerationTracking=true"
     return {name: command.split() for name, command in commands.items()}

@@ -210,9 +210,8 @@ class Node:
             "oomScoreAdj": 0,
             "staticPodPath": MANIFESTS,
             "volumePluginDir": "/var/lib/kubelet/volumeplugins",
+            **({"featureGates": {"DynamicResourceAllocation": True}} if DRA_IS_BETA else {}),
             **config,
-            **({"featureGates": {"DynamicResourceAllocation": True} | config.get("featureGates", {})} if DRA_IS_BETA
-               else {}),
         })
         self.write("/etc/cni/net.d/10-lab.conflist", {"cniVersion": "1.0.0", "name": "lab", "plugins": [
             {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True,

@@ -1,7 +1,6 @@
 """The container runtimes that a node can run, all on one socket and pulling from the lab's registry.
 
-The default is containerd 2. KUBELAB_RUNTIME=containerd1 picks containerd 1.7. KUBELAB_CRIO picks CRI-O:
-it names a directory that holds `crio`, `pinns` and `crictl`, and `conmon` unless that is installed.
+The default is containerd 2. docs/testing.md has the variables that pick another.
 """
 
 import json
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .registry import PAUSE
-from .tools import BIN, HUB, TOOLS
+from .tools import BIN, HUB, TOOLS, until
 
 if TYPE_CHECKING:
     from .node import Node
 
 SOCKET = "/run/containerd/containerd.sock"
-# The host may lack CAP_SYS_RESOURCE and a hugetlb hierarchy. Unlike containerd, CRI-O cannot be told not to ask.
+# The host may lack CAP_SYS_RESOURCE and a hugetlb hierarchy. Only containerd can be told not to ask.
 OCI_WRAPPER = r"""#!/bin/sh
 for word; do
   [ "$last" != --bundle ] ||
@@ -115,7 +114,7 @@ plugin_dirs = ["{TOOLS}/cni"]
         node.spawn("runtime", "crio")
 
     def serving(self, node: "Node") -> bool:
-        return "RuntimeName" in node.sh(f"[ ! -S {SOCKET} ] || crictl version || true")
+        return _answers_crictl(node)
 
     def listing(self, uid: str) -> str:
         return f"crictl pods -q --label io.kubernetes.pod.uid={uid}; crictl ps -aq --label io.kubernetes.pod.uid={uid}"
@@ -130,11 +129,62 @@ plugin_dirs = ["{TOOLS}/cni"]
         return node.sh("ls /var/lib/containers/storage/overlay-containers | grep -v '[.]' || true").split()
 
 
+class Docker:
+    """Docker Engine behind cri-dockerd. The daemon that scenarios call `runtime` is cri-dockerd."""
+
+    name, scope_prefix = "docker", "docker-"
+    hosts = ["registry.lab", "registry.k8s.io"]
+
+    def __init__(self, directory: str) -> None:
+        self.programs = f"{Path(directory).resolve()}:{Containerd('containerd2').programs}"
+
+    def install(self, node: "Node") -> None:
+        node.write("/etc/crictl.yaml", {"runtime-endpoint": f"unix://{SOCKET}", "timeout": 60})
+        node.write("/etc/docker/oci", OCI_WRAPPER + f'exec {BIN / node.oci} "$@"\n')
+        node.sh(f"chmod +x /etc/docker/oci; echo {HUB} {' '.join(self.hosts)} >>/etc/hosts")
+        node.write("/etc/docker/daemon.json", {
+            "bridge": "none", "iptables": False, "live-restore": True, "storage-driver": "overlay2",
+            "insecure-registries": self.hosts, "registry-mirrors": ["http://registry.lab"],
+            "exec-opts": [f"native.cgroupdriver={'systemd' if node.systemd else 'cgroupfs'}"],
+            "runtimes": {"lab": {"path": "/etc/docker/oci"}}, "default-runtime": "lab"})
+
+    def start(self, node: "Node") -> None:
+        if "engine" not in node.processes or not node.alive("engine"):
+            node.spawn("engine", "dockerd")
+            until(lambda: node.sh("docker ps 2>/dev/null || true"), "Docker Engine", node.patience)
+        node.sh(f"mkdir -p {Path(SOCKET).parent}")
+        node.spawn("runtime", "cri-dockerd", f"--container-runtime-endpoint=unix://{SOCKET}",
+                   f"--cni-bin-dir={TOOLS}/cni", f"--pod-infra-container-image={PAUSE}")
+
+    def serving(self, node: "Node") -> bool:
+        return _answers_crictl(node)
+
+    def listing(self, uid: str) -> str:
+        return f"docker ps -aq --no-trunc --filter label=io.kubernetes.pod.uid={uid}"
+
+    def tasks(self, node: "Node") -> dict[str, str]:
+        fields = "{{.Id}} {{.State.Pid}} {{.State.Status}}"
+        return _running(node.sh(f"docker ps -q | xargs -r docker inspect -f '{fields}' | grep . || true"))
+
+    def kill(self, node: "Node", task: str) -> None:
+        node.sh(f"docker kill {task}")
+
+    def records(self, node: "Node") -> list[str]:
+        return node.sh("docker ps -aq --no-trunc").split()
+
+
+def _answers_crictl(node: "Node") -> bool:
+    return "RuntimeName" in node.sh(f"[ ! -S {SOCKET} ] || crictl version || true")
+
+
 def _running(table: str) -> dict[str, str]:
     """Reads a table whose first columns are an ID, a PID and a state."""
     return {row[0]: row[1] for row in map(str.split, table.splitlines()) if row[2].lower() == "running"}
 
 
-def chosen() -> Containerd | Crio:
-    directory = os.environ.get("KUBELAB_CRIO")
-    return Crio(directory) if directory else Containerd(os.environ.get("KUBELAB_RUNTIME", "containerd2"))
+def chosen() -> Containerd | Crio | Docker:
+    if directory := os.environ.get("KUBELAB_CRIO"):
+        return Crio(directory)
+    if directory := os.environ.get("KUBELAB_DOCKER"):
+        return Docker(directory)
+    return Containerd(os.environ.get("KUBELAB_RUNTIME", "containerd2"))

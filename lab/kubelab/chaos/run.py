@@ -152,6 +152,7 @@ class Run:
         _expect(set(self._objects()), set(), "pod objects")
         _expect(processes.running(node), set(), "processes")
         _expect(csi.published | csi.staged, {}, "CSI volumes")
+        self._free_a_lost_task()
         runtime = Runtime(node)
         _expect(runtime.sandboxes() + runtime.containers(), [], "sandboxes and containers")
         remains = node.sh(f"""grep -o '{ROOT}/pods/[^ ]*' /proc/1/mountinfo || true
@@ -159,6 +160,14 @@ class Run:
             find {ROOT}/pods /var/log/pods -mindepth 1 -prune""")
         _expect(remains.split(), [], "mounts, cgroups and directories")
         return True
+
+    def _free_a_lost_task(self) -> None:
+        """containerd can lose track of a task whose start was cancelled. No CRI call removes it, but a restart does."""
+        node = self.rig.node
+        if "cannot delete running task" in node.log("runtime").rpartition("starting containerd")[2]:
+            self._say("containerd cannot delete a task that it reports as ended, and is restarted")
+            node.stop("runtime")
+            node.start_runtime()
 
     def _mention_hidden_records(self) -> None:
         """A runtime can keep a record that CRI does not list, and that no agent can therefore remove."""
