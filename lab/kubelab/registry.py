@@ -130,11 +130,10 @@ def _layer(files: Files, busybox: bool) -> bytes:
 
         if busybox:
             add("tmp", mode=0o1777, type=tarfile.DIRTYPE)
-            add("etc/passwd", b"root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n", 0o644)
-            add("etc/group", b"root:x:0:\nnobody:x:65534:\n", 0o644)
-            add("bin/busybox", (BIN / "busybox").read_bytes())
-            for applet in sorted(set(sh(f"{BIN}/busybox --list").split()) - {"busybox"}):
-                add(f"bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
+            applets = {f"bin/{applet}": "busybox" for applet in sh(f"{BIN}/busybox --list").split()}
+            # Docker refuses a layer that has a path twice.
+            files = {"etc/passwd": b"root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n",
+                     "etc/group": b"root:x:0:\nnobody:x:65534:\n", **applets, "bin/busybox": BIN / "busybox", **files}
         for name, source in files.items():
             if isinstance(source, Path):
                 add(name, source.read_bytes())

@@ -105,6 +105,8 @@ runtime_root = "/run/{node.oci}"
 monitor_cgroup = "{"system.slice" if node.systemd else "pod"}"
 [crio.image]
 pause_image = "{PAUSE}"
+[crio.nri]
+enable_nri = false  # with it, a StopContainer whose caller dies blocks every new sandbox until the container ends
 [crio.network]
 plugin_dirs = ["{TOOLS}/cni"]
 """)

@@ -57,7 +57,7 @@ def _name(image: str) -> str:
 def _tools(*names: str) -> Files:
     programs = [Path(shutil.which(name) or name) for name in ("bash", *names)]
     return {**with_libraries(*programs), "bin/sh": "/usr/local/bin/bash", "bin/bash": "/usr/local/bin/bash",
-            "usr/bin/env": "/bin/env", "var/run/.keep": b"", "root/.keep": b""}
+            "bin/nmeter": NMETER, "usr/bin/env": "/bin/env", "var/run/.keep": b"", "root/.keep": b""}
 
 
 def _agnhost(*command: str, **more: bytes) -> StandIn:
@@ -82,7 +82,7 @@ def _nginx() -> StandIn:
 
 STAND_INS: dict[str, Callable[[], StandIn]] = {
     "agnhost": lambda: _agnhost("pause"),
-    "busybox": lambda: StandIn({**_tools(), "bin/sh": SHELL, "bin/nmeter": NMETER}),
+    "busybox": lambda: StandIn({**_tools(), "bin/sh": SHELL}),
     "glibc-dns-testing": lambda: StandIn({**_tools("dig", "getent"), "coredns": HOME / "bin/coredns"}),
     "httpd": _nginx,
     "ipc-utils": lambda: StandIn(_tools("ipcmk", "ipcs")),
