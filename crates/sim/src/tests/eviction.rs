@@ -17,6 +17,21 @@ fn disk_pressure_costs_the_containers_of_finished_pods_before_any_running_pod() 
 }
 
 #[test]
+fn an_agent_that_starts_under_disk_pressure_finds_the_dead_containers_before_it_evicts() {
+    undisturbed(|sim| {
+        sim.create("job restart=OnFailure | main runs=1 writes=2000");
+        sim.run("web | main writes=10");
+        sim.pass(seconds(10));
+        sim.decree("Inspect", "job", Fate::Slow(millis(500)));
+        sim.crash(seconds(1));
+        sim.use_disk(7000);
+        sim.pass(seconds(60));
+        assert!(sim.runtime.containers.iter().all(|each| each.pod.name() != "job"));
+        assert_eq!(sim.running("web"), ["main"]);
+    });
+}
+
+#[test]
 fn a_pod_that_finishes_while_the_api_server_is_away_is_cleaned_up_all_the_same() {
     undisturbed(|sim| {
         sim.run("web | main writes=10");

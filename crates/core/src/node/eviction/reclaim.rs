@@ -111,6 +111,7 @@ impl Core {
     /// Acts on a measurement of the node that `began` at that moment.
     pub(super) fn reclaim(&mut self, began: Moment) {
         let signal = self.most_urgent().map(|threshold| threshold.signal);
+        let has_unseen_pods = self.is_recovering() && self.records.iter().any(|record| !record.freshness.seen);
         let reclaim = &mut self.node.eviction.reclaim;
         if began < reclaim.settled_at || matches!(reclaim.step, Step::Evicting { .. }) {
             return;
@@ -121,6 +122,8 @@ impl Core {
         }
         let Some(signal) = signal else { return };
         self.node.eviction.reclaim.step = match reclaim.step {
+            // Their dead containers would be passed over, and a running pod would pay for it.
+            Step::Idle if has_unseen_pods && signal.pressure() == Pressure::Disk => return,
             Step::Idle => {
                 reclaim.figures_missing_since = None;
                 let message = format!("Attempting to reclaim {}", signal.resource());
@@ -131,6 +134,10 @@ impl Core {
             Step::Cleaned => self.measure_candidates(signal),
             _ => return,
         };
+    }
+
+    fn is_recovering(&self) -> bool {
+        self.health.first_up.is_none_or(|first_up| self.outbox.moment() < first_up + RECOVERY_TIMEOUT)
     }
 
     fn remove_dead_containers(&mut self, signal: Signal) -> Step {
@@ -162,11 +169,9 @@ impl Core {
 
     fn measure_candidates(&mut self, signal: Signal) -> Step {
         // The culprit may be a pod that the last agent started, and that this one has not found running yet.
-        let is_recovering =
-            self.health.first_up.is_none_or(|first_up| self.outbox.moment() < first_up + RECOVERY_TIMEOUT);
         let is_unknown =
             |record: &PodRecord| matches!(record.lifecycle(), Lifecycle::Arrived { .. }) && !record.freshness.seen;
-        if is_recovering && self.records.iter().any(is_unknown) {
+        if self.is_recovering() && self.records.iter().any(is_unknown) {
             return Step::Cleaned;
         }
         let pods = self.records.uids_where(is_evictable);
