@@ -98,6 +98,8 @@ pub struct ImageSettings {
     pub max_age: Option<Duration>,
     /// How many images the node's status lists.
     pub reported: usize,
+    /// How many pulls the runtime is given at a time.
+    pub parallel_pulls: usize,
     /// `None` if pulls are not even recorded.
     pub verification: Option<Verification>,
 }
@@ -147,6 +149,7 @@ impl Default for CoreSettings {
                 min_age: Duration::from_secs(120),
                 max_age: None,
                 reported: 50,
+                parallel_pulls: 1,
                 verification: None,
             },
             shutdown_groups: BTreeMap::new(),

@@ -109,6 +109,7 @@ impl AgentSettings {
                 min_age: collection.image_min_age,
                 max_age: collection.image_max_age,
                 reported: config.node.max_images.unwrap_or(usize::MAX),
+                parallel_pulls: config.runtime.max_parallel_pulls.unwrap_or(usize::MAX),
                 verification: config.runtime.pull_verification.clone(),
             },
             shutdown_groups: config.shutdown.iter().map(|stage| (stage.priority, stage.grace)).collect(),

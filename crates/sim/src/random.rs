@@ -75,6 +75,7 @@ fn play(seed: u64, traced: bool) -> Sim {
     setup.settings.runtime_timeout = seconds(5);
     setup.settings.longest_crash_back_off = seconds(15);
     setup.settings.images.min_age = seconds(1);
+    setup.settings.images.parallel_pulls = if dice.one_in(2) { 1 } else { usize::MAX };
     setup.settings.images.verification = dice.one_in(2).then_some(Verification::UnlessPreloaded);
     if dice.one_in(12) {
         setup.settings.sources.remove(&Source::Api);

@@ -11,7 +11,7 @@ use keelet_model::{
     observation::{ContainerInstance, Exit, InstanceState, StopSpec},
 };
 
-use super::probes::Probes;
+use super::{probes::Probes, pull_ahead::PullAhead};
 use crate::{
     Moment, Now,
     time::{between, doubled},
@@ -42,6 +42,7 @@ pub(crate) struct ContainerRecord {
     pub(crate) post_start: Option<ContainerId>,
     /// Why the next instance has not started.
     pub(crate) waiting: Option<Waiting>,
+    pub(crate) pull_ahead: PullAhead,
     pub(crate) probes: Probes,
     /// The resources and CPUs that the runtime was last given for it.
     pub(crate) actuated: Option<api::ResourceRequirements>,

@@ -14,7 +14,7 @@ use keelet_model::{
 use super::{
     PodRecord, PodSync, Wait,
     container_record::{ContainerRecord, Created, Start},
-    step::{ImageUse, ImageUser, Step},
+    step::{ImageUse, Step},
 };
 use crate::{ContainerTarget, PodAction};
 
@@ -243,11 +243,8 @@ impl PodSync<'_> {
         if self.record.tasks.wait_out_backoff(&step, self.outbox) {
             return Progress::AtRest;
         }
-        let image_use = ImageUse {
-            reference: container.image.clone().unwrap_or_default(),
-            user: ImageUser::Container(name.clone()),
-        };
-        let image = self.ensure_image(image_use, name);
+        self.end_pull_ahead(container);
+        let image = self.ensure_image(ImageUse::by(container), name);
         if let Some(image) = image
             && self.provide_image_volumes(container)
             && !self.record.awaits_config(container)

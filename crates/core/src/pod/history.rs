@@ -32,7 +32,9 @@ pub(crate) struct History {
     pub(super) has_news: bool,
     /// Its annotations have changed since they were last checked.
     pub(super) has_new_opt_ins: bool,
+    /// The time in which some pull was under way.
     pub(super) pulling: Duration,
+    pub(super) last_pull_ended: Moment,
     /// Its start has been counted, or was an earlier agent's to count.
     pub(crate) start_counted: bool,
     /// The `Blocked` event that the pod has had since it was last settled.

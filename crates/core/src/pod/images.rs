@@ -23,7 +23,7 @@ const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 const ERROR_SHOWN: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
-enum PullPolicy {
+pub(super) enum PullPolicy {
     Always,
     IfNotPresent,
     Never,
@@ -73,6 +73,15 @@ impl PodRecord {
         last.is_some_and(|last| last.image_ref == image.id || image.names.contains(&last.image_ref))
     }
 
+    /// Whether the latest try to find or pull the image failed.
+    pub(super) fn has_failed_at(&self, image_use: &ImageUse) -> bool {
+        match self.presence(image_use) {
+            Some(Presence::Present(_)) => false,
+            Some(Presence::Absent { pull_failed, .. }) => pull_failed.is_some(),
+            None => self.tasks.failure(&Step::FindImage(image_use.clone())).is_some(),
+        }
+    }
+
     /// The next instance of the container resolves its image anew.
     pub(super) fn forget_image(&mut self, container: &str) {
         self.provisions
@@ -89,7 +98,7 @@ impl PodRecord {
         })
     }
 
-    fn pull_policy(&self, image_use: &ImageUse) -> PullPolicy {
+    pub(super) fn pull_policy(&self, image_use: &ImageUse) -> PullPolicy {
         let field = match &image_use.user {
             ImageUser::Container(name) => {
                 self.pod.container(name).and_then(|(_, spec)| spec.image_pull_policy.as_deref())
@@ -228,7 +237,9 @@ impl PodSync<'_> {
 
     pub(super) fn image_pulled(&mut self, image_use: ImageUse, pulled: Result<Image, &Failure>, took: Timing) {
         let (quoted, now) = (quote(&image_use.reference), self.outbox.moment());
-        self.record.history.pulling += took.in_all;
+        let history = &mut self.record.history;
+        history.pulling += took.in_all.min(now.since(history.last_pull_ended));
+        history.last_pull_ended = now;
         match pulled {
             Ok(image) => {
                 let in_millis =

@@ -24,6 +24,7 @@ pub(crate) mod orphan;
 mod outcome;
 mod probes;
 mod provision;
+mod pull_ahead;
 mod record;
 pub(crate) mod recover;
 mod release;
@@ -152,6 +153,9 @@ impl<'a> PodSync<'a> {
                     && !is_restarting
                 {
                     self.run_containers(&sandbox, provided);
+                }
+                if provided && !is_restarting {
+                    self.pull_ahead();
                 }
                 self.follow_resize();
                 self.drive_kills();

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use keelet_model::{ContainerId, SandboxId, probe::ProbeKind};
+use keelet_model::{ContainerId, SandboxId, api, probe::ProbeKind};
 
 use crate::tasks::{RetryPolicy, TaskKey};
 
@@ -65,6 +65,13 @@ pub(crate) struct ImageUse {
 pub(crate) enum ImageUser {
     Container(String),
     Volume(String),
+}
+
+impl ImageUse {
+    pub(crate) fn by(container: &api::Container) -> Self {
+        let reference = container.image.clone().unwrap_or_default();
+        Self { reference, user: ImageUser::Container(container.name.clone()) }
+    }
 }
 
 impl Step {

@@ -9,6 +9,7 @@ mod field_failures;
 mod late_calls;
 mod lifecycle;
 mod operations;
+mod pull_ahead;
 mod pull_verification;
 mod recovery;
 mod resources;
