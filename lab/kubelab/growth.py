@@ -35,6 +35,12 @@ def come_and_go(pods: Pods, number: int) -> None:
     pods.cluster.request("DELETE", f"{pods.base}/configmaps/{name}")
 
 
+def _threads_soon(process: Path) -> int:
+    """A job that falls due once a minute leaves its thread for some seconds, so one reading can mislead."""
+    time.sleep(2)
+    return len(list((process / "task").iterdir()))
+
+
 def holdings(node: Node) -> dict[str, float]:
     until(lambda: not any(node.path("/var/lib/kubelet/pods").iterdir()), "the pods' directories removed", 180)
     time.sleep(SETTLE)
@@ -43,7 +49,7 @@ def holdings(node: Node) -> dict[str, float]:
     return {
         "RSS (MiB)": int(status["VmRSS"]) / 1024,
         "descriptors": len(list((process / "fd").iterdir())),
-        "threads": int(status["Threads"]),
+        "threads": min(_threads_soon(process) for _ in range(10)),
         "mounts": len((process / "mountinfo").read_text().splitlines()),
         "cgroups": len(node.sh("find /sys/fs/cgroup -type d").splitlines()),
     }

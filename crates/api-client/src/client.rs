@@ -65,7 +65,16 @@ pub(crate) enum Lane {
     Heartbeat,
 }
 
+/// The form in which an answer is asked for. The server may send plain JSON all the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Encoding {
+    Json,
+    /// Only for the kinds that `protobuf` knows. A large list also comes compressed.
+    Protobuf,
+}
+
 pub(crate) struct Call<'a> {
+    pub(crate) accept: Encoding,
     pub(crate) method: Method,
     pub(crate) path: &'a str,
     pub(crate) content_type: &'static str,
@@ -101,8 +110,8 @@ fn undecodable(error: serde_json::Error) -> Failure {
 
 impl<'a> Call<'a> {
     pub(crate) fn new(method: Method, path: &'a str, body: Vec<u8>) -> Self {
-        let content_type = "application/json";
-        Self { method, path, content_type, body: body.into(), lane: Lane::Ordinary, timeout: TIMEOUT }
+        let (accept, content_type) = (Encoding::Json, "application/json");
+        Self { accept, method, path, content_type, body: body.into(), lane: Lane::Ordinary, timeout: TIMEOUT }
     }
 
     pub(crate) fn get(path: &'a str) -> Self {
@@ -124,6 +133,10 @@ impl<'a> Call<'a> {
 
     pub(crate) fn lane(self, lane: Lane) -> Self {
         Self { lane, ..self }
+    }
+
+    pub(crate) fn accepting(self, accept: Encoding) -> Self {
+        Self { accept, ..self }
     }
 
     pub(crate) fn within(self, timeout: Duration) -> Self {

@@ -28,6 +28,7 @@ mod node;
 mod objects;
 mod pods;
 mod projections;
+mod protobuf;
 mod retry;
 mod review;
 #[cfg(test)]

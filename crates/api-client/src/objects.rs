@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 
 use self::{
     cache::{Cache, Freshness, Kind},
+    direct::Direct,
     services::Services,
     tokens::Tokens,
 };
@@ -32,6 +33,7 @@ pub(crate) type Changes = mpsc::UnboundedSender<(PodUid, Dependency)>;
 pub struct ObjectManager {
     api_client: ApiClient,
     cache: Cache,
+    direct: Direct,
     tokens: Tokens,
     services: Services,
 }
@@ -40,7 +42,7 @@ impl ObjectManager {
     /// `changed` gets each object that has changed and each token that is due, by pod. Call it within the runtime.
     pub fn new(api_client: ApiClient, changed: Changes) -> Self {
         let (cache, tokens) = (Cache::new(api_client.clone(), changed.clone()), Tokens::new(changed));
-        Self { services: Services::new(api_client.clone()), api_client, cache, tokens }
+        Self { services: Services::new(api_client.clone()), api_client, cache, direct: Direct::default(), tokens }
     }
 
     /// Sets how often an object that cannot be watched is read again. The default is a minute.
@@ -129,6 +131,6 @@ impl Objects for ObjectManager {
     }
 
     async fn request(&self, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure> {
-        direct::request(&self.api_client, key, verb).await
+        self.direct.request(&self.api_client, key, verb).await
     }
 }

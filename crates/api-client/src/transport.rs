@@ -5,9 +5,10 @@ pub(crate) mod proxy;
 mod socket;
 pub(crate) mod tls;
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{error::Error, io::Read, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use flate2::bufread::GzDecoder;
 use futures::future::BoxFuture;
 use http::{Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full};
@@ -21,7 +22,13 @@ use tokio::{
 };
 
 use self::{dial::Sender, socket::Sockets};
-use crate::{certificates::Identity, client::Call, credentials::Proof, kubeconfig::Endpoint};
+use crate::{
+    certificates::Identity,
+    client::{Call, Encoding},
+    credentials::Proof,
+    kubeconfig::Endpoint,
+    protobuf,
+};
 
 /// The most bytes of one answer, or of one event of a watch.
 pub(crate) const LARGEST_ANSWER: usize = 128 << 20;
@@ -60,6 +67,8 @@ type Sent = (BoxFuture<'static, hyper::Result<Response<Incoming>>>, watch::Recei
 pub(crate) struct Reply {
     pub(crate) code: StatusCode,
     pub(crate) retry_after: Option<Duration>,
+    pub(crate) encoding: Encoding,
+    is_compressed: bool,
     body: Incoming,
     connection: watch::Receiver<()>,
 }
@@ -90,8 +99,16 @@ impl Transport {
             None => Box::pin(self.start_anew(call, proof)).await?,
         };
         let (head, body) = response.await.map_err(lost)?.into_parts();
-        let seconds = head.headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        Ok(Reply { code: head.status, retry_after: seconds.map(Duration::from_secs), body, connection })
+        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let is_protobuf = text(header::CONTENT_TYPE).starts_with(protobuf::MEDIA_TYPE);
+        Ok(Reply {
+            code: head.status,
+            retry_after: text(header::RETRY_AFTER).parse().ok().map(Duration::from_secs),
+            encoding: if is_protobuf { Encoding::Protobuf } else { Encoding::Json },
+            is_compressed: text(header::CONTENT_ENCODING) == "gzip",
+            body,
+            connection,
+        })
     }
 
     /// Waits out the pause after a failure to connect, if there is one.
@@ -180,10 +197,14 @@ impl Transport {
             Sender::Http2(..) => Request::builder().uri(format!("https://{authority}{prefix}{path}")),
             Sender::Http1(_) => Request::builder().uri(format!("{prefix}{path}")).header(header::HOST, authority),
         };
-        request = request
-            .method(call.method.clone())
-            .header(header::ACCEPT, "application/json")
-            .header(header::USER_AGENT, &self.user_agent);
+        request = request.method(call.method.clone()).header(header::USER_AGENT, &self.user_agent);
+        request = match call.accept {
+            Encoding::Json => request.header(header::ACCEPT, "application/json"),
+            Encoding::Protobuf => request.header(header::ACCEPT, format!("{},application/json", protobuf::MEDIA_TYPE)),
+        };
+        if call.accept == Encoding::Protobuf && !path.contains("&watch=true") {
+            request = request.header(header::ACCEPT_ENCODING, "gzip");
+        }
         if !call.body.is_empty() {
             request = request.header(header::CONTENT_TYPE, call.content_type);
         }
@@ -200,13 +221,17 @@ impl Transport {
 }
 
 impl Reply {
+    /// The whole body, as JSON.
     pub(crate) async fn rest(&mut self) -> Result<Vec<u8>, Failure> {
         let announced = usize::try_from(self.body.size_hint().lower()).unwrap_or_default();
         let mut bytes = Vec::with_capacity(announced.min(1 << 20));
         while let Some(chunk) = next_chunk(&mut self.body).await? {
             append(&mut bytes, &chunk)?;
         }
-        Ok(bytes)
+        if self.is_compressed {
+            bytes = decompress(&bytes)?;
+        }
+        if self.encoding == Encoding::Protobuf { protobuf::object_to_json(&bytes) } else { Ok(bytes) }
     }
 
     /// More of a watch. It also ends when its connection is retired, so that it resumes with current credentials.
@@ -220,11 +245,23 @@ impl Reply {
 }
 
 pub(crate) fn append(bytes: &mut Vec<u8>, more: &[u8]) -> Result<(), Failure> {
-    if bytes.len() + more.len() > LARGEST_ANSWER {
-        return Err(Failure::failed(format!("the API server's answer is over {} MiB", LARGEST_ANSWER >> 20)));
-    }
+    check_size(bytes.len() + more.len())?;
     bytes.extend_from_slice(more);
     Ok(())
+}
+
+fn check_size(size: usize) -> Result<(), Failure> {
+    if size > LARGEST_ANSWER {
+        return Err(Failure::failed(format!("the API server's answer is over {} MiB", LARGEST_ANSWER >> 20)));
+    }
+    Ok(())
+}
+
+fn decompress(compressed: &[u8]) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    let size = GzDecoder::new(compressed).take(LARGEST_ANSWER as u64 + 1).read_to_end(&mut bytes);
+    check_size(size.map_err(|error| Failure::failed(error).context("cannot decompress the API server's answer"))?)?;
+    Ok(bytes)
 }
 
 async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Failure> {

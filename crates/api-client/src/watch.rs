@@ -16,13 +16,16 @@ use tokio::{
 use crate::{
     ApiClient,
     answer::Status,
-    client::{Call, Lane, decode, escape},
+    client::{Call, Encoding, Lane, decode, escape},
+    protobuf,
     retry::{Retry, jitter},
     transport::{Reply, append},
 };
 
 /// Objects in one page of a list, which bounds the memory that a list takes.
 const PAGE: usize = 200;
+/// The server compresses only an answer of over 128 KiB.
+const PROTOBUF_PAGE: usize = 1000;
 /// The server ends a watch after between one and two times this.
 const WATCH_LENGTH: Duration = Duration::from_secs(300);
 /// A watch that ends sooner does not reset the back-off.
@@ -42,6 +45,19 @@ pub(crate) enum Change<'a> {
 }
 
 pub(crate) type Sink<'a> = &'a mut (dyn FnMut(Change<'_>) + Send);
+
+/// A collection with its selector, and the form in which it is asked for.
+#[derive(Clone, Copy)]
+struct Query<'a> {
+    path: &'a str,
+    encoding: Encoding,
+}
+
+impl Query<'_> {
+    fn call(self, path: &str) -> Call<'_> {
+        Call::get(path).lane(Lane::Watch).accepting(self.encoding)
+    }
+}
 
 /// What is known of one watched object.
 #[derive(Debug, PartialEq, Eq)]
@@ -136,15 +152,19 @@ impl ApiClient {
 
     /// Never returns. The field selector is already escaped.
     pub(crate) async fn follow(&self, collection: &str, selector: &str, sink: Sink<'_>) {
-        let query = format!("{collection}?fieldSelector={selector}");
-        let mut retry = retry(format!("watch {query}"));
+        self.follow_in(Encoding::Json, collection, selector, sink).await;
+    }
+
+    pub(crate) async fn follow_in(&self, encoding: Encoding, collection: &str, selector: &str, sink: Sink<'_>) {
+        let query = Query { path: &format!("{collection}?fieldSelector={selector}"), encoding };
+        let mut retry = retry(format!("watch {}", query.path));
         let mut version = None;
         loop {
             if version.is_none() {
-                version = Some(Box::pin(self.list(&query, sink)).await);
+                version = Some(Box::pin(self.list(query, sink)).await);
             }
             let (began, length) = (Instant::now(), jitter(WATCH_LENGTH, 1.0, 2.0));
-            let watching = Box::pin(self.watch(&query, length, &mut version, &mut retry, sink));
+            let watching = Box::pin(self.watch(query, length, &mut version, &mut retry, sink));
             match timeout(length + Duration::from_secs(30), watching).await.unwrap_or(Ok(())) {
                 Ok(()) if began.elapsed() >= WATCH_LENGTH => {}
                 // A server that shuts down ends every node's watches at the same moment.
@@ -156,8 +176,8 @@ impl ApiClient {
 
     /// Keeps trying until it has every page, and returns the list's version. The read is consistent: a stale list
     /// would bring back pods that have moved on.
-    async fn list(&self, query: &str, sink: Sink<'_>) -> String {
-        let mut retry = retry(format!("list {query}"));
+    async fn list(&self, query: Query<'_>, sink: Sink<'_>) -> String {
+        let mut retry = retry(format!("list {}", query.path));
         let mut token = String::new();
         loop {
             match self.read_page(query, &mut token, sink).await {
@@ -173,7 +193,7 @@ impl ApiClient {
 
     /// Reads the page that `token` names, the first if it is empty, and advances it. After the last page, returns the
     /// list's version.
-    async fn read_page(&self, query: &str, token: &mut String, sink: Sink<'_>) -> Result<Option<String>, Failure> {
+    async fn read_page(&self, query: Query<'_>, token: &mut String, sink: Sink<'_>) -> Result<Option<String>, Failure> {
         #[derive(Deserialize)]
         struct Page<'a> {
             #[serde(borrow)]
@@ -181,11 +201,12 @@ impl ApiClient {
             #[serde(borrow)]
             items: Option<Vec<&'a RawValue>>,
         }
+        let limit = if query.encoding == Encoding::Protobuf { PROTOBUF_PAGE } else { PAGE };
         let path = match token.as_str() {
-            "" => format!("{query}&limit={PAGE}"),
-            token => format!("{query}&limit={PAGE}&continue={}", escape(token)),
+            "" => format!("{}&limit={limit}", query.path),
+            token => format!("{}&limit={limit}&continue={}", query.path, escape(token)),
         };
-        let answer = self.call(&Call::get(&path).lane(Lane::Watch)).await?;
+        let answer = self.call(&query.call(&path)).await?;
         // The token has expired, or is not valid for this server.
         if answer.is(StatusCode::GONE) || answer.is(StatusCode::BAD_REQUEST) {
             token.clear();
@@ -214,16 +235,18 @@ impl ApiClient {
     /// Watches until the stream ends. Advances `version` with each event, and clears it if only a new list can help.
     async fn watch(
         &self,
-        query: &str,
+        query: Query<'_>,
         length: Duration,
         version: &mut Option<String>,
         retry: &mut Retry,
         sink: Sink<'_>,
     ) -> Result<(), Failure> {
         let (from, seconds) = (escape(version.as_deref().unwrap_or_default()).to_string(), length.as_secs());
-        let path =
-            format!("{query}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}");
-        let call = Call::get(&path).lane(Lane::Watch);
+        let path = format!(
+            "{}&watch=true&allowWatchBookmarks=true&resourceVersion={from}&timeoutSeconds={seconds}",
+            query.path
+        );
+        let call = query.call(&path);
         let mut reply = match Box::pin(self.open_stream(&call)).await? {
             Ok(reply) => reply,
             Err(refusal) => {
@@ -263,21 +286,45 @@ async fn read_events(
     version: &mut Option<String>,
     sink: Sink<'_>,
 ) -> Result<Option<Status>, Failure> {
-    let mut line = Vec::new();
+    let mut pending = Vec::new();
     while let Some(chunk) = reply.more().await? {
-        for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-            append(&mut line, piece)?;
-            if !piece.ends_with(b"\n") {
-                continue;
-            }
-            // The same version would bring the same undecodable event again.
-            let end = deliver(&std::mem::take(&mut line), version, sink).inspect_err(|_| *version = None)?;
-            if end.is_some() {
-                return Ok(end);
-            }
+        append(&mut pending, &chunk)?;
+        if reply.encoding == Encoding::Json && !chunk.contains(&b'\n') {
+            continue;
+        }
+        let mut stream = pending.as_slice();
+        // The same version would bring the same undecodable event again.
+        let end = deliver_whole_events(&mut stream, reply.encoding, version, sink).inspect_err(|_| *version = None)?;
+        if end.is_some() {
+            return Ok(end);
+        }
+        if stream.len() < pending.len() {
+            pending = stream.to_vec();
         }
     }
     Ok(None)
+}
+
+fn deliver_whole_events(
+    stream: &mut &[u8],
+    encoding: Encoding,
+    version: &mut Option<String>,
+    sink: Sink<'_>,
+) -> Result<Option<Status>, Failure> {
+    loop {
+        let event = match encoding {
+            Encoding::Json => take_line(stream).map(Cow::Borrowed),
+            Encoding::Protobuf => protobuf::take_event(stream)?.map(Cow::Owned),
+        };
+        let Some(event) = event else { return Ok(None) };
+        if let Some(status) = deliver(&event, version, sink)? {
+            return Ok(Some(status));
+        }
+    }
+}
+
+fn take_line<'a>(stream: &mut &'a [u8]) -> Option<&'a [u8]> {
+    stream.split_off(..=stream.iter().position(|byte| *byte == b'\n')?)
 }
 
 /// Passes one event on, or returns the error that it holds.

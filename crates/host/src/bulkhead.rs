@@ -2,16 +2,19 @@
 //!
 //! Such a call cannot be cancelled, so it must not run on tokio's blocking pool, which all healthy work shares.
 
+mod threads;
+
 use std::{
     fmt, io,
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use keelet_model::{Failure, text::printable};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
+
+use self::threads::{Threads, Work};
 
 /// Runs blocking calls so that one which hangs holds up only its own subject and its own owner.
 ///
@@ -26,6 +29,7 @@ struct Shared {
     timeout: Duration,
     running: Mutex<Vec<Call>>,
     call_returned: Notify,
+    threads: Threads,
 }
 
 struct Call {
@@ -56,13 +60,14 @@ pub enum Unfinished {
 impl Bulkhead {
     /// `timeout` is how long a caller waits in all: for its turn, and then for the call.
     pub fn new(threads_per_owner: usize, timeout: Duration) -> Self {
-        Self(Arc::new(Shared { threads_per_owner, timeout, running: Mutex::default(), call_returned: Notify::new() }))
+        let (running, call_returned, threads) = Default::default();
+        Self(Arc::new(Shared { threads_per_owner, timeout, running, call_returned, threads }))
     }
 
     /// Runs `work` on a thread of its own, once no other call for `subject` runs and `owner` has a thread to spare.
     ///
     /// This fails at once if the calls in the way are overdue themselves. Work that has begun runs to its end, even
-    /// if this times out or is dropped.
+    /// if this times out or is dropped. It must leave its thread as it found it, for the next call.
     pub async fn run<T: Send + 'static>(
         &self,
         owner: &str,
@@ -72,15 +77,13 @@ impl Bulkhead {
         let deadline = tokio::time::Instant::now() + self.0.timeout;
         let permit = self.wait_for_permit(owner, subject, deadline).await?;
         let (sender, receiver) = oneshot::channel();
-        // Boxed, so that the code that starts a thread is compiled once.
-        let call: Box<dyn FnOnce() + Send> = Box::new(move || {
+        let call: Work = Box::new(move || {
             let result = work();
             // Before the answer, so that the caller's next call finds the place free.
             drop(permit);
             let _ = sender.send(result);
         });
-        let builder = thread::Builder::new().name("bulkhead".into());
-        builder.spawn(call).map_err(|error| Unfinished::NoThread(subject.into(), error))?;
+        self.0.threads.start(call).map_err(|error| Unfinished::NoThread(subject.into(), error))?;
         match tokio::time::timeout_at(deadline, receiver).await {
             Ok(Ok(result)) => Ok(result),
             Ok(Err(_)) => Err(Unfinished::Panicked(subject.into())),

@@ -7,11 +7,13 @@ use std::{
     path::Path,
 };
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::fs::failed;
 
 /// Unlike `read_to_string`, this does not ask for a size that these files do not have.
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
-    let mut file = File::open(path).ok()?;
+    let mut file = open(path.as_ref())?;
     let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
     loop {
         match file.read(&mut buffer).ok()? {
@@ -22,8 +24,16 @@ pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
 }
 
+/// The kernel gives a single value in one read.
 pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
-    read(path)?.trim().parse().ok()
+    let mut buffer = [0; 32];
+    let count = open(path.as_ref())?.read(&mut buffer).ok()?;
+    str::from_utf8(buffer.get(..count)?).ok()?.trim().parse().ok()
+}
+
+/// A scrape opens thousands of files, and musl's `open` makes a second system call for each.
+fn open(path: &Path) -> Option<File> {
+    rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
 }
 
 /// A number of `/proc/PID/stat`, by its column in proc(5). The command's name, before it, may hold anything.

@@ -6,6 +6,7 @@
 //! [`logind::start`] spawns the one task here, which reports shutdowns on a channel. Each D-Bus connection has a reader
 //! of its own. [`process::keep_iptables_chains`] and [`cgroup::MemoryAlarm`] are futures for the caller to drive.
 
+pub mod allocator;
 mod bulkhead;
 mod bus;
 pub mod cgroup;

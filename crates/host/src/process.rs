@@ -110,28 +110,6 @@ pub fn lock_program_in_memory() {
     }
 }
 
-/// Has glibc keep one arena for all threads, and give large blocks back at once. Call it before any thread starts.
-#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "the allocator has only a C interface"))]
-pub fn tune_allocator() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes plain numbers, and locks the allocator itself.
-    unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 1);
-        // Setting this also stops glibc from raising it after each large block.
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
-    }
-}
-
-/// Returns the heap's free pages to the kernel. It takes up to a few milliseconds: call it after a burst of work.
-#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "the allocator has only a C interface"))]
-pub fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `malloc_trim` touches only free blocks, and locks the allocator itself.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

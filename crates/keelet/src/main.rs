@@ -33,7 +33,7 @@ use keelet_model::Failure;
 const IDLE_THREAD: Duration = Duration::from_secs(6);
 
 fn main() -> ExitCode {
-    keelet_host::process::tune_allocator();
+    keelet_host::allocator::tune();
     match keelet_config::from_args(std::env::args_os().skip(1)) {
         Ok(Invocation::Help(text) | Invocation::Version(text)) => {
             std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

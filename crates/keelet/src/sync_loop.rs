@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Durat
 use futures::FutureExt;
 use keelet_core::{Core, Effect, Input, Milestone, Moment, NodeState, Now, Op, OpId, Work};
 use keelet_history::Recorder;
-use keelet_host::{process, standing};
+use keelet_host::{allocator, process, standing};
 use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
 use keelet_traces::Span;
 use tokio::{
@@ -128,7 +128,7 @@ impl SyncLoop {
                 feed_at = watchdog.map(|interval| now + interval);
             }
             if trim_at.take_if(|moment| *moment <= now).is_some() {
-                process::release_free_memory();
+                allocator::release_free_memory();
             }
             match message {
                 None => return "nothing is left to send input",

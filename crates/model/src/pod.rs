@@ -286,6 +286,12 @@ fn shrink(spec: &mut api::PodSpec) {
         shrink_list(&mut container.env);
         shrink_list(&mut container.volume_mounts);
     }
+    for projected in spec.volumes.iter_mut().flatten().filter_map(|volume| volume.projected.as_mut()) {
+        shrink_list(&mut projected.sources);
+        for downward in projected.sources.iter_mut().flatten().filter_map(|source| source.downward_api.as_mut()) {
+            shrink_list(&mut downward.items);
+        }
+    }
 }
 
 fn as_container(ephemeral: &api::EphemeralContainer) -> api::Container {

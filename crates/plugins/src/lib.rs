@@ -124,7 +124,7 @@ impl Plugins {
     /// Recovers what is on disk, and waits for no plugin or server. A socket that cannot be served is logged.
     pub async fn start(settings: PluginSettings, wiring: Wiring) -> Self {
         let root = RootDir::new(&settings.root_dir);
-        let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk)).await;
+        let csi = Csi::recover(&settings, &wiring, Arc::new(csi::HostDisk::default())).await;
         let checkpoint = Checkpoint::new(root.dra_state());
         let dra = Dra::new(checkpoint.load(dra::decode).await, Arc::new(checkpoint), &settings, &wiring);
         let devices = DevicePlugins::new(settings.device_plugin_dir.clone(), &wiring);

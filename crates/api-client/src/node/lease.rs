@@ -11,7 +11,7 @@ use tokio::{sync::watch, time::timeout};
 use super::beat;
 use crate::{
     ApiClient, PatchKind,
-    client::{Call, escape},
+    client::{Call, Encoding, escape},
     retry::{Retry, jitter},
 };
 
@@ -49,7 +49,8 @@ async fn renew(api_client: &ApiClient, duration: Duration, node_uid: &str) -> Re
         },
     });
     let path = format!("{LEASES}/{}", escape(name));
-    let answer = api_client.call(&beat(Call::patch(&path, PatchKind::Merge, &lease)?)).await?;
+    let renewal = Call::patch(&path, PatchKind::Merge, &lease)?.accepting(Encoding::Protobuf);
+    let answer = api_client.call(&beat(renewal)).await?;
     if answer.unless(StatusCode::NOT_FOUND)?.is_none() {
         api_client.call(&beat(Call::post(LEASES, &lease)?)).await?.success()?;
     }

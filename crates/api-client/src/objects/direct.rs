@@ -4,6 +4,7 @@ use keelet_model::{
     Failure,
     objects::{Drivers, ObjectKey, Verb},
 };
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::{
@@ -14,10 +15,36 @@ use crate::{
 const STORAGE: &str = "/apis/storage.k8s.io/v1";
 const RESOURCE: &str = "/apis/resource.k8s.io";
 
-pub(super) async fn request(client: &ApiClient, key: ObjectKey<'_>, verb: Verb<'_>) -> Result<Option<Value>, Failure> {
-    let is_dra = matches!(key, ObjectKey::ResourceClaim { .. } | ObjectKey::ResourceSlices { .. });
-    let group = if is_dra { client.get(RESOURCE).await? } else { None };
-    let path = path(key, dra_version(group.as_ref()));
+#[derive(Default)]
+pub(super) struct Direct {
+    /// Asked for again before an object counts as absent or deleted, since an upgraded server may no longer serve it.
+    dra_version: Mutex<Option<String>>,
+}
+
+impl Direct {
+    pub(super) async fn request(
+        &self,
+        client: &ApiClient,
+        key: ObjectKey<'_>,
+        verb: Verb<'_>,
+    ) -> Result<Option<Value>, Failure> {
+        if !matches!(key, ObjectKey::ResourceClaim { .. } | ObjectKey::ResourceSlices { .. }) {
+            return send(client, key, verb, "").await;
+        }
+        let known = self.dra_version.lock().clone().filter(|_| matches!(verb, Verb::Get));
+        if let Some(version) = known
+            && let Some(object) = send(client, key, verb, &version).await?
+        {
+            return Ok(Some(object));
+        }
+        let version = dra_version(client.get(RESOURCE).await?.as_ref()).to_owned();
+        *self.dra_version.lock() = Some(version.clone());
+        send(client, key, verb, &version).await
+    }
+}
+
+async fn send(client: &ApiClient, key: ObjectKey<'_>, verb: Verb<'_>, dra: &str) -> Result<Option<Value>, Failure> {
+    let path = path(key, dra);
     match verb {
         Verb::Get => client.get(&path).await,
         Verb::Create(object) => {

@@ -11,7 +11,7 @@ use tokio::{sync::watch, time::timeout};
 
 use crate::{
     ApiClient,
-    client::decode,
+    client::{Encoding, decode},
     retry::Task,
     watch::{Change, Metadata},
 };
@@ -72,7 +72,7 @@ impl Services {
                 }
                 Change::Failed(_) => {}
             };
-            api_client.follow("/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
+            api_client.follow_in(Encoding::Protobuf, "/api/v1/services", "spec.clusterIP%21%3DNone", &mut sink).await;
         };
         Self { index, _watch: Task::spawn("the watch of Services", follow) }
     }

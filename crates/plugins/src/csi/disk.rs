@@ -5,7 +5,6 @@ use std::{
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
-    sync::LazyLock,
     time::Duration,
 };
 
@@ -50,10 +49,14 @@ impl Change {
     }
 }
 
-pub(crate) struct HostDisk;
-
 /// Mapping and unmapping touch a device, which may be dead. Each place gets one thread.
-static THREADS: LazyLock<Bulkhead> = LazyLock::new(|| Bulkhead::new(1, Duration::from_secs(120)));
+pub(crate) struct HostDisk(Bulkhead);
+
+impl Default for HostDisk {
+    fn default() -> Self {
+        Self(Bulkhead::new(1, Duration::from_secs(120)))
+    }
+}
 
 #[async_trait]
 impl Disk for HostDisk {
@@ -72,7 +75,7 @@ impl Disk for HostDisk {
             Change::ErasePodVolume(pod_volume) => erase_pod_volume(&layout, &pod_volume),
             Change::EraseStaging(staging) => erase_staging(&layout, &staging),
         };
-        THREADS.run(&place, &place, work).await?.map_err(Failure::failed)
+        self.0.run(&place, &place, work).await?.map_err(Failure::failed)
     }
 }
 

@@ -88,7 +88,7 @@ impl Disk for FusedDisk {
     async fn apply(&self, layout: &Layout, change: Change) -> Result<(), Failure> {
         match change {
             Change::Map(_) | Change::Unmap(_) => Ok(()),
-            change => self.0.around(HostDisk.apply(layout, change)).await,
+            change => self.0.around(HostDisk::default().apply(layout, change)).await,
         }
     }
 }
@@ -456,14 +456,17 @@ fn a_block_device_is_mapped_and_unmapped_where_the_kubelet_does_it() {
             let bench = Bench::new();
             let layout = Layout(RootDir::new(bench.root()));
             let pod_volume = layout::PodVolume { pod: named("a").uid().clone(), name: "pv".into(), block: true };
-            HostDisk.apply(&layout, Change::RecordPodVolume(pod_volume.clone(), Default::default())).await.unwrap();
+            HostDisk::default()
+                .apply(&layout, Change::RecordPodVolume(pod_volume.clone(), Default::default()))
+                .await
+                .unwrap();
             fs::write(bench.root().join("pods/a/volumeDevices/kubernetes.io~csi/pv"), "device").unwrap();
             let mapped = bench.root().join("plugins/kubernetes.io/csi/volumeDevices/pv/dev/a");
             for _ in 0..2 {
-                HostDisk.apply(&layout, Change::Map(pod_volume.clone())).await.unwrap();
+                HostDisk::default().apply(&layout, Change::Map(pod_volume.clone())).await.unwrap();
                 assert_eq!(fs::read(&mapped).unwrap(), b"device");
             }
-            HostDisk.apply(&layout, Change::Unmap(pod_volume)).await.unwrap();
+            HostDisk::default().apply(&layout, Change::Unmap(pod_volume)).await.unwrap();
             assert!(!mapped.exists());
         });
     });
