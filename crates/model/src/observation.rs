@@ -174,6 +174,14 @@ impl Observation {
         }
     }
 
+    /// Whether the listing shows nothing new.
+    pub fn agrees_with(&self, listing: &PodListing) -> bool {
+        let own = self.listing();
+        own.sandboxes == listing.sandboxes
+            && own.instances.keys().eq(listing.instances.keys())
+            && own.instances.values().zip(listing.instances.values()).all(|(own, listed)| own.is_listed_as(*listed))
+    }
+
     /// The sandbox with the highest attempt number. Clocks are not trusted to order anything.
     pub fn latest_sandbox(&self) -> Option<&Sandbox> {
         self.sandboxes.iter().max_by_key(|sandbox| (sandbox.attempt, sandbox.ready))
@@ -185,6 +193,13 @@ impl Observation {
             .iter()
             .filter(|instance| instance.name == name)
             .max_by_key(|instance| (instance.attempt, instance.state.may_be_running()))
+    }
+}
+
+impl Stage {
+    /// cri-dockerd goes on listing a container as created after its start has failed.
+    pub fn is_listed_as(self, listed: Self) -> bool {
+        self == listed || (self, listed) == (Self::Exited, Self::Created)
     }
 }
 

@@ -18,8 +18,8 @@ impl Runtime {
     /// again, so leave a container out of `known` to see its resources afresh.
     pub async fn inspect(&self, uid: &PodUid, known: &Observation) -> Result<Observation, Failure> {
         let selector = || BTreeMap::from([(keys::POD_UID.to_owned(), uid.to_string())]);
-        let sandboxes =
-            cri::ListPodSandboxRequest { filter: Some(cri::PodSandboxFilter { label_selector: selector() }) };
+        let filter = cri::PodSandboxFilter { id: String::new(), label_selector: selector() };
+        let sandboxes = cri::ListPodSandboxRequest { filter: Some(filter) };
         let containers =
             cri::ListContainersRequest { filter: Some(cri::ContainerFilter { label_selector: selector() }) };
         let (sandboxes, containers): (cri::ListPodSandboxResponse, cri::BriefContainers) = try_join(
@@ -67,9 +67,11 @@ impl Runtime {
         known: &Observation,
     ) -> Result<Option<ContainerInstance>, Failure> {
         let now = stage(listed.state);
-        let same = known.instances.iter().find(|each| each.id.as_str() == listed.id && each.state.stage() == now);
+        let same = known.instances.iter().find(|each| each.id.as_str() == listed.id);
+        // Under Docker only its status tells that a created container has failed to start.
         if let Some(same) = same
-            && now != Stage::Unknown
+            && matches!(same.state.stage(), Stage::Running | Stage::Exited)
+            && same.state.stage().is_listed_as(now)
         {
             return Ok(Some(same.clone()));
         }
@@ -192,6 +194,6 @@ fn user(user: &cri::LinuxContainerUser) -> api::ContainerUser {
 }
 
 /// "Never" is zero, or for Docker the year 1.
-fn time(nanoseconds: i64) -> Option<Timestamp> {
+pub(crate) fn time(nanoseconds: i64) -> Option<Timestamp> {
     if nanoseconds > 0 { Timestamp::from_nanosecond(nanoseconds.into()).ok() } else { None }
 }

@@ -1,7 +1,9 @@
 //! Makes, resizes, stops and removes sandboxes.
 
+use std::time::Duration;
+
 use keelet_model::{
-    Failure, Pod, SandboxId,
+    Failure, Pod, SandboxId, Timestamp,
     event::{Event, Severity},
     launch::SandboxContext,
 };
@@ -10,9 +12,13 @@ use tonic::Code;
 use crate::{
     OnQueue, Runtime,
     config::{self, Facts, Support},
-    cri, files,
+    cri, files, inspect,
     rpc::{self, found},
 };
+
+/// A sandbox of Docker's that is not ready, and younger than this, is taken to be in the making.
+const MAKING_TIME: Duration = Duration::from_secs(10);
+const MAKING_POLL: Duration = Duration::from_millis(250);
 
 impl Runtime {
     /// Makes the pod's log directory, and then its sandbox.
@@ -58,7 +64,29 @@ impl Runtime {
 
     /// Ends the sandbox's processes and tears its network down. One that is unknown has been stopped.
     pub async fn stop_sandbox(&self, id: &SandboxId, on_queue: OnQueue<'_>) -> Result<(), Failure> {
+        if self.info().await?.name == "docker" {
+            tokio::time::timeout(MAKING_TIME, self.wait_until_made(id)).await.unwrap_or(Ok(()))?;
+        }
         self.tear_down(rpc::STOP_SANDBOX, id.as_str(), on_queue).await
+    }
+
+    /// cri-dockerd leaves the network of a sandbox that it is still making alone, and so would leak its address. Only
+    /// a listing shows that state.
+    async fn wait_until_made(&self, id: &SandboxId) -> Result<(), Failure> {
+        let filter = cri::PodSandboxFilter { id: id.to_string(), ..Default::default() };
+        let request = cri::ListPodSandboxRequest { filter: Some(filter) };
+        let is_in_the_making = |listed: &cri::PodSandbox| {
+            let age = inspect::time(listed.created_at).map(|created| Timestamp::now().duration_since(created));
+            listed.state() != cri::PodSandboxState::SandboxReady
+                && age.is_some_and(|age| age.unsigned_abs() < MAKING_TIME)
+        };
+        loop {
+            let listed: cri::ListPodSandboxResponse = self.0.runtime.call(rpc::LIST_SANDBOXES, &request).await?;
+            if !listed.items.iter().any(is_in_the_making) {
+                return Ok(());
+            }
+            tokio::time::sleep(MAKING_POLL).await;
+        }
     }
 
     /// One that is unknown has been removed.

@@ -85,6 +85,41 @@ async fn failures_are_told_apart_and_a_returning_runtime_is_reached() {
 }
 
 #[tokio::test]
+async fn a_sandbox_that_docker_is_still_making_is_stopped_only_once_it_is_made() {
+    let (runtime, mut fake, _directory) = connected().await;
+    let docker = keelet_model::observation::RuntimeInfo { name: "docker".into(), ..Default::default() };
+    *runtime.0.info.lock() = Some(Arc::new(docker));
+    let (id, created_at) = (SandboxId::new("s"), keelet_model::Timestamp::now().as_nanosecond() as i64);
+    let play = async {
+        for state in [cri::PodSandboxState::SandboxNotready, cri::PodSandboxState::SandboxReady] {
+            let items = vec![cri::PodSandbox { state: state.into(), created_at, ..Default::default() }];
+            fake.next("ListPodSandbox").await.answer(cri::ListPodSandboxResponse { items });
+        }
+        fake.next("StopPodSandbox").await.answer(());
+    };
+    assert_eq!(join!(runtime.stop_sandbox(&id, &drop), play).0, Ok(()));
+}
+
+#[tokio::test]
+async fn a_container_that_is_still_listed_as_created_is_seen_to_have_failed_to_start() {
+    let (runtime, mut fake, _directory) = connected().await;
+    let (uid, mut known) = (PodUid::new("u").unwrap(), Observation::default());
+    for status in [Some(cri::ContainerState::ContainerCreated), Some(cri::ContainerState::ContainerExited), None] {
+        let play = async {
+            let containers = vec![cri::BriefContainer { id: "c".into(), ..Default::default() }];
+            fake.next("ListPodSandbox").await.answer(());
+            fake.next("ListContainers").await.answer(cri::BriefContainers { containers });
+            if let Some(state) = status {
+                let status = Some(cri::ContainerStatus { state: state.into(), ..Default::default() });
+                fake.next("ContainerStatus").await.answer(cri::ContainerStatusResponse { status });
+            }
+        };
+        known = join!(runtime.inspect(&uid, &known), play).0.unwrap();
+    }
+    assert!(matches!(known.instances[0].state, InstanceState::Exited(_)));
+}
+
+#[tokio::test]
 async fn silence_is_an_unknown_outcome() {
     let (runtime, _directory) = client(Duration::from_millis(20));
     let _fake = FakeRuntime::serve(&runtime.0.settings.endpoint);

@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod disk_stats;
+mod layers;
 mod series;
 
 use std::{
@@ -13,9 +14,11 @@ use keelet_host::{
     cgroup::{Cgroup, Cpu, CpuSettings, DeviceIo, Memory, MemoryDetails, Pressure, Resource, Swap},
     machine::{self, Interface},
 };
-use keelet_model::{Failure, Pod, Timestamp, observation::ContainerInstance, resources::QosClass, view::PodView};
+use keelet_model::{
+    Failure, Pod, Timestamp, observation::ContainerInstance, resources::QosClass, usage::Filesystem, view::PodView,
+};
 
-use self::{descriptors::Descriptors, disk_stats::DiskStats};
+use self::{descriptors::Descriptors, disk_stats::DiskStats, layers::Layers};
 use crate::{
     Node, Stats,
     disks::Disks,
@@ -42,6 +45,7 @@ struct Row {
     /// CPU, memory and I/O.
     pressure: [Option<Pressure>; 3],
     io: BTreeMap<(u32, u32), DeviceIo>,
+    layer: Option<Filesystem>,
 }
 
 /// One reading of a network namespace.
@@ -56,12 +60,14 @@ impl Stats {
     pub async fn cadvisor_metrics(&self) -> Result<String, Failure> {
         let disks = self.disks(&self.runtime_filesystems(LOCATION_AGE).await).await;
         let pods = self.pods().await;
+        let layers = self.layers(&pods, &disks).await;
         self.read("/metrics/cadvisor", move |node| {
-            let (mut rows, networks) = node.read_cgroups(pods);
+            let (mut rows, networks) = node.read_cgroups(pods, &layers);
             let counters = disk_stats::read(&node.settings.host_root);
             add_node_disks(&mut rows, &disks, &counters);
             let mut text = Text::default();
-            node.write_machine(&mut text, &disks, &counters);
+            node.write_machine(&mut text);
+            node.write_filesystems(&mut text, &disks, &counters, &rows);
             write_cgroups(&mut text, &rows);
             node.write_devices(&mut text, &rows);
             write_networks(&mut text, &networks);
@@ -73,7 +79,7 @@ impl Stats {
 }
 
 impl Node {
-    fn read_cgroups(&self, pods: Vec<PodView>) -> (Vec<Row>, Vec<Network>) {
+    fn read_cgroups(&self, pods: Vec<PodView>, layers: &Layers) -> (Vec<Row>, Vec<Network>) {
         let cgroups = self.cgroups();
         let classes = [QosClass::Burstable, QosClass::BestEffort].into_iter().filter_map(|class| cgroups.class(class));
         let mut seen = BTreeSet::new();
@@ -90,11 +96,9 @@ impl Node {
             let Some(live) = self.live_pod(&view) else { continue };
             let pod = Some(&view.pod);
             rows.extend(live.cgroup.iter().filter_map(|it| self.row(it, pod, None, Some(live.sandbox.created_at))));
-            rows.extend(
-                live.containers
-                    .iter()
-                    .filter_map(|(instance, it)| self.row(it, pod, Some(instance), instance.started_at)),
-            );
+            rows.extend(live.containers.iter().filter_map(|(instance, it)| {
+                Some(Row { layer: layers.of(&instance.id), ..self.row(it, pod, Some(instance), instance.started_at)? })
+            }));
             networks.extend(self.network(&live).map(|(cgroup, interfaces)| {
                 // Dashboards ask for `image!=""` here. The CRI does not name the sandbox's image, so the app's stands in.
                 let image = view.pod.spec().containers.first().and_then(|it| it.image.as_deref()).unwrap_or("pause");
@@ -134,10 +138,11 @@ impl Node {
             task_limit: cgroup.task_limit(),
             pressure: [Resource::Cpu, Resource::Memory, Resource::Io].map(pressure),
             io: cgroup.io(),
+            layer: None,
         })
     }
 
-    fn write_machine(&self, text: &mut Text, disks: &Disks, counters: &BTreeMap<(u32, u32), DiskStats>) {
+    fn write_machine(&self, text: &mut Text) {
         let machine = &self.sources.machine;
         let cpus = || machine.topology.cpus.values();
         let cores = cpus().map(|cpu| cpu.core).collect::<BTreeSet<_>>().len() as u64;
@@ -158,14 +163,27 @@ impl Node {
         }
         let versions = Labels::new(&[("kernelVersion", &machine.kernel_version), ("osVersion", &machine.os_image)]);
         text.sample(&gauge("cadvisor_version_info", "Always 1. The labels give the system's versions."), &versions, 1);
+    }
 
+    fn write_filesystems(
+        &self,
+        text: &mut Text,
+        disks: &Disks,
+        counters: &BTreeMap<(u32, u32), DiskStats>,
+        rows: &[Row],
+    ) {
         let all = [disks.node, disks.images, disks.containers].into_iter().flatten();
         let name = |device| Labels::new(&[("device", &self.device_name(machine::device_numbers(device)))]);
         let by_device: BTreeMap<_, _> = all.map(|disk| (name(disk.device), disk)).collect();
-        let root = labels("/", None, "", "", "");
+        let (root, of_layers) = (labels("/", None, "", "", ""), disks.containers.map(|disk| name(disk.device)));
         for (family, get) in series::FILESYSTEMS {
             for (device, value) in by_device.iter().filter_map(|(device, disk)| Some((device, get(disk)?))) {
                 text.line(family, "", [&root, device], &value, None);
+            }
+            if let Some(device) = &of_layers {
+                for row in rows {
+                    row.write(text, family, device, row.layer.as_ref().and_then(get));
+                }
             }
         }
         for (family, get) in series::DISKS {

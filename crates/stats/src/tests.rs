@@ -367,6 +367,19 @@ async fn two_pods_with_one_name_repeat_no_series() {
 }
 
 #[tokio::test]
+async fn a_containers_writable_layer_is_among_cadvisors_series_only_under_cri_o() {
+    let (stats, world) = node(&["u1"], false);
+    let disks = stats.disks(&stats.runtime_filesystems(Duration::ZERO).await).await;
+    for (id, expected) in [("cri-o://c1", Some(LAYER.bytes)), ("containerd://c1", None)] {
+        let mut pods = world.pods.clone();
+        let status = keelet_model::api::ContainerStatus { container_id: Some(id.into()), ..Default::default() };
+        pods[0].status.container_statuses = Some(vec![status]);
+        let layer = stats.layers(&pods, &disks).await.of(&ContainerId::new("c1"));
+        assert_eq!(layer.map(|layer| layer.used_bytes), expected);
+    }
+}
+
+#[tokio::test]
 async fn cadvisor_series_tell_containers_from_their_pod() {
     let (stats, _world) = node(&["u1", "u2"], false);
     let text = stats.cadvisor_metrics().await.unwrap();

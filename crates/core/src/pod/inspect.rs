@@ -118,7 +118,7 @@ impl PodRecord {
                 listed.map(|listing| listing.instances.values().any(|stage| *stage != Stage::Exited));
             return true;
         }
-        let differs = listed.map_or(!self.observation.is_empty(), |listing| *listing != self.observation.listing());
+        let differs = listed.map_or(!self.observation.is_empty(), |listing| !self.observation.agrees_with(listing));
         if differs {
             self.freshness.hint(now);
         }

@@ -61,8 +61,10 @@ impl PullRecords {
 
     /// Who may use `image` under the name `reference`. `None` if no agent has pulled it, or may have.
     pub(super) fn access(&self, reference: &str, image: &Image) -> Result<Option<PullAccess>, Failure> {
-        if let Some(mut record) = self.record(&image.id)? {
-            return Ok(Some(record.credential_mapping.remove(untagged(reference)).unwrap_or_default()));
+        for key in record_keys(image) {
+            if let Some(mut record) = self.record(key)? {
+                return Ok(Some(record.credential_mapping.remove(untagged(reference)).unwrap_or_default()));
+            }
         }
         let is_intended =
             file(&self.intents, reference).exists() || self.intents()?.iter().any(|(_, intent)| intent.is_for(image));
@@ -113,7 +115,7 @@ impl PullRecords {
         if images.is_empty() {
             return Ok(());
         }
-        let wanted: Vec<_> = images.iter().map(|image| file(&self.records, &image.id)).collect();
+        let wanted: Vec<_> = images.iter().flat_map(record_keys).map(|key| file(&self.records, key)).collect();
         let stale = files(&self.records)?.into_iter().filter(|path| !wanted.contains(path) && age(path) > longest);
         stale.into_iter().try_for_each(|path| remove(&path))
     }
@@ -144,6 +146,12 @@ impl Intent {
         let Ok(wanted) = Reference::parse(&self.image) else { return false };
         image.names.iter().filter_map(|name| Reference::parse(name).ok()).any(|name| name.is_same_as(&wanted))
     }
+}
+
+/// The kubelet files a record under what `PullImage` has answered: for CRI-O that is a name with a digest.
+fn record_keys(image: &Image) -> impl Iterator<Item = &str> {
+    let digests = image.names.iter().filter(|name| name.contains('@'));
+    std::iter::once(&image.id).chain(digests).map(String::as_str)
 }
 
 fn file(directory: &Path, key: &str) -> PathBuf {
@@ -204,6 +212,15 @@ mod tests {
         records.prune(&[pulled.clone(), other.clone()], SystemTime::now() + 2 * HOUR, HOUR).unwrap();
         assert_eq!(files(&records.intents), Ok(Vec::new()));
         check(&records);
+    }
+
+    #[test]
+    fn a_record_that_the_kubelet_filed_under_a_digest_counts_and_is_kept() {
+        let (directory, digest) = (tempfile::tempdir().unwrap(), "r.lab/a@sha256:12");
+        let (mut records, pulled) = (PullRecords::new(directory.path()), image("1", digest));
+        records.end_pull("r.lab/a:1", Some((digest.into(), LoginSource::Node))).unwrap();
+        records.prune(std::slice::from_ref(&pulled), SystemTime::now() + 2 * HOUR, HOUR).unwrap();
+        assert!(records.access("r.lab/a:1", &pulled).unwrap().unwrap().admits(&LoginSource::Node));
     }
 
     #[test]
