@@ -38,10 +38,28 @@ need_rust() {
   export RUSTUP_TOOLCHAIN=$wanted
 }
 
-# Installs the lab, then builds the `debug` or `release` agent, unless KUBELAB_AGENT names one already.
+# Installs the packages, if the program is missing.
+need_program() {
+  command -v "$1" >/dev/null || (exec_as_root sh -c "apt-get update -qq && apt-get install -y -qq ${*:2}") >&2
+}
+
+machine_of() {
+  case $1 in
+    amd64) echo x86_64 ;;
+    arm64) echo aarch64 ;;
+    *) die "$1 is not an architecture: amd64 and arm64 are" ;;
+  esac
+}
+
+# Installs the lab, then builds the `debug`, `release` or `static` agent, unless KUBELAB_AGENT names one already.
 need_agent() {
   "$root/lab/setup"
   [ -z "${KUBELAB_AGENT:-}" ] || return 0
+  if [ "$1" = static ]; then
+    KUBELAB_AGENT=$("$root/packaging/compile")/keelet
+    export KUBELAB_AGENT
+    return
+  fi
   need_rust
   say "Building keelet ($1)"
   # With every target, dependencies get the features that `cargo test` gives them, and are compiled once.

@@ -28,7 +28,7 @@ def upstream(source: Path) -> dict[str, list[str]]:
 
 
 def listed(release: str) -> dict[str, list[str]]:
-    structs = {}
+    structs: dict[str, list[str]] = {}
     for name, *members in (line.split() for line in TABLE.read_text().splitlines() if not line.startswith("#")):
         structs[name] = []
         for member in members:

@@ -102,12 +102,13 @@ def measure(cluster: Cluster, count: int) -> dict[str, float]:
         trial.node.destroy()
 
 
-def add_services(cluster: Cluster) -> None:
-    """In a namespace of their own: a pod gets environment variables for each Service of its namespace."""
+def add_services(cluster: Cluster) -> str:
+    """Returns their path. They have a namespace of their own, since a pod gets variables for those of its own."""
     others = Pods(cluster, "")
     services = [{"metadata": {"name": f"s{number}"}, "spec": {"ports": [{"port": 80}]}} for number in range(SERVICES)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda service: others.add("services", service), services))
+    return f"{others.base}/services"
 
 
 def main() -> None:

@@ -1,0 +1,84 @@
+"""Rewrites packaging/function-order.txt from what the static agent calls during a node's everyday work."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from ..cluster import Cluster
+from ..node import MANIFESTS, Node
+from ..pods import IDLE, Pods, container, manifest
+from ..tools import AGENT, WORK
+from ..workloads import config_map, mount, secret, shell, waiting
+from .real_pods import VOLUMES
+
+ROOT = Path(__file__).resolve().parents[3]
+HEADER = "# Checksums of function names, in order of first call. `./bench order` writes it, for tools/link.py."
+OUTAGE = 3  # seconds
+
+
+def everyday_work(node: Node) -> None:
+    """From the commonest to the least common, so that a node's use of the binary ends somewhere along it."""
+    cluster, pods = node.cluster, Pods(node.cluster, node.name)
+    pods.output("job", "true")
+    pods.delete("job")
+    pods.gone("job")
+    for number in range(12):
+        pods.create(f"plain{number}")
+    pods.ready("plain11")
+    time.sleep(70)  # for all that is done once a minute
+
+    config_map(pods, "settings", {"key": "value"})
+    secret(pods, "login", {"key": "value"})
+    pods.add("services", {"metadata": {"name": "web"}, "spec": {"ports": [{"port": 80}]}})
+    web = container(
+        f"httpd -h /etc; {IDLE}", image=cluster.registry.add("web:1", {"web": b""}), ports=[{"containerPort": 80}],
+        volumeMounts=[*(mount(volume["name"]) for volume in VOLUMES), mount("settings", "/key", subPath="key")],
+        resources={"requests": {"cpu": "10m"}, "limits": {"memory": "64Mi"}},
+        securityContext={"capabilities": {"drop": ["NET_RAW"]}, "seccompProfile": {"type": "RuntimeDefault"}},
+        env=[{"name": "IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+             {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "login", "key": "key"}}}],
+        envFrom=[{"configMapRef": {"name": "settings"}}], lifecycle={"preStop": shell("true")},
+        startupProbe={"tcpSocket": {"port": 80}, "periodSeconds": 1}, livenessProbe=shell("true", periodSeconds=1),
+        readinessProbe={"httpGet": {"path": "/passwd", "port": 80}, "periodSeconds": 1})
+    pods.create("web", web, volumes=VOLUMES, securityContext={"fsGroup": 1}, metadata={"labels": {"app": "web"}},
+                initContainers=[container("true", "init"), container(name="sidecar", restartPolicy="Always")])
+    pods.ready("web")
+    cluster.patch(f"{pods.base}/configmaps/settings", {"data": {"key": "changed"}})
+    for path in ("metrics", "metrics/resource", "metrics/cadvisor", "metrics/probes", "stats/summary", "healthz"):
+        cluster.get(f"/api/v1/nodes/{node.name}/proxy/{path}")
+    pods.create("brief", container("date; sleep 2; date"), restartPolicy="Never")
+    pods.ready("brief")
+    pods.logs("brief", "follow=true&tailLines=5")
+    pods.exec("web", "date")
+    node.write(f"{MANIFESTS}/static.yaml", manifest("static"))
+    pods.create("crashes", container("exit 1"))
+    pods.wait("crashes", waiting("CrashLoopBackOff"))
+
+    node.restart_agent()
+    pods.output("after", "true")
+    node.stop("runtime")
+    cluster.kill("kube-apiserver")
+    time.sleep(OUTAGE)
+    node.start_runtime()
+    cluster.start("kube-apiserver")
+    pods.delete("web")
+    pods.gone("web")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("./bench order", description=__doc__)
+    parser.parse_args()
+    symbols, calls, traced = AGENT.with_suffix(".symbols"), WORK / "calls", WORK / "traced"
+    if not symbols.exists():
+        parser.error(f"there is no {symbols}: the agent must be one that packaging/compile has built")
+    traced.write_text(f'#!/bin/sh\nexec {sys.executable} -B {ROOT}/tools/first_calls.py {calls} {symbols} "$@"\n')
+    traced.chmod(0o755)
+    everyday_work(Node(Cluster(), agent=traced, systemd=True))
+    keys = dict.fromkeys(calls.read_text().split())
+    (ROOT / "packaging/function-order.txt").write_text("\n".join([HEADER, *keys, ""]))
+    print(f"{len(keys)} functions were called")
+
+
+if __name__ == "__main__":
+    main()
