@@ -9,6 +9,7 @@ from kubelab.workloads import mount, waiting
 from scenarios.test_resources import images, leave_free, start, start_with_spare_image, untouched  # noqa: F401
 
 
+@pytest.mark.not_on("docker", "cri-dockerd has no image volumes")
 def test_image_volume_is_pulled_and_mounted_read_only(cluster, make_node):
     pods = Pods(cluster, make_node({"featureGates": {"ImageVolume": True}}).name)
     model = cluster.registry.add("model:1", {"weights/first": b"42\n"}, busybox=False)
@@ -21,6 +22,7 @@ def test_image_volume_is_pulled_and_mounted_read_only(cluster, make_node):
     pods.wait("absent", waiting("ErrImagePull", "ImagePullBackOff"))
 
 
+@pytest.mark.not_on("docker", "cri-dockerd has no image volumes")
 def test_an_image_volume_needs_no_feature_gate(cluster, make_node):
     """Only the reference is told of the gate."""
     pods = Pods(cluster, make_node({"featureGates": {"ImageVolume": True}} if AGENT == REFERENCE else {}).name)

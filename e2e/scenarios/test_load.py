@@ -13,6 +13,7 @@ from kubelab.workloads import boot
 from scenarios.test_resources import FAILS_ON_TERM, WATCHFUL, follow, log_folder, priority, untouched
 
 
+@pytest.mark.not_on("docker", "Docker rotates its logs itself")
 def test_following_a_busy_log_loses_no_line_across_rotations(cluster, make_node):
     node = make_node({"containerLogMaxSize": "100Ki", "containerLogMaxFiles": 50, "containerLogMonitorInterval": "3s"})
     pods, lines = Pods(cluster, node.name), 100_000

@@ -21,6 +21,7 @@ def renewed_at(node):
     return lease["spec"]["renewTime"]
 
 
+@pytest.mark.not_on("docker", "Docker rotates its logs itself")
 def test_follower_that_stops_reading_does_not_keep_rotated_logs_on_the_disk(cluster, make_node):
     node = make_node({"containerLogMaxSize": "1Mi", "containerLogMaxFiles": 3, "containerLogMonitorInterval": "3s"})
     pods = Pods(cluster, node.name)
@@ -88,6 +89,7 @@ def test_pod_with_the_longest_of_names_leaves_nothing_when_deleted(node, pods):
 
 
 @pytest.mark.beyond("counts nothing that rotation deletes")
+@pytest.mark.not_on("docker", "Docker rotates its logs itself")
 def test_logs_that_are_deleted_before_collectors_had_their_time_are_counted(cluster, make_node):
     node = make_node({"containerLogMaxSize": "100Ki", "containerLogMaxFiles": 2})
     Pods(cluster, node.name).create("chatty", container("while :; do seq 10000; usleep 200000; done"))

@@ -7,7 +7,7 @@ import pytest
 
 from kubelab.pods import IDLE, container
 from kubelab.tools import AGENT, REFERENCE, RELEASE, until
-from kubelab.vm import KUBEPODS, LEAN, WAIT, VirtualNode, namespace, scope_of, settles, slice_of
+from kubelab.vm import KUBEPODS, LEAN, WAIT, namespace, powered_on, scope_of, settles, slice_of
 from kubelab.workloads import mount
 
 pytestmark = [pytest.mark.machine, pytest.mark.containerd, pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -32,8 +32,7 @@ PROFILE = """profile no-secrets flags=(attach_disconnected) {
 
 @pytest.fixture(scope="module")
 def node(control_plane):
-    node = VirtualNode(control_plane, CONFIG, lsm="apparmor", numa=True, start=False)
-    try:
+    with powered_on(control_plane, CONFIG, lsm="apparmor", numa=True) as node:
         node.add_programs()
         node.write("/etc/no-secrets", PROFILE)
         node.sh("""modprobe -a loop btrfs; echo 16 >/proc/sys/vm/nr_hugepages
@@ -47,8 +46,6 @@ def node(control_plane):
         node.start_runtime()
         node.start_agent()
         yield node
-    finally:
-        node.destroy()
 
 
 @pytest.fixture

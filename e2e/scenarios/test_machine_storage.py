@@ -9,7 +9,7 @@ from kubelab import san, selinux
 from kubelab.pods import IDLE, container
 from kubelab.storage import AT_DATA, bind_claim, local_claim
 from kubelab.tools import AGENT, REFERENCE, until
-from kubelab.vm import LEAN, WAIT, VirtualNode, namespace
+from kubelab.vm import LEAN, WAIT, namespace, powered_on
 from kubelab.workloads import config_map, mount, secret, status
 
 pytestmark = [pytest.mark.machine, pytest.mark.containerd, pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -20,8 +20,7 @@ FILES = "system_u:object_r:container_file_t"
 
 @pytest.fixture(scope="module")
 def node(control_plane):
-    node = VirtualNode(control_plane, {"volumeStatsAggPeriod": "10s"}, lsm="selinux", start=False)
-    try:
+    with powered_on(control_plane, {"volumeStatsAggPeriod": "10s"}, lsm="selinux") as node:
         node.add_programs()
         selinux.enforce(node)
         node.sh("""modprobe -a loop xfs; truncate -s 1G /var/images; mkfs.xfs -q /var/images
@@ -31,8 +30,6 @@ def node(control_plane):
         node.start_runtime()
         node.start_agent()
         yield node
-    finally:
-        node.destroy()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from kubelab.extensions import SETTINGS
 from kubelab.pods import Pods, container
 from kubelab.tools import stays, until
-from kubelab.vm import VirtualNode
+from kubelab.vm import powered_on
 from kubelab.workloads import mount, running
 
 pytestmark = [pytest.mark.machine, pytest.mark.slow, pytest.mark.timeout(1500)]
@@ -24,8 +24,7 @@ CONFIG = {"evictionHard": {"memory.available": "100Mi"}, "systemReserved": {"mem
 
 @pytest.fixture(scope="module")
 def machine(control_plane):
-    node = VirtualNode(control_plane, CONFIG, start=False)
-    try:
+    with powered_on(control_plane, CONFIG) as node:
         node.write(SETTINGS, "memoryStalls:\n")
         node.sh("""swapoff -a; mkdir /var/files; cd /var/files
             for size in 1 2 3 4 5 6 7; do dd if=/dev/zero of=$size bs=4M count=25 oflag=direct; done""", WAIT)
@@ -33,8 +32,6 @@ def machine(control_plane):
         node.start_agent()
         node.wait_ready()
         yield node
-    finally:
-        node.destroy()
 
 
 @pytest.fixture

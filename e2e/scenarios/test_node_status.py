@@ -44,7 +44,7 @@ def test_a_node_that_was_ready_is_not_announced_again_after_a_swap(cluster, make
 
 def test_the_log_says_why_the_node_turned_unready(node):
     before = len(node.log())
-    node.sh("rm /etc/cni/net.d/10-lab.conflist")
+    node.remove_network_config()
     until(lambda: node.condition("Ready") == "False", "the node to turn unready")
     until(lambda: "NetworkPluginNotReady" in node.log()[before:], "the reason in the log", 10)
 

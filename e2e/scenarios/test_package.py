@@ -92,16 +92,16 @@ def test_switching_on_and_off_takes_one_restart_each_way_and_restarts_no_pod(clu
 
 
 def test_the_switch_records_the_kubelets_release_and_an_operator_moves_it(node, package):
-    node.write("/opt/old/kubelet", "#!/bin/sh\necho Kubernetes v1.32.9\n")
-    node.sh("chmod +x /opt/old/kubelet")
+    node.write("/var/old/kubelet", "#!/bin/sh\necho Kubernetes v1.32.9\n")
+    node.sh("chmod +x /var/old/kubelet")
     dpkg_install(node, package)
-    assert "not for 1.32" in node.sh("! keelet-switch on /opt/old/kubelet 2>&1")
-    assert node.sh("keelet-switch status; /opt/old/kubelet") == "off\nKubernetes v1.32.9\n"
+    assert "not for 1.32" in node.sh("! keelet-switch on /var/old/kubelet 2>&1")
+    assert node.sh("keelet-switch status; /var/old/kubelet") == "off\nKubernetes v1.32.9\n"
 
-    node.sh("sed -i s/32.9/36.2-eks-1/ /opt/old/kubelet; keelet-switch on /opt/old/kubelet")
-    assert node.sh("/opt/old/kubelet --version").startswith("Kubernetes v1.36.2+keelet")
+    node.sh("sed -i s/32.9/36.2-eks-1/ /var/old/kubelet; keelet-switch on /var/old/kubelet")
+    assert node.sh("/var/old/kubelet --version").startswith("Kubernetes v1.36.2+keelet")
     node.sh("keelet-switch release 1.37; ! keelet-switch release next; keelet-switch on")
-    assert node.sh("/opt/old/kubelet --version").startswith("Kubernetes v1.37.0+keelet")
+    assert node.sh("/var/old/kubelet --version").startswith("Kubernetes v1.37.0+keelet")
 
 
 def test_a_verified_switch_needs_neither_dpkg_nor_a_writable_usr(cluster, node, pytestconfig):

@@ -9,7 +9,7 @@ from kubelab.pods import Pods, container
 from kubelab.tools import until
 from kubelab.workloads import status
 
-pytestmark = pytest.mark.extension
+pytestmark = [pytest.mark.extension, pytest.mark.not_on("docker", "Docker rotates its logs itself")]
 
 ANNOTATION = "keelet.io/read-rotated-logs"
 LINES = 4000

@@ -67,6 +67,7 @@ class Client:
                 + listed("ListContainers", 3, 2, 6, ["created", "running", "exited", "unknown"]))
 
 
+@pytest.mark.containerd
 @pytest.mark.parametrize("title", CONTRACT)
 def test_runtime_keeps_the_contract(make_node, title):
     node = make_node(start=False)

@@ -117,6 +117,13 @@ class Node:
         self.write(CONFIG, json.loads(self.path(CONFIG).read_text()) | changes)
         self.restart_agent()
 
+    def remove_network_config(self) -> None:
+        """Only containerd notices by itself: the other runtimes keep the last configuration that they have read."""
+        self.sh("rm /etc/cni/net.d/10-lab.conflist")
+        if self.runtime.name != "containerd":
+            self.stop("runtime")
+            self.start_runtime()
+
     def object(self) -> Json:
         return self.cluster.get(f"/api/v1/nodes/{self.name}")
 

@@ -33,6 +33,7 @@ class Registry:
         self.content: dict[str, bytes] = {}
         self.requests: list[str] = []
         self.delay: dict[str, float] = {}  # seconds before each blob, by repository
+        self.lookup_delay: dict[str, float] = {}  # seconds before a tag is resolved, by repository
         self.add("busybox:1")
         self.add("pause:1", {"pause": TOOLS / "pause"}, busybox=False, Cmd=["/pause"])
         server = ThreadingHTTPServer((HUB, 80), self._handler())
@@ -70,21 +71,30 @@ class Registry:
     def _handler(self) -> type[BaseHTTPRequestHandler]:
         registry = self
         login = "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+        bearer = login.replace("Basic", "Bearer")
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self) -> None:
                 path = self.path.split("?")[0]
                 registry.requests.append(f"{self.command} {path}")
+                # Docker logs in to a whole registry or not at all, unless it is sent to fetch a token.
+                if path == "/v2/" and self.headers.get("User-Agent", "").startswith("docker/"):
+                    return self.reply(401, b"{}", {"WWW-Authenticate": f'Bearer realm="http://{HUB}/token"'})
+                if path == "/token":
+                    token = login.split()[1] if self.headers["Authorization"] == login else "anonymous"
+                    return self.reply(200, json.dumps({"token": token}).encode())
                 if path.count("/") < 4:
                     return self.reply(200, b"{}", {"WWW-Authenticate": 'Basic realm="lab"'})  # CRI-O asks only here
                 repository, kind, ref = path.removeprefix("/v2/").rsplit("/", 2)
-                if repository.startswith("private/") and self.headers["Authorization"] != login:
+                if repository.startswith("private/") and self.headers["Authorization"] not in (login, bearer):
                     return self.reply(401, b"{}", {"WWW-Authenticate": 'Basic realm="lab"'})
                 data = registry.content.get(ref if ":" in ref else f"{repository}:{ref}")
                 if data is None:
                     return self.reply(404, b'{"errors":[{"code":"MANIFEST_UNKNOWN"}]}')
                 if kind == "blobs":
                     time.sleep(registry.delay.get(repository, 0))
+                elif ":" not in ref:
+                    time.sleep(registry.lookup_delay.get(repository, 0))
                 media = OCI + "manifest.v1+json" if kind == "manifests" else "application/octet-stream"
                 self.reply(200, data, {"Content-Type": media, "Docker-Content-Digest": _digest(data)})
 

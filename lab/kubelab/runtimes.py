@@ -19,7 +19,9 @@ SOCKET = "/run/containerd/containerd.sock"
 OCI_WRAPPER = r"""#!/bin/sh
 for word; do
   [ "$last" != --bundle ] ||
-    sed -Ei 's/("oomScoreAdj": *)-[0-9]+/\10/; s/"hugepageLimits"/"unused"/' "$word/config.json"
+    sed -Ei 's/("oomScoreAdj": *)-[0-9]+/\10/; s/"hugepageLimits"/"unused"/; s/"CAP_SYS_RESOURCE",//g' \
+      "$word/config.json"
+  [ "$last" != --process ] || sed -i 's/"CAP_SYS_RESOURCE",//g' "$word"
   last=$word
 done
 """
@@ -146,6 +148,7 @@ class Docker:
         node.sh(f"chmod +x /etc/docker/oci; echo {HUB} {' '.join(self.hosts)} >>/etc/hosts")
         node.write("/etc/docker/daemon.json", {
             "bridge": "none", "iptables": False, "live-restore": True, "storage-driver": "overlay2",
+            "features": {"cdi": True},
             "insecure-registries": self.hosts, "registry-mirrors": ["http://registry.lab"],
             "exec-opts": [f"native.cgroupdriver={'systemd' if node.systemd else 'cgroupfs'}"],
             "runtimes": {"lab": {"path": "/etc/docker/oci"}}, "default-runtime": "lab"})
@@ -156,7 +159,7 @@ class Docker:
             until(lambda: node.sh("docker ps 2>/dev/null || true"), "Docker Engine", node.patience)
         node.sh(f"mkdir -p {Path(SOCKET).parent}")
         node.spawn("runtime", "cri-dockerd", f"--container-runtime-endpoint=unix://{SOCKET}",
-                   f"--cni-bin-dir={TOOLS}/cni", f"--pod-infra-container-image={PAUSE}")
+                   f"--cni-bin-dir={TOOLS}/cni", f"--pod-infra-container-image={PAUSE}", "--ipv6-dual-stack")
 
     def serving(self, node: "Node") -> bool:
         return _answers_crictl(node)

@@ -28,7 +28,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if v1_only & _names(item):
             item.add_marker(pytest.mark.skip("reads cgroup v1 files; test_cgroup_v2.py has its counterpart"))
         if item.get_closest_marker("containerd") and chosen_runtime().name != "containerd":
-            item.add_marker(pytest.mark.skip("configures containerd"))
+            item.add_marker(pytest.mark.skip("is about containerd itself"))
+        for mark in item.iter_markers("not_on"):
+            item.add_marker(pytest.mark.skipif(mark.args[0] == chosen_runtime().name, reason=mark.args[1]))
         if item.get_closest_marker("machine"):
             item.add_marker(pytest.mark.xdist_group("virtual"))
             item.add_marker(pytest.mark.skipif(not (VM / "ready").exists(), reason="needs lab/setup-vm"))

@@ -138,6 +138,16 @@ class VirtualNode(Node):
 
 
 @contextmanager
+def powered_on(cluster: Cluster, config: Json, **options: Any) -> Iterator[VirtualNode]:
+    """A machine for a file's scenarios to share. Its runtime and its agent are not started yet."""
+    machine = VirtualNode(cluster, config, start=False, **options)
+    try:
+        yield machine
+    finally:
+        machine.destroy()
+
+
+@contextmanager
 def namespace(machine: VirtualNode) -> Iterator[Pods]:
     """For a scenario on a machine that others share. It leaves the machine without pods."""
     if not machine.alive("machine"):

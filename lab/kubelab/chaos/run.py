@@ -46,7 +46,12 @@ class Run:
             self._converge()
         self.workload.delete_everything()
         self.workload.delete(BYSTANDER)
-        until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
+        try:
+            until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
+        except AssertionError:
+            if not self._free_a_lost_task():
+                raise
+            until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
         self._mention_hidden_records()
         self.referee.verify()
 
@@ -152,7 +157,6 @@ class Run:
         _expect(set(self._objects()), set(), "pod objects")
         _expect(processes.running(node), set(), "processes")
         _expect(csi.published | csi.staged, {}, "CSI volumes")
-        self._free_a_lost_task()
         runtime = Runtime(node)
         _expect(runtime.sandboxes() + runtime.containers(), [], "sandboxes and containers")
         remains = node.sh(f"""grep -o '{ROOT}/pods/[^ ]*' /proc/1/mountinfo || true
@@ -161,13 +165,15 @@ class Run:
         _expect(remains.split(), [], "mounts, cgroups and directories")
         return True
 
-    def _free_a_lost_task(self) -> None:
+    def _free_a_lost_task(self) -> bool:
         """containerd can lose track of a task whose start was cancelled. No CRI call removes it, but a restart does."""
         node = self.rig.node
-        if "cannot delete running task" in node.log("runtime").rpartition("starting containerd")[2]:
+        is_lost = "cannot delete running task" in node.log("runtime").rpartition("starting containerd")[2]
+        if is_lost:
             self._say("containerd cannot delete a task that it reports as ended, and is restarted")
             node.stop("runtime")
             node.start_runtime()
+        return is_lost
 
     def _mention_hidden_records(self) -> None:
         """A runtime can keep a record that CRI does not list, and that no agent can therefore remove."""
