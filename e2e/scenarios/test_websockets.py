@@ -40,13 +40,14 @@ def run(front, pods, *args, **options):
                           **options)
 
 
-def test_exec_sees_the_end_of_its_input_and_reports_its_exit_code(front, pods):
+def test_exec_sees_the_end_of_its_input_and_reports_its_exit_code(front, node, pods):
     pods.create("p")
     pods.ready("p")
     done = run(front, pods, "exec", "-i", "p", "--", "sh", "-c", "cat; echo late >&2; exit 7", input=PAYLOAD)
     assert (done.returncode, done.stdout == PAYLOAD, done.stderr.splitlines()[0]) == (7, True, b"late")
     assert run(front, pods, "exec", "p", "--", "echo", "hello").stdout == b"hello\n"
-    assert b"not found" in run(front, pods, "exec", "p", "--", "absent").stderr
+    refused = run(front, pods, "exec", "p", "--", "absent")
+    assert b"not found" in (refused.stdout if node.runtime.name == "docker" else refused.stderr)
     assert front.protocols == [CHANNELS] * 3
 
 

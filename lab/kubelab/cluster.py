@@ -102,19 +102,24 @@ class Cluster:
 
     def watch(self, path: str, on_event: Callable[[str, Json], None]) -> None:
         """Calls `on_event(type, object)` from a thread, for what is at `path` now and each change."""
-        connection = http.client.HTTPSConnection(HUB, 6443, context=self.tls)
-        connection.request("GET", path + ("&" if "?" in path else "?") + "watch=1&timeoutSeconds=7200")
-        response = connection.getresponse()
+        def begin(version: str = "") -> http.client.HTTPResponse:
+            connection = http.client.HTTPSConnection(HUB, 6443, context=self.tls)
+            query = f"watch=1&timeoutSeconds=7200&resourceVersion={version}"
+            connection.request("GET", path + ("&" if "?" in path else "?") + query)
+            return connection.getresponse()
 
-        def follow() -> None:
-            try:
-                for line in response:
-                    event = json.loads(line)
-                    on_event(event["type"], event["object"])
-            except (OSError, http.client.HTTPException):
-                pass  # a scenario stopped the API server
+        def follow(response: http.client.HTTPResponse) -> None:
+            version = ""
+            with contextlib.suppress(OSError, http.client.HTTPException):  # a scenario stopped the API server
+                while response.status == 200:
+                    for event in map(json.loads, response):
+                        if event["type"] == "ERROR":
+                            return
+                        version = event["object"]["metadata"]["resourceVersion"]
+                        on_event(event["type"], event["object"])
+                    response = begin(version)  # a busy server ends a watch that has fallen behind
 
-        threading.Thread(target=follow, daemon=True).start()
+        threading.Thread(target=follow, args=[begin()], daemon=True).start()
 
     def kubectl(self, *args: str, stdin: str = "", timeout: float = 60) -> subprocess.CompletedProcess[str]:
         return subprocess.run(self.kubectl_command(*args), input=stdin, capture_output=True, text=True,

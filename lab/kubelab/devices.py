@@ -66,4 +66,5 @@ def schedule_with_claim(pods: Pods, name: str, claim: str, *others: Json) -> Jso
 def gpus(pods: Pods, name: str, container: str = "main") -> list[str]:
     """The GPUs that a container was given, once its pod is ready."""
     pods.ready(name)
-    return re.findall(r"^GPU_(\w+)=", pods.exec(name, "env", container), re.MULTILINE)
+    # Under Docker, `exec` does not get the variables of CDI devices.
+    return re.findall(r"^GPU_(\w+)=", pods.exec(name, r"tr '\0' '\n' </proc/1/environ", container), re.MULTILINE)

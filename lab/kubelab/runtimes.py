@@ -145,7 +145,7 @@ class Docker:
     def install(self, node: "Node") -> None:
         node.write("/etc/crictl.yaml", {"runtime-endpoint": f"unix://{SOCKET}", "timeout": 60})
         node.write("/etc/docker/oci", OCI_WRAPPER + f'exec {BIN / node.oci} "$@"\n')
-        node.sh(f"chmod +x /etc/docker/oci; echo {HUB} {' '.join(self.hosts)} >>/etc/hosts")
+        node.sh(f"mkdir -p /etc/cdi; chmod +x /etc/docker/oci; echo {HUB} {' '.join(self.hosts)} >>/etc/hosts")
         node.write("/etc/docker/daemon.json", {
             "bridge": "none", "iptables": False, "live-restore": True, "storage-driver": "overlay2",
             "features": {"cdi": True},

@@ -18,8 +18,8 @@ impl Runtime {
     /// again, so leave a container out of `known` to see its resources afresh.
     pub async fn inspect(&self, uid: &PodUid, known: &Observation) -> Result<Observation, Failure> {
         let selector = || BTreeMap::from([(keys::POD_UID.to_owned(), uid.to_string())]);
-        let filter = cri::PodSandboxFilter { id: String::new(), label_selector: selector() };
-        let sandboxes = cri::ListPodSandboxRequest { filter: Some(filter) };
+        let sandboxes =
+            cri::ListPodSandboxRequest { filter: Some(cri::PodSandboxFilter { label_selector: selector() }) };
         let containers =
             cri::ListContainersRequest { filter: Some(cri::ContainerFilter { label_selector: selector() }) };
         let (sandboxes, containers): (cri::ListPodSandboxResponse, cri::BriefContainers) = try_join(
@@ -54,10 +54,12 @@ impl Runtime {
         if let Some(same) = same.filter(|same| !ready || same.host_network || !same.ips.is_empty()) {
             return Ok(Some(same.clone()));
         }
-        let reply = found(self.0.runtime.call(rpc::SANDBOX_STATUS, &cri::Text::of(&listed.id)).await)?;
-        Ok(reply
-            .and_then(|reply: cri::PodSandboxStatusResponse| reply.status)
-            .map(|status| sandbox(&listed.id, status)))
+        self.sandbox_status(&listed.id).await
+    }
+
+    pub(crate) async fn sandbox_status(&self, id: &str) -> Result<Option<Sandbox>, Failure> {
+        let reply = found(self.0.runtime.call(rpc::SANDBOX_STATUS, &cri::Text::of(id)).await)?;
+        Ok(reply.and_then(|reply: cri::PodSandboxStatusResponse| reply.status).map(|status| sandbox(id, status)))
     }
 
     async fn instance(
@@ -194,6 +196,6 @@ fn user(user: &cri::LinuxContainerUser) -> api::ContainerUser {
 }
 
 /// "Never" is zero, or for Docker the year 1.
-pub(crate) fn time(nanoseconds: i64) -> Option<Timestamp> {
+fn time(nanoseconds: i64) -> Option<Timestamp> {
     if nanoseconds > 0 { Timestamp::from_nanosecond(nanoseconds.into()).ok() } else { None }
 }

@@ -6,17 +6,18 @@ use keelet_model::{
     Failure, Pod, SandboxId, Timestamp,
     event::{Event, Severity},
     launch::SandboxContext,
+    observation::Sandbox,
 };
 use tonic::Code;
 
 use crate::{
     OnQueue, Runtime,
     config::{self, Facts, Support},
-    cri, files, inspect,
+    cri, files,
     rpc::{self, found},
 };
 
-/// A sandbox of Docker's that is not ready, and younger than this, is taken to be in the making.
+/// A sandbox of Docker's that is not ready or has no address, and is younger than this, is taken to be in the making.
 const MAKING_TIME: Duration = Duration::from_secs(10);
 const MAKING_POLL: Duration = Duration::from_millis(250);
 
@@ -70,23 +71,16 @@ impl Runtime {
         self.tear_down(rpc::STOP_SANDBOX, id.as_str(), on_queue).await
     }
 
-    /// cri-dockerd leaves the network of a sandbox that it is still making alone, and so would leak its address. Only
-    /// a listing shows that state.
+    /// cri-dockerd leaves the network of a sandbox that it is still making alone, and so would leak its address.
     async fn wait_until_made(&self, id: &SandboxId) -> Result<(), Failure> {
-        let filter = cri::PodSandboxFilter { id: id.to_string(), ..Default::default() };
-        let request = cri::ListPodSandboxRequest { filter: Some(filter) };
-        let is_in_the_making = |listed: &cri::PodSandbox| {
-            let age = inspect::time(listed.created_at).map(|created| Timestamp::now().duration_since(created));
-            listed.state() != cri::PodSandboxState::SandboxReady
-                && age.is_some_and(|age| age.unsigned_abs() < MAKING_TIME)
+        let is_in_the_making = |sandbox: Sandbox| {
+            let is_made = sandbox.ready && (sandbox.host_network || !sandbox.ips.is_empty());
+            !is_made && Timestamp::now().duration_since(sandbox.created_at).unsigned_abs() < MAKING_TIME
         };
-        loop {
-            let listed: cri::ListPodSandboxResponse = self.0.runtime.call(rpc::LIST_SANDBOXES, &request).await?;
-            if !listed.items.iter().any(is_in_the_making) {
-                return Ok(());
-            }
+        while self.sandbox_status(id.as_str()).await?.is_some_and(is_in_the_making) {
             tokio::time::sleep(MAKING_POLL).await;
         }
+        Ok(())
     }
 
     /// One that is unknown has been removed.

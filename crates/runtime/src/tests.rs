@@ -91,9 +91,11 @@ async fn a_sandbox_that_docker_is_still_making_is_stopped_only_once_it_is_made()
     *runtime.0.info.lock() = Some(Arc::new(docker));
     let (id, created_at) = (SandboxId::new("s"), keelet_model::Timestamp::now().as_nanosecond() as i64);
     let play = async {
-        for state in [cri::PodSandboxState::SandboxNotready, cri::PodSandboxState::SandboxReady] {
-            let items = vec![cri::PodSandbox { state: state.into(), created_at, ..Default::default() }];
-            fake.next("ListPodSandbox").await.answer(cri::ListPodSandboxResponse { items });
+        use cri::PodSandboxState::*;
+        for (state, ip) in [(SandboxNotready, ""), (SandboxReady, ""), (SandboxReady, "10.0.0.2")] {
+            let network = Some(cri::PodSandboxNetworkStatus { ip: ip.into(), ..Default::default() });
+            let status = Some(cri::PodSandboxStatus { state: state.into(), created_at, network, ..Default::default() });
+            fake.next("PodSandboxStatus").await.answer(cri::PodSandboxStatusResponse { status });
         }
         fake.next("StopPodSandbox").await.answer(());
     };
