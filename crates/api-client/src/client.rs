@@ -69,12 +69,14 @@ pub(crate) enum Lane {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Encoding {
     Json,
-    /// Only for the kinds that `protobuf` knows. A large list also comes compressed.
+    /// Only for the kinds that `protobuf` knows.
     Protobuf,
 }
 
 pub(crate) struct Call<'a> {
     pub(crate) accept: Encoding,
+    /// Not for a watch, which is read as it comes.
+    pub(crate) accepts_gzip: bool,
     pub(crate) method: Method,
     pub(crate) path: &'a str,
     pub(crate) content_type: &'static str,
@@ -111,7 +113,8 @@ fn undecodable(error: serde_json::Error) -> Failure {
 impl<'a> Call<'a> {
     pub(crate) fn new(method: Method, path: &'a str, body: Vec<u8>) -> Self {
         let (accept, content_type) = (Encoding::Json, "application/json");
-        Self { accept, method, path, content_type, body: body.into(), lane: Lane::Ordinary, timeout: TIMEOUT }
+        let (lane, timeout) = (Lane::Ordinary, TIMEOUT);
+        Self { accept, accepts_gzip: false, method, path, content_type, body: body.into(), lane, timeout }
     }
 
     pub(crate) fn get(path: &'a str) -> Self {

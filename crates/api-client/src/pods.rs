@@ -1,25 +1,24 @@
 //! This node's pods: the watch, and the writes.
 
 mod patch;
-
-use std::collections::HashMap;
+mod reader;
 
 use http::{Method, StatusCode};
 use keelet_model::{
-    Failure, Pod, PodUid, Source, Timestamp, annotation, api,
+    Failure, Pod, annotation, api,
     meta::{ObjectMeta, OwnerReference},
-    node::{ApiPod, ObjectRef, PodUpdate},
-    text::printable,
+    node::{ObjectRef, PodUpdate},
 };
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::mpsc;
 
+use self::reader::Reader;
 use crate::{
     ApiClient, PatchKind,
     answer::Answer,
     client::{Call, decode, encode, escape, namespaced},
-    watch::{Change, Header},
+    watch::{Change, Metadata},
 };
 
 /// A pod's status as the server stored it.
@@ -54,14 +53,16 @@ impl ApiClient {
         new: &api::PodStatus,
     ) -> Result<Option<Written>, Failure> {
         #[derive(Deserialize)]
-        struct Stored {
+        struct Stored<'a> {
+            #[serde(borrow)]
+            metadata: Metadata<'a>,
             status: api::PodStatus,
         }
         let path = path_of(pod) + "/status";
         let call = Call::patch(&path, PatchKind::Strategic, &patch::status(&pod.uid, old, new)?)?;
         let Some(bytes) = unless_gone(self.call(&call).await?)? else { return Ok(None) };
-        let resource_version = decode::<Header<'_>>(&bytes)?.metadata.resource_version;
-        Ok(Some(Written { status: decode::<Stored>(&bytes)?.status, resource_version }))
+        let Stored { metadata, status } = decode(&bytes)?;
+        Ok(Some(Written { status, resource_version: metadata.resource_version }))
     }
 
     /// Removes the object at once. One that is gone, or has another UID, is a success.
@@ -105,60 +106,4 @@ fn unless_gone(answer: Answer) -> Result<Option<Vec<u8>>, Failure> {
         || says(StatusCode::UNPROCESSABLE_ENTITY, "metadata.uid")
         || says(StatusCode::FORBIDDEN, "spec.nodeName set to itself");
     if gone { Ok(None) } else { answer.success().map(Some) }
-}
-
-#[derive(Default)]
-struct Reader {
-    first_seen: HashMap<PodUid, Timestamp>,
-    listed: Vec<ApiPod>,
-}
-
-impl Reader {
-    fn update(&mut self, change: Change<'_>) -> Option<PodUpdate> {
-        match change {
-            Change::Listing => self.listed = Vec::new(),
-            Change::Failed(_) => {}
-            Change::Item(object) => {
-                let pod = self.read(object)?;
-                self.listed.push(pod);
-            }
-            Change::Listed => {
-                let mut pods = std::mem::take(&mut self.listed);
-                pods.sort_by_key(|each| each.pod.meta().creation_timestamp.as_ref().map(|time| time.0));
-                self.first_seen = pods.iter().filter_map(|each| self.first_seen.remove_entry(each.pod.uid())).collect();
-                return Some(PodUpdate::Listed(pods));
-            }
-            Change::Put(object) => return self.read(object).map(PodUpdate::Changed),
-            Change::Deleted(object) => {
-                let last = self.read(object)?;
-                self.first_seen.remove(last.pod.uid());
-                return Some(PodUpdate::Deleted(last));
-            }
-        }
-        None
-    }
-
-    fn read(&mut self, object: &[u8]) -> Option<ApiPod> {
-        let report = |failure: &Failure| {
-            let meta = decode::<Header<'_>>(object).unwrap_or_default().metadata;
-            tracing::error!("{}", printable(&format!("ignoring pod {}/{}: {failure}", meta.namespace, meta.name)));
-        };
-        self.try_read(object).inspect_err(report).ok()
-    }
-
-    fn try_read(&mut self, object: &[u8]) -> Result<ApiPod, Failure> {
-        let mut object: api::Pod = decode(object)?;
-        let uid = PodUid::new(object.metadata.uid.as_deref().unwrap_or_default()).map_err(Failure::failed)?;
-        let seen = self.first_seen.entry(uid).or_insert_with(Timestamp::now);
-        let annotations = object.metadata.annotations.get_or_insert_default();
-        annotations.insert(annotation::SOURCE.into(), Source::Api.as_str().into());
-        annotations.insert(annotation::SEEN.into(), format!("{seen:.9}"));
-        let mut status = Box::new(object.status.take().unwrap_or_default());
-        // A decoded list has room to spare, and these elements are large.
-        for list in [&mut status.container_statuses, &mut status.init_container_statuses].into_iter().flatten() {
-            list.shrink_to_fit();
-        }
-        let pod = Pod::new(object).map_err(Failure::failed)?;
-        Ok(ApiPod { pod: pod.with_extended_resource_claim(status.extended_resource_claim_status.as_ref()), status })
-    }
 }

@@ -202,7 +202,7 @@ impl Transport {
             Encoding::Json => request.header(header::ACCEPT, "application/json"),
             Encoding::Protobuf => request.header(header::ACCEPT, format!("{},application/json", protobuf::MEDIA_TYPE)),
         };
-        if call.accept == Encoding::Protobuf && !path.contains("&watch=true") {
+        if call.accepts_gzip {
             request = request.header(header::ACCEPT_ENCODING, "gzip");
         }
         if !call.body.is_empty() {

@@ -206,7 +206,8 @@ impl ApiClient {
             "" => format!("{}&limit={limit}", query.path),
             token => format!("{}&limit={limit}&continue={}", query.path, escape(token)),
         };
-        let answer = self.call(&query.call(&path)).await?;
+        let answer =
+            self.call(&Call { accepts_gzip: query.encoding == Encoding::Protobuf, ..query.call(&path) }).await?;
         // The token has expired, or is not valid for this server.
         if answer.is(StatusCode::GONE) || answer.is(StatusCode::BAD_REQUEST) {
             token.clear();

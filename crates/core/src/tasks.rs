@@ -77,6 +77,10 @@ impl Task {
     pub(crate) fn queue(&self) -> Option<&(Queue, Moment)> {
         self.running.as_ref()?.queue.as_deref()
     }
+
+    fn is_outdated(&self, now: Moment) -> bool {
+        self.running.is_none() && !self.wanted && now >= self.retry_at + MEMORY
+    }
 }
 
 impl<K: TaskKey> Tasks<K> {
@@ -183,7 +187,7 @@ impl<K: TaskKey> Tasks<K> {
     pub(crate) fn sweep(&mut self, outbox: &mut Outbox) -> Vec<K> {
         let (now, mut cancelled) = (outbox.moment(), Vec::new());
         self.0.retain_mut(|(key, task)| match &mut task.running {
-            None => task.wanted || now < task.retry_at + MEMORY,
+            None => !task.is_outdated(now),
             Some(running) if task.wanted => {
                 running.unwanted_since = None;
                 true
@@ -199,6 +203,12 @@ impl<K: TaskKey> Tasks<K> {
             }
         });
         cancelled
+    }
+
+    /// Frees what the next sweep would forget. A settled pod may have none for days.
+    pub(crate) fn shrink(&mut self, now: Moment) {
+        self.0.retain(|(_, task)| !task.is_outdated(now));
+        self.0.shrink_to_fit();
     }
 
     /// Cancels the task and forgets its back-off, so that it can be started afresh.

@@ -4,16 +4,24 @@ use std::{
     fmt::Display,
     fs::{File, OpenOptions},
     io::{self, Read, Write},
+    os::fd::AsFd,
     path::Path,
 };
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::fs::failed;
 
 /// Unlike `read_to_string`, this does not ask for a size that these files do not have.
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
-    let mut file = open(path.as_ref())?;
+    text_of(open(CWD, path.as_ref())?)
+}
+
+pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
+    number_of(open(CWD, path.as_ref())?)
+}
+
+pub(crate) fn text_of(mut file: File) -> Option<String> {
     let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
     loop {
         match file.read(&mut buffer).ok()? {
@@ -25,15 +33,15 @@ pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
 }
 
 /// The kernel gives a single value in one read.
-pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
+pub(crate) fn number_of(mut file: File) -> Option<u64> {
     let mut buffer = [0; 32];
-    let count = open(path.as_ref())?.read(&mut buffer).ok()?;
+    let count = file.read(&mut buffer).ok()?;
     str::from_utf8(buffer.get(..count)?).ok()?.trim().parse().ok()
 }
 
 /// A scrape opens thousands of files, and musl's `open` makes a second system call for each.
-fn open(path: &Path) -> Option<File> {
-    rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
+pub(crate) fn open(directory: impl AsFd, path: &Path) -> Option<File> {
+    rustix::fs::openat(directory, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
 }
 
 /// A number of `/proc/PID/stat`, by its column in proc(5). The command's name, before it, may hold anything.

@@ -26,14 +26,17 @@ mod traces;
 use std::{fmt::Display, io::Write, process::ExitCode, time::Duration};
 
 use keelet_config::{Invocation, Loaded};
-use keelet_host::standing;
+use keelet_host::{allocator, standing};
 use keelet_model::Failure;
 
 /// Blocking calls are brief, so the threads of a burst are not kept for the next.
 const IDLE_THREAD: Duration = Duration::from_secs(6);
 
+#[global_allocator]
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
+
 fn main() -> ExitCode {
-    keelet_host::allocator::tune();
+    allocator::keep_freed_blocks();
     match keelet_config::from_args(std::env::args_os().skip(1)) {
         Ok(Invocation::Help(text) | Invocation::Version(text)) => {
             std::io::stdout().write_all(text.as_bytes()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

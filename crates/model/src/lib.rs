@@ -32,11 +32,13 @@ mod restart;
 pub mod selector;
 pub mod selinux;
 pub mod share;
+mod spec;
 pub mod storage;
 pub mod text;
 pub mod topology;
 pub mod usage;
 pub mod view;
+mod volume;
 
 pub use failure::{Failure, FailureKind, Peer, WaitingReason};
 pub use id::{ContainerId, InvalidUid, PodName, PodUid, SandboxId};
@@ -48,6 +50,8 @@ pub use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 pub use pod::{InvalidPod, Pod, Role, Source, annotation};
 pub use quantity::{ApiQuantity, Format, InvalidQuantity, Quantity};
 pub use restart::{AfterExit, RestartPolicy, RestartRules};
+pub use spec::Spec;
+pub use volume::VolumeSpec;
 
 /// The Kubernetes release whose behaviour keelet follows, as nodes report it.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InvalidUid, PodName, PodUid, RestartPolicy, api, items, meta::ObjectMeta};
+use crate::{InvalidUid, PodName, PodUid, RestartPolicy, Spec, VolumeSpec, api, items, meta::ObjectMeta};
 
 /// The annotations through which the kubelet records where a pod came from.
 pub mod annotation {
@@ -22,7 +22,7 @@ pub mod annotation {
 const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 /// `Debug` shows the name only: a spec's environment can hold secrets.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Pod(Arc<Parts>);
 
 #[derive(Clone, PartialEq)]
@@ -30,9 +30,7 @@ struct Parts {
     uid: PodUid,
     name: PodName,
     meta: ObjectMeta,
-    spec: api::PodSpec,
-    /// `spec.ephemeralContainers` in the shape of ordinary ones.
-    ephemeral: Vec<api::Container>,
+    spec: Spec,
     extended_resource_claim: Option<Box<api::PodExtendedResourceClaimStatus>>,
 }
 
@@ -69,17 +67,18 @@ pub enum InvalidPod {
 impl Pod {
     /// Drops the status and `managedFields`. Every name that reaches a path is checked to be one plain component.
     pub fn new(object: api::Pod) -> Result<Self, InvalidPod> {
-        let mut meta = object.metadata;
+        Self::from_parts(object.metadata, object.spec.ok_or(InvalidPod::Missing("spec"))?.into())
+    }
+
+    /// As [`new`](Self::new), for a spec that is already at hand.
+    pub fn from_parts(mut meta: ObjectMeta, spec: Spec) -> Result<Self, InvalidPod> {
         meta.managed_fields = None;
-        let mut spec = object.spec.ok_or(InvalidPod::Missing("spec"))?;
-        shrink(&mut spec);
         let pod = Self(Arc::new(Parts {
             uid: PodUid::new(meta.uid.as_deref().ok_or(InvalidPod::Missing("metadata.uid"))?)?,
             name: PodName {
                 namespace: meta.namespace.clone().ok_or(InvalidPod::Missing("metadata.namespace"))?,
                 name: meta.name.clone().ok_or(InvalidPod::Missing("metadata.name"))?,
             },
-            ephemeral: items(&spec.ephemeral_containers).iter().map(as_container).collect(),
             extended_resource_claim: None,
             meta,
             spec,
@@ -118,7 +117,7 @@ impl Pod {
 
     /// Whether a DRA driver has anything to prepare for the pod.
     pub fn has_resource_claims(&self) -> bool {
-        !items(&self.0.spec.resource_claims).is_empty() || self.0.extended_resource_claim.is_some()
+        !items(&self.spec().resource_claims).is_empty() || self.0.extended_resource_claim.is_some()
     }
 
     /// `metadata.uid`
@@ -146,14 +145,19 @@ impl Pod {
         &self.0.meta
     }
 
-    /// The spec, as it was given.
+    /// The spec, apart from its [`volumes`](Self::volumes).
     pub fn spec(&self) -> &api::PodSpec {
-        &self.0.spec
+        self.0.spec.fields()
+    }
+
+    /// Whether the two specs are equal, volumes and all.
+    pub fn has_spec_of(&self, other: &Self) -> bool {
+        self.0.spec == other.0.spec
     }
 
     /// The pod as an API object, with this status.
     pub fn to_object(&self, status: Option<api::PodStatus>) -> api::Pod {
-        api::Pod { metadata: self.0.meta.clone(), spec: Some(self.0.spec.clone()), status }
+        api::Pod { metadata: self.0.meta.clone(), spec: Some(self.0.spec.to_object()), status }
     }
 
     /// The value of one annotation.
@@ -178,7 +182,7 @@ impl Pod {
 
     /// `spec.priority`, or zero.
     pub fn priority(&self) -> i32 {
-        self.0.spec.priority.unwrap_or_default()
+        self.spec().priority.unwrap_or_default()
     }
 
     /// Critical pods are never evicted, and may preempt others.
@@ -188,43 +192,43 @@ impl Pod {
 
     /// Whether it is critical and has the class `system-node-critical`.
     pub fn is_node_critical(&self) -> bool {
-        self.is_critical() && self.0.spec.priority_class_name.as_deref() == Some("system-node-critical")
+        self.is_critical() && self.spec().priority_class_name.as_deref() == Some("system-node-critical")
     }
 
     /// `spec.hostNetwork`
     pub fn host_network(&self) -> bool {
-        self.0.spec.host_network == Some(true)
+        self.spec().host_network == Some(true)
     }
 
     /// `spec.restartPolicy`, which is `Always` by default.
     pub fn restart_policy(&self) -> RestartPolicy {
-        RestartPolicy::parse(self.0.spec.restart_policy.as_deref()).unwrap_or(RestartPolicy::Always)
+        RestartPolicy::parse(self.spec().restart_policy.as_deref()).unwrap_or(RestartPolicy::Always)
     }
 
     /// `spec.terminationGracePeriodSeconds`, which is 30 s by default.
     pub fn termination_grace(&self) -> Duration {
-        Duration::from_secs(self.0.spec.termination_grace_period_seconds.unwrap_or(30).max(0).unsigned_abs())
+        Duration::from_secs(self.spec().termination_grace_period_seconds.unwrap_or(30).max(0).unsigned_abs())
     }
 
     /// `spec.volumes`
-    pub fn volumes(&self) -> &[api::Volume] {
-        items(&self.0.spec.volumes)
+    pub fn volumes(&self) -> &[VolumeSpec] {
+        self.0.spec.volumes()
     }
 
     /// The name of the PersistentVolumeClaim behind one of its volumes. An ephemeral volume's is named after the pod.
-    pub fn claim_of(&self, volume: &api::Volume) -> Option<String> {
+    pub fn claim_of(&self, volume: &VolumeSpec) -> Option<String> {
         let named = volume.persistent_volume_claim.as_ref().map(|source| source.claim_name.clone());
         named.or_else(|| volume.ephemeral.as_ref().map(|_| format!("{}-{}", self.name(), volume.name)))
     }
 
     /// Every container in starting order: init containers and sidecars, apps, then ephemeral ones.
     pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &api::Container)> + Clone {
-        let init = items(&self.0.spec.init_containers).iter().map(|container| {
+        let init = items(&self.spec().init_containers).iter().map(|container| {
             let sidecar = container.restart_policy.as_deref() == Some("Always");
             (if sidecar { Role::Sidecar } else { Role::Init }, container)
         });
-        let apps = self.0.spec.containers.iter().map(|container| (Role::App, container));
-        init.chain(apps).chain(self.0.ephemeral.iter().map(|container| (Role::Ephemeral, container)))
+        let apps = self.spec().containers.iter().map(|container| (Role::App, container));
+        init.chain(apps).chain(self.0.spec.ephemeral_containers().iter().map(|container| (Role::Ephemeral, container)))
     }
 
     /// The container of this name, whatever its role.
@@ -234,8 +238,14 @@ impl Pod {
 
     /// The container whose namespaces an ephemeral container asks to join.
     pub fn target_of(&self, ephemeral: &str) -> Option<&str> {
-        let container = items(&self.0.spec.ephemeral_containers).iter().find(|each| each.name == ephemeral)?;
+        let container = items(&self.spec().ephemeral_containers).iter().find(|each| each.name == ephemeral)?;
         container.target_container_name.as_deref().filter(|name| !name.is_empty())
+    }
+}
+
+impl PartialEq for Pod {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
     }
 }
 
@@ -270,39 +280,6 @@ fn check_component(field: &'static str, value: &str) -> Result<(), InvalidPod> {
         return Err(InvalidPod::UnsafeName { field, value: value.to_owned() });
     }
     Ok(())
-}
-
-/// A deserialized list has room for at least four elements, and these elements are kilobytes each.
-fn shrink(spec: &mut api::PodSpec) {
-    fn shrink_list<T>(list: &mut Option<Vec<T>>) {
-        if let Some(list) = list {
-            list.shrink_to_fit();
-        }
-    }
-    spec.containers.shrink_to_fit();
-    shrink_list(&mut spec.init_containers);
-    shrink_list(&mut spec.volumes);
-    for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
-        shrink_list(&mut container.env);
-        shrink_list(&mut container.volume_mounts);
-    }
-    for projected in spec.volumes.iter_mut().flatten().filter_map(|volume| volume.projected.as_mut()) {
-        shrink_list(&mut projected.sources);
-        for downward in projected.sources.iter_mut().flatten().filter_map(|source| source.downward_api.as_mut()) {
-            shrink_list(&mut downward.items);
-        }
-    }
-}
-
-fn as_container(ephemeral: &api::EphemeralContainer) -> api::Container {
-    macro_rules! copy {
-        ($($field:ident)*) => { api::Container { $($field: ephemeral.$field.clone()),* } };
-    }
-    copy!(
-        args command env env_from image image_pull_policy lifecycle liveness_probe name ports readiness_probe
-        resize_policy resources restart_policy restart_policy_rules security_context startup_probe stdin stdin_once
-        termination_message_path termination_message_policy tty volume_devices volume_mounts working_dir
-    )
 }
 
 #[cfg(test)]

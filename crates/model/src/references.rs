@@ -1,6 +1,6 @@
 //! The ConfigMaps and Secrets that a pod's spec names, and what it takes from each.
 
-use crate::{Pod, api, items};
+use crate::{Pod, VolumeSpec, api, items};
 
 /// One mention of a ConfigMap or a Secret.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,7 +56,7 @@ pub fn of_variables(container: &api::Container) -> Vec<Reference<'_>> {
 }
 
 /// Those from which the volume's files are written.
-pub fn of_volume(volume: &api::Volume) -> Vec<Reference<'_>> {
+pub fn of_volume(volume: &VolumeSpec) -> Vec<Reference<'_>> {
     let mut found = Vec::new();
     if let Some(it) = &volume.config_map {
         found.push(reference(Kind::ConfigMap, &it.name, files(&it.items), it.optional));

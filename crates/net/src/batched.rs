@@ -8,10 +8,13 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, BufWriter, ReadBuf};
 
+/// The answer to the ping with which Go's gRPC follows each request, to estimate the bandwidth. Nothing waits for it.
+const BANDWIDTH_PONG: &[u8] = b"\0\0\x08\x06\x01\0\0\0\0\x02\x04\x10\x10\x09\x0e\x07\x07";
+
 /// Holds a flush back while other tasks keep adding to it, up to the size of the buffer. It waits for no timer.
 ///
-/// hyper flushes a request's head, its body and its end one by one, and each write wakes the server. Go's gRPC also
-/// sends a ping for each body, whose answer can travel with the next request.
+/// hyper flushes a request's head, its body and its end one by one, and each write wakes the server. The answer to
+/// gRPC's ping travels with the next request.
 pub struct Batched<S> {
     stream: BufWriter<S>,
     /// How many bytes were waiting when a flush last gave way.
@@ -37,6 +40,9 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Batched<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.stream.buffer() == BANDWIDTH_PONG {
+            return Poll::Ready(Ok(()));
+        }
         let waiting = self.stream.buffer().len();
         if waiting > self.waiting {
             self.waiting = waiting;
@@ -77,6 +83,16 @@ mod tests {
             assert!(try_flush(&mut stream).await);
         }
         assert_eq!(stream.stream.get_ref(), b"head body end head body end ");
+    }
+
+    #[tokio::test]
+    async fn only_the_answer_to_a_bandwidth_ping_waits_for_the_next_request() {
+        let (mut stream, keepalive_pong) = (Batched::new(Vec::new()), [&BANDWIDTH_PONG[..9], &[0; 8]].concat());
+        for (frame, sent) in [(&*keepalive_pong, 17), (BANDWIDTH_PONG, 17), (b"request", 41)] {
+            stream.write_all(frame).await.unwrap();
+            stream.flush().await.unwrap();
+            assert_eq!(stream.stream.get_ref().len(), sent);
+        }
     }
 
     #[tokio::test]

@@ -155,7 +155,7 @@ impl Get<'_> {
 
     /// Also tells whether the server chose HTTP/2.
     async fn connect(&self) -> Result<(Box<dyn Stream>, bool), Error> {
-        let stream = self.dialer.connect(&self.url.address()).await?;
+        let stream = self.dialer.connect_to_send(&self.url.address()).await?;
         if !self.url.is_https() {
             return Ok((Box::new(stream), false));
         }

@@ -1,13 +1,22 @@
 //! What keelet's gRPC clients share.
 
+mod channel;
+
+use std::io;
+
 use bytes::{Buf, BufMut, Bytes};
-use http::{HeaderMap, Request, header};
+use http::{HeaderMap, HeaderValue, Request, header, request};
 use http_body_util::Full;
 use keelet_model::{Failure, FailureKind};
 use tonic::{
     Code, Status,
     codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
 };
+
+pub use self::channel::{Channel, Error, Messages};
+
+/// Before each message come a flag for compression, and its length.
+const PREFIX: usize = 5;
 
 /// Worded as Go's gRPC words it, which is what people search for.
 pub fn failure(status: Status) -> Failure {
@@ -21,12 +30,19 @@ pub fn failure(status: Status) -> Failure {
 
 /// A call of one message, for [`exchange_http2`](crate::fetch::exchange_http2).
 pub fn unary_request(authority: &str, method: &str, message: &[u8]) -> Result<Request<Full<Bytes>>, Failure> {
-    let length = u32::try_from(message.len()).map_err(Failure::failed)?;
-    Request::post(format!("http://{authority}{method}"))
-        .header(header::CONTENT_TYPE, "application/grpc")
-        .header(header::TE, "trailers")
-        .body([&[0][..], &length.to_be_bytes(), message].concat().into())
-        .map_err(Failure::failed)
+    let body = framed(message).map_err(Failure::failed)?;
+    request_head(authority, method).body(body.into()).map_err(Failure::failed)
+}
+
+fn request_head(authority: &str, method: &str) -> request::Builder {
+    Request::post(["http://", authority, method].concat())
+        .header(header::CONTENT_TYPE, const { HeaderValue::from_static("application/grpc") })
+        .header(header::TE, const { HeaderValue::from_static("trailers") })
+}
+
+fn framed(message: &[u8]) -> io::Result<Bytes> {
+    let length = u32::try_from(message.len()).map_err(io::Error::other)?;
+    Ok([&[0][..], &length.to_be_bytes(), message].concat().into())
 }
 
 /// How a call went, by its answer's headers and trailers.

@@ -1,12 +1,12 @@
 //! TCP connections that are used for one exchange.
 
-use std::{fmt, io};
+use std::{fmt, io, net::SocketAddr};
 
 use rustix::{
     io::Errno,
     process::{Resource, getrlimit},
 };
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream};
 
 use crate::Resolver;
 
@@ -53,10 +53,20 @@ pub struct Dialer<'a> {
 impl Dialer<'_> {
     /// Tries each of the addresses that a name has, in turn. The caller sets the deadline.
     pub async fn connect(self, address: &Address) -> Result<TcpStream, DialError> {
+        self.connect_with(address, |_| Ok(())).await
+    }
+
+    /// For a caller that writes at once. The last packet of the handshake waits for its first bytes, so the server
+    /// wakes once, and a probe has a packet less.
+    pub(crate) async fn connect_to_send(self, address: &Address) -> Result<TcpStream, DialError> {
+        self.connect_with(address, |socket| Ok(rustix::net::sockopt::set_tcp_quickack(socket, false)?)).await
+    }
+
+    async fn connect_with(self, address: &Address, configure: Configure) -> Result<TcpStream, DialError> {
         let candidates = self.resolver.lookup(self.owner, address).await;
         let mut errors = Vec::new();
         for candidate in candidates.map_err(|cause| DialError::Lookup(address.clone(), cause))? {
-            match TcpStream::connect(candidate).await.and_then(configure) {
+            match open(candidate, configure).await {
                 Ok(stream) => return Ok(stream),
                 Err(error) => errors.push(error),
             }
@@ -65,9 +75,13 @@ impl Dialer<'_> {
     }
 }
 
-fn configure(stream: TcpStream) -> io::Result<TcpStream> {
-    stream.set_nodelay(true)?;
-    Ok(stream)
+type Configure = fn(&TcpSocket) -> io::Result<()>;
+
+async fn open(address: SocketAddr, configure: Configure) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_nodelay(true)?;
+    configure(&socket)?;
+    socket.connect(address).await
 }
 
 /// Of the errors for a name's addresses, the one that says most about why none was reached.

@@ -1,7 +1,7 @@
 //! Reads all that a pod's start would read.
 
 use keelet_model::{
-    Failure, Pod, api, items,
+    Failure, Pod, VolumeSpec, api, items,
     objects::{ObjectKey, Objects, Token, Verb},
     references::{self, Kind},
 };
@@ -56,7 +56,7 @@ impl Gatherer<'_> {
         Ok(())
     }
 
-    async fn volume(&mut self, volume: &api::Volume) -> Result<(), Failure> {
+    async fn volume(&mut self, volume: &VolumeSpec) -> Result<(), Failure> {
         for source in volume.projected.iter().flat_map(|projected| items(&projected.sources)) {
             if let Some(token) = &source.service_account_token {
                 self.token(token.audience.as_deref().unwrap_or_default(), token.expiration_seconds).await?;

@@ -122,8 +122,7 @@ impl Watch {
 impl LocalPod {
     fn is_same(&self, other: &Self) -> bool {
         let address = |of: &Self| of.status.as_ref().map(Arc::as_ptr);
-        (std::ptr::eq(self.pod.spec(), other.pod.spec()) || self.pod == other.pod)
-            && (address(self) == address(other) || self.status == other.status)
+        self.pod == other.pod && (address(self) == address(other) || self.status == other.status)
     }
 
     fn encode(&self) -> Result<Vec<u8>, Status> {

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use keelet_model::{
-    Failure, Pod, api, items,
+    Failure, Pod, VolumeSpec, api, items,
     launch::EnvSources,
     objects::Objects,
     references::{self, Keys, Kind, Reference},
@@ -34,7 +34,7 @@ pub async fn digest_config(
 fn mounts<'a>(
     pod: &'a Pod,
     container: &'a api::Container,
-) -> impl Iterator<Item = (&'a api::VolumeMount, &'a api::Volume)> {
+) -> impl Iterator<Item = (&'a api::VolumeMount, &'a VolumeSpec)> {
     let with_volume =
         |mount: &'a api::VolumeMount| Some((mount, pod.volumes().iter().find(|it| it.name == mount.name)?));
     items(&container.volume_mounts).iter().filter_map(with_volume)

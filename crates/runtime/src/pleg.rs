@@ -8,12 +8,13 @@ use keelet_model::{
     ContainerId, Failure, PodUid, SandboxId,
     observation::{PodListing, RuntimeHealth, RuntimeUpdate},
 };
+use keelet_net::grpc;
 use prost::Message;
 use tokio::{
     sync::{Notify, mpsc::UnboundedSender, watch},
     time::{Instant, sleep_until, timeout},
 };
-use tonic::{Code, Status};
+use tonic::Code;
 
 use crate::{Runtime, cri, inspect::stage, keys, rpc};
 
@@ -122,7 +123,10 @@ impl Pleg<'_> {
             // The two futures live across turns of the loop, so no arm's cancellation loses anything.
             tokio::select! {
                 end = &mut events, if !events.is_terminated() => {
-                    let offered = end.is_err_and(|status| status.code() != Code::Unimplemented);
+                    let offered = match end {
+                        Err(grpc::Error::Status(status)) => status.code() != Code::Unimplemented,
+                        end => end.is_err(),
+                    };
                     subscribe_at = Instant::now() + if offered { POLL } else { BACKSTOP };
                     list_at = list_at.min(Instant::now() + POLL);
                     self.check_health_now.notify_one();
@@ -164,9 +168,9 @@ impl Pleg<'_> {
         }
     }
 
-    async fn relay_events(&self) -> Result<(), Status> {
+    async fn relay_events(&self) -> Result<(), grpc::Error> {
         let mut stream = Box::pin(self.runtime.0.runtime.stream(rpc::EVENTS)).await?;
-        while let Some(message) = stream.message().await? {
+        while let Some(message) = stream.next().await? {
             let sandbox = cri::BriefEvent::decode(message).ok().and_then(|event| event.pod_sandbox_status);
             match sandbox.as_ref().and_then(owner) {
                 Some(uid) => self.tell(RuntimeUpdate::Hint(uid)),

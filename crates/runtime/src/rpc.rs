@@ -1,31 +1,15 @@
-//! gRPC calls over the runtime's socket. Messages pass through tonic as bytes, so that its client is compiled once.
+//! The CRI's methods, and what the end of a call means.
 
-use std::{
-    error::Error,
-    path::PathBuf,
-    sync::OnceLock,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use http::uri::PathAndQuery;
-use hyper_util::rt::TokioIo;
 use keelet_model::{Failure, Peer};
-use keelet_net::{
-    Batched, TraceParent,
-    grpc::{self, Verbatim},
-};
+use keelet_net::grpc::{self, Channel, Messages};
 use prost::Message;
-use tokio::net::UnixStream;
-use tonic::{
-    Code, Request, Status, Streaming,
-    client::Grpc,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Code, Status};
 
 use crate::{Observer, RuntimeSettings};
 
-const LARGEST_REPLY: usize = 64 << 20;
 /// Deadlines come from users' grace periods, and one that is too far off overflows the clock and the header.
 const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -88,12 +72,10 @@ pub(crate) enum CallError {
     Unanswered(Failure),
 }
 
-/// Connects on first use, and again on the first call after the connection is lost.
 pub(crate) struct Connection {
-    socket: PathBuf,
+    channel: Channel,
     timeout: Duration,
     observer: Option<Observer>,
-    channel: OnceLock<Channel>,
 }
 
 impl Connection {
@@ -105,10 +87,9 @@ impl Connection {
             )));
         }
         Ok(Self {
-            socket: socket.into(),
+            channel: Channel::new(socket.into()),
             timeout: settings.request_timeout,
             observer: settings.observer.clone(),
-            channel: OnceLock::new(),
         })
     }
 
@@ -126,65 +107,48 @@ impl Connection {
         method: Method,
         request: &impl Message,
     ) -> Result<R, CallError> {
-        // Boxed, because tonic's future takes kilobytes that each caller's future would otherwise hold.
-        let reply = Box::pin(self.exchange(timeout.min(LONGEST_WAIT), method, request.encode_to_vec())).await?;
+        self.call_encoded(timeout, method, request.encode_to_vec()).await
+    }
+
+    /// For a call that may wait long for its turn: the bytes take far less memory than the message.
+    pub(crate) async fn call_encoded<R: Message + Default>(
+        &self,
+        timeout: Duration,
+        method: Method,
+        request: Vec<u8>,
+    ) -> Result<R, CallError> {
+        // Boxed, so that the future of every caller stays small.
+        let reply = Box::pin(self.exchange(timeout.min(LONGEST_WAIT), method, request)).await?;
         R::decode(reply).map_err(|error| {
             CallError::Unanswered(Failure::unknown(format_args!("unreadable reply to {}: {error}", method.path)))
         })
     }
 
     /// Some runtimes send nothing, not even headers, before the first message.
-    pub(crate) async fn stream(&self, method: Method) -> Result<Streaming<Bytes>, Status> {
-        let path = PathAndQuery::from_static(method.path);
-        Ok(self.client().await?.server_streaming(Request::new(Vec::new()), path, Verbatim).await?.into_inner())
+    pub(crate) async fn stream(&self, method: Method) -> Result<Messages, grpc::Error> {
+        self.channel.stream(method.path, &[], None).await
     }
 
     async fn exchange(&self, timeout: Duration, method: Method, message: Vec<u8>) -> Result<Bytes, CallError> {
         let began = Instant::now();
-        let mut request = Request::new(message);
-        request.set_timeout(timeout);
-        if let Some(parent) = TraceParent::current().and_then(|parent| parent.to_string().parse().ok()) {
-            request.metadata_mut().insert("traceparent", parent);
-        }
-        let path = PathAndQuery::from_static(method.path);
-        let call = async { self.client().await?.unary(request, path, Verbatim).await };
-        let outcome = tokio::time::timeout(timeout, call).await;
+        let outcome = tokio::time::timeout(timeout, self.channel.unary(method.path, &message, timeout)).await;
         if let Some(observer) = &self.observer {
             observer(method.operation, began.elapsed(), matches!(outcome, Ok(Ok(_))));
         }
         match outcome {
-            Ok(Ok(reply)) => Ok(reply.into_inner()),
-            // Only a status that was made on this side has a source.
-            Ok(Err(status)) if status.source().is_none() => Err(CallError::Refused(status)),
-            Ok(Err(status)) if began.elapsed() < timeout => Err(CallError::Unanswered(self.away(&status))),
+            Ok(Ok(reply)) => Ok(reply),
+            Ok(Err(grpc::Error::Status(status))) => Err(CallError::Refused(status)),
+            Ok(Err(grpc::Error::Transport(cause))) if began.elapsed() < timeout => {
+                let socket = self.channel.socket().display();
+                let message = format!("cannot reach the container runtime at {socket}: {cause}");
+                Err(CallError::Unanswered(Failure::unavailable(message)))
+            }
             _ => Err(CallError::Unanswered(Failure::unknown(format_args!(
                 "context deadline exceeded: no answer to {} within {}",
                 method.path,
                 keelet_model::text::duration(timeout)
             )))),
         }
-    }
-
-    fn away(&self, status: &Status) -> Failure {
-        let mut cause: &dyn Error = status;
-        while let Some(deeper) = cause.source() {
-            cause = deeper;
-        }
-        Failure::unavailable(format_args!("cannot reach the container runtime at {}: {cause}", self.socket.display()))
-    }
-
-    async fn client(&self) -> Result<Grpc<Channel>, Status> {
-        let channel = self.channel.get_or_init(|| {
-            let socket = self.socket.clone();
-            let connector = tower::service_fn(move |_| {
-                let socket = socket.clone();
-                async move { UnixStream::connect(socket).await.map(Batched::new).map(TokioIo::new) }
-            });
-            Endpoint::from_static("http://localhost").connect_with_connector_lazy(connector)
-        });
-        let mut client = Grpc::new(channel.clone()).max_decoding_message_size(LARGEST_REPLY);
-        client.ready().await.map_err(|error| Status::from_error(error.into()))?;
-        Ok(client)
     }
 }
 

@@ -8,6 +8,7 @@ use keelet_model::{
     launch::SandboxContext,
     observation::Sandbox,
 };
+use prost::Message;
 use tonic::Code;
 
 use crate::{
@@ -31,6 +32,19 @@ impl Runtime {
         cgroup_parent: &str,
         on_queue: OnQueue<'_>,
     ) -> Result<SandboxId, Failure> {
+        let request = Box::pin(self.prepare_sandbox(pod, attempt, context, cgroup_parent)).await?.encode_to_vec();
+        let timeout = self.0.settings.request_timeout.saturating_mul(2);
+        let call = self.0.runtime.call_encoded::<cri::Text>(timeout, rpc::RUN_SANDBOX, request);
+        Ok(SandboxId::new(&self.0.set_ups.run(on_queue, call).await?.value))
+    }
+
+    async fn prepare_sandbox(
+        &self,
+        pod: &Pod,
+        attempt: u32,
+        context: &SandboxContext,
+        cgroup_parent: &str,
+    ) -> Result<cri::RunPodSandboxRequest, Failure> {
         let support = self.check_support(pod, context).await?;
         let log_dir = self.0.settings.log_dir(pod);
         let resolv_conf = self.on_disk(pod.uid(), move |settings| {
@@ -42,11 +56,7 @@ impl Runtime {
         for (reason, message) in warnings {
             self.warn(pod, reason, message);
         }
-        let request =
-            cri::RunPodSandboxRequest { config: Some(config), runtime_handler: context.runtime_handler.clone() };
-        let timeout = self.0.settings.request_timeout.saturating_mul(2);
-        let call = self.0.runtime.call_within::<cri::Text>(timeout, rpc::RUN_SANDBOX, &request);
-        Ok(SandboxId::new(&self.0.set_ups.run(on_queue, call).await?.value))
+        Ok(cri::RunPodSandboxRequest { config: Some(config), runtime_handler: context.runtime_handler.clone() })
     }
 
     /// Tells the runtime, and through it any NRI plugin, what the pod's containers now have in all. Most runtimes do

@@ -115,6 +115,7 @@ impl Node {
         instance: Option<&ContainerInstance>,
         started: Option<Timestamp>,
     ) -> Option<Row> {
+        let cgroup = cgroup.held_open();
         let memory = cgroup.memory()?;
         let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
         // The other cgroups hold the same processes again, or all of the machine's.

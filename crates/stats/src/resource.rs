@@ -52,6 +52,7 @@ impl Row {
     }
 
     fn read(labels: Labels, cgroup: &Cgroup) -> Self {
+        let cgroup = cgroup.held_open();
         let memory = cgroup.memory();
         let swap = memory.and_then(|memory| cgroup.swap(&memory));
         Self::new(labels, cgroup.cpu_nanos(), memory.map(|memory| memory.working_set_bytes), swap)

@@ -40,14 +40,13 @@ impl Labels {
         let mut text = String::with_capacity(pairs.iter().map(|(name, value)| name.len() + value.len() + 4).sum());
         for (name, value) in pairs {
             text.extend([if text.is_empty() { "" } else { "," }, name, "=\""]);
-            for c in value.chars() {
-                match c {
-                    '\n' => text.push_str("\\n"),
-                    '"' | '\\' => text.extend(['\\', c]),
-                    _ => text.push(c),
-                }
+            let mut rest = *value;
+            while let Some(at) = rest.bytes().position(|byte| matches!(byte, b'\n' | b'"' | b'\\')) {
+                let special = &rest[at..=at];
+                text.extend([&rest[..at], "\\", if special == "\n" { "n" } else { special }]);
+                rest = &rest[at + 1..];
             }
-            text.push('"');
+            text.extend([rest, "\""]);
         }
         Self(text)
     }

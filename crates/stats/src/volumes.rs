@@ -9,7 +9,7 @@ use std::{
 
 use keelet_host::fs;
 use keelet_model::{
-    PodUid, Timestamp, api,
+    PodUid, Timestamp, VolumeSpec,
     launch::Volume,
     usage::{DiskUsage, Filesystem},
     view::PodView,
@@ -25,7 +25,7 @@ const CSI_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A volume that is set up.
 pub(crate) struct Mounted<'a> {
-    pub(crate) spec: &'a api::Volume,
+    pub(crate) spec: &'a VolumeSpec,
     pub(crate) path: &'a Path,
     /// The kubelet's name for its kind, without `kubernetes.io/`.
     pub(crate) plugin: &'static str,
@@ -57,7 +57,7 @@ struct Entry {
 }
 
 /// The plugin for a volume, where its spec tells: a claim's does not.
-pub(crate) fn plugin_of(spec: &api::Volume) -> Option<&'static str> {
+pub(crate) fn plugin_of(spec: &VolumeSpec) -> Option<&'static str> {
     let kinds = [
         (spec.empty_dir.is_some(), "empty-dir"),
         (spec.config_map.is_some(), "configmap"),

@@ -20,7 +20,7 @@ use std::{
     time::Instant,
 };
 
-use keelet_model::{Failure, Pod, api, items, launch::Volume, meter::StorageOperation};
+use keelet_model::{Failure, Pod, VolumeSpec, items, launch::Volume, meter::StorageOperation};
 
 use crate::{Context, Shared, layout, locks::Lock};
 
@@ -84,7 +84,7 @@ macro_rules! legacy_driver {
 use legacy_driver;
 
 /// The API's name for the volume's kind, if keelet cannot provide it.
-pub fn unsupported_kind(volume: &api::Volume) -> Option<&'static str> {
+pub fn unsupported_kind(volume: &VolumeSpec) -> Option<&'static str> {
     legacy_driver!(volume).or(volume.git_repo.as_ref().map(|_| "gitRepo"))
 }
 
@@ -97,18 +97,18 @@ pub(crate) async fn set_up(request: Request<'_>) -> Result<Volume, Failure> {
     }
     let began = Instant::now();
     let (plugin, content) = match volume {
-        api::Volume { projected: Some(source), .. } => (layout::PROJECTED, projected::content(request, source).await),
-        api::Volume { config_map: Some(source), .. } => {
-            (layout::CONFIG_MAP, config_map::content(request, source.into()).await)
+        VolumeSpec { projected: Some(source), .. } => (layout::PROJECTED, projected::content(request, source).await),
+        VolumeSpec { config_map: Some(source), .. } => {
+            (layout::CONFIG_MAP, config_map::content(request, (&**source).into()).await)
         }
-        api::Volume { secret: Some(source), .. } => (layout::SECRET, secret::content(request, source.into()).await),
-        api::Volume { downward_api: Some(source), .. } => {
+        VolumeSpec { secret: Some(source), .. } => (layout::SECRET, secret::content(request, (&**source).into()).await),
+        VolumeSpec { downward_api: Some(source), .. } => {
             (layout::DOWNWARD_API, downward_api::content(request, items(&source.items), source.default_mode))
         }
-        api::Volume { empty_dir: Some(source), .. } => {
+        VolumeSpec { empty_dir: Some(source), .. } => {
             return request.measured(layout::EMPTY_DIR, began, empty_dir::set_up(request, source).await);
         }
-        api::Volume { host_path: Some(source), .. } => {
+        VolumeSpec { host_path: Some(source), .. } => {
             return request.measured(layout::HOST_PATH, began, host_path::set_up(request, source, false).await);
         }
         // The rarer kinds are boxed, so that their state does not weigh on every volume's future.
@@ -118,17 +118,17 @@ pub(crate) async fn set_up(request: Request<'_>) -> Result<Volume, Failure> {
 }
 
 /// The kinds whose content lies outside the pod's directory and the node's own filesystems, or may.
-async fn set_up_external(request: Request<'_>, volume: &api::Volume) -> Result<Volume, Failure> {
+async fn set_up_external(request: Request<'_>, volume: &VolumeSpec) -> Result<Volume, Failure> {
     match volume {
-        api::Volume { nfs: Some(source), .. } => {
+        VolumeSpec { nfs: Some(source), .. } => {
             let began = Instant::now();
             let mounted = nfs::set_up(request, request.name, source, source.read_only == Some(true), Vec::new()).await;
             request.measured(layout::NFS, began, mounted)
         }
-        api::Volume { csi: Some(source), .. } => csi::set_up_inline(request, source).await,
-        api::Volume { persistent_volume_claim: Some(source), .. } => claim::set_up(request, Some(source)).await,
-        api::Volume { ephemeral: Some(_), .. } => claim::set_up(request, None).await,
-        api::Volume { image: Some(_), .. } => Err(Failure::failed("an image volume is mounted by the runtime")),
+        VolumeSpec { csi: Some(source), .. } => csi::set_up_inline(request, source).await,
+        VolumeSpec { persistent_volume_claim: Some(source), .. } => claim::set_up(request, Some(source)).await,
+        VolumeSpec { ephemeral: Some(_), .. } => claim::set_up(request, None).await,
+        VolumeSpec { image: Some(_), .. } => Err(Failure::failed("an image volume is mounted by the runtime")),
         _ => match scsi::Lun::inline(volume, request.pod.namespace()) {
             Some((lun, read_only)) => scsi::set_up_inline(request, lun?, read_only).await,
             None => csi::set_up_migrated(request, volume).await,

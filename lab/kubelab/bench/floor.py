@@ -12,6 +12,8 @@ from ..registry import BUSYBOX
 from ..tools import until
 
 OWN_PIDS = {2: 1}
+# Every kubelet asks for the runtime's default seccomp profile on the sandbox, and runc compiles it each time.
+SANDBOX_SECURITY = {1: OWN_PIDS, 9: {1: 0}}
 EXITED = 2
 
 
@@ -27,7 +29,7 @@ class Floor:
         """Seconds to start a pod of these containers, after those of `init` have run to their end."""
         uid = str(uuid.uuid4())
         config = {1: {1: uid, 2: uid, 3: "floor"}, 2: "floor", 3: f"/var/log/{uid}",
-                  8: {1: "/floor.slice", 2: {1: OWN_PIDS}}}
+                  8: {1: "/floor.slice", 2: SANDBOX_SECURITY}}
         began = time.time()
         self.sandbox = self.call("RunPodSandbox", {1: config})[1][0]
         for container in init:

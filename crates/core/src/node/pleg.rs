@@ -49,6 +49,7 @@ impl Core {
         self.records.touch_where(|record| {
             let differs = record.compare_with(listing.get(record.uid()), now);
             record.adopt_if_traced();
+            record.tasks.shrink(now);
             differs || first
         });
     }

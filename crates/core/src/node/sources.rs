@@ -82,7 +82,7 @@ impl Core {
             record.successor.take_if(|successor| successor.source() == source);
             record.drop_offer_from(source);
             // A manifest that names its own UID can change under it.
-            let kept = pods.iter().any(|pod| pod.uid() == record.uid() && pod.spec() == record.pod.spec());
+            let kept = pods.iter().any(|pod| pod.uid() == record.uid() && pod.has_spec_of(&record.pod));
             if record.origin == Origin::Wanted && record.pod.source() == source && !kept {
                 record.origin = Origin::Withdrawn;
                 record.end(Cause::Deleted, record.pod.termination_grace(), now);

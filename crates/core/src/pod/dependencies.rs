@@ -1,7 +1,7 @@
 //! What is done again when an object, a token or a driver that a pod depends on has changed.
 
 use keelet_model::{
-    Pod, api, items,
+    Pod, VolumeSpec, items,
     objects::Dependency,
     references::{self, Kind},
 };
@@ -12,7 +12,7 @@ impl PodRecord {
     /// Refreshes the volumes that are made from it, and retries at once the steps that may have failed for want of it.
     pub(crate) fn on_dependency_changed(&mut self, dependency: &Dependency) {
         let pod = self.pod.clone();
-        let is_affected = |volume: &api::Volume| depends_on(&pod, volume, dependency);
+        let is_affected = |volume: &VolumeSpec| depends_on(&pod, volume, dependency);
         self.refresh_volumes(is_affected);
         if matches!(dependency, Dependency::ConfigMap(_) | Dependency::Secret(_)) {
             self.config.invalidate();
@@ -30,12 +30,12 @@ impl PodRecord {
 }
 
 /// Whether the volume's files are written from API objects or tokens.
-pub(super) fn is_made_from_objects(volume: &api::Volume) -> bool {
+pub(super) fn is_made_from_objects(volume: &VolumeSpec) -> bool {
     volume.config_map.is_some() || volume.secret.is_some() || volume.projected.is_some()
 }
 
 /// Whether a CSI driver may serve it: every kind but those that keelet always sets up by itself.
-fn may_have_driver(volume: &api::Volume) -> bool {
+fn may_have_driver(volume: &VolumeSpec) -> bool {
     !(is_made_from_objects(volume)
         || volume.downward_api.is_some()
         || volume.empty_dir.is_some()
@@ -43,7 +43,7 @@ fn may_have_driver(volume: &api::Volume) -> bool {
         || volume.nfs.is_some())
 }
 
-fn depends_on(pod: &Pod, volume: &api::Volume, dependency: &Dependency) -> bool {
+fn depends_on(pod: &Pod, volume: &VolumeSpec, dependency: &Dependency) -> bool {
     let mut projections = volume.projected.iter().flat_map(|projected| items(&projected.sources));
     let names = |kind, name: &str| references::of_volume(volume).iter().any(|it| (it.kind, it.name) == (kind, name));
     match dependency {

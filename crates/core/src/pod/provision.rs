@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use keelet_model::{Pod, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits};
+use keelet_model::{
+    Pod, VolumeSpec, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits,
+};
 
 use super::{
     PodRecord, PodSync, Wait, cgroup,
@@ -15,7 +17,7 @@ use crate::PodAction;
 const AUTHORIZER_LAG: Duration = Duration::from_millis(50);
 
 /// Whether some container uses the volume. Others are not set up.
-fn is_used(pod: &Pod, volume: &api::Volume) -> bool {
+fn is_used(pod: &Pod, volume: &VolumeSpec) -> bool {
     pod.containers().any(|(_, container)| uses(container, &volume.name))
 }
 
@@ -29,13 +31,13 @@ fn uses(container: &api::Container, volume: &str) -> bool {
 }
 
 /// Whether it is the token volume that the API server adds to every pod.
-fn is_api_access(volume: &api::Volume) -> bool {
+fn is_api_access(volume: &VolumeSpec) -> bool {
     volume.projected.is_some() && volume.name.starts_with("kube-api-access-")
 }
 
 impl PodRecord {
     /// Has the chosen volumes set up again, in case their content has changed.
-    pub(crate) fn refresh_volumes(&mut self, which: impl Fn(&api::Volume) -> bool) {
+    pub(crate) fn refresh_volumes(&mut self, which: impl Fn(&VolumeSpec) -> bool) {
         let chosen = self
             .pod
             .volumes()
@@ -44,19 +46,19 @@ impl PodRecord {
         self.provisions.stale_volumes.extend(chosen.map(|volume| volume.name.clone()));
     }
 
-    fn lacks(&self, volume: &api::Volume) -> bool {
+    fn lacks(&self, volume: &VolumeSpec) -> bool {
         volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
     }
 
     /// Whether this agent has yet to ask for it, or for its latest content.
-    pub(super) fn is_due(&self, volume: &api::Volume) -> bool {
+    pub(super) fn is_due(&self, volume: &VolumeSpec) -> bool {
         self.lacks(volume) || self.provisions.stale_volumes.contains(&volume.name)
     }
 
     /// Whether the pod has the volumes that a sandbox waits for. The token takes about as long as the sandbox and seldom
     /// fails, so the two overlap.
     pub(super) fn has_volumes_for_sandbox(&self) -> bool {
-        let expected = |volume: &api::Volume| {
+        let expected = |volume: &VolumeSpec| {
             is_api_access(volume) && self.tasks.failure(&Step::SetUpVolume(volume.name.clone())).is_none()
         };
         self.pod.volumes().iter().all(|volume| !self.lacks(volume) || expected(volume) || !is_used(&self.pod, volume))
@@ -65,7 +67,7 @@ impl PodRecord {
     /// Whether every volume is in place but those of ephemeral containers, which hold up only their own.
     pub(super) fn has_volumes_for(&self, container: &api::Container) -> bool {
         let lasting = || keelet_model::resources::sized_containers(&self.pod).map(|(_, each)| each).chain([container]);
-        let needed = |volume: &api::Volume| lasting().any(|each| uses(each, &volume.name));
+        let needed = |volume: &VolumeSpec| lasting().any(|each| uses(each, &volume.name));
         !self.pod.volumes().iter().any(|volume| self.lacks(volume) && needed(volume))
     }
 }

@@ -118,7 +118,7 @@ impl PodRecord {
         let describes_differently =
             (&pod.meta().labels, &pod.meta().annotations) != (&self.pod.meta().labels, &self.pod.meta().annotations);
         // Most versions are the watch's echo of a status write.
-        if !describes_differently && self.resizing.desired.is_none() && pod.spec() == self.pod.spec() {
+        if !describes_differently && self.resizing.desired.is_none() && pod.has_spec_of(&self.pod) {
             self.pod = pod;
             return;
         }

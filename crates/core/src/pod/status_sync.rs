@@ -94,7 +94,7 @@ impl ApiObject {
     }
 
     fn holds(&self, status: &Arc<api::PodStatus>) -> bool {
-        self.status == *status || self.written.as_ref() == Some(status)
+        Arc::ptr_eq(&self.status, status) || self.status == *status || self.written.as_ref() == Some(status)
     }
 }
 

@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use keelet_model::{Pod, Role, api, items, probe::ProbeKind};
+use keelet_model::{Pod, Role, VolumeSpec, api, items, probe::ProbeKind};
 
 use crate::pod_fields::table::Class;
 
@@ -44,7 +44,7 @@ pub fn unsupported(pod: &Pod) -> Vec<Unsupported> {
 }
 
 /// `report` takes the API type that has the field, and the field's path within the volume.
-fn check_volume(volume: &api::Volume, mut report: impl FnMut(&str, &str)) {
+fn check_volume(volume: &VolumeSpec, mut report: impl FnMut(&str, &str)) {
     let mut report_if = |is_set: bool, owner: &str, path: &str| {
         if is_set {
             report(owner, path);

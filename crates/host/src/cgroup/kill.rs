@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
@@ -49,7 +50,10 @@ pub(super) fn thaw(tree: &Tree, path: &str) {
 pub(super) fn subtree(top: PathBuf) -> Vec<PathBuf> {
     let (mut found, mut pending) = (Vec::new(), vec![top]);
     while let Some(directory) = pending.pop() {
-        if let Ok(children) = kernel::directories(&directory) {
+        let Ok(metadata) = directory.metadata() else { continue };
+        // Each directory in it adds a link, so a leaf's dozens of files need no listing.
+        let children = if metadata.nlink() == 2 { Ok(Vec::new()) } else { kernel::directories(&directory) };
+        if let Ok(children) = children {
             pending.extend(children.iter().map(|child| directory.join(child)));
             found.push(directory);
         }

@@ -43,13 +43,21 @@ impl Tree {
 
     /// The cgroup's directory in the hierarchy that has this controller.
     pub(super) fn directory(&self, controller: &str, path: &str) -> Option<PathBuf> {
-        let has = |name: &&String| name.is_empty() || name.split(',').any(|each| each == controller);
-        self.hierarchies.iter().find(has).map(|hierarchy| self.inside(hierarchy, path))
+        Some(self.inside(&self.hierarchies[self.hierarchy_of(controller)?], path))
     }
 
-    /// One of the cgroup's files. Its name starts with its controller's.
+    pub(super) fn hierarchy_count(&self) -> usize {
+        self.hierarchies.len()
+    }
+
+    /// Controllers with the same number share their directories.
+    pub(super) fn hierarchy_of(&self, controller: &str) -> Option<usize> {
+        self.hierarchies.iter().position(|name| name.is_empty() || name.split(',').any(|each| each == controller))
+    }
+
+    /// One of the cgroup's files.
     pub(super) fn file(&self, path: &str, name: &str) -> Option<PathBuf> {
-        let mut file = self.directory(name.split('.').next()?, path)?;
+        let mut file = self.directory(controller_of(name), path)?;
         file.push(name);
         Some(file)
     }
@@ -114,6 +122,11 @@ impl Tree {
         directory.extend([self.mount.as_path(), Path::new(hierarchy), Path::new(path.trim_start_matches('/'))]);
         directory
     }
+}
+
+/// A file's name starts with its controller's.
+pub(super) fn controller_of(file: &str) -> &str {
+    file.split_once('.').map_or(file, |(controller, _)| controller)
 }
 
 /// A controller that cannot be handed down matters only once a limit needs it, and writing that limit then fails.

@@ -1,8 +1,20 @@
 //! What a cgroup uses, read from its files at the moment of asking. `None` is a cgroup or a file that is not there.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::SystemTime,
+};
 
-use super::{kill, tree::Tree};
+use rustix::fs::{CWD, Mode, OFlags};
+
+use super::{
+    kill,
+    tree::{Tree, controller_of},
+};
 use crate::kernel::{self, field, kibibytes, ticks_to_nanos};
 
 /// v1 shows no limit as a number near 2^63.
@@ -12,6 +24,8 @@ const UNLIMITED: u64 = 1 << 62;
 pub struct Cgroup {
     tree: Arc<Tree>,
     path: String,
+    /// Its directory in each hierarchy, from its first use. See [`Cgroup::held_open`].
+    directories: Option<Arc<[OnceLock<Option<OwnedFd>>]>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -104,7 +118,14 @@ pub struct Stall {
 
 impl Cgroup {
     pub(super) fn new(tree: Arc<Tree>, path: String) -> Self {
-        Self { tree, path }
+        Self { tree, path, directories: None }
+    }
+
+    /// For reading many files at once: most of the cost of each is the walk down its path. The copy holds descriptors,
+    /// and does not see a cgroup that is made anew, so it is not for keeping.
+    pub fn held_open(&self) -> Self {
+        let directories = (0..self.tree.hierarchy_count()).map(|_| OnceLock::new()).collect();
+        Self { directories: Some(directories), ..self.clone() }
     }
 
     pub fn path(&self) -> &str {
@@ -326,11 +347,21 @@ impl Cgroup {
     }
 
     fn read(&self, name: &str) -> Option<String> {
-        kernel::read(self.file(name)?)
+        kernel::text_of(self.open(name)?)
     }
 
     fn number(&self, name: &str) -> Option<u64> {
-        kernel::number(self.file(name)?)
+        kernel::number_of(self.open(name)?)
+    }
+
+    fn open(&self, name: &str) -> Option<File> {
+        let Some(directories) = &self.directories else { return kernel::open(CWD, &self.file(name)?) };
+        let controller = controller_of(name);
+        let directory = directories.get(self.tree.hierarchy_of(controller)?)?.get_or_init(|| {
+            let path = self.tree.directory(controller, &self.path)?;
+            rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
+        });
+        kernel::open(directory.as_ref()?, Path::new(name))
     }
 
     fn limit(&self, name: &str) -> Option<u64> {

@@ -1,7 +1,7 @@
 //! The node's credentials, and what the API server has for it.
 
 use keelet_api_client::{ApiClient, ApiClientSettings, CredentialKind, Description, describe_credentials, escape};
-use keelet_model::{Failure, Pod, Source, Timestamp, api, items};
+use keelet_model::{Failure, Pod, Source, Timestamp, api};
 use keelet_settings::AgentSettings;
 use keelet_stats::Metrics;
 use serde::Deserialize;
@@ -152,7 +152,7 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
 }
 
 async fn check_claims(client: &ApiClient, pod: &Pod, report: &mut Report) {
-    for volume in items(&pod.spec().volumes) {
+    for volume in pod.volumes() {
         let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
             (Some(source), _) => source.claim_name.clone(),
             (None, Some(_)) => format!("{}-{}", pod.name(), volume.name),
@@ -179,5 +179,5 @@ async fn unsupported_backing(
     let Some(name) = bound else { return Ok(None) };
     // A PersistentVolume's spec names its kind as a pod's volume does.
     let volume = client.get::<Object<api::Volume>>(&format!("/api/v1/persistentvolumes/{}", escape(&name))).await?;
-    Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&volume.spec)))
+    Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&volume.spec.into())))
 }

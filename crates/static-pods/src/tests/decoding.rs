@@ -119,7 +119,7 @@ fn pod_is_bound_to_the_node_with_canonical_quantities() {
     assert_eq!(pod.full_name().to_string(), "default/web-node1");
     assert_eq!((pod.source(), pod.annotation(annotation::HASH)), (Source::File, Some(pod.uid().as_str())));
     assert!(pod.annotation(annotation::SEEN).unwrap().parse::<keelet_model::Timestamp>().is_ok());
-    let spec = serde_json::to_value(pod.spec()).unwrap();
+    let spec = serde_json::to_value(pod.to_object(None).spec).unwrap();
     assert_eq!(spec["nodeName"], "node1");
     assert_eq!(spec["tolerations"], json!([{"operator": "Exists", "effect": "NoExecute"}]));
     assert_eq!(spec["containers"][0]["resources"]["requests"], json!({"cpu": "1m", "memory": "100M"}));

@@ -1,6 +1,8 @@
 //! What a container's processes hold open, from `/proc`. No file that they hold is touched, so none can hang it.
 
-use std::{fs, path::Path};
+use std::{ffi::CStr, mem::MaybeUninit, os::fd::BorrowedFd, path::Path};
+
+use rustix::fs::{Dir, Mode, OFlags};
 
 /// Past this many descriptors a container has no socket count, since each costs a system call.
 const MAX_EXAMINED: u64 = 20_000;
@@ -19,17 +21,22 @@ pub(super) struct Descriptors {
 impl Descriptors {
     /// A process that has ended meanwhile holds none.
     pub(super) fn read(host_root: &Path, pids: &[u32]) -> Self {
-        let limits = pids.first().and_then(|pid| fs::read_to_string(host_root.join(format!("proc/{pid}/limits"))).ok());
+        let limits =
+            pids.first().and_then(|pid| std::fs::read_to_string(host_root.join(format!("proc/{pid}/limits"))).ok());
         let limit = limits.as_deref().and_then(soft_limit);
-        let tables = pids.iter().filter_map(|pid| fs::read_dir(host_root.join(format!("proc/{pid}/fd"))).ok());
         let (mut open, mut sockets) = (0, 0);
-        for entry in tables.flat_map(|table| table.map_while(Result::ok)) {
-            open += 1;
-            if open > MAX_COUNTED {
-                return Self { open: None, sockets: None, limit };
-            }
-            if open <= MAX_EXAMINED && is_socket(&entry.path()) {
-                sockets += 1;
+        for mut table in pids.iter().filter_map(|pid| table(host_root, *pid)) {
+            while let Some(Ok(entry)) = table.read() {
+                if entry.file_name().to_bytes().starts_with(b".") {
+                    continue;
+                }
+                open += 1;
+                if open > MAX_COUNTED {
+                    return Self { open: None, sockets: None, limit };
+                }
+                if open <= MAX_EXAMINED && table.fd().is_ok_and(|table| is_socket(table, entry.file_name())) {
+                    sockets += 1;
+                }
             }
         }
         // A running container has some, so none means that `/proc` does not show them.
@@ -40,8 +47,14 @@ impl Descriptors {
     }
 }
 
-fn is_socket(descriptor: &Path) -> bool {
-    fs::read_link(descriptor).is_ok_and(|target| target.as_os_str().as_encoded_bytes().starts_with(b"socket:"))
+fn table(host_root: &Path, pid: u32) -> Option<Dir> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    rustix::fs::open(host_root.join(format!("proc/{pid}/fd")), flags, Mode::empty()).and_then(Dir::new).ok()
+}
+
+fn is_socket(table: BorrowedFd<'_>, descriptor: &CStr) -> bool {
+    let mut start = [MaybeUninit::uninit(); 7];
+    rustix::fs::readlinkat_raw(table, descriptor, &mut start).is_ok_and(|(start, _)| start == b"socket:")
 }
 
 fn soft_limit(limits: &str) -> Option<u64> {
@@ -50,7 +63,7 @@ fn soft_limit(limits: &str) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::{fs, os::unix::fs::symlink};
 
     use super::*;
 

@@ -2,7 +2,7 @@
 
 use keelet_host::layout::escape_name;
 use keelet_model::{
-    Failure, api,
+    Failure, VolumeSpec, api,
     launch::Volume,
     storage::{CsiSource, Published},
 };
@@ -20,7 +20,7 @@ pub(super) async fn set_up_inline(request: Request<'_>, source: &api::CSIVolumeS
 }
 
 /// For a pod's volume that is of no other kind.
-pub(super) async fn set_up_migrated(request: Request<'_>, source: &api::Volume) -> Result<Volume, Failure> {
+pub(super) async fn set_up_migrated(request: Request<'_>, source: &VolumeSpec) -> Result<Volume, Failure> {
     // Defaulting makes a volume with no source an emptyDir, so what is left is of a kind newer than the API types.
     let inline = migration::inline(source, request.pod.namespace())?.ok_or_else(|| unsupported("unknown"))?;
     let name = inline.volume.metadata.name.as_deref().unwrap_or_default();

@@ -18,7 +18,7 @@ use std::{
 };
 
 use keelet_host::mount::{self, MountTable};
-use keelet_model::{Failure, api, launch::Volume, selinux, storage::Published};
+use keelet_model::{Failure, VolumeSpec, api, launch::Volume, selinux, storage::Published};
 
 pub(crate) use self::{
     in_use::InUse,
@@ -56,7 +56,7 @@ pub(super) struct Use<'a> {
 
 impl Lun {
     /// `None` if the pod's volume is of another kind. The flag is its `readOnly`.
-    pub(super) fn inline(volume: &api::Volume, namespace: &str) -> Option<(Result<Self, Failure>, bool)> {
+    pub(super) fn inline(volume: &VolumeSpec, namespace: &str) -> Option<(Result<Self, Failure>, bool)> {
         if let Some(source) = &volume.iscsi {
             return Some((
                 Self::iscsi(&iscsi::as_persistent(source, namespace), &volume.name),

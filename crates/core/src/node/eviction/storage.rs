@@ -1,13 +1,13 @@
 //! A pod's own limits on local storage.
 
 use keelet_model::{
-    Pod, Quantity, api,
+    Pod, Quantity, VolumeSpec, api,
     resources::{self, EPHEMERAL_STORAGE},
     text::quote,
     usage::{NodeUsage, PodUsage},
 };
 
-fn size_limit(volume: &api::Volume) -> Option<Quantity> {
+fn size_limit(volume: &VolumeSpec) -> Option<Quantity> {
     Some(Quantity::of(volume.empty_dir.as_ref()?.size_limit.as_ref()?)).filter(|limit| !limit.is_zero())
 }
 

@@ -1,0 +1,236 @@
+//! A gRPC client for a Unix socket, straight on HTTP/2. tonic's takes each call through three tasks, and a pod's start
+//! makes sixteen calls.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use h2::{RecvStream, client::SendRequest};
+use http::HeaderMap;
+use tokio::{net::UnixStream, sync::Mutex};
+use tonic::{Code, Status};
+
+use super::{PREFIX, framed, request_head};
+use crate::{Batched, TraceParent};
+
+const LARGEST_MESSAGE: usize = 64 << 20;
+/// A full node's listing fits, and so arrives without a pause.
+const WINDOW: u32 = 4 << 20;
+
+/// Connects on first use, and again on the first call after the connection is lost.
+pub struct Channel {
+    socket: PathBuf,
+    sender: Mutex<Option<SendRequest<Bytes>>>,
+}
+
+/// The answer to a call.
+pub struct Messages {
+    /// They hold the status of an answer that has no messages.
+    headers: HeaderMap,
+    body: RecvStream,
+    unread: BytesMut,
+}
+
+/// Why a call has not succeeded.
+#[derive(Debug)]
+pub enum Error {
+    /// The server's own answer.
+    Status(Status),
+    /// No whole answer came.
+    Transport(String),
+}
+
+impl From<h2::Error> for Error {
+    fn from(error: h2::Error) -> Self {
+        Self::Transport(error.to_string())
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Transport(error.to_string())
+    }
+}
+
+impl Channel {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket, sender: Mutex::default() }
+    }
+
+    pub fn socket(&self) -> &Path {
+        &self.socket
+    }
+
+    /// The server is told of `timeout`. It is the caller's to enforce.
+    pub async fn unary(&self, method: &str, message: &[u8], timeout: Duration) -> Result<Bytes, Error> {
+        let mut messages = self.stream(method, message, Some(timeout)).await?;
+        let reply = messages.next().await?;
+        match (reply, messages.next().await?) {
+            (Some(reply), None) => Ok(reply),
+            _ => Err(Error::Transport("the answer does not have exactly one message".into())),
+        }
+    }
+
+    /// Dropping the future, or the messages, cancels the call.
+    pub async fn stream(&self, method: &str, message: &[u8], timeout: Option<Duration>) -> Result<Messages, Error> {
+        let mut head = request_head("localhost", method);
+        if let Some(timeout) = timeout {
+            head = head.header("grpc-timeout", timeout_header(timeout));
+        }
+        if let Some(parent) = TraceParent::current() {
+            head = head.header("traceparent", parent.to_string());
+        }
+        let (head, message) = (head.body(()).map_err(io::Error::other)?, framed(message)?);
+        let (response, mut body) = self.sender().await?.send_request(head, false)?;
+        body.send_data(message, true)?;
+        let (head, body) = response.await?.into_parts();
+        Ok(Messages { headers: head.headers, body, unread: BytesMut::new() })
+    }
+
+    async fn sender(&self) -> Result<SendRequest<Bytes>, Error> {
+        let mut current = self.sender.lock().await;
+        // A clone has no call of its own to wait for, so this only asks whether the connection takes new ones.
+        if let Some(sender) = current.clone()
+            && let Ok(sender) = sender.ready().await
+        {
+            return Ok(sender);
+        }
+        Ok(current.insert(Box::pin(connect(&self.socket)).await?).clone())
+    }
+}
+
+async fn connect(socket: &Path) -> Result<SendRequest<Bytes>, Error> {
+    let stream = Batched::new(UnixStream::connect(socket).await?);
+    let mut builder = h2::client::Builder::new();
+    builder.enable_push(false).initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW);
+    let (sender, connection) = builder.handshake(stream).await?;
+    // Its error reaches each call on it.
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
+/// The header has at most eight digits. It is rounded up, so that the server never gives up first.
+fn timeout_header(timeout: Duration) -> String {
+    match timeout.as_micros().div_ceil(1000) {
+        millis @ ..100_000_000 => format!("{millis}m"),
+        millis => format!("{}H", millis.div_ceil(3_600_000).min(99_999_999)),
+    }
+}
+
+impl Messages {
+    /// `None` once the call has succeeded.
+    pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
+        loop {
+            if let Some(message) = take_message(&mut self.unread)? {
+                return Ok(Some(message));
+            }
+            let Some(data) = self.body.data().await.transpose()? else { return self.end().await.map(|()| None) };
+            self.body.flow_control().release_capacity(data.len())?;
+            self.unread.extend_from_slice(&data);
+        }
+    }
+
+    async fn end(&mut self) -> Result<(), Error> {
+        if let Some(trailers) = self.body.trailers().await? {
+            self.headers = trailers;
+        }
+        match Status::from_header_map(&self.headers) {
+            Some(status) if status.code() != Code::Ok => Err(Error::Status(status)),
+            Some(_) if self.unread.is_empty() => Ok(()),
+            _ => Err(Error::Transport("the answer has broken off, or is not gRPC".into())),
+        }
+    }
+}
+
+/// `None` until a whole message has come.
+fn take_message(unread: &mut BytesMut) -> Result<Option<Bytes>, Error> {
+    let Some(&[compressed, ref length @ ..]) = unread.first_chunk::<PREFIX>() else { return Ok(None) };
+    let length = u32::from_be_bytes(*length) as usize;
+    if compressed != 0 || length > LARGEST_MESSAGE {
+        return Err(Error::Transport(format!("a message is compressed, or over {} MiB", LARGEST_MESSAGE >> 20)));
+    }
+    if let missing @ 1.. = (PREFIX + length).saturating_sub(unread.len()) {
+        unread.reserve(missing);
+        return Ok(None);
+    }
+    unread.advance(PREFIX);
+    Ok(Some(unread.split_to(length).freeze()))
+}
+
+#[cfg(test)]
+mod tests {
+    use http::Response;
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use tokio::net::UnixListener;
+
+    use super::*;
+
+    fn status(code: &'static str) -> HeaderMap {
+        HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.parse().unwrap())])
+    }
+
+    /// What a call makes of an answer with these headers, body and trailers.
+    async fn answered(headers: HeaderMap, body: &'static [u8], trailers: Option<HeaderMap>) -> Result<Bytes, Error> {
+        let directory = tempfile::tempdir().unwrap();
+        let channel = Channel::new(directory.path().join("socket"));
+        let listener = UnixListener::bind(channel.socket()).unwrap();
+        tokio::spawn(async move {
+            let mut connection = h2::server::handshake(listener.accept().await.unwrap().0).await.unwrap();
+            let (_request, mut respond) = connection.accept().await.unwrap().unwrap();
+            let mut response = Response::new(());
+            *response.headers_mut() = headers;
+            let mut stream = respond.send_response(response, false).unwrap();
+            stream.send_data(Bytes::from_static(body), trailers.is_none()).unwrap();
+            if let Some(trailers) = trailers {
+                stream.send_trailers(trailers).unwrap();
+            }
+            connection.accept().await;
+        });
+        channel.unary("/a/B", b"", Duration::from_secs(60)).await
+    }
+
+    #[tokio::test]
+    async fn only_one_whole_message_with_a_good_status_is_a_reply() {
+        assert_eq!(answered(HeaderMap::new(), b"\0\0\0\0\x02hi", Some(status("0"))).await.unwrap(), "hi");
+        for (headers, trailers) in [(status("5"), None), (HeaderMap::new(), Some(status("5")))] {
+            let refused = answered(headers, b"", trailers).await;
+            assert!(matches!(refused, Err(Error::Status(status)) if status.code() == Code::NotFound));
+        }
+        for (body, code) in [
+            (&b"\0\0\0\0\x02hi"[..], None),
+            (b"", Some("0")),
+            (b"\0\0\0\0\x03hi", Some("0")),
+            (b"\0\0\0\0\0\0\0\0\0\0", Some("0")),
+            (b"\x01\0\0\0\x02hi", Some("0")),
+            (b"\0\x04\0\0\x01", Some("0")),
+            (b"<html>", None),
+        ] {
+            let broken = answered(HeaderMap::new(), body, code.map(status)).await;
+            assert!(matches!(broken, Err(Error::Transport(_))), "{body:?}: {broken:?}");
+        }
+    }
+
+    #[test]
+    fn a_timeout_is_rounded_up_to_what_the_header_can_hold() {
+        let timeouts = [Duration::from_micros(1500), Duration::from_secs(100_000), Duration::MAX];
+        assert_eq!(timeouts.map(timeout_header), ["2m", "28H", "99999999H"]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn messages_are_found_however_they_are_cut_up(sent: Vec<Vec<u8>>, piece in 1..40_usize) {
+            let stream: Vec<u8> = sent.iter().flat_map(|message| framed(message).unwrap()).collect();
+            let (mut unread, mut received) = (BytesMut::new(), Vec::new());
+            for data in stream.chunks(piece) {
+                unread.extend_from_slice(data);
+                received.extend(std::iter::from_fn(|| take_message(&mut unread).unwrap()));
+            }
+            prop_assert_eq!(received, sent);
+        }
+    }
+}
