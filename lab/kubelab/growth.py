@@ -1,7 +1,6 @@
 """Looks for leaks: what the agent and its node hold after many pods have come and gone, against after the first few."""
 
 import argparse
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from .cluster import Cluster, Json
 from .node import Node
 from .pods import IDLE, Pods, container
+from .readings import kibibytes
 from .tools import until
 from .workloads import config_map, mount, shell
 
@@ -45,9 +45,8 @@ def holdings(node: Node) -> dict[str, float]:
     until(lambda: not any(node.path("/var/lib/kubelet/pods").iterdir()), "the pods' directories removed", 180)
     time.sleep(SETTLE)
     process = Path(f"/proc/{node.pid('agent')}")
-    status = dict(re.findall(r"(\w+):\s*(\d+)", (process / "status").read_text()))
     return {
-        "RSS (MiB)": int(status["VmRSS"]) / 1024,
+        "RSS (MiB)": kibibytes(node.pid("agent"), "VmRSS") / 1024,
         "descriptors": len(list((process / "fd").iterdir())),
         "threads": min(_threads_soon(process) for _ in range(10)),
         "mounts": len((process / "mountinfo").read_text().splitlines()),

@@ -4,17 +4,16 @@ The control plane, cgroups and volumes are real. The runtime is a model.
 """
 
 import argparse
-import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from .cluster import Cluster, Json
+from .cluster import Cluster
 from .model_runtime import ModelRuntime
 from .node import Node
-from .pods import Pods, container, is_ready
+from .pods import Pods, container
+from .readings import kibibytes, own_cpu_seconds, sightings
 from .tools import until
 
 FULL, CROWDED, SERVICES = 110, 1100, 5000
@@ -36,20 +35,15 @@ class Trial:
         self.node.wait_ready()
         self.pods = Pods(cluster, self.node.name)
         self.names = [f"p{number}" for number in range(count)]
-        self.seen: dict[tuple[str, str], float] = {}
-        cluster.watch(f"{self.pods.base}/pods", self._record)
-
-    def _record(self, kind: str, pod: Json) -> None:
-        if kind == "DELETED" or is_ready(pod):
-            self.seen.setdefault((pod["metadata"]["name"], "gone" if kind == "DELETED" else "ready"), time.time())
+        self.seen = sightings(self.pods)
 
     def cpu(self) -> float:
-        """Milliseconds, from the clock that clock_getcpuclockid(3) would name: /proc counts only in hundredths."""
-        return 1000 * time.clock_gettime(~self.node.pid("agent") << 3 | 2)
+        """In milliseconds."""
+        return 1000 * own_cpu_seconds(self.node.pid("agent"))
 
     def heap(self) -> int:
         """In KiB."""
-        return int(re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{self.node.pid('agent')}/status").read_text())[0])
+        return kibibytes(self.node.pid("agent"), "RssAnon")
 
     def idle_minute(self) -> float:
         """A whole one, because much of the idle work falls due once a minute."""

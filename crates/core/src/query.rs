@@ -142,6 +142,6 @@ fn view(record: &PodRecord) -> PodView {
             .filter(|uid| uid != record.uid()),
         status: status.map(|status| (**status).clone()).unwrap_or_default(),
         observation: record.observation.clone(),
-        volumes: record.provisions.volumes.clone(),
+        volumes: record.provisions.volumes.iter().cloned().collect(),
     }
 }

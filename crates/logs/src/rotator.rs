@@ -143,7 +143,8 @@ impl Log {
         let longest = monitor_interval.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
         let (mut size, mut pause, mut failures) = (0, SHORTEST_PAUSE, 0_u32);
         loop {
-            let check = self.check(size).await;
+            // Boxed, so that the many tasks that only wait stay small.
+            let check = Box::pin(self.check(size)).await;
             let wait = async {
                 match check {
                     Ok(check) => {
@@ -185,7 +186,6 @@ impl Log {
         if let Some((size, armed)) = found.filter(|(size, _)| *size < self.shared.settings.max_size.max(1)) {
             return Ok(Check { growth, size, armed });
         }
-        // Boxed, so that the many tasks that only wait stay small.
         Box::pin(self.rotate(found.is_some())).await?;
         let (size, _) = self.arm_and_measure().await?.ok_or(io::Error::other("the runtime made no new log file"))?;
         Ok(Check { growth, size, armed: false })

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use crate::api::Container;
+use crate::ContainerSpec;
 
 /// 32-bit FNV-1a, which the kubelet uses for container hashes and checkpoint checksums.
 pub fn fnv1a(bytes: &[u8]) -> u32 {
@@ -17,7 +17,7 @@ fn fnv1a_from(hash: u32, bytes: &[u8]) -> u32 {
 ///
 /// It hashes the dump of a JSON text's bytes, `([]uint8)[123 34 …]`. Every sync needs it for every
 /// container, so the dump is hashed as it goes and never built.
-pub fn container_hash(container: &Container) -> u32 {
+pub fn container_hash(container: &ContainerSpec) -> u32 {
     #[derive(serde::Serialize)]
     struct Hashed<'a> {
         image: &'a str,
@@ -55,7 +55,7 @@ mod tests {
             ("app", "busybox", 0x3ada_567e),
             ("side-car-2", "quay.io/team/app:v2.1", 0xf766_1e19_u32),
         ] {
-            let container = Container { name: name.into(), image: Some(image.into()), ..Container::default() };
+            let container = ContainerSpec { name: name.into(), image: Some(image.into()), ..ContainerSpec::default() };
             assert_eq!(container_hash(&container), expected, "{name}");
         }
     }

@@ -6,6 +6,7 @@
 
 pub mod access;
 pub mod certificates;
+mod compact;
 pub mod control;
 pub mod device;
 pub mod event;
@@ -38,8 +39,8 @@ pub mod text;
 pub mod topology;
 pub mod usage;
 pub mod view;
-mod volume;
 
+pub use compact::{Compact, ContainerSpec, PodSpec, VolumeSpec};
 pub use failure::{Failure, FailureKind, Peer, WaitingReason};
 pub use id::{ContainerId, InvalidUid, PodName, PodUid, SandboxId};
 pub use jiff::Timestamp;
@@ -50,8 +51,7 @@ pub use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
 pub use pod::{InvalidPod, Pod, Role, Source, annotation};
 pub use quantity::{ApiQuantity, Format, InvalidQuantity, Quantity};
 pub use restart::{AfterExit, RestartPolicy, RestartRules};
-pub use spec::Spec;
-pub use volume::VolumeSpec;
+pub use spec::SharedSpec;
 
 /// The Kubernetes release whose behaviour keelet follows, as nodes report it.
 pub const KUBERNETES_VERSION: &str = concat!("v1.34.3+keelet.", env!("CARGO_PKG_VERSION"));

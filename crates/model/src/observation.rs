@@ -167,7 +167,7 @@ impl Observation {
     }
 
     /// What a listing would show if nothing had changed since.
-    pub fn listing(&self) -> PodListing {
+    fn listing(&self) -> PodListing {
         PodListing {
             sandboxes: self.sandboxes.iter().map(|sandbox| (sandbox.id.clone(), sandbox.ready)).collect(),
             instances: self.instances.iter().map(|instance| (instance.id.clone(), instance.state.stage())).collect(),

@@ -4,7 +4,10 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InvalidUid, PodName, PodUid, RestartPolicy, Spec, VolumeSpec, api, items, meta::ObjectMeta};
+use crate::{
+    Compact, ContainerSpec, InvalidUid, PodName, PodSpec, PodUid, RestartPolicy, SharedSpec, VolumeSpec, api, items,
+    meta::ObjectMeta,
+};
 
 /// The annotations through which the kubelet records where a pod came from.
 pub mod annotation {
@@ -30,7 +33,7 @@ struct Parts {
     uid: PodUid,
     name: PodName,
     meta: ObjectMeta,
-    spec: Spec,
+    spec: SharedSpec,
     extended_resource_claim: Option<Box<api::PodExtendedResourceClaimStatus>>,
 }
 
@@ -71,7 +74,7 @@ impl Pod {
     }
 
     /// As [`new`](Self::new), for a spec that is already at hand.
-    pub fn from_parts(mut meta: ObjectMeta, spec: Spec) -> Result<Self, InvalidPod> {
+    pub fn from_parts(mut meta: ObjectMeta, spec: SharedSpec) -> Result<Self, InvalidPod> {
         meta.managed_fields = None;
         let pod = Self(Arc::new(Parts {
             uid: PodUid::new(meta.uid.as_deref().ok_or(InvalidPod::Missing("metadata.uid"))?)?,
@@ -145,19 +148,19 @@ impl Pod {
         &self.0.meta
     }
 
-    /// The spec, apart from its [`volumes`](Self::volumes).
-    pub fn spec(&self) -> &api::PodSpec {
-        self.0.spec.fields()
+    /// The spec, as it was given.
+    pub fn spec(&self) -> &PodSpec {
+        self.0.spec.get()
     }
 
-    /// Whether the two specs are equal, volumes and all.
+    /// Quick for two versions of a pod that share their spec.
     pub fn has_spec_of(&self, other: &Self) -> bool {
         self.0.spec == other.0.spec
     }
 
     /// The pod as an API object, with this status.
     pub fn to_object(&self, status: Option<api::PodStatus>) -> api::Pod {
-        api::Pod { metadata: self.0.meta.clone(), spec: Some(self.0.spec.to_object()), status }
+        api::Pod { metadata: self.0.meta.clone(), spec: Some(self.spec().unpack()), status }
     }
 
     /// The value of one annotation.
@@ -212,7 +215,7 @@ impl Pod {
 
     /// `spec.volumes`
     pub fn volumes(&self) -> &[VolumeSpec] {
-        self.0.spec.volumes()
+        items(&self.spec().volumes)
     }
 
     /// The name of the PersistentVolumeClaim behind one of its volumes. An ephemeral volume's is named after the pod.
@@ -222,7 +225,7 @@ impl Pod {
     }
 
     /// Every container in starting order: init containers and sidecars, apps, then ephemeral ones.
-    pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &api::Container)> + Clone {
+    pub fn containers(&self) -> impl DoubleEndedIterator<Item = (Role, &ContainerSpec)> + Clone {
         let init = items(&self.spec().init_containers).iter().map(|container| {
             let sidecar = container.restart_policy.as_deref() == Some("Always");
             (if sidecar { Role::Sidecar } else { Role::Init }, container)
@@ -232,7 +235,7 @@ impl Pod {
     }
 
     /// The container of this name, whatever its role.
-    pub fn container(&self, name: &str) -> Option<(Role, &api::Container)> {
+    pub fn container(&self, name: &str) -> Option<(Role, &ContainerSpec)> {
         self.containers().find(|(_, container)| container.name == name)
     }
 

@@ -1,6 +1,6 @@
 //! The ConfigMaps and Secrets that a pod's spec names, and what it takes from each.
 
-use crate::{Pod, VolumeSpec, api, items};
+use crate::{ContainerSpec, Pod, VolumeSpec, api, items};
 
 /// One mention of a ConfigMap or a Secret.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,7 +36,7 @@ fn files(chosen: &Option<Vec<api::KeyToPath>>) -> Keys<'_> {
 }
 
 /// Those of `envFrom` and `env`.
-pub fn of_variables(container: &api::Container) -> Vec<Reference<'_>> {
+pub fn of_variables(container: &ContainerSpec) -> Vec<Reference<'_>> {
     let mut found = Vec::new();
     for source in items(&container.env_from) {
         found.extend(

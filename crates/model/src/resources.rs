@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ApiQuantity, Pod, Quantity, Role, api};
+use crate::{ApiQuantity, ContainerSpec, Pod, Quantity, Role, api};
 
 /// In cores.
 pub const CPU: &str = "cpu";
@@ -184,7 +184,7 @@ pub fn with_inherited_limits<'a>(
 }
 
 /// The containers that count towards a pod's size.
-pub fn sized_containers(pod: &Pod) -> impl Iterator<Item = (Role, &api::Container)> {
+pub fn sized_containers(pod: &Pod) -> impl Iterator<Item = (Role, &ContainerSpec)> {
     pod.containers().filter(|(role, _)| *role != Role::Ephemeral)
 }
 

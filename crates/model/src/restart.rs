@@ -1,6 +1,6 @@
 //! What follows a container's exit: its own rules decide first, then its own restart policy, and then its pod's.
 
-use crate::{Pod, Role, api, items, observation::Exit};
+use crate::{ContainerSpec, Pod, Role, api, items, observation::Exit};
 
 /// When a container that has exited is started again, unless a rule says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl RestartPolicy {
 
 impl Pod {
     /// The rules for one of the pod's [`containers`](Self::containers).
-    pub fn restart_rules<'a>(&self, role: Role, container: &'a api::Container) -> RestartRules<'a> {
+    pub fn restart_rules<'a>(&self, role: Role, container: &'a ContainerSpec) -> RestartRules<'a> {
         if role == Role::Ephemeral {
             return RestartRules { role, policy: RestartPolicy::Never, rules: &[] };
         }

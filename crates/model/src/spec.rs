@@ -1,46 +1,41 @@
-//! A pod's spec, laid out to take little memory. The versions of a pod share it until it changes.
+//! A pod's spec, which the versions of the pod share until it changes.
 
 use std::sync::Arc;
 
-use crate::{VolumeSpec, api, items};
+use crate::{Compact, ContainerSpec, PodSpec, api, items};
 
-/// Cheap to clone. It has no `Debug`: an environment can hold secrets.
+/// Cheap to clone.
 #[derive(Clone)]
-pub struct Spec(Arc<Parts>);
+pub struct SharedSpec(Arc<Parts>);
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 struct Parts {
-    /// Its list of volumes has been emptied.
-    fields: api::PodSpec,
-    volumes: Box<[VolumeSpec]>,
+    spec: PodSpec,
     /// `ephemeralContainers` in the shape of ordinary ones.
-    ephemeral: Box<[api::Container]>,
+    ephemeral: Box<[ContainerSpec]>,
 }
 
-impl From<api::PodSpec> for Spec {
-    fn from(mut fields: api::PodSpec) -> Self {
-        shrink(&mut fields);
-        let given = fields.volumes.as_mut().map(std::mem::take).unwrap_or_default();
-        // Collecting would reuse the list's own block, which is ten times too large.
-        let mut volumes = Vec::with_capacity(given.len());
-        volumes.extend(given.into_iter().map(VolumeSpec::from));
-        let ephemeral = items(&fields.ephemeral_containers).iter().map(as_container).collect();
-        Self(Arc::new(Parts { fields, volumes: volumes.into(), ephemeral }))
+impl From<api::PodSpec> for SharedSpec {
+    fn from(mut spec: api::PodSpec) -> Self {
+        shrink(&mut spec);
+        let ephemeral = items(&spec.ephemeral_containers).iter().map(as_container).map(Compact::pack).collect();
+        Self(Arc::new(Parts { spec: PodSpec::pack(spec), ephemeral }))
     }
 }
 
-impl PartialEq for Spec {
+impl PartialEq for SharedSpec {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+        Arc::ptr_eq(&self.0, &other.0) || self.get() == other.get()
     }
 }
 
-impl Spec {
+impl SharedSpec {
     /// Uses `other`'s copy of each projection that the two have in common. Nearly all pods have the same for their token.
     #[must_use]
     pub fn sharing_with(mut self, other: &Self) -> Self {
-        for own in Arc::make_mut(&mut self.0).volumes.iter_mut().filter_map(|volume| volume.projected.as_mut()) {
-            let mut theirs = other.volumes().iter().filter_map(|volume| volume.projected.as_ref());
+        let volumes = Arc::make_mut(&mut self.0).spec.volumes.iter_mut().flatten();
+        for own in volumes.filter_map(|volume| volume.projected.as_mut()) {
+            let mut theirs = items(&other.get().volumes).iter().filter_map(|volume| volume.projected.as_ref());
             if let Some(same) = theirs.find(|each| *each == own) {
                 *own = same.clone();
             }
@@ -48,37 +43,23 @@ impl Spec {
         self
     }
 
-    pub(crate) fn fields(&self) -> &api::PodSpec {
-        &self.0.fields
+    pub(crate) fn get(&self) -> &PodSpec {
+        &self.0.spec
     }
 
-    pub(crate) fn volumes(&self) -> &[VolumeSpec] {
-        &self.0.volumes
-    }
-
-    pub(crate) fn ephemeral_containers(&self) -> &[api::Container] {
+    pub(crate) fn ephemeral_containers(&self) -> &[ContainerSpec] {
         &self.0.ephemeral
-    }
-
-    pub(crate) fn to_object(&self) -> api::PodSpec {
-        let mut spec = self.0.fields.clone();
-        if let Some(volumes) = &mut spec.volumes {
-            volumes.extend(self.volumes().iter().map(api::Volume::from));
-        }
-        spec
     }
 }
 
-/// A deserialized list has room for at least four elements, and these elements are kilobytes each.
+/// A deserialized list has room for at least four elements, and these elements are large.
 fn shrink(spec: &mut api::PodSpec) {
     fn shrink_list<T>(list: &mut Option<Vec<T>>) {
         if let Some(list) = list {
             list.shrink_to_fit();
         }
     }
-    spec.containers.shrink_to_fit();
-    shrink_list(&mut spec.init_containers);
-    shrink_list(&mut spec.volumes);
+    shrink_list(&mut spec.tolerations);
     for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
         shrink_list(&mut container.env);
         shrink_list(&mut container.volume_mounts);
@@ -114,25 +95,28 @@ mod tests {
 
     fn with_token(name: &str, seconds: u32) -> api::PodSpec {
         let token = json!({"sources": [{"serviceAccountToken": {"path": "token", "expirationSeconds": seconds}}]});
-        read(json!({"containers": [], "volumes": [{"name": "e", "emptyDir": {}}, {"name": name, "projected": token}]}))
+        let probed = json!({"name": "c", "livenessProbe": {"tcpSocket": {"port": 1}}});
+        read(
+            json!({"containers": [probed], "affinity": {}, "volumes": [{"name": "e", "emptyDir": {}}, {"name": name, "projected": token}]}),
+        )
     }
 
     #[test]
     fn it_gives_back_what_it_was_made_from() {
         let without = [json!({"containers": []}), json!({"containers": [], "volumes": []})].map(read);
         for given in without.into_iter().chain([with_token("a", 600)]) {
-            assert_eq!(Spec::from(given.clone()).to_object(), given);
+            assert_eq!(SharedSpec::from(given.clone()).get().unpack(), given);
         }
     }
 
     #[test]
     fn only_equal_projections_are_shared() {
-        let first = Spec::from(with_token("a", 600));
-        let address = |spec: &Spec| spec.volumes()[1].projected.as_ref().map(Arc::as_ptr);
+        let first = SharedSpec::from(with_token("a", 600));
+        let address = |spec: &SharedSpec| items(&spec.get().volumes)[1].projected.as_ref().map(Arc::as_ptr);
         for (seconds, is_shared) in [(600, true), (601, false)] {
-            let second = Spec::from(with_token("b", seconds)).sharing_with(&first);
+            let second = SharedSpec::from(with_token("b", seconds)).sharing_with(&first);
             assert_eq!(address(&second) == address(&first), is_shared);
-            assert_eq!(second.to_object(), with_token("b", seconds));
+            assert_eq!(second.get().unpack(), with_token("b", seconds));
         }
     }
 }

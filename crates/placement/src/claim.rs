@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use keelet_model::{
-    Pod, Role,
-    api::Container,
+    ContainerSpec, Pod, Role,
     resources::{self, QosClass},
 };
 
@@ -25,7 +24,7 @@ impl<'a> Claim<'a> {
         (0..resources::sized_containers(pod).count()).map(move |position| Self { pod, position: Some(position) })
     }
 
-    pub(crate) fn containers(self) -> impl Iterator<Item = (Role, &'a Container)> {
+    pub(crate) fn containers(self) -> impl Iterator<Item = (Role, &'a ContainerSpec)> {
         let covered = move |position| self.position.is_none_or(|own| own == position);
         resources::sized_containers(self.pod).enumerate().filter(move |(at, _)| covered(*at)).map(|(_, each)| each)
     }
@@ -45,7 +44,7 @@ impl<'a> Claim<'a> {
     }
 
     /// The most that is needed at any one time.
-    pub(crate) fn peak(self, amount: &dyn Fn(&Container) -> u64) -> u64 {
+    pub(crate) fn peak(self, amount: &dyn Fn(&ContainerSpec) -> u64) -> u64 {
         let (mut lasting, mut peak) = (0_u64, 0);
         for (role, container) in self.containers() {
             let now = lasting.saturating_add(amount(container));

@@ -18,7 +18,7 @@ use std::{
 use futures::future::join_all;
 
 use keelet_model::{
-    Failure, Peer, Pod, PodUid, api,
+    ContainerSpec, Failure, Peer, Pod, PodUid, api,
     device::ClaimHealth,
     items,
     meter::{Measurement, Meter},
@@ -173,7 +173,7 @@ impl Dra {
         &self,
         pod: &Pod,
         statuses: &[api::PodResourceClaimStatus],
-        container: &api::Container,
+        container: &ContainerSpec,
     ) -> Vec<wire::DynamicResource> {
         let uses = claims::of_pod(pod, statuses).unwrap_or_default().uses;
         let names: BTreeSet<_> =

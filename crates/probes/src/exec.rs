@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use keelet_model::{ContainerId, Failure, api, items, probe::ProbeResult, text};
+use keelet_model::{ContainerId, ContainerSpec, Failure, api, items, probe::ProbeResult, text};
 
 use crate::{ProbeTarget, excerpt};
 
@@ -64,7 +64,7 @@ pub(crate) async fn hook(runtime: &dyn Exec, action: &api::ExecAction, target: P
 }
 
 /// A variable stands for its literal value, which is empty for one with `valueFrom`.
-fn expand(word: &str, container: &api::Container) -> String {
+fn expand(word: &str, container: &ContainerSpec) -> String {
     text::expand(word, |name| {
         let variable = items(&container.env).iter().rfind(|variable| variable.name == name)?;
         Some(variable.value.as_deref().unwrap_or_default())

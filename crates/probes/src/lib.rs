@@ -14,7 +14,9 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 
 pub use exec::{Exec, ExecOutcome};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
-use keelet_model::{ContainerId, Failure, Peer, PodUid, api, items, probe::ProbeResult, release::Release};
+use keelet_model::{
+    ContainerId, ContainerSpec, Failure, Peer, PodUid, api, items, probe::ProbeResult, release::Release,
+};
 use keelet_net::{
     Resolver, Shares,
     tcp::{self, Address, DialError, Dialer},
@@ -30,7 +32,7 @@ const SOCKETS_PER_POD: usize = 256;
 #[derive(Clone, Copy)]
 pub struct ProbeTarget<'a> {
     pub pod: &'a PodUid,
-    pub container: &'a api::Container,
+    pub container: &'a ContainerSpec,
     pub id: &'a ContainerId,
     pub pod_ip: Option<IpAddr>,
 }

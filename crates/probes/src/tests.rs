@@ -29,12 +29,14 @@ impl Exec for Echo {
 }
 
 async fn run(spec: Value, address: SocketAddr, is_hook: bool) -> Result<ProbeResult, Failure> {
-    let container = from_value(json!({
-        "name": "app",
-        "ports": [{"name": "web", "containerPort": address.port()}],
-        "env": [{"name": "A", "value": "old"}, {"name": "A", "value": "$(B)"}, {"name": "B", "valueFrom": {}}],
-    }))
-    .unwrap();
+    let container = keelet_model::Compact::<keelet_model::api::Container>::pack(
+        from_value(json!({
+            "name": "app",
+            "ports": [{"name": "web", "containerPort": address.port()}],
+            "env": [{"name": "A", "value": "old"}, {"name": "A", "value": "$(B)"}, {"name": "B", "valueFrom": {}}],
+        }))
+        .unwrap(),
+    );
     let target = ProbeTarget {
         pod: &PodUid::new("p").unwrap(),
         container: &container,

@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use keelet_model::{
-    Failure, Pod, VolumeSpec, api, items,
+    ContainerSpec, Failure, Pod, VolumeSpec, api, items,
     launch::EnvSources,
     objects::Objects,
     references::{self, Keys, Kind, Reference},
@@ -33,14 +33,14 @@ pub async fn digest_config(
 
 fn mounts<'a>(
     pod: &'a Pod,
-    container: &'a api::Container,
+    container: &'a ContainerSpec,
 ) -> impl Iterator<Item = (&'a api::VolumeMount, &'a VolumeSpec)> {
     let with_volume =
         |mount: &'a api::VolumeMount| Some((mount, pod.volumes().iter().find(|it| it.name == mount.name)?));
     items(&container.volume_mounts).iter().filter_map(with_volume)
 }
 
-fn digest(pod: &Pod, container: &api::Container, sources: &EnvSources) -> Option<ConfigDigest> {
+fn digest(pod: &Pod, container: &ContainerSpec, sources: &EnvSources) -> Option<ConfigDigest> {
     // With the UID in it, a digest does not show that two pods have the same Secret.
     let [mut fixed, mut files] = [(); 2].map(|()| Hasher::new(pod.uid().as_str()));
     for reference in references::of_variables(container) {

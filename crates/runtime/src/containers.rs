@@ -7,7 +7,7 @@ use std::{
 };
 
 use keelet_model::{
-    ContainerId, Failure, FailureKind, Pod, PodUid, WaitingReason, api, items,
+    ContainerId, ContainerSpec, Failure, FailureKind, Pod, PodUid, WaitingReason, items,
     launch::{ContainerLaunch, Placement, SubPath, Volume},
     observation::Stage,
 };
@@ -165,7 +165,7 @@ impl Runtime {
     async fn read_env_files(
         &self,
         pod: &Pod,
-        container: &api::Container,
+        container: &ContainerSpec,
         launch: &ContainerLaunch,
     ) -> Result<EnvFiles, Failure> {
         let mut env_files = EnvFiles::new();
@@ -194,7 +194,7 @@ impl Runtime {
     async fn sub_paths(
         &self,
         pod: &Pod,
-        container: &api::Container,
+        container: &ContainerSpec,
         launch: &ContainerLaunch,
         environment: &Environment,
     ) -> Result<Vec<Option<String>>, Failure> {
@@ -219,7 +219,7 @@ impl Runtime {
     }
 }
 
-fn spec<'a>(pod: &'a Pod, name: &str) -> Result<&'a api::Container, Failure> {
+fn spec<'a>(pod: &'a Pod, name: &str) -> Result<&'a ContainerSpec, Failure> {
     let container = pod.container(name).map(|(_, container)| container);
     container.ok_or_else(|| Failure::failed(format_args!("pod {} has no container {name:?}", pod.full_name())))
 }

@@ -15,7 +15,7 @@ use keelet_host::{
     layout::{NAME_MAX, pod_of_log_dir},
 };
 use keelet_model::{
-    ContainerId, Failure, Pod, PodUid, api, hash::fnv1a, items, launch::ContainerLaunch, text::truncate,
+    ContainerId, ContainerSpec, Failure, Pod, PodUid, hash::fnv1a, items, launch::ContainerLaunch, text::truncate,
 };
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
@@ -80,7 +80,7 @@ impl ContainerFiles {
     pub(crate) fn plan(
         settings: &RuntimeSettings,
         pod: &Pod,
-        container: &api::Container,
+        container: &ContainerSpec,
         launch: &ContainerLaunch,
     ) -> Self {
         let brings_hosts = items(&container.volume_mounts).iter().any(|mount| mount.mount_path == ETC_HOSTS);
@@ -97,7 +97,7 @@ impl ContainerFiles {
         Self { log_dir: settings.log_dir(pod).join(&container.name), hosts, message }
     }
 
-    pub(crate) fn mounts(&self, settings: &RuntimeSettings, container: &api::Container) -> Vec<cri::Mount> {
+    pub(crate) fn mounts(&self, settings: &RuntimeSettings, container: &ContainerSpec) -> Vec<cri::Mount> {
         let hosts = self.hosts.as_ref().map(|hosts| (ETC_HOSTS, &hosts.path));
         let message = self.message.as_ref().map(|path| (text(&container.termination_message_path), path));
         let mount = |(inside, outside): (&str, &PathBuf)| cri::Mount {

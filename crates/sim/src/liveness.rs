@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Pod, PodUid, Role, Source, api, items,
+    ContainerSpec, Pod, PodUid, Role, Source, api, items,
     resources::{self, CPU},
 };
 
@@ -127,7 +127,7 @@ impl Sim {
         &self,
         pod: &Pod,
         role: Role,
-        spec: &api::Container,
+        spec: &ContainerSpec,
         status: &api::PodStatus,
     ) -> Result<(), &str> {
         let reported = container_status(status, &spec.name).ok_or("has no status")?;

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    ApiQuantity, Pod, RestartPolicy, Role, Source, annotation, api, items,
+    ApiQuantity, ContainerSpec, Pod, RestartPolicy, Role, Source, annotation, api, items,
     launch::RegistryLogin,
     meta::ObjectMeta,
     pull_access::{LoginSource, ObjectIdentity, PullSecret},
@@ -44,7 +44,7 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    pub(crate) fn of(container: &api::Container) -> Self {
+    pub(crate) fn of(container: &ContainerSpec) -> Self {
         let mut program = Self::default();
         for (key, value) in items(&container.args).iter().map(|word| pair(word)) {
             match key {
@@ -65,7 +65,7 @@ impl Program {
 }
 
 /// The restart policy that applies to a container. The referee works it out by itself, and does not trust the core's.
-pub(crate) fn policy(pod: &Pod, role: Role, container: &api::Container) -> RestartPolicy {
+pub(crate) fn policy(pod: &Pod, role: Role, container: &ContainerSpec) -> RestartPolicy {
     match container.restart_policy.as_deref() {
         _ if role == Role::Ephemeral => RestartPolicy::Never,
         Some("Always") => RestartPolicy::Always,
@@ -76,13 +76,13 @@ pub(crate) fn policy(pod: &Pod, role: Role, container: &api::Container) -> Resta
 }
 
 /// The action of the container's rule, if it has one for this exit code.
-pub(crate) fn action(container: &api::Container, code: i32) -> Option<&str> {
+pub(crate) fn action(container: &ContainerSpec, code: i32) -> Option<&str> {
     let rule = items(&container.restart_policy_rules).first()?;
     (code == CRASH).then_some(&rule.action)
 }
 
 /// Whether the container's own exit with this code calls for another run.
-pub(crate) fn restarts(pod: &Pod, role: Role, container: &api::Container, code: i32) -> bool {
+pub(crate) fn restarts(pod: &Pod, role: Role, container: &ContainerSpec, code: i32) -> bool {
     action(container, code).is_some()
         || match policy(pod, role, container) {
             RestartPolicy::Always => true,
@@ -92,7 +92,7 @@ pub(crate) fn restarts(pod: &Pod, role: Role, container: &api::Container, code: 
 }
 
 fn is_steady(pod: &Pod) -> bool {
-    let is_plain = |(role, each): (Role, &api::Container)| {
+    let is_plain = |(role, each): (Role, &ContainerSpec)| {
         role == Role::Ephemeral
             || (policy(pod, role, each) == RestartPolicy::Always && each.restart_policy_rules.is_none())
     };
@@ -113,7 +113,7 @@ pub(crate) fn follows(pod: &Pod) -> (bool, bool) {
 }
 
 /// The container's resources, with the pod's limits if it has none of its own.
-pub(crate) fn size(pod: &Pod, container: &api::Container) -> api::ResourceRequirements {
+pub(crate) fn size(pod: &Pod, container: &ContainerSpec) -> api::ResourceRequirements {
     let own = container.resources.clone().unwrap_or_default();
     api::ResourceRequirements { limits: own.limits.or_else(|| pod.spec().resources.as_ref()?.limits.clone()), ..own }
 }

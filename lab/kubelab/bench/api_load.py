@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..readings import cpu_seconds
 from ..scale import add_services
 from .results import Results
-from .rig import NAMES, Rig, cpu_seconds, in_turn
+from .rig import NAMES, Rig, in_turn
 
 CHURNED = NAMES[:20]
 WINDOW = 10  # seconds: the server's own work counts too, so each agent is measured for equally long

@@ -53,7 +53,12 @@ def _release(rig: Rig, waiter: str) -> None:
 
 def burst(rigs: Sequence[Rig], results: Results) -> None:
     """While one node fills and empties, the others have no pods."""
+    floor = Floor(rigs[0].cluster)
+    alone = floor.start_many(FULL, [container()])
+    floor.node.destroy()
+    time.sleep(5)
     for _, rig in in_turn(rigs, 2):
+        results.add(f"start {FULL} pods floor (s)", rig, alone)
         cpu = rig.cpu()
         results.add(f"start {FULL} pods (s)", rig, rig.until("ready", NAMES, rig.pods.create))
         results.add(f"agent CPU to start {FULL} pods (s)", rig, rig.cpu() - cpu)

@@ -1,8 +1,6 @@
 """One agent's node in a benchmark, and the readings that can be taken of it."""
 
 import json
-import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +8,8 @@ from pathlib import Path
 
 from ..cluster import AUDIT_LOG, Cluster, Json
 from ..node import Node
-from ..pods import Pods, is_ready
+from ..pods import Pods
+from ..readings import cpu_seconds, kibibytes, sightings
 from ..tools import until
 
 FULL = 110
@@ -24,16 +23,10 @@ class Rig:
         self.cluster, self.label = cluster, label
         self.node = Node(cluster, {"maxPods": FULL + 10, **config}, agent=agent, systemd=True, disk="8G")
         self.pods = Pods(cluster, self.node.name)
-        self.seen: dict[tuple[str, str], float] = {}
-        cluster.watch(f"{self.pods.base}/pods", self._record)
+        self.seen = sightings(self.pods)
         self.pods.output("warm", "true")
         self.pods.delete("warm")
         self.pods.gone("warm")
-
-    def _record(self, kind: str, pod: Json) -> None:
-        states = {"gone": kind == "DELETED", "ready": is_ready(pod), "done": pod["status"]["phase"] == "Succeeded"}
-        for state in filter(states.get, states):
-            self.seen.setdefault((pod["metadata"]["name"], state), time.time())
 
     def until(self, state: str, names: Sequence[str], action: Callable[[str], object]) -> float:
         """Seconds from `action` on each pod, four at a time, to the watch event that shows the last one in `state`."""
@@ -49,8 +42,7 @@ class Rig:
 
     def mebibytes(self, field: str) -> float:
         """A field of the agent's /proc/PID/status."""
-        status = Path(f"/proc/{self.node.pid('agent')}/status").read_text()
-        return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+        return kibibytes(self.node.pid("agent"), field) / 1024
 
     def pod_writes(self) -> int:
         calls = map(json.loads, AUDIT_LOG.read_text().splitlines()[:-1])
@@ -60,12 +52,6 @@ class Rig:
     def close(self) -> None:
         self.node.destroy()
         self.cluster.request("DELETE", f"{self.pods.base}/pods?gracePeriodSeconds=0")
-
-
-def cpu_seconds(pid: int) -> float:
-    """Of a process, by the clock that clock_getcpuclockid(3) would name, and of the children that it has waited for."""
-    children = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
-    return time.clock_gettime(~pid << 3 | 2) + sum(map(int, children)) / os.sysconf("SC_CLK_TCK")
 
 
 def in_turn(rigs: Sequence[Rig], rounds: int) -> Iterator[tuple[int, Rig]]:

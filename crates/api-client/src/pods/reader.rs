@@ -6,7 +6,7 @@ use std::{
 };
 
 use keelet_model::{
-    Failure, InvalidPod, Pod, PodUid, Source, Spec, Timestamp, annotation, api,
+    Failure, InvalidPod, Pod, PodUid, SharedSpec, Source, Timestamp, annotation, api,
     meta::ObjectMeta,
     node::{ApiPod, PodUpdate},
     text::printable,
@@ -23,13 +23,13 @@ use crate::{
 pub(super) struct Reader {
     known: HashMap<PodUid, Known>,
     hasher: RandomState,
-    last_decoded: Option<Spec>,
+    last_decoded: Option<SharedSpec>,
     listed: Vec<ApiPod>,
 }
 
 struct Known {
     first_seen: Timestamp,
-    spec: Spec,
+    spec: SharedSpec,
     /// Of the spec's text. Most changes leave it as it is, and it is not decoded again.
     spec_hash: u64,
 }
@@ -93,13 +93,13 @@ impl Reader {
     }
 
     /// Returns the spec that has this text, and when the pod was first seen.
-    fn remember(&mut self, uid: PodUid, text: &str) -> Result<(Spec, Timestamp), Failure> {
+    fn remember(&mut self, uid: PodUid, text: &str) -> Result<(SharedSpec, Timestamp), Failure> {
         let (known, spec_hash) = (self.known.get(&uid), self.hasher.hash_one(text));
         let first_seen = known.map_or_else(Timestamp::now, |known| known.first_seen);
         if let Some(known) = known.filter(|known| known.spec_hash == spec_hash) {
             return Ok((known.spec.clone(), first_seen));
         }
-        let mut spec = Spec::from(decode::<api::PodSpec>(text.as_bytes())?);
+        let mut spec = SharedSpec::from(decode::<api::PodSpec>(text.as_bytes())?);
         if let Some(last) = &self.last_decoded {
             spec = spec.sharing_with(last);
         }

@@ -6,7 +6,8 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use keelet_model::{
-    api, event::Severity, hash::fnv1a, items, observation::ContainerInstance, references, reload::ConfigDigest,
+    ContainerSpec, event::Severity, hash::fnv1a, items, observation::ContainerInstance, references,
+    reload::ConfigDigest,
 };
 use serde::{Deserialize, Serialize};
 
@@ -58,7 +59,7 @@ impl ConfigWatch {
 }
 
 impl PodRecord {
-    fn currency(&self, container: &api::Container) -> Currency {
+    fn currency(&self, container: &ContainerSpec) -> Currency {
         let is_mounted = |name: &String| items(&container.volume_mounts).iter().any(|mount| mount.name == *name);
         let volumes =
             self.pod.volumes().iter().filter(|it| is_mounted(&it.name) && !references::of_volume(it).is_empty());
@@ -80,7 +81,7 @@ impl PodRecord {
     }
 
     /// Whether its next instance gets other values than its last had. That one's end is then no crash to back off from.
-    pub(super) fn has_new_config(&self, container: &api::Container) -> bool {
+    pub(super) fn has_new_config(&self, container: &ContainerSpec) -> bool {
         let name = &container.name;
         self.opt_ins.reactions.contains_key(name)
             && self.currency(container) == Currency::Current
@@ -88,12 +89,12 @@ impl PodRecord {
     }
 
     /// Whether the container's creation has to wait for its digest, or for its volumes to match that.
-    pub(super) fn awaits_config(&self, container: &api::Container) -> bool {
+    pub(super) fn awaits_config(&self, container: &ContainerSpec) -> bool {
         self.opt_ins.reactions.contains_key(&container.name) && self.currency(container) == Currency::Pending
     }
 
     /// The digest that a new instance is to carry. In doubt it is the old one, so that a change is still acted on.
-    pub(super) fn config_for_launch(&self, container: &api::Container) -> Option<ConfigDigest> {
+    pub(super) fn config_for_launch(&self, container: &ContainerSpec) -> Option<ConfigDigest> {
         self.opt_ins.reactions.get(&container.name)?;
         match self.currency(container) {
             Currency::Current => self.config.digests.get(&container.name).copied(),
@@ -129,7 +130,7 @@ impl PodSync<'_> {
     }
 
     /// Brings a running instance up to date, once the pod's turn has come.
-    pub(super) fn follow_config(&mut self, container: &api::Container, instance: &ContainerInstance) {
+    pub(super) fn follow_config(&mut self, container: &ContainerSpec, instance: &ContainerInstance) {
         let (record, name) = (&mut *self.record, &container.name);
         let (Some(&reaction), Some(&current)) = (record.opt_ins.reactions.get(name), record.config.digests.get(name))
         else {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    AfterExit, Role, WaitingReason, api,
+    AfterExit, ContainerSpec, Role, WaitingReason,
     event::Severity,
     hash::container_hash,
     launch::{ContainerLaunch, EnvSources},
@@ -69,7 +69,7 @@ impl PodRecord {
     }
 }
 
-pub(super) fn is_outdated(instance: &ContainerInstance, container: &api::Container) -> bool {
+pub(super) fn is_outdated(instance: &ContainerInstance, container: &ContainerSpec) -> bool {
     instance.hash.is_some_and(|hash| hash != container_hash(container))
 }
 
@@ -106,13 +106,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn sync_container(
-        &mut self,
-        role: Role,
-        container: &api::Container,
-        sandbox: &Sandbox,
-        provided: bool,
-    ) -> Progress {
+    fn sync_container(&mut self, role: Role, container: &ContainerSpec, sandbox: &Sandbox, provided: bool) -> Progress {
         let name = &container.name;
         let launching = |step: &Step| matches!(step, Step::Create(each, _) | Step::Start(each, _) if each == name);
         if self.record.tasks.carry_on(launching) {
@@ -142,12 +136,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn sync_live_container(
-        &mut self,
-        role: Role,
-        container: &api::Container,
-        instance: &ContainerInstance,
-    ) -> Progress {
+    fn sync_live_container(&mut self, role: Role, container: &ContainerSpec, instance: &ContainerInstance) -> Progress {
         let (name, grace) = (&container.name, self.record.pod.termination_grace());
         let post_start = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.post_start.as_ref());
         if self.record.kills.contains_key(&instance.id) {
@@ -193,7 +182,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn backs_off(&mut self, container: &api::Container) -> bool {
+    fn backs_off(&mut self, container: &ContainerSpec) -> bool {
         if self.record.has_new_config(container) {
             return false;
         }
@@ -222,7 +211,7 @@ impl PodSync<'_> {
         true
     }
 
-    fn create(&mut self, container: &api::Container, sandbox: &Sandbox, occasion: Occasion) -> Progress {
+    fn create(&mut self, container: &ContainerSpec, sandbox: &Sandbox, occasion: Occasion) -> Progress {
         let name = &container.name;
         let Some(container_record) = self.record.container_record(name) else { return Progress::AtRest };
         // A retry takes the same number, so the runtime refuses it if the first call is still under way.
@@ -288,13 +277,13 @@ impl PodSync<'_> {
             pod_ips: record.ips(self.node.host_ips),
             host_ips: self.node.host_ips.to_vec(),
             image,
-            volumes: record.provisions.volumes.clone(),
+            volumes: record.provisions.volumes.iter().cloned().collect(),
             target: target.map(|instance| instance.id.clone()),
             grants,
         }
     }
 
-    fn start(&mut self, role: Role, container: &api::Container, created: Created, provided: bool) -> Progress {
+    fn start(&mut self, role: Role, container: &ContainerSpec, created: Created, provided: bool) -> Progress {
         let (name, once) = (&container.name, self.record.pod.restart_rules(role, container).runs_once());
         let Created { id, attempt, start, .. } = created;
         if once && start == Start::InDoubt {

@@ -138,7 +138,7 @@ impl PodRecord {
     /// Whether the step is a part of the pod's start or stop, rather than housekeeping.
     pub(super) fn is_on_timeline(&self, step: &Step) -> bool {
         match step {
-            Step::SetUpVolume(name) => !self.provisions.volumes.contains_key(name),
+            Step::SetUpVolume(name) => !self.provisions.has_volume(name),
             step => !step.is_routine(),
         }
     }

@@ -41,7 +41,7 @@ impl PodRecord {
     /// It is complete once the pod has been provided for and has its volumes.
     pub(super) fn sandbox_context(&self) -> SandboxContext {
         let provisions = &self.provisions;
-        let mut volume_groups: Vec<_> = provisions.volumes.values().filter_map(|volume| volume.group()).collect();
+        let mut volume_groups: Vec<_> = provisions.volumes.iter().filter_map(|(_, volume)| volume.group()).collect();
         volume_groups.sort_unstable();
         volume_groups.dedup();
         SandboxContext {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelet_model::{
-    Pod, PodName, PodUid, Source, annotation, api,
+    Compact, Pod, PodName, PodUid, Source, annotation, api,
     meta::ObjectMeta,
     observation::{ContainerInstance, Observation},
 };
@@ -27,7 +27,7 @@ pub(super) fn from_observation(uid: &PodUid, observation: &Observation) -> Optio
 }
 
 pub(crate) fn from_mirror(uid: &PodUid, mirror: &Pod, source: Source) -> Option<Pod> {
-    build(uid, mirror.full_name(), source, mirror.spec().clone())
+    build(uid, mirror.full_name(), source, mirror.spec().unpack())
 }
 
 fn container(instance: &ContainerInstance) -> api::Container {

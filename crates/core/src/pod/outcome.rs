@@ -89,7 +89,7 @@ impl PodSync<'_> {
             (Step::Unstore, ..) => record.offline.note_removed(),
             (Step::ResizeSandbox | Step::Store, ..) => {}
             (_, PodAction::SetUpVolume { name }, Outcome::Volume(volume)) => {
-                record.provisions.volumes.insert(name, volume);
+                record.provisions.set_volume(name, volume);
             }
             (_, PodAction::PrepareClaims { .. }, Outcome::Claims(claims)) => record.provisions.claims = Some(claims),
             (_, PodAction::ChooseDevices(holder, _), Outcome::Preferred(devices)) => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    ContainerId, Failure, FailureKind, Role, api,
+    ContainerId, ContainerSpec, Failure, FailureKind, Role, api,
     event::Severity,
     hash::fnv1a,
     observation::{ContainerInstance, InstanceState},
@@ -108,17 +108,17 @@ impl ContainerRecord {
         self.live().filter(|instance| instance.state == InstanceState::Running && !self.awaits_post_start())
     }
 
-    fn passes(&self, kind: ProbeKind, container: &api::Container) -> bool {
+    fn passes(&self, kind: ProbeKind, container: &ContainerSpec) -> bool {
         self.probeable().is_some_and(|instance| {
             kind.of(container).is_none() || self.probes.verdict(&instance.id, kind) == Some(true)
         })
     }
 
-    pub(super) fn is_started(&self, container: &api::Container) -> bool {
+    pub(super) fn is_started(&self, container: &ContainerSpec) -> bool {
         self.passes(ProbeKind::Startup, container)
     }
 
-    pub(super) fn is_ready(&self, container: &api::Container) -> bool {
+    pub(super) fn is_ready(&self, container: &ContainerSpec) -> bool {
         self.is_started(container) && self.passes(ProbeKind::Readiness, container)
     }
 }
@@ -138,7 +138,7 @@ impl PodSync<'_> {
         }
     }
 
-    fn probe_one(&mut self, container: &api::Container, kind: ProbeKind, probe: &api::Probe) {
+    fn probe_one(&mut self, container: &ContainerSpec, kind: ProbeKind, probe: &api::Probe) {
         let Some(container_record) = self.record.container_record(&container.name) else { return };
         let Some(instance) = container_record.probeable() else { return };
         let can_kill = self.record.lifecycle().is_active() && !self.record.kills.contains_key(&instance.id);
@@ -168,7 +168,7 @@ impl PodSync<'_> {
         }
     }
 
-    pub(super) fn name_probe_wait(&mut self, role: Role, container: &api::Container) {
+    pub(super) fn name_probe_wait(&mut self, role: Role, container: &ContainerSpec) {
         let Some(container_record) = self.record.container_record(&container.name) else { return };
         if matches!(role, Role::App | Role::Sidecar) && !container_record.is_ready(container) {
             let kind = if container_record.is_started(container) { ProbeKind::Readiness } else { ProbeKind::Startup };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Pod, VolumeSpec, api, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits,
+    ContainerSpec, Pod, VolumeSpec, items, launch::Volume, observation::AppliedResources, resources::CgroupLimits,
 };
 
 use super::{
@@ -21,7 +21,7 @@ fn is_used(pod: &Pod, volume: &VolumeSpec) -> bool {
     pod.containers().any(|(_, container)| uses(container, &volume.name))
 }
 
-fn uses(container: &api::Container, volume: &str) -> bool {
+fn uses(container: &ContainerSpec, volume: &str) -> bool {
     items(&container.volume_mounts).iter().any(|mount| mount.name == volume)
         || items(&container.volume_devices).iter().any(|device| device.name == volume)
         || items(&container.env)
@@ -47,7 +47,7 @@ impl PodRecord {
     }
 
     fn lacks(&self, volume: &VolumeSpec) -> bool {
-        volume.image.is_none() && !self.provisions.volumes.contains_key(&volume.name)
+        volume.image.is_none() && !self.provisions.has_volume(&volume.name)
     }
 
     /// Whether this agent has yet to ask for it, or for its latest content.
@@ -65,7 +65,7 @@ impl PodRecord {
     }
 
     /// Whether every volume is in place but those of ephemeral containers, which hold up only their own.
-    pub(super) fn has_volumes_for(&self, container: &api::Container) -> bool {
+    pub(super) fn has_volumes_for(&self, container: &ContainerSpec) -> bool {
         let lasting = || keelet_model::resources::sized_containers(&self.pod).map(|(_, each)| each).chain([container]);
         let needed = |volume: &VolumeSpec| lasting().any(|each| uses(each, &volume.name));
         !self.pod.volumes().iter().any(|volume| self.lacks(volume) && needed(volume))
@@ -220,7 +220,7 @@ impl PodSync<'_> {
     }
 
     /// Has the images of the container's image volumes pulled, and says whether they are there.
-    pub(super) fn provide_image_volumes(&mut self, container: &api::Container) -> bool {
+    pub(super) fn provide_image_volumes(&mut self, container: &ContainerSpec) -> bool {
         let pod = self.record.pod.clone();
         pod.volumes().iter().filter(|volume| uses(container, &volume.name)).all(|volume| {
             let Some(source) = &volume.image else { return true };
@@ -229,7 +229,7 @@ impl PodSync<'_> {
             let Some(image) = self.ensure_image(image_use, &container.name) else {
                 return false;
             };
-            self.record.provisions.volumes.insert(volume.name.clone(), Volume::Image { id: image.id });
+            self.record.provisions.set_volume(volume.name.clone(), Volume::Image { id: image.id });
             true
         })
     }

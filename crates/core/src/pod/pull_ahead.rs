@@ -4,10 +4,11 @@
 
 use std::time::Duration;
 
-use keelet_model::{Role, api};
+use keelet_model::{ContainerSpec, Role};
 
 use super::{
     PodSync,
+    container_record::ContainerRecord,
     images::PullPolicy,
     step::{ImageUse, Step},
 };
@@ -29,12 +30,8 @@ pub(crate) enum PullAhead {
 impl PodSync<'_> {
     pub(super) fn pull_ahead(&mut self) {
         let record = &*self.record;
-        let awaits_turn = |name: &str| {
-            record
-                .container_record(name)
-                .is_some_and(|each| each.pull_ahead != PullAhead::Over && each.latest.is_none())
-        };
-        if !record.container_records.iter().any(|each| awaits_turn(&each.name)) {
+        let awaits_turn = |each: &ContainerRecord| each.pull_ahead != PullAhead::Over && each.latest.is_none();
+        if !record.container_records.iter().any(awaits_turn) {
             return;
         }
         let has_begun = record.container_records.iter().any(|each| each.pull_ahead != PullAhead::NotBegun);
@@ -54,7 +51,9 @@ impl PodSync<'_> {
         // With few pulls at a time, one pod's later images must not queue ahead of another pod's first.
         uses.truncate(self.node.settings.images.parallel_pulls);
         uses.retain(|(name, image_use)| {
-            awaits_turn(name) && record.pull_policy(image_use) != PullPolicy::Never && !record.has_failed_at(image_use)
+            record.container_record(name).is_some_and(awaits_turn)
+                && record.pull_policy(image_use) != PullPolicy::Never
+                && !record.has_failed_at(image_use)
         });
         for (name, image_use) in uses {
             if let Some(container_record) = self.record.container_record_mut(&name)
@@ -67,7 +66,7 @@ impl PodSync<'_> {
     }
 
     /// The container's turn has come. Forgets what may no longer be true of its image.
-    pub(super) fn end_pull_ahead(&mut self, container: &api::Container) {
+    pub(super) fn end_pull_ahead(&mut self, container: &ContainerSpec) {
         let Some(container_record) = self.record.container_record_mut(&container.name) else { return };
         let PullAhead::Since(began) = std::mem::replace(&mut container_record.pull_ahead, PullAhead::Over) else {
             return;

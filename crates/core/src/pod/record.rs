@@ -9,7 +9,7 @@ use std::{
 };
 
 use keelet_model::{
-    ContainerId, Pod, PodUid, Role, SandboxId, api,
+    ContainerId, ContainerSpec, Pod, PodUid, Role, SandboxId, api,
     device::{HealthByContainer, Holder},
     launch::{IdRange, Volume},
     observation::{ContainerInstance, InstanceState, Observation, Sandbox},
@@ -108,7 +108,8 @@ pub(crate) struct Provisions {
     pub(crate) cgroup: Option<CgroupLimits>,
     /// The limits that follow from the spec alone, once they have been worked out.
     pub(super) cgroup_for_spec: Option<CgroupLimits>,
-    pub(crate) volumes: BTreeMap<String, Volume>,
+    /// By name. A map would take 1 KiB for the first.
+    pub(crate) volumes: Vec<(String, Volume)>,
     /// The volumes whose content has not been asked for since it last may have changed.
     pub(crate) stale_volumes: BTreeSet<String>,
     /// Until then, a pod that was found running leaves its volumes as they are, to let new pods go first.
@@ -133,6 +134,18 @@ pub(crate) struct Provisions {
     pub(crate) objects_watched: bool,
     /// The pod's cgroup has been resized, and the runtime has not been told.
     pub(crate) resize_unannounced: bool,
+}
+
+impl Provisions {
+    pub(super) fn has_volume(&self, name: &str) -> bool {
+        self.volumes.iter().any(|(each, _)| each == name)
+    }
+
+    pub(super) fn set_volume(&mut self, name: String, volume: Volume) {
+        self.volumes.retain(|(each, _)| *each != name);
+        self.volumes.reserve_exact(1);
+        self.volumes.push((name, volume));
+    }
 }
 
 impl PodRecord {
@@ -212,7 +225,7 @@ impl PodRecord {
     }
 
     /// Every container of the spec, in starting order.
-    pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &api::Container, &ContainerRecord)> {
+    pub(crate) fn containers(&self) -> impl Iterator<Item = (Role, &ContainerSpec, &ContainerRecord)> {
         self.pod.containers().enumerate().filter_map(|(index, (role, container))| {
             // The records are nearly always in the spec's order, which saves a search for each.
             let in_place = self.container_records.get(index).filter(|each| each.name == container.name);

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use keelet_model::{
-    Failure, Pod, api,
+    ContainerSpec, Failure, Pod, api,
     event::Severity,
     items,
     launch::Placement,
@@ -75,7 +75,7 @@ struct Sizes<'a> {
 }
 
 impl<'a> Sizes<'a> {
-    fn of(pod: &'a Pod, container: &'a api::Container, container_record: &'a ContainerRecord) -> Self {
+    fn of(pod: &'a Pod, container: &'a ContainerSpec, container_record: &'a ContainerRecord) -> Self {
         let allocated = resources::with_inherited_limits(container.resources.as_ref(), resources::pod_level(pod));
         let actuated = match &container_record.actuated {
             Some(own) => resources::with_inherited_limits(Some(own), container_record.actuated_pod_level.as_deref()),
@@ -259,7 +259,7 @@ impl PodRecord {
 
 impl PodSync<'_> {
     /// Brings a running container's resources and CPUs in line with what it is allocated.
-    pub(super) fn resize(&mut self, container: &api::Container, instance: &ContainerInstance) {
+    pub(super) fn resize(&mut self, container: &ContainerSpec, instance: &ContainerInstance) {
         let (name, id) = (container.name.clone(), instance.id.clone());
         if !self.record.provisions.placed {
             return;

@@ -1,7 +1,7 @@
 //! Keeping exactly one sandbox under an active pod.
 
 use keelet_model::{
-    Role, SandboxId, api,
+    ContainerSpec, Role, SandboxId,
     event::Severity,
     observation::{ContainerInstance, Sandbox},
 };
@@ -16,7 +16,7 @@ use crate::PodAction;
 impl PodRecord {
     /// Whether its containers have done all that they will do.
     pub(super) fn has_finished(&self) -> bool {
-        let is_done = |role, container: &api::Container, container_record: &ContainerRecord| {
+        let is_done = |role, container: &ContainerSpec, container_record: &ContainerRecord| {
             container_record.is_done(self.pod.restart_rules(role, container))
         };
         let apps_are_done = self

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelet_model::{
-    Pod, api,
+    Compact, ContainerSpec, Pod, api,
     resources::{self, CPU, MEMORY},
 };
 
@@ -21,7 +21,7 @@ pub struct PodSize {
 impl PodSize {
     /// It names every container and the pod level, even those that have no resources.
     pub(crate) fn of(pod: &Pod) -> Self {
-        let own = |(_, each): (_, &api::Container)| (each.name.clone(), each.resources.clone().unwrap_or_default());
+        let own = |(_, each): (_, &ContainerSpec)| (each.name.clone(), each.resources.clone().unwrap_or_default());
         Self {
             containers: resources::sized_containers(pod).map(own).collect(),
             pod_level: Some(pod.spec().resources.clone().unwrap_or_default()),
@@ -46,7 +46,7 @@ impl PodSize {
 
     /// The pod with these resources in place of its own, if that makes a difference. What is not named stays.
     pub(crate) fn applied_to(&self, pod: &Pod) -> Option<Pod> {
-        let of_container = |container: &api::Container| {
+        let of_container = |container: &ContainerSpec| {
             let size = self.containers.get(&container.name);
             size.filter(|size| !differences(Some(size), container.resources.as_ref()).is_empty())
         };
@@ -55,8 +55,7 @@ impl PodSize {
         if of_pod.is_none() && resources::sized_containers(pod).all(|(_, each)| of_container(each).is_none()) {
             return None;
         }
-        let mut object = pod.to_object(None);
-        let spec = object.spec.as_mut()?;
+        let mut spec = pod.spec().clone();
         if let Some(size) = of_pod {
             spec.resources = Some(size.clone());
         }
@@ -65,7 +64,8 @@ impl PodSize {
                 container.resources = Some(size.clone());
             }
         }
-        Some(Pod::new(object).ok()?.with_extended_resource_claim(pod.extended_resource_claim()))
+        let resized = Pod::from_parts(pod.meta().clone(), spec.unpack().into()).ok()?;
+        Some(resized.with_extended_resource_claim(pod.extended_resource_claim()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use keelet_model::{
-    Pod, Role, api, items,
+    ContainerSpec, Pod, Role, api, items,
     node::{ApiPod, ObjectRef},
 };
 
@@ -143,7 +143,7 @@ impl PodRecord {
         let Some(mirror) = self.api_object.as_ref().filter(|api_object| api_object.object.uid != *self.uid()) else {
             return false;
         };
-        let is_revived = |(role, spec, container_record): (Role, &api::Container, &ContainerRecord)| {
+        let is_revived = |(role, spec, container_record): (Role, &ContainerSpec, &ContainerRecord)| {
             role == Role::App && container_record.live().is_some() && self.sealed_status(role, spec).is_some()
         };
         let is_past_admission =

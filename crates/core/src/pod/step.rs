@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use keelet_model::{ContainerId, SandboxId, api, probe::ProbeKind};
+use keelet_model::{ContainerId, ContainerSpec, SandboxId, probe::ProbeKind};
 
 use crate::tasks::{RetryPolicy, TaskKey};
 
@@ -68,7 +68,7 @@ pub(crate) enum ImageUser {
 }
 
 impl ImageUse {
-    pub(crate) fn by(container: &api::Container) -> Self {
+    pub(crate) fn by(container: &ContainerSpec) -> Self {
         let reference = container.image.clone().unwrap_or_default();
         Self { reference, user: ImageUser::Container(container.name.clone()) }
     }

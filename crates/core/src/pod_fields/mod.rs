@@ -7,7 +7,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use keelet_model::{Pod, Role, VolumeSpec, api, items, probe::ProbeKind};
+use keelet_model::{ContainerSpec, Pod, Role, VolumeSpec, api, items, probe::ProbeKind};
 
 use crate::pod_fields::table::Class;
 
@@ -102,7 +102,7 @@ fn check_volume(volume: &VolumeSpec, mut report: impl FnMut(&str, &str)) {
 }
 
 /// `report` takes the API type that has the field, and the field's path within the container.
-fn check_container(container: &api::Container, mut report: impl FnMut(&str, &str)) {
+fn check_container(container: &ContainerSpec, mut report: impl FnMut(&str, &str)) {
     for mount in items(&container.volume_mounts).iter().filter(|mount| !items(&mount.bind_mount_options).is_empty()) {
         report("VolumeMount", &format!("volumeMounts{{{}}}.bindMountOptions", mount.name));
     }

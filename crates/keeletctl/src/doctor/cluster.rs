@@ -1,7 +1,7 @@
 //! The node's credentials, and what the API server has for it.
 
 use keelet_api_client::{ApiClient, ApiClientSettings, CredentialKind, Description, describe_credentials, escape};
-use keelet_model::{Failure, Pod, Source, Timestamp, api};
+use keelet_model::{Compact, Failure, Pod, Source, Timestamp, VolumeSpec, api};
 use keelet_settings::AgentSettings;
 use keelet_stats::Metrics;
 use serde::Deserialize;
@@ -179,5 +179,5 @@ async fn unsupported_backing(
     let Some(name) = bound else { return Ok(None) };
     // A PersistentVolume's spec names its kind as a pod's volume does.
     let volume = client.get::<Object<api::Volume>>(&format!("/api/v1/persistentvolumes/{}", escape(&name))).await?;
-    Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&volume.spec.into())))
+    Ok(volume.and_then(|volume| keelet_volumes::unsupported_kind(&VolumeSpec::pack(volume.spec))))
 }

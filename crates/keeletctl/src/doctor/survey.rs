@@ -10,7 +10,7 @@ use std::{
 
 use keelet_api_client::{ApiClient, ApiClientSettings, escape};
 use keelet_model::{
-    Failure, Pod, api,
+    Compact, Failure, Pod, VolumeSpec, api,
     release::{KubeletVersion, Release, Skew},
 };
 use serde::{Deserialize, de::DeserializeOwned};
@@ -154,7 +154,7 @@ async fn features(client: &ApiClient, left_out: &BTreeSet<String>, report: &mut 
 async fn volumes(client: &ApiClient, report: &mut Report) {
     let mut tally = Tally::new(Check::Volumes, "PersistentVolume");
     let listed = list(client, "/api/v1/persistentvolumes", |volume: PersistentVolume| {
-        if let Some(kind) = keelet_volumes::unsupported_kind(&volume.spec.into()) {
+        if let Some(kind) = keelet_volumes::unsupported_kind(&VolumeSpec::pack(volume.spec)) {
             tally.add(Level::Blocker, format!("keelet cannot mount {kind} volumes"), volume.metadata.name);
         }
     });
@@ -180,7 +180,7 @@ async fn classes(client: &ApiClient, report: &mut Report) {
 /// The kind of volume that the provisioner makes, if keelet cannot mount it.
 pub(super) fn unsupported_product(provisioner: &str) -> Option<&'static str> {
     let (_, field) = PROVISIONERS.into_iter().find(|(name, _)| *name == provisioner)?;
-    keelet_volumes::unsupported_kind(&serde_json::from_value::<api::Volume>(json!({field: {}})).ok()?.into())
+    keelet_volumes::unsupported_kind(&VolumeSpec::pack(serde_json::from_value(json!({field: {}})).ok()?))
 }
 
 /// Returns how many objects there were.

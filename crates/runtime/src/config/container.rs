@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keelet_model::{Failure, Pod, api, hash::container_hash, items, launch::ContainerLaunch};
+use keelet_model::{ContainerSpec, Failure, Pod, hash::container_hash, items, launch::ContainerLaunch};
 
 use super::{Environment, Facts, container_resources, mounts, security, text, with_pod_labels};
 use crate::{RuntimeSettings, cri, keys, userns};
@@ -20,7 +20,7 @@ pub(crate) struct Prepared {
 pub(crate) fn container(
     settings: &RuntimeSettings,
     pod: &Pod,
-    container: &api::Container,
+    container: &ContainerSpec,
     launch: &ContainerLaunch,
     facts: &Facts,
     prepared: Prepared,
@@ -73,7 +73,7 @@ pub(crate) fn log_name(container: &str, attempt: u32) -> String {
     format!("{container}/{attempt}.log")
 }
 
-fn annotations(pod: &Pod, container: &api::Container, launch: &ContainerLaunch) -> BTreeMap<String, String> {
+fn annotations(pod: &Pod, container: &ContainerSpec, launch: &ContainerLaunch) -> BTreeMap<String, String> {
     let json = |encoded: serde_json::Result<Vec<u8>>| String::from_utf8(encoded.ok()?).ok();
     let pre_stop = container.lifecycle.as_ref().and_then(|lifecycle| lifecycle.pre_stop.as_ref());
     let ports = container.ports.as_ref().filter(|ports| !ports.is_empty());

@@ -6,7 +6,8 @@ use std::{
 };
 
 use keelet_model::{
-    Failure, Pod, api, fields, items, launch::ContainerLaunch, objects::ServiceLink, resources::Resources, text::expand,
+    ContainerSpec, Failure, Pod, api, fields, items, launch::ContainerLaunch, objects::ServiceLink,
+    resources::Resources, text::expand,
 };
 
 use super::{env_file, lossy_text, text};
@@ -39,7 +40,7 @@ impl Environment {
     /// From weakest to strongest: device plugins, services, `envFrom`, `env`.
     pub(crate) fn new(
         pod: &Pod,
-        container: &api::Container,
+        container: &ContainerSpec,
         launch: &ContainerLaunch,
         files: &EnvFiles,
         allocatable: &Resources,

@@ -1,7 +1,7 @@
 //! A container's mounts and devices.
 
 use keelet_model::{
-    Failure, Pod, api, items,
+    ContainerSpec, Failure, Pod, api, items,
     launch::{ContainerLaunch, Volume},
 };
 
@@ -81,7 +81,7 @@ pub(super) fn volume(
     Ok(made)
 }
 
-pub(super) fn devices(container: &api::Container, launch: &ContainerLaunch) -> Result<Vec<cri::Device>, Failure> {
+pub(super) fn devices(container: &ContainerSpec, launch: &ContainerLaunch) -> Result<Vec<cri::Device>, Failure> {
     let granted = launch.grants.devices.iter().map(|device| {
         Ok(cri::Device {
             container_path: device.container_path.clone(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelet_model::{
-    Pod, Quantity, Role, api,
+    ContainerSpec, Pod, Quantity, Role,
     launch::Placement,
     resources::{self, CPU, CpuQuota, MEMORY, MemoryProtection, QosClass, Resources},
 };
@@ -16,7 +16,7 @@ const BEST_EFFORT_SCORE: i64 = 1000;
 pub(crate) fn container_resources(
     settings: &RuntimeSettings,
     pod: &Pod,
-    container: &api::Container,
+    container: &ContainerSpec,
     placement: &Placement,
 ) -> cri::LinuxContainerResources {
     let own = container.resources.as_ref();
@@ -97,12 +97,12 @@ fn hugepage_limits(settings: &RuntimeSettings, limits: &Resources) -> Vec<cri::H
     by_size.into_iter().map(|(size, limit)| cri::HugepageLimit { page_size: spelled(size), limit }).collect()
 }
 
-fn memory_request(container: &api::Container) -> Quantity {
+fn memory_request(container: &ContainerSpec) -> Quantity {
     resources::request(container.resources.as_ref(), MEMORY)
 }
 
 /// `factor` of the way from the container's request to its limit, or else to all that pods may have.
-fn throttling_level(settings: &RuntimeSettings, container: &api::Container, factor: f64) -> Option<u64> {
+fn throttling_level(settings: &RuntimeSettings, container: &ContainerSpec, factor: f64) -> Option<u64> {
     let (request, limit) = (memory_request(container), resources::limit(container.resources.as_ref(), MEMORY));
     let most = if limit.is_zero() { *settings.allocatable.get(MEMORY)? } else { limit };
     let room = most.bytes().checked_sub(request.bytes()).filter(|room| *room > 0 && request != limit)?;
@@ -110,7 +110,7 @@ fn throttling_level(settings: &RuntimeSettings, container: &api::Container, fact
 }
 
 /// Only a burstable container may swap: the same share of the swap as it requests of the memory.
-fn swap_share(settings: &RuntimeSettings, pod: &Pod, container: &api::Container) -> u128 {
+fn swap_share(settings: &RuntimeSettings, pod: &Pod, container: &ContainerSpec) -> u128 {
     let Swap::Limited { machine_bytes } = settings.swap else { return 0 };
     let request = memory_request(container);
     let fixed = request == resources::limit(container.resources.as_ref(), MEMORY);
@@ -123,7 +123,7 @@ fn swap_share(settings: &RuntimeSettings, pod: &Pod, container: &api::Container)
 }
 
 /// The more of the machine a burstable container requests, the later the kernel kills it.
-fn oom_score(settings: &RuntimeSettings, pod: &Pod, container: &api::Container) -> i64 {
+fn oom_score(settings: &RuntimeSettings, pod: &Pod, container: &ContainerSpec) -> i64 {
     match QosClass::of(pod) {
         _ if pod.is_node_critical() => return GUARANTEED_SCORE,
         QosClass::Guaranteed => return GUARANTEED_SCORE,

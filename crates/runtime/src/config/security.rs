@@ -2,7 +2,7 @@
 
 use std::{fs, sync::LazyLock};
 
-use keelet_model::{Failure, Pod, api, items, launch::ContainerLaunch, observation::Image};
+use keelet_model::{ContainerSpec, Failure, Pod, api, items, launch::ContainerLaunch, observation::Image};
 
 use super::{Facts, path_text, text};
 use crate::{
@@ -35,7 +35,7 @@ static THERMAL_PATHS: LazyLock<Vec<String>> = LazyLock::new(|| {
 
 pub(super) fn for_sandbox(pod: &Pod, facts: &Facts) -> cri::LinuxSandboxSecurityContext {
     let context = pod.spec().security_context.as_ref();
-    let privileged = |container: &api::Container| container.security_context.as_ref()?.privileged;
+    let privileged = |container: &ContainerSpec| container.security_context.as_ref()?.privileged;
     let run_as_user = context.and_then(|context| context.run_as_user);
     cri::LinuxSandboxSecurityContext {
         namespace_options: Some(namespaces(pod, facts)),
@@ -53,12 +53,12 @@ pub(super) fn for_sandbox(pod: &Pod, facts: &Facts) -> cri::LinuxSandboxSecurity
 pub(super) fn for_container(
     settings: &RuntimeSettings,
     pod: &Pod,
-    container: &api::Container,
+    container: &ContainerSpec,
     launch: &ContainerLaunch,
     facts: &Facts,
 ) -> Result<cri::LinuxContainerSecurityContext, Failure> {
-    let own = container.security_context.clone().unwrap_or_default();
-    let shared = pod.spec().security_context.clone().unwrap_or_default();
+    let own = container.security_context.as_deref().cloned().unwrap_or_default();
+    let shared = pod.spec().security_context.as_deref().cloned().unwrap_or_default();
     let user = own.run_as_user.or(shared.run_as_user);
     if own.run_as_non_root.or(shared.run_as_non_root) == Some(true)
         && let Some(problem) = may_be_root(user, &launch.image)

@@ -1,6 +1,6 @@
 //! The promises about when a container runs again.
 
-use keelet_model::{ContainerId, Pod, RestartPolicy, Role, SandboxId, api, observation::InstanceState};
+use keelet_model::{ContainerId, ContainerSpec, Pod, RestartPolicy, Role, SandboxId, observation::InstanceState};
 
 use super::{Case, Past, Promise};
 use crate::{
@@ -19,7 +19,7 @@ impl Case {
         &mut self,
         pod: &Pod,
         role: Role,
-        container: &api::Container,
+        container: &ContainerSpec,
         (sandbox, id): (&SandboxId, &ContainerId),
     ) -> (bool, u64) {
         let past = self.pasts.entry(container.name.clone()).or_default();

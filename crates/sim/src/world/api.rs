@@ -1,7 +1,7 @@
 //! The API server's pods on this node.
 
 use keelet_model::{
-    Failure, Pod, PodUid, Role, Source, Timestamp, annotation, api, items,
+    ContainerSpec, Failure, Pod, PodUid, Role, Source, Timestamp, annotation, api, items,
     meta::Time,
     node::{ApiPod, PodUpdate},
 };
@@ -119,7 +119,7 @@ impl Api {
 fn revived<'a>(pod: &'a Pod, old: &api::PodStatus, new: &api::PodStatus) -> Option<&'a str> {
     let end = |status, name| Some(container_status(status, name)?.state.as_ref()?.terminated.as_ref());
     let all_may_restart = pod.containers().any(|(_, container)| spec::action(container, CRASH) == Some(RESTART_ALL));
-    let is_revived = |(role, container): &(Role, &'a api::Container)| {
+    let is_revived = |(role, container): &(Role, &'a ContainerSpec)| {
         let (Some(Some(ended)), Some(None)) = (end(old, &container.name), end(new, &container.name)) else {
             return false;
         };

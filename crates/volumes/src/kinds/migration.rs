@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use keelet_model::{Failure, VolumeSpec, api, items, meta::ObjectMeta};
+use keelet_model::{Compact, Failure, VolumeSpec, api, items, meta::ObjectMeta};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 const BETA_ZONE: &str = "failure-domain.beta.kubernetes.io/zone";
@@ -67,13 +67,13 @@ pub(super) fn persistent(volume: &api::PersistentVolume) -> Result<Option<api::P
 pub(super) fn inline(volume: &VolumeSpec, namespace: &str) -> Result<Option<Inline>, Failure> {
     let mut spec = api::PersistentVolumeSpec::default();
     let read_only = if let Some(source) = &volume.aws_elastic_block_store {
-        spec.aws_elastic_block_store = Some((**source).clone());
+        spec.aws_elastic_block_store = Some(source.unpack());
         source.read_only
     } else if let Some(source) = &volume.gce_persistent_disk {
-        spec.gce_persistent_disk = Some((**source).clone());
+        spec.gce_persistent_disk = Some(source.unpack());
         source.read_only
     } else if let Some(source) = &volume.azure_disk {
-        spec.azure_disk = Some((**source).clone());
+        spec.azure_disk = Some(source.unpack());
         source.read_only
     } else if let Some(source) = &volume.azure_file {
         spec.azure_file = Some(api::AzureFilePersistentVolumeSource {
@@ -91,10 +91,10 @@ pub(super) fn inline(volume: &VolumeSpec, namespace: &str) -> Result<Option<Inli
         });
         source.read_only
     } else if let Some(source) = &volume.vsphere_volume {
-        spec.vsphere_volume = Some((**source).clone());
+        spec.vsphere_volume = Some(source.unpack());
         None
     } else if let Some(source) = &volume.portworx_volume {
-        spec.portworx_volume = Some((**source).clone());
+        spec.portworx_volume = Some(source.unpack());
         source.read_only
     } else {
         return Ok(None);
@@ -346,10 +346,10 @@ mod tests {
             (json!({"portworxVolume": {"volumeID": "1", "readOnly": true}}), "pxd.portworx.com-1", READ_ONLY_MANY),
         ] {
             source["name"] = "v".into();
-            let volume = json!(inline(&decode::<api::Volume>(&source).into(), "ns").unwrap().unwrap().volume);
+            let volume = json!(inline(&VolumeSpec::pack(decode(&source)), "ns").unwrap().unwrap().volume);
             assert_eq!((&volume["metadata"]["name"], &volume["spec"]["accessModes"]), (&json!(name), &json!([mode])));
         }
-        assert!(inline(&decode::<api::Volume>(&json!({"name": "v", "emptyDir": {}})).into(), "ns").unwrap().is_none());
+        assert!(inline(&VolumeSpec::pack(decode(&json!({"name": "v", "emptyDir": {}}))), "ns").unwrap().is_none());
     }
 
     proptest! {

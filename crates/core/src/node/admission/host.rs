@@ -77,7 +77,7 @@ fn dotted(name: &str) -> String {
 
 fn lacks_apparmor(pod: &Pod, settings: &CoreSettings) -> Option<Termination> {
     let of_pod = pod.spec().security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
-    let is_confined = |container: &keelet_model::api::Container| {
+    let is_confined = |container: &keelet_model::ContainerSpec| {
         let own = container.security_context.as_ref().and_then(|context| context.app_armor_profile.as_ref());
         match (own, pod.annotation(&format!("container.apparmor.security.beta.kubernetes.io/{}", container.name))) {
             (None, Some(annotation)) => annotation != "unconfined",

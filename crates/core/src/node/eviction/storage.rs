@@ -1,7 +1,7 @@
 //! A pod's own limits on local storage.
 
 use keelet_model::{
-    Pod, Quantity, VolumeSpec, api,
+    ContainerSpec, Pod, Quantity, VolumeSpec,
     resources::{self, EPHEMERAL_STORAGE},
     text::quote,
     usage::{NodeUsage, PodUsage},
@@ -11,7 +11,7 @@ fn size_limit(volume: &VolumeSpec) -> Option<Quantity> {
     Some(Quantity::of(volume.empty_dir.as_ref()?.size_limit.as_ref()?)).filter(|limit| !limit.is_zero())
 }
 
-fn container_limit(container: &api::Container) -> Option<Quantity> {
+fn container_limit(container: &ContainerSpec) -> Option<Quantity> {
     Some(resources::limit(container.resources.as_ref(), EPHEMERAL_STORAGE)).filter(|limit| !limit.is_zero())
 }
 

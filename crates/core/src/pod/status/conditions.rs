@@ -86,6 +86,7 @@ pub(super) fn set(status: &mut api::PodStatus, record: &PodRecord, last: &api::P
         }
     }
     conditions.shrink_to_fit();
+    conditions.shrink_to_fit();
 }
 
 fn all_containers_restarting(record: &PodRecord) -> Finding {

@@ -1,7 +1,7 @@
 //! The status of one container.
 
 use keelet_model::{
-    AfterExit, Role, api, items,
+    AfterExit, ContainerSpec, Role, api, items,
     observation::{ContainerInstance, Exit, InstanceState},
 };
 
@@ -20,7 +20,7 @@ pub(super) fn build(
     record: &PodRecord,
     node: &NodeView<'_>,
     role: Role,
-    spec: &api::Container,
+    spec: &ContainerSpec,
     container_record: &ContainerRecord,
 ) -> api::ContainerStatus {
     let runtime = node.health.runtime_name();
@@ -67,7 +67,7 @@ pub(super) fn build(
 }
 
 /// Whether the API server lets no instance follow one that ended so.
-fn is_last_exit(record: &PodRecord, role: Role, spec: &api::Container, code: i32) -> bool {
+fn is_last_exit(record: &PodRecord, role: Role, spec: &ContainerSpec, code: i32) -> bool {
     record.pod.restart_rules(role, spec).after_code(code) == AfterExit::Nothing
         && (role == Role::Ephemeral || !record.pod.may_restart_all())
 }
@@ -75,7 +75,7 @@ fn is_last_exit(record: &PodRecord, role: Role, spec: &api::Container, code: i32
 impl PodRecord {
     /// What the API server holds of a container that it takes to have ended for good. It refuses a whole status that
     /// says otherwise, as of an init container that runs again in a new sandbox.
-    pub(crate) fn sealed_status(&self, role: Role, spec: &api::Container) -> Option<&api::ContainerStatus> {
+    pub(crate) fn sealed_status(&self, role: Role, spec: &ContainerSpec) -> Option<&api::ContainerStatus> {
         let theirs = container_statuses(&self.api_object.as_ref()?.status).find(|each| each.name == spec.name)?;
         is_last_exit(self, role, spec, theirs.state.as_ref()?.terminated.as_ref()?.exit_code).then_some(theirs)
     }
@@ -85,7 +85,7 @@ impl PodRecord {
 fn states<'a>(
     record: &PodRecord,
     role: Role,
-    spec: &api::Container,
+    spec: &ContainerSpec,
     container_record: &'a ContainerRecord,
     runtime: &str,
 ) -> (api::ContainerState, Option<&'a ContainerInstance>) {
