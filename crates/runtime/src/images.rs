@@ -63,18 +63,31 @@ impl Runtime {
         Ok(())
     }
 
-    /// The ids of the images that some container was made from, or mounts. It costs a call for each container.
+    /// The ids of the images that some container was made from, or mounts.
     pub async fn images_in_use(&self) -> Result<BTreeSet<String>, Failure> {
         let listing: cri::BriefImageUsers = self.0.runtime.call(rpc::LIST_CONTAINERS, &()).await?;
         let mut used = BTreeSet::new();
+        let listed: BTreeSet<_> = listing.containers.iter().map(|container| container.id.as_str()).collect();
+        self.0.mounted_images.lock().retain(|id, _| listed.contains(id.as_str()));
         for container in listing.containers {
-            let mounts = self.container_status(&container.id).await?.unwrap_or_default().mounts;
-            used.extend(mounts.into_iter().filter_map(|mount| mount.image).chain(container.image).map(|it| it.image));
+            let id = ContainerId::new(&container.id);
+            if !self.0.mounted_images.lock().contains_key(&id)
+                && let Some(status) = self.container_status(&container.id).await?
+            {
+                self.note_mounted_images(&id, &status);
+            }
+            used.extend(self.0.mounted_images.lock().get(&id).into_iter().flatten().cloned());
+            used.extend(container.image.map(|it| it.image));
             used.extend([container.image_id, container.image_ref]);
         }
         // Depending on the runtime, each of those fields holds an id or a name.
         let is_used = |image: &Image| used.contains(&image.id) || image.names.iter().any(|name| used.contains(name));
         Ok(self.images().await?.into_iter().filter(is_used).map(|image| image.id).collect())
+    }
+
+    pub(crate) fn note_mounted_images(&self, id: &ContainerId, status: &cri::ContainerStatus) {
+        let images = status.mounts.iter().filter_map(|mount| Some(mount.image.as_ref()?.image.clone()));
+        self.0.mounted_images.lock().insert(id.clone(), images.collect());
     }
 
     /// Where the runtime keeps images and writable layers, and how much they take.

@@ -79,6 +79,7 @@ impl Runtime {
         }
         let Some(status) = self.container_status(&listed.id).await? else { return Ok(None) };
         let mut instance = instance(listed, &status);
+        self.note_mounted_images(&instance.id, &status);
         if let InstanceState::Exited(exit) = &mut instance.state {
             // A disk that hangs must not keep the exit from being seen.
             let own = self.on_disk(uid, move |_| Ok(files::termination_message(&status))).await;

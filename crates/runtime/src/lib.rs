@@ -31,11 +31,11 @@ mod testing;
 mod tests;
 mod userns;
 
-use std::{num::NonZero, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, num::NonZero, sync::Arc, time::Duration};
 
 use keelet_host::Bulkhead;
 use keelet_model::{
-    Failure, PodUid,
+    ContainerId, Failure, PodUid,
     event::EventSink,
     launch::{Queue, SubPaths},
     observation::RuntimeInfo,
@@ -78,6 +78,8 @@ struct Shared {
     stops: StopLimits,
     providers: Providers,
     pulls: Pulls,
+    /// The images that each container mounts as volumes. Only its status has them, and they never change.
+    mounted_images: Mutex<BTreeMap<ContainerId, Box<[String]>>>,
     /// `None` if pulls are not recorded.
     pull_records: Option<Arc<Mutex<PullRecords>>>,
 }
@@ -98,6 +100,7 @@ impl Runtime {
             disk: Bulkhead::new(1, DISK_TIMEOUT),
             providers: Providers::load(settings.credential_providers.as_ref())?,
             pulls: Pulls::new(&settings),
+            mounted_images: Mutex::default(),
             pull_records: settings
                 .record_pulls
                 .then(|| Arc::new(Mutex::new(PullRecords::new(&settings.root_dir.image_manager())))),

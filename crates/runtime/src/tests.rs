@@ -122,6 +122,27 @@ async fn a_container_that_is_still_listed_as_created_is_seen_to_have_failed_to_s
 }
 
 #[tokio::test]
+async fn a_container_is_asked_only_once_for_the_images_that_it_mounts() {
+    let (runtime, mut fake, _directory) = connected().await;
+    for (is_listed, is_asked) in [(true, true), (true, false), (false, false), (true, true)] {
+        let play = async {
+            let containers = is_listed.then(|| cri::BriefImageUser { id: "c".into(), ..Default::default() });
+            fake.next("ListContainers").await.answer(cri::BriefImageUsers { containers: Vec::from_iter(containers) });
+            if is_asked {
+                let image = Some(cri::ImageSpec { image: "mounted".into(), ..Default::default() });
+                let mounts = vec![cri::Mount { image, ..Default::default() }];
+                let status = Some(cri::ContainerStatus { mounts, ..Default::default() });
+                fake.next("ContainerStatus").await.answer(cri::ContainerStatusResponse { status });
+            }
+            let images = ["mounted", "unused"].map(|id| cri::Image { id: id.into(), ..Default::default() }).into();
+            fake.next("ListImages").await.answer(cri::ListImagesResponse { images });
+        };
+        let used = join!(runtime.images_in_use(), play).0.unwrap();
+        assert_eq!(Vec::from_iter(used), Vec::from_iter(is_listed.then_some("mounted")));
+    }
+}
+
+#[tokio::test]
 async fn silence_is_an_unknown_outcome() {
     let (runtime, _directory) = client(Duration::from_millis(20));
     let _fake = FakeRuntime::serve(&runtime.0.settings.endpoint);

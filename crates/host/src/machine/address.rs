@@ -1,6 +1,7 @@
 //! Chooses the addresses that the node reports.
 
 use std::{
+    cell::LazyCell,
     ffi::CStr,
     io,
     net::{IpAddr, Ipv4Addr, ToSocketAddrs},
@@ -26,9 +27,12 @@ pub async fn node_addresses(settings: &AddressSettings) -> Result<Vec<NodeAddres
     let choose = move || {
         let assigned =
             assigned().map_err(|error| Failure::failed(error).context("cannot list the host's addresses"))?;
-        let [v4, v6] = ["/proc/net/route", "/proc/net/ipv6_route"].map(|table| kernel::read(table).unwrap_or_default());
+        let read_routes = || {
+            let [v4, v6] = ["/proc/net/route", "/proc/net/ipv6_route"].map(kernel::read).map(Option::unwrap_or_default);
+            default_routes(&v4, &v6)
+        };
         let look_up = |name: &str| (name, 0).to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect();
-        let ips = Network { assigned, default_routes: default_routes(&v4, &v6) }.choose(&settings, look_up)?;
+        let ips = Network { assigned, default_routes: LazyCell::new(read_routes) }.choose(&settings, look_up)?;
         let internal = ips.iter().map(|ip| NodeAddress { type_: "InternalIP".into(), address: ip.to_string() });
         Ok(internal.chain([NodeAddress { type_: "Hostname".into(), address: settings.hostname }]).collect())
     };
@@ -37,8 +41,8 @@ pub async fn node_addresses(settings: &AddressSettings) -> Result<Vec<NodeAddres
 
 struct Network {
     assigned: Vec<Assigned>,
-    /// Each one's interface, and whether it is for IPv6.
-    default_routes: Vec<(String, bool)>,
+    /// Each one's interface, and whether it is for IPv6. The tables grow with the pods, and most nodes never need them.
+    default_routes: LazyCell<Vec<(String, bool)>>,
 }
 
 struct Assigned {
@@ -166,7 +170,10 @@ mod tests {
         let assigned = assigned.into_iter().flat_map(|(interface, list)| {
             ips(list).into_iter().map(move |ip| Assigned { interface: interface.into(), up: true, ip })
         });
-        let network = Network { assigned: assigned.collect(), default_routes: default_routes(V4_ROUTES, V6_ROUTES) };
+        let network = Network {
+            assigned: assigned.collect(),
+            default_routes: LazyCell::new(|| default_routes(V4_ROUTES, V6_ROUTES)),
+        };
         let settings =
             AddressSettings { node_ips: ips(node_ips), hostname: hostname.into(), external_cloud_provider: external };
         network.choose(&settings, |_| ips(dns))
