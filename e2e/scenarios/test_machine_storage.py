@@ -152,7 +152,9 @@ def test_iscsi_volumes_outlast_a_swap_and_either_agent_disconnects_the_others(no
         node.agent = successor
         node.restart_agent()
         run(pods, f"after-{name}", "true", [], {})
-        assert status(pods.ready(name, WAIT))["restartCount"] == 0 and len(in_use(node)) == 2
+        assert status(pods.ready(name, WAIT))["restartCount"] == 0
+        # A kubelet that starts can report the node before it has looked up every claim.
+        until(lambda: len(in_use(node)) == 2, "both volumes in use", WAIT, 1)
         remove(pods, name)
         wait_disconnected(node)
         assert node.sh("head -c 3 /var/lun3") == "raw"
