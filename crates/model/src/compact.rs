@@ -2,6 +2,7 @@
 //!
 //! The API's types have room for every optional part at once: a container takes 3 KiB, and a volume over 2. Here the
 //! large parts are behind pointers. A field that a new release of the API adds fails to compile until it is listed.
+//! None has `Debug`: an environment can hold secrets.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -68,7 +69,7 @@ macro_rules! compact {
 }
 
 compact! {
-    /// An [`api::PodSpec`]. None of these has `Debug`: an environment can hold secrets.
+    /// An [`api::PodSpec`].
     PodSpec for PodSpec {
         active_deadline_seconds: Option<i64>,
         automount_service_account_token: Option<bool>,

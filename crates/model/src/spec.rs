@@ -96,9 +96,8 @@ mod tests {
     fn with_token(name: &str, seconds: u32) -> api::PodSpec {
         let token = json!({"sources": [{"serviceAccountToken": {"path": "token", "expirationSeconds": seconds}}]});
         let probed = json!({"name": "c", "livenessProbe": {"tcpSocket": {"port": 1}}});
-        read(
-            json!({"containers": [probed], "affinity": {}, "volumes": [{"name": "e", "emptyDir": {}}, {"name": name, "projected": token}]}),
-        )
+        let volumes = json!([{"name": "e", "emptyDir": {}}, {"name": name, "projected": token}]);
+        read(json!({"containers": [probed], "affinity": {}, "volumes": volumes}))
     }
 
     #[test]

@@ -3,6 +3,7 @@ use std::{convert::Infallible, net::SocketAddr};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use keelet_model::Compact;
 use keelet_net::fetch;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use serde_json::{Value, from_value, json};
@@ -29,14 +30,13 @@ impl Exec for Echo {
 }
 
 async fn run(spec: Value, address: SocketAddr, is_hook: bool) -> Result<ProbeResult, Failure> {
-    let container = keelet_model::Compact::<keelet_model::api::Container>::pack(
-        from_value(json!({
-            "name": "app",
-            "ports": [{"name": "web", "containerPort": address.port()}],
-            "env": [{"name": "A", "value": "old"}, {"name": "A", "value": "$(B)"}, {"name": "B", "valueFrom": {}}],
-        }))
-        .unwrap(),
-    );
+    let container = from_value(json!({
+        "name": "app",
+        "ports": [{"name": "web", "containerPort": address.port()}],
+        "env": [{"name": "A", "value": "old"}, {"name": "A", "value": "$(B)"}, {"name": "B", "valueFrom": {}}],
+    }))
+    .unwrap();
+    let container = ContainerSpec::pack(container);
     let target = ProbeTarget {
         pod: &PodUid::new("p").unwrap(),
         container: &container,

@@ -108,7 +108,7 @@ pub(crate) struct Provisions {
     pub(crate) cgroup: Option<CgroupLimits>,
     /// The limits that follow from the spec alone, once they have been worked out.
     pub(super) cgroup_for_spec: Option<CgroupLimits>,
-    /// By name. A map would take 1 KiB for the first.
+    /// Each with its name. A map would take 1 KiB for the first.
     pub(crate) volumes: Vec<(String, Volume)>,
     /// The volumes whose content has not been asked for since it last may have changed.
     pub(crate) stale_volumes: BTreeSet<String>,

@@ -2,6 +2,7 @@ mod schema;
 
 use std::{collections::BTreeSet, fmt::Write, fs};
 
+use keelet_model::Compact;
 use serde_json::{Value, json};
 
 use super::*;
@@ -76,10 +77,8 @@ fn each_unsupported_field_is_detected() {
 fn the_table_and_the_volume_manager_agree_on_kinds() {
     for row in table::rows().filter(|row| row.owner == "Volume") {
         for field in row.fields().filter(|field| *field != "name") {
-            let named = keelet_volumes::unsupported_kind(&keelet_model::Compact::pack(decode::<api::Volume>(
-                &json!({field: {}}),
-            )))
-            .map(|kind| kind.contains(field));
+            let volume = VolumeSpec::pack(decode(&json!({field: {}})));
+            let named = keelet_volumes::unsupported_kind(&volume).map(|kind| kind.contains(field));
             assert_eq!(named, (row.class == Class::Unmounted).then_some(true), "{field}");
         }
     }

@@ -1,5 +1,5 @@
 //! A gRPC client for a Unix socket, straight on HTTP/2. tonic's takes each call through three tasks, and a pod's start
-//! makes sixteen calls.
+//! makes over a dozen calls.
 
 use std::{
     io,
@@ -9,7 +9,6 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 use h2::{RecvStream, client::SendRequest};
-use http::HeaderMap;
 use tokio::{net::UnixStream, sync::Mutex};
 use tonic::{Code, Status};
 
@@ -28,8 +27,8 @@ pub struct Channel {
 
 /// The answer to a call.
 pub struct Messages {
-    /// They hold the status of an answer that has no messages.
-    headers: HeaderMap,
+    /// From the headers of an answer that has no messages, or else from the trailers.
+    status: Option<Status>,
     body: RecvStream,
     unread: BytesMut,
 }
@@ -87,7 +86,7 @@ impl Channel {
         let (response, mut body) = self.sender().await?.send_request(head, false)?;
         body.send_data(message, true)?;
         let (head, body) = response.await?.into_parts();
-        Ok(Messages { headers: head.headers, body, unread: BytesMut::new() })
+        Ok(Messages { status: Status::from_header_map(&head.headers), body, unread: BytesMut::new() })
     }
 
     async fn sender(&self) -> Result<SendRequest<Bytes>, Error> {
@@ -127,21 +126,24 @@ impl Messages {
             if let Some(message) = take_message(&mut self.unread)? {
                 return Ok(Some(message));
             }
-            let Some(data) = self.body.data().await.transpose()? else { return self.end().await.map(|()| None) };
-            self.body.flow_control().release_capacity(data.len())?;
-            self.unread.extend_from_slice(&data);
+            // Nothing is read past the status: a server that refuses before it has the whole request then resets the stream.
+            match &self.status {
+                Some(status) if status.code() != Code::Ok => return Err(Error::Status(status.clone())),
+                Some(_) if self.unread.is_empty() => return Ok(None),
+                Some(_) => return Err(Error::Transport("the answer ends in the middle of a message".into())),
+                None => self.read_frame().await?,
+            }
         }
     }
 
-    async fn end(&mut self) -> Result<(), Error> {
-        if let Some(trailers) = self.body.trailers().await? {
-            self.headers = trailers;
+    async fn read_frame(&mut self) -> Result<(), Error> {
+        if let Some(data) = self.body.data().await.transpose()? {
+            self.unread.extend_from_slice(&data);
+            return Ok(self.body.flow_control().release_capacity(data.len())?);
         }
-        match Status::from_header_map(&self.headers) {
-            Some(status) if status.code() != Code::Ok => Err(Error::Status(status)),
-            Some(_) if self.unread.is_empty() => Ok(()),
-            _ => Err(Error::Transport("the answer has broken off, or is not gRPC".into())),
-        }
+        let status = self.body.trailers().await?.as_ref().and_then(Status::from_header_map);
+        self.status = Some(status.ok_or_else(|| Error::Transport("the answer has no gRPC status".into()))?);
+        Ok(())
     }
 }
 
@@ -162,7 +164,7 @@ fn take_message(unread: &mut BytesMut) -> Result<Option<Bytes>, Error> {
 
 #[cfg(test)]
 mod tests {
-    use http::Response;
+    use http::{HeaderMap, Response};
     use proptest::{prelude::*, test_runner::RngSeed};
     use tokio::net::UnixListener;
 
@@ -172,14 +174,14 @@ mod tests {
         HeaderMap::from_iter([("grpc-status".parse().unwrap(), code.parse().unwrap())])
     }
 
-    /// What a call makes of an answer with these headers, body and trailers.
+    /// What a call makes of an answer with these headers, body and trailers. The server reads none of its large request.
     async fn answered(headers: HeaderMap, body: &'static [u8], trailers: Option<HeaderMap>) -> Result<Bytes, Error> {
         let directory = tempfile::tempdir().unwrap();
         let channel = Channel::new(directory.path().join("socket"));
         let listener = UnixListener::bind(channel.socket()).unwrap();
         tokio::spawn(async move {
             let mut connection = h2::server::handshake(listener.accept().await.unwrap().0).await.unwrap();
-            let (_request, mut respond) = connection.accept().await.unwrap().unwrap();
+            let (_, mut respond) = connection.accept().await.unwrap().unwrap();
             let mut response = Response::new(());
             *response.headers_mut() = headers;
             let mut stream = respond.send_response(response, false).unwrap();
@@ -187,9 +189,10 @@ mod tests {
             if let Some(trailers) = trailers {
                 stream.send_trailers(trailers).unwrap();
             }
+            drop((stream, respond));
             connection.accept().await;
         });
-        channel.unary("/a/B", b"", Duration::from_secs(60)).await
+        channel.unary("/a/B", &vec![0; 1 << 20], Duration::from_secs(60)).await
     }
 
     #[tokio::test]
