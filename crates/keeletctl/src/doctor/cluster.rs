@@ -152,12 +152,7 @@ pub(super) async fn list_pods(api: Option<&Api>, standalone: bool, wanted: &mut 
 }
 
 async fn check_claims(client: &ApiClient, pod: &Pod, report: &mut Report) {
-    for volume in pod.volumes() {
-        let claim = match (&volume.persistent_volume_claim, &volume.ephemeral) {
-            (Some(source), _) => source.claim_name.clone(),
-            (None, Some(_)) => format!("{}-{}", pod.name(), volume.name),
-            (None, None) => continue,
-        };
+    for claim in pod.volumes().iter().filter_map(|volume| pod.claim_of(volume)) {
         let subject = format!("{}: claim {claim}", pod.full_name());
         match with_timeout(unsupported_backing(client, pod.namespace(), &claim)).await {
             Ok(None) => {}
