@@ -128,7 +128,7 @@ pub enum PodAction {
     FindImage(String),
     /// Yields `Image`.
     PullImage(Box<ImagePull>),
-    /// Makes the container's own files and binds its subPaths too.
+    /// Yields `Created`. It makes the container's own files and binds its subPaths too.
     /// `devices` are the ids that the container holds, by resource, for plugins that prepare them before each run.
     CreateContainer {
         launch: Box<ContainerLaunch>,

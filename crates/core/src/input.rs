@@ -6,7 +6,7 @@ use std::{
 };
 
 use keelet_model::{
-    Failure, Pod, PodUid, Source, api,
+    ContainerId, Failure, Pod, PodUid, Source, api,
     device::{ClaimHealth, DeviceUpdate},
     launch::{EnvSources, FoundLogins, Grants, IdRange, Queue, Volume},
     node::{NodeObject, PodUpdate, StoredPod},
@@ -55,6 +55,7 @@ pub enum Input {
 pub enum Outcome {
     Done,
     Observed(Observation),
+    Created(ContainerId),
     Volume(Volume),
     /// CDI device ids, by container name.
     Claims(BTreeMap<String, Vec<String>>),

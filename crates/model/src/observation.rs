@@ -166,20 +166,14 @@ impl Observation {
         self.sandboxes.is_empty() && self.instances.is_empty()
     }
 
-    /// What a listing would show if nothing had changed since.
-    fn listing(&self) -> PodListing {
-        PodListing {
-            sandboxes: self.sandboxes.iter().map(|sandbox| (sandbox.id.clone(), sandbox.ready)).collect(),
-            instances: self.instances.iter().map(|instance| (instance.id.clone(), instance.state.stage())).collect(),
-        }
-    }
-
     /// Whether the listing shows nothing new.
     pub fn agrees_with(&self, listing: &PodListing) -> bool {
-        let own = self.listing();
-        own.sandboxes == listing.sandboxes
-            && own.instances.keys().eq(listing.instances.keys())
-            && own.instances.values().zip(listing.instances.values()).all(|(own, listed)| own.is_listed_as(*listed))
+        let is_listed = |instance: &ContainerInstance| {
+            listing.instances.get(&instance.id).is_some_and(|listed| instance.state.stage().is_listed_as(*listed))
+        };
+        (self.sandboxes.len(), self.instances.len()) == (listing.sandboxes.len(), listing.instances.len())
+            && self.sandboxes.iter().all(|sandbox| listing.sandboxes.get(&sandbox.id) == Some(&sandbox.ready))
+            && self.instances.iter().all(is_listed)
     }
 
     /// The sandbox with the highest attempt number. Clocks are not trusted to order anything.

@@ -240,7 +240,10 @@ impl Sim {
                 }
                 return Ok(Turn::Ended(Outcome::Image(runtime.pull(&pull.reference))));
             }
-            (PodAction::CreateContainer { .. }, Stage::MakingContainer(id)) => runtime.finish_container(id)?,
+            (PodAction::CreateContainer { .. }, Stage::MakingContainer(id)) => {
+                runtime.finish_container(id)?;
+                return Ok(Turn::Ended(Outcome::Created(id.clone())));
+            }
             (PodAction::CreateContainer { launch, .. }, _) => {
                 return Ok(Turn::Reached(Stage::MakingContainer(runtime.reserve_container(pod, launch)?), work));
             }

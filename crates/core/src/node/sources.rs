@@ -29,13 +29,14 @@ const FIRST_REFRESH: Duration = Duration::from_secs(1);
 impl PodRecord {
     /// A pod that has left traces on the node was admitted by an earlier agent, and is not put through admission again.
     pub(crate) fn adopt_if_traced(&mut self) {
+        if !matches!(self.lifecycle(), Lifecycle::Arrived { .. }) {
+            return;
+        }
         let reported = !self.pod.is_static()
             && self.api_object.as_ref().is_some_and(|api_object| api_object.status.start_time.is_some());
         let in_runtime =
             if self.freshness.seen { !self.observation.is_empty() } else { self.freshness.listed_live.is_some() };
-        if matches!(self.lifecycle(), Lifecycle::Arrived { .. })
-            && (reported || in_runtime || self.checkpoint.is_some())
-        {
+        if reported || in_runtime || self.checkpoint.is_some() {
             self.activate();
             self.history.start_counted = true;
         }

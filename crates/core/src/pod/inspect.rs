@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use keelet_model::{
-    Role,
-    launch::Placement,
+    ContainerId, Pod, Role,
+    hash::container_hash,
+    launch::{ContainerLaunch, Placement},
     observation::{ContainerInstance, InstanceState, Observation, PodListing, Stage},
 };
 
 use super::{
     Origin, PodRecord, PodSync,
-    container_record::{ContainerRecord, Created, Start, exit_of, unknown_exit},
+    container_record::{ContainerRecord, Created, Start, exit_of, recovered_instance, unknown_exit},
     lifecycle::Lifecycle,
     orphan,
     step::Step,
@@ -152,6 +153,30 @@ impl PodRecord {
             self.set_pod(pod);
         }
         self.update_container_records(first, now);
+    }
+
+    /// Adds a container that the runtime has just made of `pod` to the observation, so that it starts without another
+    /// inspection. That is not risked after a slow call, or for a container that gets no second try.
+    pub(super) fn observe_creation(
+        &mut self,
+        pod: &Pod,
+        launch: &ContainerLaunch,
+        id: &ContainerId,
+        asked: Moment,
+        now: Now,
+    ) {
+        let is_recent = self.freshness.current && now.moment.since(asked) < HINT_DELAY;
+        let spec = pod.container(&launch.name).filter(|(role, spec)| !pod.restart_rules(*role, spec).runs_once());
+        let Some((_, spec)) = spec.filter(|_| is_recent) else { return self.freshness.invalidate() };
+        // An inspection that is under way may miss it, and the next one brings the details.
+        self.freshness.overtaken = true;
+        self.freshness.hint(now.moment);
+        if self.observation.instances.iter().all(|instance| instance.id != *id) {
+            let (id, sandbox) = (id.clone(), launch.sandbox.clone());
+            let instance = recovered_instance(&launch.name, id, sandbox, launch.attempt, InstanceState::Created);
+            self.observation.instances.push(ContainerInstance { hash: Some(container_hash(spec)), ..instance });
+            self.update_container_records(false, now);
+        }
     }
 
     /// Brings the container records in line with the observation. `inherited` says that an earlier agent made what it shows.

@@ -98,9 +98,9 @@ impl<'a> PodSync<'a> {
                 self.wait(Wait::Runtime(problem.to_owned()));
             }
             None if self.record.freshness.current => {
-                self.inspect();
                 self.record.tasks.review(Step::follows_observation);
                 self.act();
+                self.inspect();
             }
             None => {
                 self.inspect();

@@ -27,7 +27,9 @@ impl PodSync<'_> {
         else {
             return;
         };
-        if step.changes_runtime() {
+        if let (PodAction::CreateContainer { launch, .. }, Ok(Outcome::Created(id))) = (&action, &result) {
+            self.record.observe_creation(pod, launch, id, started, self.outbox.now);
+        } else if step.changes_runtime() {
             self.record.freshness.invalidate();
         }
         self.record.status_is_stale |= match step {

@@ -164,6 +164,21 @@ impl PodRecord {
     }
 }
 
+/// How long `new` may wait for the pod to get further.
+fn hold_while_starting(old: &api::PodStatus, new: &api::PodStatus) -> Duration {
+    let progress = |status| container_statuses(status).map(|each| (&each.state, each.ready));
+    let is_unchanged = progress(old).eq(progress(new));
+    let is_down = |status| !status::is_true(status, "Ready") && !status::is_true(status, "PodReadyToStartContainers");
+    if Phase::is_pending_in(old) && Phase::is_pending_in(new) {
+        if is_unchanged { HOLD_DETAILS } else { HOLD }
+    } else if is_unchanged && is_down(old) && old.phase == new.phase {
+        // It has a new sandbox, as every pod does after a reboot.
+        HOLD
+    } else {
+        Duration::ZERO
+    }
+}
+
 impl PodSync<'_> {
     pub(super) fn sync_status(&mut self) {
         self.refresh_status();
@@ -280,15 +295,10 @@ impl PodSync<'_> {
         };
 
         if record.lifecycle().is_active()
-            && Phase::is_pending_in(&old)
-            && Phase::is_pending_in(&new)
             && record.tasks.any_running(advancing)
+            && !self.outbox.due_or_wake_at(since + hold_while_starting(&old, &new))
         {
-            let states = |status| container_statuses(status).map(|each| &each.state);
-            let hold = if states(&old).eq(states(&new)) { HOLD_DETAILS } else { HOLD };
-            if !self.outbox.due_or_wake_at(since + hold) {
-                return;
-            }
+            return;
         }
         self.want(Step::WriteStatus, || PodAction::WriteStatus { object, old, new });
     }

@@ -65,7 +65,7 @@ impl Executor {
             PodAction::PullImage(pull) => {
                 yielding(async move { runtime.pull_image(pod, pull, &parent(), on_queue).await }, Outcome::Image)
             }
-            PodAction::CreateContainer { launch, devices } => announced(async move {
+            PodAction::CreateContainer { launch, devices } => Box::pin(async move {
                 for (resource, ids) in devices {
                     plugins
                         .devices
@@ -73,7 +73,7 @@ impl Executor {
                         .await
                         .map_err(|failure| failure.with_reason(WaitingReason::CreateContainerConfigError))?;
                 }
-                runtime.create_container(pod, launch, &parent()).await
+                after_its_event(runtime.create_container(pod, launch, &parent())).await.map(Outcome::Created)
             }),
             PodAction::StartContainer { name, id, attempt } => {
                 announced(runtime.start_container(pod, name, *attempt, id))
@@ -175,14 +175,16 @@ impl Executor {
     }
 }
 
-/// For a call whose effect the runtime also announces on its event stream. An event that came with the reply goes to
-/// the core first, so that one inspection covers both.
+/// For a call whose effect the runtime also announces on its event stream.
 fn announced<'a, T: Send + 'a>(call: impl Future<Output = Result<T, Failure>> + Send + 'a) -> Pending<'a> {
-    done(async move {
-        let result = call.await;
-        tokio::task::yield_now().await;
-        result
-    })
+    done(after_its_event(call))
+}
+
+/// An event that came with the reply goes to the core first, so that one inspection covers both.
+async fn after_its_event<T>(call: impl Future<Output = T>) -> T {
+    let reply = call.await;
+    tokio::task::yield_now().await;
+    reply
 }
 
 fn probe_target<'a>(pod: &'a Pod, target: &'a ContainerTarget) -> Result<keelet_probes::ProbeTarget<'a>, Failure> {

@@ -75,3 +75,38 @@ fn a_change_of_one_config_map_refreshes_one_of_three_hundred_volumes() {
         assert_eq!(sim.count("SetUpVolume"), 300 + 20);
     });
 }
+
+#[test]
+fn a_container_starts_without_an_inspection_unless_its_creation_was_slow_or_it_runs_once() {
+    for (pod, fate, starts) in [
+        ("web | main", Fate::Normal, 1),
+        ("web | main", Fate::Slow(seconds(1)), 0),
+        ("web restart=Never | main", Fate::Normal, 0),
+    ] {
+        undisturbed(|sim| {
+            sim.decree("CreateContainer", "web", fate);
+            sim.create(pod);
+            while sim.count("CreateContainer") == 0 {
+                sim.pass(millis(1));
+            }
+            sim.decree("Inspect", "web", Fate::Delayed(seconds(3)));
+            sim.pass(seconds(2));
+            assert_eq!(sim.count("StartContainer"), starts, "{pod}");
+            sim.shows("web", "Running, main/0 running");
+        });
+    }
+}
+
+#[test]
+fn after_a_reboot_a_pod_is_reported_down_at_once_and_its_new_sandbox_only_with_its_container() {
+    undisturbed(|sim| {
+        sim.run("web | main");
+        let before = sim.count("WriteStatus");
+        sim.decree("RunSandbox", "web", Fate::Slow(seconds(2)));
+        sim.reboot(seconds(0), seconds(0));
+        sim.until(seconds(60), |sim| sim.condition("web", "Ready").is_some_and(|ready| ready.status == "False"));
+        assert_eq!(sim.running("web"), [""; 0]);
+        sim.shows("web", "Running, main/1 running ready");
+        assert_eq!(sim.count("WriteStatus") - before, 2);
+    });
+}
