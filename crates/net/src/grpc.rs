@@ -4,16 +4,13 @@ mod channel;
 
 use std::io;
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, header, request};
 use http_body_util::Full;
 use keelet_model::{Failure, FailureKind};
-use tonic::{
-    Code, Status,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-};
+use tonic::{Code, Status};
 
-pub use self::channel::{Channel, Error, Messages};
+pub use self::channel::{Channel, Error, Messages, watch_server};
 
 /// Before each message come a flag for compression, and its length.
 const PREFIX: usize = 5;
@@ -51,42 +48,5 @@ pub fn outcome(headers: &HeaderMap) -> Result<(), Failure> {
         Some(status) if status.code() == Code::Ok => Ok(()),
         Some(status) => Err(failure(status)),
         None => Err(Failure::failed("the answer has no gRPC status")),
-    }
-}
-
-/// Passes messages through tonic as bytes, so that its machinery is compiled once for all of them.
-pub struct Verbatim;
-
-impl Codec for Verbatim {
-    type Encode = Vec<u8>;
-    type Decode = Bytes;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        Self
-    }
-
-    fn decoder(&mut self) -> Self {
-        Self
-    }
-}
-
-impl Encoder for Verbatim {
-    type Item = Vec<u8>;
-    type Error = Status;
-
-    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
-        buffer.put_slice(&message);
-        Ok(())
-    }
-}
-
-impl Decoder for Verbatim {
-    type Item = Bytes;
-    type Error = Status;
-
-    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
-        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
     }
 }

@@ -224,8 +224,9 @@ struct Endpoint {
 
 impl Endpoint {
     async fn list_and_watch(&self) -> Result<(), Status> {
-        let mut lists = self.plugin.socket.open(LIST_AND_WATCH, Vec::new(), None).await?;
-        while let Some(list) = lists.message().await? {
+        let socket = &self.plugin.socket;
+        let mut lists = socket.subscribe(LIST_AND_WATCH).await?;
+        while let Some(list) = lists.next().await.map_err(|error| socket.status(error))? {
             let list: wire::ListAndWatchResponse = grpc::decode(list)?;
             let devices = Some(list.devices.into_iter().map(device).collect());
             if *self.plugin.devices.lock() != devices {

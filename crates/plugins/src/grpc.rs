@@ -7,17 +7,12 @@ use std::{path::PathBuf, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use hyper::client::conn::http2::{SendRequest, handshake};
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use keelet_net::grpc::Verbatim;
 pub(crate) use keelet_net::grpc::failure;
+use keelet_net::grpc::{Channel, Error, Messages, watch_server};
 use prost::Message;
-use tokio::{net::UnixStream, task::JoinHandle};
-use tonic::{Code, Status, Streaming, body::Body};
+use tonic::{Code, Status};
 
 pub(crate) use self::server::{Replies, Service, listen, reply};
-
-const LARGEST_MESSAGE: usize = 16 << 20;
 
 /// A plugin, as far as calling it goes.
 #[async_trait]
@@ -53,47 +48,31 @@ pub(crate) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {
 pub(crate) struct Socket(pub(crate) PathBuf);
 
 impl Socket {
-    /// The task ends when the connection does.
-    pub(crate) async fn connect(&self) -> Result<(SendRequest<Body>, JoinHandle<()>), Status> {
-        let refused = |error: &dyn std::error::Error| {
-            Status::unavailable(format!("cannot connect to {}: {error}", self.0.display()))
-        };
-        let stream = UnixStream::connect(&self.0).await.map_err(|error| refused(&error))?;
-        let (sender, connection) =
-            handshake(TokioExecutor::new(), TokioIo::new(stream)).await.map_err(|error| refused(&error))?;
-        Ok((sender, tokio::spawn(async { drop(connection.await) })))
+    /// Connects, and returns a future that ends when the connection does.
+    pub(crate) async fn watch(&self) -> Result<impl Future<Output = ()> + use<>, Status> {
+        watch_server(&self.0).await.map_err(|error| self.status(error))
     }
 
-    /// Makes a call that has any number of answers.
-    pub(crate) async fn open(
-        &self,
-        method: &str,
-        request: Vec<u8>,
-        timeout: Option<Duration>,
-    ) -> Result<Streaming<Bytes>, Status> {
-        let path = method.parse().map_err(|_| Status::internal(format!("{method:?} is not a method")))?;
-        let (mut sender, _) = self.connect().await?;
-        let service = tower::service_fn(move |request| sender.send_request(request));
-        let mut client = tonic::client::Grpc::with_origin(service, http::Uri::from_static("http://localhost"))
-            .max_decoding_message_size(LARGEST_MESSAGE);
-        let mut request = tonic::Request::new(request);
-        if let Some(timeout) = timeout {
-            request.set_timeout(timeout);
+    /// Makes a call with an empty request, and any number of answers.
+    pub(crate) async fn subscribe(&self, method: &str) -> Result<Messages, Status> {
+        Channel::new(self.0.clone()).stream(method, &[], None).await.map_err(|error| self.status(error))
+    }
+
+    /// A plugin that has given no whole answer is unavailable, and may still be at work on the call.
+    pub(crate) fn status(&self, error: Error) -> Status {
+        match error {
+            Error::Status(status) => status,
+            Error::Transport(cause) => Status::unavailable(format!("cannot reach {}: {cause}", self.0.display())),
         }
-        Ok(client.server_streaming(request, path, Verbatim).await?.into_inner())
     }
 }
 
 #[async_trait]
 impl Transport for Socket {
     async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
-        let exchange = async {
-            let mut answers = self.open(method, request, Some(timeout)).await?;
-            let answer = answers.message().await?;
-            answers.trailers().await?;
-            answer.ok_or_else(|| Status::internal("the plugin sent no answer"))
-        };
-        let late = |_| Status::deadline_exceeded("context deadline exceeded");
-        tokio::time::timeout(timeout, exchange).await.map_err(late)?
+        match tokio::time::timeout(timeout, Channel::new(self.0.clone()).unary(method, &request, timeout)).await {
+            Ok(answer) => answer.map_err(|error| self.status(error)),
+            Err(_) => Err(Status::deadline_exceeded("context deadline exceeded")),
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 use h2::{RecvStream, client::SendRequest};
-use tokio::{net::UnixStream, sync::Mutex};
+use tokio::{net::UnixStream, sync::Mutex, task::JoinHandle};
 use tonic::{Code, Status};
 
 use super::{PREFIX, framed, request_head};
@@ -97,18 +97,27 @@ impl Channel {
         {
             return Ok(sender);
         }
-        Ok(current.insert(Box::pin(connect(&self.socket)).await?).clone())
+        let (sender, _connection) = Box::pin(connect(&self.socket)).await?;
+        Ok(current.insert(sender).clone())
     }
 }
 
-async fn connect(socket: &Path) -> Result<SendRequest<Bytes>, Error> {
+/// Opens a connection that makes no calls. The future that this returns keeps it open, and ends when the server closes it.
+pub async fn watch_server(socket: &Path) -> Result<impl Future<Output = ()> + use<>, Error> {
+    let (sender, connection) = connect(socket).await?;
+    Ok(async move {
+        let _however_it_ends = connection.await;
+        drop(sender);
+    })
+}
+
+async fn connect(socket: &Path) -> Result<(SendRequest<Bytes>, JoinHandle<Result<(), h2::Error>>), Error> {
     let stream = Batched::new(UnixStream::connect(socket).await?);
     let mut builder = h2::client::Builder::new();
     builder.enable_push(false).initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW);
     let (sender, connection) = builder.handshake(stream).await?;
     // Its error reaches each call on it.
-    tokio::spawn(connection);
-    Ok(sender)
+    Ok((sender, tokio::spawn(connection)))
 }
 
 /// The header has at most eight digits. It is rounded up, so that the server never gives up first.
@@ -120,7 +129,7 @@ fn timeout_header(timeout: Duration) -> String {
 }
 
 impl Messages {
-    /// `None` once the call has succeeded.
+    /// `None` once the call has succeeded. Cancel safe.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
             if let Some(message) = take_message(&mut self.unread)? {

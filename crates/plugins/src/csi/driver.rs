@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    error::Error,
     path::Path,
     sync::{
         Arc,
@@ -155,8 +154,7 @@ impl NodeService {
 pub(super) fn is_final(status: &Status) -> bool {
     let may_be_pending =
         [Code::Cancelled, Code::DeadlineExceeded, Code::Unavailable, Code::ResourceExhausted, Code::Aborted];
-    // Only a broken connection gives a status a source.
-    !may_be_pending.contains(&status.code()) && status.source().is_none()
+    !may_be_pending.contains(&status.code())
 }
 
 fn max_volumes(info: &wire::NodeGetInfoResponse) -> i32 {

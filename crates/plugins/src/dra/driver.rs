@@ -112,14 +112,14 @@ impl PluginHandler for Manager {
         Ok(Box::pin(async move {
             let mut log = LogOnce::default();
             loop {
-                match endpoint.connect().await.map_err(grpc::failure) {
+                match endpoint.watch().await.map_err(grpc::failure) {
                     // A driver that crashes leaves its socket. An idle connection is how that is noticed.
-                    Ok((_keep_open, closed)) => {
+                    Ok(closed) => {
                         registered.get_or_insert_with(|| self.join(&driver, created));
                         log.succeeded();
                         report(None);
                         tokio::select! {
-                            _ = closed => {}
+                            () = closed => {}
                             never = self.follow_health(&endpoint, &driver) => match never {},
                         }
                         *driver.health.lock() = Reports::default();

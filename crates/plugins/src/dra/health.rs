@@ -100,11 +100,11 @@ impl Manager {
     }
 
     async fn read_health(&self, socket: &Socket, driver: &DraDriver) -> Result<(), Status> {
-        let mut lists = socket.open(WATCH, Vec::new(), None).await?;
+        let mut lists = socket.subscribe(WATCH).await?;
         loop {
             let expiry = driver.health.lock().next_expiry();
-            let list = match timeout_at(expiry.unwrap_or(Instant::now() + LONGEST_LIFETIME), lists.message()).await {
-                Ok(message) => match message? {
+            let list = match timeout_at(expiry.unwrap_or(Instant::now() + LONGEST_LIFETIME), lists.next()).await {
+                Ok(message) => match message.map_err(|error| socket.status(error))? {
                     Some(list) => grpc::decode(list)?,
                     None => return Ok(()),
                 },

@@ -3,18 +3,20 @@
 use std::{convert::Infallible, fs, io, os::unix::fs::PermissionsExt, path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use bytes::Bytes;
+use bytes::{Buf, BufMut, Bytes};
 use futures::{StreamExt, stream::BoxStream};
 use hyper::{body::Incoming, server::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use keelet_host::fs::cannot;
-use keelet_net::grpc::Verbatim;
 use prost::Message;
 use tokio::{
     net::{UnixListener, UnixStream},
     task::JoinSet,
 };
-use tonic::Status;
+use tonic::{
+    Status,
+    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+};
 
 use super::authority;
 use crate::{files, tasks::Standing};
@@ -69,5 +71,42 @@ async fn serve_connection(stream: UnixStream, service: Arc<dyn Service>) {
     tokio::select! {
         _ = authority::relay(from_client, to_server) => {}
         _ = http2::Builder::new(TokioExecutor::new()).serve_connection(io, respond) => {}
+    }
+}
+
+/// Passes messages through tonic as bytes, so that its machinery is compiled once for all of them.
+struct Verbatim;
+
+impl Codec for Verbatim {
+    type Encode = Vec<u8>;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self
+    }
+}
+
+impl Encoder for Verbatim {
+    type Item = Vec<u8>;
+    type Error = Status;
+
+    fn encode(&mut self, message: Vec<u8>, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        buffer.put_slice(&message);
+        Ok(())
+    }
+}
+
+impl Decoder for Verbatim {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
+        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
     }
 }
