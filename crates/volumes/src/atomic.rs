@@ -17,6 +17,7 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use bytes::Bytes;
 use keelet_model::{Failure, Timestamp, text::printable};
 
 use crate::{
@@ -29,7 +30,7 @@ const NEXT_DATA: &str = "..data_tmp";
 
 /// No `Debug`: the bytes may be secret.
 pub(crate) struct File {
-    pub(crate) bytes: Vec<u8>,
+    pub(crate) bytes: Bytes,
     pub(crate) mode: u32,
     pub(crate) user: Option<u32>,
 }
@@ -161,7 +162,7 @@ mod tests {
     use crate::tests::{names, read};
 
     fn file(text: &str) -> File {
-        File { bytes: text.into(), mode: 0o644, user: None }
+        File { bytes: text.to_owned().into(), mode: 0o644, user: None }
     }
 
     fn content(pairs: &[(&str, &str)]) -> Content {

@@ -1,6 +1,11 @@
 //! What the kinds that hold files made from API objects have in common.
 
-use std::path::{Component, Path, PathBuf};
+use std::{
+    path::{Component, Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
 
 use keelet_model::{Failure, FailureKind, Pod, api, items, launch::Volume, text::printable};
 
@@ -22,6 +27,22 @@ pub(super) struct Selection<'a> {
     pub(super) default_mode: Option<i32>,
 }
 
+/// A ConfigMap or a Secret.
+pub(super) trait Data: Send + Sync + 'static {
+    fn keys(&self) -> impl Iterator<Item = &String>;
+
+    fn get(&self, key: &str) -> Option<&[u8]>;
+}
+
+/// One value of a cached object. A copy would double the memory of a pod's objects while its volumes wait for a thread.
+struct Value<D>(Arc<D>, String);
+
+impl<D: Data> AsRef<[u8]> for Value<D> {
+    fn as_ref(&self) -> &[u8] {
+        self.0.get(&self.1).unwrap_or_default()
+    }
+}
+
 impl<'a> Selection<'a> {
     pub(super) fn new(
         object: &'a str,
@@ -40,16 +61,17 @@ impl<'a> Selection<'a> {
         Err(Failure::failed(format_args!("{kind} {:?} not found", self.object)))
     }
 
-    pub(super) fn pick(self, data: &[(&str, &[u8])], missing_key: &str) -> Result<Content, Failure> {
+    pub(super) fn pick(self, data: &Arc<impl Data>, missing_key: &str) -> Result<Content, Failure> {
+        let value = |key: &String| Bytes::from_owner(Value(data.clone(), key.clone()));
         let mut content = Content::default();
         if self.items.is_empty() {
-            for (key, bytes) in data {
-                content.add(key, file(*bytes, self.default_mode))?;
+            for key in data.keys() {
+                content.add(key, file(value(key), self.default_mode))?;
             }
         }
         for item in self.items {
-            match data.iter().find(|(key, _)| *key == item.key) {
-                Some((_, bytes)) => content.add(&item.path, file(*bytes, item.mode.or(self.default_mode)))?,
+            match data.get(&item.key) {
+                Some(_) => content.add(&item.path, file(value(&item.key), item.mode.or(self.default_mode)))?,
                 None if self.optional => {}
                 None => {
                     let key = printable(&item.key);
@@ -61,7 +83,7 @@ impl<'a> Selection<'a> {
     }
 }
 
-pub(super) fn file(bytes: impl Into<Vec<u8>>, mode: Option<i32>) -> File {
+pub(super) fn file(bytes: impl Into<Bytes>, mode: Option<i32>) -> File {
     File { bytes: bytes.into(), mode: mode.map_or(0o644, |mode| mode.cast_unsigned() & 0o777), user: None }
 }
 

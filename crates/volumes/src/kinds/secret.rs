@@ -2,7 +2,10 @@
 
 use keelet_model::{Failure, api};
 
-use super::{Request, generated::Selection};
+use super::{
+    Request,
+    generated::{Data, Selection},
+};
 use crate::atomic::Content;
 
 impl<'a> From<&'a api::SecretVolumeSource> for Selection<'a> {
@@ -16,10 +19,19 @@ impl<'a> From<&'a api::SecretVolumeSource> for Selection<'a> {
     }
 }
 
+impl Data for api::Secret {
+    fn keys(&self) -> impl Iterator<Item = &String> {
+        self.data.iter().flat_map(|data| data.keys())
+    }
+
+    fn get(&self, key: &str) -> Option<&[u8]> {
+        Some(&self.data.as_ref()?.get(key)?.0)
+    }
+}
+
 pub(super) async fn content(request: Request<'_>, selection: Selection<'_>) -> Result<Content, Failure> {
     let Some(secret) = request.shared.objects.secret(request.pod, selection.object).await? else {
         return selection.absent("secret");
     };
-    let data: Vec<_> = secret.0.data.iter().flatten().map(|(key, value)| (key.as_str(), value.0.as_slice())).collect();
-    selection.pick(&data, "references non-existent secret key")
+    selection.pick(&secret.0, "references non-existent secret key")
 }
