@@ -1,6 +1,7 @@
 //! Facts about the machine. `root` is the directory that holds `proc`, `sys` and `etc`: `/`, outside tests.
 
 mod address;
+mod assigned;
 mod network;
 mod topology;
 
@@ -10,6 +11,7 @@ use keelet_model::{Timestamp, topology::Topology, usage::Supply};
 
 pub use self::{
     address::{AddressSettings, node_addresses},
+    assigned::AssignedAddresses,
     network::{Interface, Traffic, interfaces},
     topology::topology,
 };

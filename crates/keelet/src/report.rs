@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use keelet_core::{Input, NodeState};
-use keelet_host::machine::{AddressSettings, node_addresses};
+use keelet_host::machine::{AddressSettings, AssignedAddresses, node_addresses};
 use keelet_model::{
     api,
     node::{NodeObject, NodeReport},
@@ -34,6 +34,7 @@ pub(crate) struct Feeds {
 
 struct AddressFinder {
     settings: AddressSettings,
+    assigned: AssignedAddresses,
     log: LogOnce,
     /// The last that were found. They stand while none can be.
     found: watch::Sender<Vec<api::NodeAddress>>,
@@ -42,7 +43,8 @@ struct AddressFinder {
 impl Reporter {
     /// The core has heard the node's addresses by the time that this returns.
     pub(crate) async fn new(mut status: NodeStatus, settings: AddressSettings, core: CoreHandle) -> Self {
-        let mut finder = AddressFinder { settings, log: LogOnce::default(), found: watch::Sender::default() };
+        let (assigned, log, found) = Default::default();
+        let mut finder = AddressFinder { settings, assigned, log, found };
         finder.find().await;
         status.set_own_addresses(finder.found.borrow().clone());
         core.tell(Input::HostIps(status.host_ips()));
@@ -97,7 +99,7 @@ impl AddressFinder {
     }
 
     async fn find(&mut self) {
-        match node_addresses(&self.settings).await {
+        match node_addresses(&self.settings, &self.assigned).await {
             Ok(addresses) => {
                 self.log.succeeded();
                 self.found.send_replace(addresses);

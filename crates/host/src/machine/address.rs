@@ -2,13 +2,13 @@
 
 use std::{
     cell::LazyCell,
-    ffi::CStr,
-    io,
-    net::{IpAddr, Ipv4Addr, ToSocketAddrs},
+    net::{IpAddr, ToSocketAddrs},
+    sync::Arc,
 };
 
 use keelet_model::{Failure, api::NodeAddress};
 
+use super::assigned::{Assigned, AssignedAddresses};
 use crate::kernel;
 
 #[derive(Clone, Debug, Default)]
@@ -22,11 +22,14 @@ pub struct AddressSettings {
 }
 
 /// The `InternalIP` addresses, primary first, and then the `Hostname`. This may wait for DNS.
-pub async fn node_addresses(settings: &AddressSettings) -> Result<Vec<NodeAddress>, Failure> {
-    let settings = settings.clone();
+pub async fn node_addresses(
+    settings: &AddressSettings,
+    assigned: &AssignedAddresses,
+) -> Result<Vec<NodeAddress>, Failure> {
+    let (settings, assigned) = (settings.clone(), assigned.clone());
     let choose = move || {
         let assigned =
-            assigned().map_err(|error| Failure::failed(error).context("cannot list the host's addresses"))?;
+            assigned.list().map_err(|error| Failure::failed(error).context("cannot list the host's addresses"))?;
         let read_routes = || {
             let [v4, v6] = ["/proc/net/route", "/proc/net/ipv6_route"].map(kernel::read).map(Option::unwrap_or_default);
             default_routes(&v4, &v6)
@@ -40,15 +43,9 @@ pub async fn node_addresses(settings: &AddressSettings) -> Result<Vec<NodeAddres
 }
 
 struct Network {
-    assigned: Vec<Assigned>,
+    assigned: Arc<[Assigned]>,
     /// Each one's interface, and whether it is for IPv6. The tables grow with the pods, and most nodes never need them.
     default_routes: LazyCell<Vec<(String, bool)>>,
-}
-
-struct Assigned {
-    interface: String,
-    up: bool,
-    ip: IpAddr,
 }
 
 impl Network {
@@ -120,39 +117,6 @@ fn default_routes(v4: &str, v6: &str) -> Vec<(String, bool)> {
     v4.chain(v6).collect()
 }
 
-#[expect(unsafe_code, reason = "the standard library does not list interfaces")]
-fn assigned() -> io::Result<Vec<Assigned>> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: the argument is a valid place for a pointer.
-    if unsafe { libc::getifaddrs(&raw mut list) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let (mut found, mut next) = (Vec::new(), list);
-    // SAFETY: until it is freed at the end, the list is a chain of valid entries that ends in null. Each has a
-    // NUL-terminated name, and an address that is null or of the type that its family names.
-    unsafe {
-        while let Some(entry) = next.as_ref() {
-            next = entry.ifa_next;
-            let ip = match entry.ifa_addr.as_ref().map(|address| i32::from(address.sa_family)) {
-                Some(libc::AF_INET) => {
-                    let address = entry.ifa_addr.cast::<libc::sockaddr_in>().read_unaligned();
-                    IpAddr::V4(Ipv4Addr::from(address.sin_addr.s_addr.to_ne_bytes()))
-                }
-                Some(libc::AF_INET6) => {
-                    entry.ifa_addr.cast::<libc::sockaddr_in6>().read_unaligned().sin6_addr.s6_addr.into()
-                }
-                _ => continue,
-            };
-            // An IPv4 address may carry a label, such as `eth0:1`.
-            let label = CStr::from_ptr(entry.ifa_name).to_string_lossy();
-            let interface = label.split(':').next().unwrap_or_default().to_owned();
-            found.push(Assigned { interface, up: entry.ifa_flags & libc::IFF_UP.unsigned_abs() != 0, ip });
-        }
-        libc::freeifaddrs(list);
-    }
-    Ok(found)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -201,10 +165,5 @@ mod tests {
         for (node_ips, cause) in [("10.0.0.1,fd00::2", "\"fd00::2\" not found"), ("127.0.0.1", "loopback")] {
             assert!(choose(node_ips, "node", "", false).unwrap_err().message.contains(cause));
         }
-    }
-
-    #[test]
-    fn loopback_addresses_are_listed_on_their_interface() {
-        assert!(assigned().unwrap().iter().all(|each| each.ip != Ipv4Addr::LOCALHOST || each.interface == "lo"));
     }
 }
