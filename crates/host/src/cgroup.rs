@@ -160,18 +160,22 @@ impl Cgroups {
         self.pod_name(uid, class).map(|name| name.path(self.0.driver)).unwrap_or_default()
     }
 
-    /// Kills whatever is left in the pod's cgroup, in any class, and removes it with all that systemd has of it.
-    pub async fn remove_pod(&self, uid: &PodUid) -> Result<(), Failure> {
+    /// Kills whatever is left in the pod's cgroup, and removes it with all that systemd has of it. Unless it is in the
+    /// class where it is `expected`, every class is searched.
+    pub async fn remove_pod(&self, uid: &PodUid, expected: QosClass) -> Result<(), Failure> {
+        let is_there = self.pod(uid, expected).is_some_and(|cgroup| cgroup.exists());
+        let classes = CLASSES.into_iter().filter(|class| !is_there || *class == expected);
         let paths: Arc<[String]> =
-            CLASSES.iter().filter_map(|class| Some(self.pod_name(uid, *class)?.path(self.0.driver))).collect();
+            classes.filter_map(|class| Some(self.pod_name(uid, class)?.path(self.0.driver))).collect();
         if let Some(systemd) = &self.0.systemd
             && !paths.is_empty()
         {
             // systemd would ask a straggler to leave, and wait 90 s for it.
             let doomed = paths.clone();
-            self.blocking(move |tree| doomed.iter().try_for_each(|path| kill::empty(tree, path))).await?;
+            let emptied = self.blocking(move |tree| doomed.iter().try_for_each(|path| kill::empty(tree, path)));
             let names: Vec<_> = paths.iter().map(|path| name::last(path)).collect();
-            for slice in systemd.units(&names).await? {
+            let (emptied, slices) = tokio::join!(emptied, systemd.units(&names));
+            for slice in emptied.and(slices)? {
                 systemd.remove_slice(&slice).await?;
             }
         }

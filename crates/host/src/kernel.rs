@@ -12,21 +12,30 @@ use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::fs::failed;
 
+const PAGE: usize = 4096;
+
 /// Unlike `read_to_string`, this does not ask for a size that these files do not have.
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
-    text_of(open(CWD, path.as_ref())?)
+    text_of(open(CWD, path.as_ref())?, 1)
 }
 
 pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {
     number_of(open(CWD, path.as_ref())?)
 }
 
-pub(crate) fn text_of(mut file: File) -> Option<String> {
-    let (mut bytes, mut buffer) = (Vec::new(), [0; 4096]);
+/// For a file that the kernel writes in one piece, as it does a controller's figures: a short read is its end.
+pub(crate) fn record_of(file: File) -> Option<String> {
+    text_of(file, PAGE)
+}
+
+/// Ends with the first read of fewer than `least` bytes.
+fn text_of(mut file: File, least: usize) -> Option<String> {
+    let (mut bytes, mut buffer) = (Vec::new(), [0; PAGE]);
     loop {
-        match file.read(&mut buffer).ok()? {
-            0 => break,
-            count => bytes.extend_from_slice(buffer.get(..count)?),
+        let count = file.read(&mut buffer).ok()?;
+        bytes.extend_from_slice(buffer.get(..count)?);
+        if count < least {
+            break;
         }
     }
     Some(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))

@@ -191,6 +191,9 @@ pub(crate) fn log_link(
 }
 
 pub(crate) fn make_link(target: &Path, link: &Path) -> Result<(), Failure> {
+    if symlink(target, link).is_ok() {
+        return Ok(());
+    }
     if let Some(directory) = link.parent() {
         make_dir(directory, 0o755)?;
     }

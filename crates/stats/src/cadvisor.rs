@@ -116,7 +116,7 @@ impl Node {
         started: Option<Timestamp>,
     ) -> Option<Row> {
         let cgroup = cgroup.held_open();
-        let memory = cgroup.memory()?;
+        let (memory, cpu_settings) = (cgroup.memory()?, cgroup.cpu_settings());
         let pressure = |resource| self.settings.pressure_stalls.then(|| cgroup.pressure(resource)).flatten();
         // The other cgroups hold the same processes again, or all of the machine's.
         let pids = instance.map(|_| cgroup.processes());
@@ -128,10 +128,10 @@ impl Node {
             cpu_nanos: cgroup.cpu_nanos(),
             unix_millis: Timestamp::now().as_millisecond(),
             started,
-            cpu: cgroup.cpu(),
-            cpu_settings: cgroup.cpu_settings(),
+            cpu: cgroup.cpu(&cpu_settings),
+            cpu_settings,
             memory,
-            details: cgroup.memory_details(),
+            details: cgroup.memory_details(&memory),
             swap: cgroup.swap(&memory),
             processes: pids.as_ref().map(|pids| pids.len() as u64),
             descriptors: Descriptors::read(&self.settings.host_root, &pids.unwrap_or_default()),

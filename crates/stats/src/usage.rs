@@ -116,10 +116,11 @@ impl Node {
         let containers = pod.containers.iter();
         let memory_stalls = |cgroup: &Cgroup| {
             let time = Duration::from_micros(self.memory_stall(Some(cgroup))?.total_us);
+            let memory = cgroup.memory()?;
             Some(PodStalls {
                 time,
-                limit_hits: cgroup.memory_details().limit_hits?,
-                usage_bytes: cgroup.memory()?.usage_bytes,
+                limit_hits: cgroup.memory_details(&memory).limit_hits?,
+                usage_bytes: memory.usage_bytes,
             })
         };
         PodUsage {

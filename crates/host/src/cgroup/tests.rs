@@ -77,10 +77,11 @@ async fn limits_reach_the_v1_files_and_can_be_lifted() {
             "cpuset/kubepods/cpuset.cpus",
         ],
     );
-    put(&mount(&root), &[("cpuset/cpuset.cpus", "0-3\n")]);
+    put(&mount(&root), &[("cpuset/cpuset.cpus", "0-3\n"), ("cpuset/kubepods/poda-1/cpuset.cpus", "\n")]);
     let cgroups = open(&root, CgroupDriver::Cgroupfs);
     cgroups.ensure_pod(&uid(), QosClass::Guaranteed, &limits()).await.unwrap();
     assert_eq!(read(), ["256", "12500", "100000", "67108864", "0-3"]);
+    assert_eq!(content(&mount(&root), "cpuset/kubepods/poda-1/cpuset.cpus"), "0-3");
     assert!(mount(&root).join("freezer/kubepods/poda-1").exists());
     cgroups.ensure_pod(&uid(), QosClass::Guaranteed, &CgroupLimits::default()).await.unwrap();
     assert_eq!(read(), ["256", "-1", "100000", "-1", "0-3"]);
@@ -135,8 +136,8 @@ async fn a_pod_is_found_and_removed_in_any_class_and_hierarchy() {
     let cgroups = open(&root, CgroupDriver::Cgroupfs);
     let other = PodUid::new("b").unwrap();
     assert_eq!(cgroups.pod_uids().await.unwrap(), [uid(), other.clone()].into());
-    cgroups.remove_pod(&uid()).await.unwrap();
-    cgroups.remove_pod(&uid()).await.unwrap();
+    cgroups.remove_pod(&uid(), QosClass::Burstable).await.unwrap();
+    cgroups.remove_pod(&uid(), QosClass::Burstable).await.unwrap();
     assert_eq!(cgroups.pod_uids().await.unwrap(), [other].into());
 }
 
@@ -164,7 +165,7 @@ async fn without_qos_cgroups_the_runtime_chooses() {
     let cgroups = Cgroups::new(&settings, CgroupDriver::Systemd).unwrap();
     cgroups.ensure_node(&limits()).await.unwrap();
     cgroups.ensure_pod(&uid(), QosClass::Burstable, &limits()).await.unwrap();
-    cgroups.remove_pod(&uid()).await.unwrap();
+    cgroups.remove_pod(&uid(), QosClass::Burstable).await.unwrap();
     assert_eq!(cgroups.pod_parent(&uid(), QosClass::Burstable), "");
     assert_eq!(kernel::directories(&mount(&root)).unwrap(), ["system.slice"]);
     assert_eq!(cgroups.container(None, &ContainerId::new("c1")).unwrap().path(), "/system.slice/docker-c1.scope");
@@ -227,7 +228,7 @@ async fn systemd_may_come_late_and_is_told_of_limits_and_removal() {
 
     std::fs::remove_dir_all(&pod).unwrap();
     assert_eq!(cgroups.pod_uids().await.unwrap(), [uid()].into());
-    cgroups.remove_pod(&uid()).await.unwrap();
+    cgroups.remove_pod(&uid(), QosClass::Burstable).await.unwrap();
     assert_eq!(
         std::iter::from_fn(|| calls.try_recv().ok()).collect::<Vec<_>>(),
         ["StopUnit kubepods-poda_1.slice", "ResetFailedUnit failed.scope", "ResetFailedUnit kubepods-poda_1.slice"]
@@ -243,6 +244,7 @@ fn both_versions_give_the_same_figures() {
         &[
             ("cpu,cpuacct/pod/crio-c1/cpuacct.usage", "30000000\n"),
             ("cpu,cpuacct/pod/crio-c1/cpuacct.stat", "user 1\nsystem 2\n"),
+            ("cpu,cpuacct/pod/crio-c1/cpu.cfs_quota_us", "50000\n"),
             ("cpu,cpuacct/pod/crio-c1/cpu.stat", "nr_periods 9\nnr_throttled 4\nthrottled_time 7000\n"),
             ("memory/pod/crio-c1/memory.stat", "rss 1\ntotal_rss 60\ntotal_inactive_file 30\ntotal_swap 5\n"),
             ("memory/pod/crio-c1/memory.usage_in_bytes", "100\n"),
@@ -269,7 +271,10 @@ fn both_versions_give_the_same_figures() {
         let cgroup = cgroups.container(Some(&cgroups.at("/pod")), &ContainerId::new("c1")).unwrap();
         let throttling = Throttling { periods: 9, throttled_periods: 4, throttled_nanos: 7000 };
         assert_eq!(cgroup.cpu_nanos(), Some(30_000_000));
-        assert_eq!(cgroup.cpu(), Some(Cpu { user_nanos: 10_000_000, system_nanos: 20_000_000, throttling }));
+        assert_eq!(
+            cgroup.cpu(&cgroup.cpu_settings()),
+            Some(Cpu { user_nanos: 10_000_000, system_nanos: 20_000_000, throttling })
+        );
         let memory = cgroup.memory().unwrap();
         assert_eq!((memory.working_set_bytes, memory.rss_bytes, memory.limit_bytes), (70, 60, None));
         assert_eq!(cgroup.swap(&memory).unwrap().usage_bytes, 5);
@@ -313,7 +318,7 @@ proptest! {
         let names = ["memory.stat", "cpu.stat", "cpu.max", "io.stat", "io.pressure"];
         put(&mount(&root), &names.map(|name| (name, text.as_str())));
         let cgroup = open(&root, CgroupDriver::Cgroupfs).at("/");
-        let _ = (cgroup.cpu_nanos(), cgroup.cpu(), cgroup.cpu_settings(), cgroup.io(), cgroup.pressure(Resource::Io));
+        let _ = (cgroup.cpu_nanos(), cgroup.cpu(&cgroup.cpu_settings()), cgroup.io(), cgroup.pressure(Resource::Io));
         prop_assert!(cgroup.memory().is_none_or(|memory| memory.working_set_bytes <= memory.usage_bytes));
     }
 }

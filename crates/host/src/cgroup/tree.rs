@@ -83,11 +83,13 @@ impl Tree {
     pub(super) fn create(&self, path: &str) -> io::Result<()> {
         for hierarchy in &self.hierarchies {
             let has = |controller| hierarchy.split(',').any(|each| each == controller);
-            let made = if self.is_v2() || has("cpuset") {
-                self.create_by_steps(hierarchy, path)
+            let made = if self.is_v2() {
+                self.create_by_steps(path)
             } else {
                 let directory = self.inside(hierarchy, path);
-                std::fs::create_dir_all(&directory).map_err(|error| failed("create", &directory, error))
+                let made = std::fs::create_dir_all(&directory).map_err(|error| failed("create", &directory, error));
+                let settings = if has("cpuset") { &["cpuset.cpus", "cpuset.mems"][..] } else { &[] };
+                made.and_then(|()| settings.iter().try_for_each(|name| inherit(&directory, name).map(drop)))
             };
             match made {
                 // In a container, a hierarchy that pods can do without may be out of reach.
@@ -98,21 +100,17 @@ impl Tree {
         Ok(())
     }
 
-    fn create_by_steps(&self, hierarchy: &str, path: &str) -> io::Result<()> {
-        let mut parent = self.inside(hierarchy, "/");
+    fn create_by_steps(&self, path: &str) -> io::Result<()> {
+        let mut parent = self.mount.clone();
         for step in path.split('/').filter(|step| !step.is_empty()) {
             let directory = parent.join(step);
-            if self.is_v2() {
-                hand_down_controllers(&parent);
-            }
+            hand_down_controllers(&parent);
             match std::fs::create_dir(&directory) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                     return Err(failed("create", &directory, error));
                 }
-                _ if self.is_v2() => {}
-                _ => inherit_cpuset(&parent, &directory)?,
+                _ => parent = directory,
             }
-            parent = directory;
         }
         Ok(())
     }
@@ -141,14 +139,16 @@ fn hand_down_controllers(parent: &Path) {
     }
 }
 
-/// On v1 a new cpuset has no CPU, and takes no process.
-fn inherit_cpuset(parent: &Path, directory: &Path) -> io::Result<()> {
-    for name in ["cpuset.cpus", "cpuset.mems"] {
-        if kernel::read(directory.join(name)).is_some_and(|own| own.trim().is_empty())
-            && let Some(inherited) = kernel::read(parent.join(name))
-        {
-            kernel::write(&directory.join(name), inherited.trim())?;
-        }
+/// On v1 a new cpuset is empty, and takes no process. Fills the file `name` from above, and returns what it holds.
+fn inherit(directory: &Path, name: &str) -> io::Result<Option<String>> {
+    let file = directory.join(name);
+    let own = kernel::read(&file);
+    let Some(parent) = directory.parent().filter(|_| own.as_ref().is_some_and(|own| own.trim().is_empty())) else {
+        return Ok(own);
+    };
+    let inherited = inherit(parent, name)?;
+    if let Some(inherited) = &inherited {
+        kernel::write(&file, inherited.trim())?;
     }
-    Ok(())
+    Ok(inherited)
 }

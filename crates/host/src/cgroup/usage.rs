@@ -63,8 +63,9 @@ pub struct Memory {
     pub page_faults: u64,
     pub major_page_faults: u64,
     pub limit_bytes: Option<u64>,
-    /// v1 has this among the other figures.
+    /// v1 has the first among the other figures, and v2 the second.
     swap_bytes: Option<u64>,
+    kernel_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -156,8 +157,11 @@ impl Cgroup {
         })
     }
 
-    pub fn cpu(&self) -> Option<Cpu> {
-        let stat = self.read("cpu.stat").unwrap_or_default();
+    /// `settings` is this cgroup's own reading.
+    pub fn cpu(&self, settings: &CpuSettings) -> Option<Cpu> {
+        // On v1 this file tells only of throttling.
+        let is_needed = self.tree.is_v2() || settings.quota_us.is_some();
+        let stat = is_needed.then(|| self.read("cpu.stat")).flatten().unwrap_or_default();
         let count = |key| field(&stat, key).unwrap_or_default();
         let nanos = |key| field(&stat, key).map(|micros| micros.saturating_mul(1000));
         let throttling = Throttling {
@@ -203,6 +207,7 @@ impl Cgroup {
                 "pgfault" => &mut memory.page_faults,
                 "pgmajfault" => &mut memory.major_page_faults,
                 "swap" => memory.swap_bytes.insert(0),
+                "kernel" => memory.kernel_bytes.insert(0),
                 _ => continue,
             };
             *slot = value.parse().ok()?;
@@ -214,17 +219,14 @@ impl Cgroup {
         Some(memory)
     }
 
-    pub fn memory_details(&self) -> MemoryDetails {
+    /// `memory` is this cgroup's own reading.
+    pub fn memory_details(&self, memory: &Memory) -> MemoryDetails {
         let events = self.read(self.either("memory.oom_control", "memory.events")).unwrap_or_default();
         MemoryDetails {
             peak_bytes: self.number(self.either("memory.max_usage_in_bytes", "memory.peak")),
             limit_hits: if self.tree.is_v2() { field(&events, "max") } else { self.number("memory.failcnt") },
             oom_kills: field(&events, "oom_kill"),
-            kernel_bytes: if self.tree.is_v2() {
-                self.read("memory.stat").and_then(|stat| field(&stat, "kernel"))
-            } else {
-                self.number("memory.kmem.usage_in_bytes")
-            },
+            kernel_bytes: memory.kernel_bytes.or_else(|| self.number("memory.kmem.usage_in_bytes")),
             reservation_bytes: self.limit(self.either("memory.soft_limit_in_bytes", "memory.min")),
             memory_and_swap_limit_bytes: self.limit("memory.memsw.limit_in_bytes"),
         }
@@ -292,6 +294,10 @@ impl Cgroup {
                         _ => None,
                     };
                 }
+                // A cgroup that has used no device is in neither file.
+                if !text.contains(':') {
+                    break;
+                }
             }
         }
         devices.retain(|_, io| *io != DeviceIo::default());
@@ -347,7 +353,7 @@ impl Cgroup {
     }
 
     fn read(&self, name: &str) -> Option<String> {
-        kernel::text_of(self.open(name)?)
+        kernel::record_of(self.open(name)?)
     }
 
     fn number(&self, name: &str) -> Option<u64> {

@@ -26,7 +26,9 @@ impl Executor {
             PodAction::EnsureCgroup(limits) => {
                 done(async move { self.cgroup_manager.cgroups().ensure_pod(uid, QosClass::of(pod), limits).await })
             }
-            PodAction::RemoveCgroup => done(async move { self.cgroup_manager.cgroups().remove_pod(uid).await }),
+            PodAction::RemoveCgroup => {
+                done(async move { self.cgroup_manager.cgroups().remove_pod(uid, QosClass::of(pod)).await })
+            }
             PodAction::SetUpVolume { name } => yielding(self.set_up_volume(pod, name), Outcome::Volume),
             PodAction::TearDownVolumes => done(volumes.tear_down(uid)),
             PodAction::PrepareClaims { status, has_sandbox } => {
