@@ -28,7 +28,7 @@ use crate::{
 /// Events beyond this many are dropped until the queue has room.
 const QUEUE: usize = 1000;
 const LONGEST_MESSAGE: usize = 4096;
-/// Events come in the middle of a pod's start or stop, and wait this long to stay out of its way.
+/// Events come in the middle of a pod's start or stop, and the first waits this long to stay out of its way.
 const LINGER: Duration = Duration::from_millis(250);
 /// How long an event gives way to other calls.
 const LONGEST_YIELD: Duration = Duration::from_millis(500);
@@ -58,10 +58,15 @@ impl ApiClient {
 
     async fn write_events(self, mut queue: mpsc::Receiver<Queued>, limiter: Limiter) {
         let (mut correlator, mut retry) = (Correlator::default(), Retry::new("write an event"));
+        let mut batch_ends = Instant::now();
         while let Some(Queued { mut event, at, since }) = queue.recv().await {
             let Some(series) = correlator.count(&mut event, at) else { continue };
             limiter.admit().await;
-            tokio::time::sleep_until(since + LINGER).await;
+            // Those that have come meanwhile follow at once, since each wake-up costs as much as an event.
+            if since > batch_ends {
+                batch_ends = since + LINGER;
+                tokio::time::sleep_until(batch_ends).await;
+            }
             let _ = timeout_at(since + LONGEST_YIELD, self.0.lanes.idle()).await;
             while since.elapsed() < EVENT_TTL {
                 match self.write_event(&event, series, at).await {
