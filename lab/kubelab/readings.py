@@ -1,23 +1,25 @@
 """What the benchmarks read of a process and of a namespace's pods."""
 
-import os
 import re
 import time
 from pathlib import Path
 
+from .cgroups import V2
 from .cluster import Json
+from .node import Node
 from .pods import Pods, is_ready
 
 
-def own_cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     """By the clock that clock_getcpuclockid(3) would name: /proc counts only in hundredths."""
     return time.clock_gettime(~pid << 3 | 2)
 
 
-def cpu_seconds(pid: int) -> float:
-    """Of a process, and of the children that it has waited for."""
-    children = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
-    return own_cpu_seconds(pid) + sum(map(int, children)) / os.sysconf("SC_CLK_TCK")
+def cgroup_cpu_seconds(node: Node, daemon: str) -> float:
+    """Of a daemon and all that it has run. /proc counts children only in hundredths."""
+    if V2:
+        return int(node.path(f"/sys/fs/cgroup/lab/{daemon}/cpu.stat").read_text().split()[1]) / 1e6
+    return int(next(node.path("/sys/fs/cgroup").glob(f"*/lab/{daemon}/cpuacct.usage")).read_text()) / 1e9
 
 
 def kibibytes(pid: int, field: str) -> int:

@@ -13,7 +13,7 @@ from .cluster import Cluster
 from .model_runtime import ModelRuntime
 from .node import Node
 from .pods import Pods, container
-from .readings import kibibytes, own_cpu_seconds, sightings
+from .readings import cpu_seconds, kibibytes, sightings
 from .tools import until
 
 FULL, CROWDED, SERVICES = 110, 1100, 5000
@@ -39,7 +39,7 @@ class Trial:
 
     def cpu(self) -> float:
         """In milliseconds."""
-        return 1000 * own_cpu_seconds(self.node.pid("agent"))
+        return 1000 * cpu_seconds(self.node.pid("agent"))
 
     def heap(self) -> int:
         """In KiB."""

@@ -12,6 +12,7 @@ from .rig import NAMES, Rig, in_turn
 
 CHURNED = NAMES[:20]
 WINDOW = 10  # seconds: the server's own work counts too, so each agent is measured for equally long
+RESTS = 6  # windows in a row: the server's garbage collection, and what it does once a minute, cost more than a node
 
 
 def api(rigs: Sequence[Rig], results: Results) -> None:
@@ -35,8 +36,9 @@ def api(rigs: Sequence[Rig], results: Results) -> None:
     for number, rig in in_turn(rigs, 2):
         with measured("reconnecting", rig, WINDOW):
             connect(rig)
-        with measured("at rest", rig, WINDOW):
-            pass
+        for _ in range(RESTS):
+            with measured("at rest", rig, WINDOW):
+                pass
         with measured("churn", rig, 1.5 * WINDOW):
             rig.until("ready", CHURNED, rig.pods.create)
             for service in range(len(CHURNED)):

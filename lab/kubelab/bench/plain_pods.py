@@ -10,9 +10,10 @@ from ..tools import until
 from ..workloads import config_map, mount
 from .floor import Floor
 from .results import Results
-from .rig import FULL, NAMES, Rig, in_turn
+from .rig import FULL, NAMES, Rig, in_order, in_turn
 
 SAMPLES = 20
+STRIDE = 7  # has no factor in common with SAMPLES
 SETTLE = 0.3  # seconds for what follows a sample to end: events, removals, the next status
 
 
@@ -22,14 +23,20 @@ def latency(rigs: Sequence[Rig], results: Results) -> None:
         results.add(f"pod {step}, worst of {SAMPLES} (ms)", rig, 1000 * seconds, max)
         time.sleep(SETTLE)
 
+    def await_phase(number: int, rig: Rig, last: tuple[str, str]) -> None:
+        """A kubelet notices an end at its next relist, as it did the `last`. The samples divide that second evenly."""
+        time.sleep((rig.seen[last] + number * STRIDE / SAMPLES - time.time()) % 1)
+
     results.add_memory("0 pods", rigs)
     floor = Floor(rigs[0].cluster)
-    for number, rig in in_turn(rigs, SAMPLES):
-        add("start floor", rig, floor.start([container()]))
-        add("stop floor", rig, floor.stop())
-        add("start", rig, rig.until("ready", ["p"], rig.pods.create))
-        time.sleep(number * 0.291 % 1)  # so that samples do not lock onto a polling period
-        add("stop", rig, rig.until("gone", ["p"], rig.pods.delete))
+    for number in range(SAMPLES):
+        for rig in in_order(rigs, number):
+            add("start floor", rig, floor.start([container()]))
+            add("start", rig, rig.until("ready", ["p"], rig.pods.create))
+        for rig in in_order(rigs, number):
+            add("stop floor", rig, floor.stop())
+            await_phase(number, rig, ("p" if number else "warm", "gone"))
+            add("stop", rig, rig.until("gone", ["p"], rig.pods.delete))
     floor.node.destroy()
 
     def start_waiter(number: int, rig: Rig) -> None:
@@ -43,7 +50,7 @@ def latency(rigs: Sequence[Rig], results: Results) -> None:
     for number, rig in in_turn(rigs, SAMPLES):
         rig.pods.ready(f"w{number}")
     for number, rig in in_turn(rigs, SAMPLES):
-        time.sleep(number * 0.419 % 1)
+        await_phase(number, rig, (f"w{number - 1}", "done") if number else ("p", "gone"))
         add("exit", rig, rig.until("done", [f"w{number}"], partial(_release, rig)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..cluster import AUDIT_LOG, Cluster, Json
 from ..node import Node
 from ..pods import Pods
-from ..readings import cpu_seconds, kibibytes, sightings
+from ..readings import cgroup_cpu_seconds, cpu_seconds, kibibytes, sightings
 from ..tools import until
 
 FULL = 110
@@ -38,7 +38,8 @@ class Rig:
         return until(lambda: max(self.seen[name, state] for name in names), f"pods {state}", 600, 0.05) - began
 
     def cpu(self, daemon: str = "agent") -> float:
-        return cpu_seconds(self.node.pid(daemon))
+        """The agent's includes the programs that it runs. The runtime's leaves out its shims."""
+        return cgroup_cpu_seconds(self.node, daemon) if daemon == "agent" else cpu_seconds(self.node.pid(daemon))
 
     def mebibytes(self, field: str) -> float:
         """A field of the agent's /proc/PID/status."""
@@ -54,8 +55,10 @@ class Rig:
         self.cluster.request("DELETE", f"{self.pods.base}/pods?gracePeriodSeconds=0")
 
 
-def in_turn(rigs: Sequence[Rig], rounds: int) -> Iterator[tuple[int, Rig]]:
+def in_order(rigs: Sequence[Rig], round_number: int) -> Sequence[Rig]:
     """Each round goes the other way, so that a machine that slows down or speeds up favours nobody."""
-    for number in range(rounds):
-        for rig in rigs[::-1] if number % 2 else rigs:
-            yield number, rig
+    return rigs[::-1] if round_number % 2 else rigs
+
+
+def in_turn(rigs: Sequence[Rig], rounds: int) -> Iterator[tuple[int, Rig]]:
+    return ((number, rig) for number in range(rounds) for rig in in_order(rigs, number))
