@@ -3,7 +3,8 @@
 
     first_calls.py FILE PROGRAM [ARGUMENT...]
 
-Each function begins with a breakpoint, which is taken out when it is hit.
+Each function begins with a breakpoint, which is taken out when it is hit. SIGUSR1 puts them all back, and appends
+an empty line.
 """
 
 import ctypes
@@ -41,7 +42,14 @@ def main(output: str, program: str, *arguments: str) -> None:
     base = int(Path(f"/proc/{pid}/maps").read_text().partition("-")[0], 16)
     original = {address: swap_byte(pid, base + address, BREAKPOINT) for address in keys}
     ptrace(CONT, pid, 0, 0)
-    with open(output, "a", buffering=1) as calls:
+    with open(output, "ab", buffering=0) as calls:
+
+        def begin_again(*_: object) -> None:
+            calls.write(b"\n")
+            for address in keys:
+                swap_byte(pid, base + address, BREAKPOINT)
+
+        signal.signal(signal.SIGUSR1, begin_again)
         while True:
             task, status = os.waitpid(-1, ALL_CHILDREN)
             if not os.WIFSTOPPED(status):
@@ -53,7 +61,7 @@ def main(output: str, program: str, *arguments: str) -> None:
                 address = ptrace(PEEKUSER, task, RIP, 0) - 1 - base
                 swap_byte(task, base + address, original[address])
                 ptrace(POKEUSER, task, RIP, base + address)
-                print(keys[address], file=calls)
+                calls.write(f"{keys[address]}\n".encode())
             passed_on = 0 if number in (signal.SIGTRAP, signal.SIGSTOP) else number
             ptrace(DETACH if event == EVENT_EXEC else CONT, task, 0, passed_on)
 

@@ -1,6 +1,7 @@
 """Rewrites packaging/function-order.txt from what the static agent calls during a node's everyday work."""
 
 import argparse
+import signal
 import sys
 import time
 from pathlib import Path
@@ -13,20 +14,44 @@ from ..workloads import config_map, mount, secret, shell, waiting
 from .real_pods import VOLUMES
 
 ROOT = Path(__file__).resolve().parents[3]
-HEADER = "# Checksums of function names, in order of first call. `./bench order` writes it, for tools/link.py."
+HEADER = "# Checksums of function names, the most used first. `./bench order` writes it, for tools/link.py."
 OUTAGE = 3  # seconds
 
 
-def everyday_work(node: Node) -> None:
-    """From the commonest to the least common, so that a node's use of the binary ends somewhere along it."""
-    cluster, pods = node.cluster, Pods(node.cluster, node.name)
-    pods.output("job", "true")
-    pods.delete("job")
-    pods.gone("job")
+def constant_work(node: Node, pods: Pods) -> None:
+    """Records three stretches apart, once what runs only at the start is over: rest, the lives of pods, and probes."""
+
+    def come_and_go(name: str) -> None:
+        pods.create(name)
+        pods.ready(name)
+        pods.output(f"{name}-job", "true")
+        for each in (name, f"{name}-job"):
+            pods.delete(each)
+            pods.gone(each)
+
+    def new_stretch() -> None:
+        node.send("agent", signal.SIGUSR1)
+        time.sleep(2)
+
+    come_and_go("first")
     for number in range(12):
         pods.create(f"plain{number}")
     pods.ready("plain11")
-    time.sleep(70)  # for all that is done once a minute
+    time.sleep(10)
+    new_stretch()
+    time.sleep(65)  # for all that is done once a minute
+    new_stretch()
+    come_and_go("second")
+    probe = {"httpGet": {"path": "/passwd", "port": 80}, "periodSeconds": 1}
+    pods.create("probed", container("exec httpd -f -h /etc", readinessProbe=probe))
+    pods.ready("probed")
+    new_stretch()
+    new_stretch()
+
+
+def everyday_work(node: Node, pods: Pods) -> None:
+    """From the commonest to the least common, so that a node's use of the binary ends somewhere along it."""
+    cluster = node.cluster
 
     config_map(pods, "settings", {"key": "value"})
     secret(pods, "login", {"key": "value"})
@@ -74,8 +99,13 @@ def main() -> None:
         parser.error(f"there is no {symbols}: the agent must be one that packaging/compile has built")
     traced.write_text(f'#!/bin/sh\nexec {sys.executable} -B {ROOT}/tools/first_calls.py {calls} {symbols} "$@"\n')
     traced.chmod(0o755)
-    everyday_work(Node(Cluster(), agent=traced, systemd=True))
-    keys = dict.fromkeys(calls.read_text().split())
+    node = Node(Cluster(), agent=traced, systemd=True)
+    pods = Pods(node.cluster, node.name)
+    constant_work(node, pods)
+    everyday_work(node, pods)
+    # What runs all the time goes first, so that a wake-up finds it on few pages.
+    start, rest, lives, probes, other = (stretch.split() for stretch in calls.read_text().split("\n\n"))
+    keys = dict.fromkeys([*rest, *probes, *lives, *start, *other])
     (ROOT / "packaging/function-order.txt").write_text("\n".join([HEADER, *keys, ""]))
     print(f"{len(keys)} functions were called")
 
