@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{Moment, Outcome, PodAction};
 
-/// How long a starting pod's status is held back, so that one write can say it all.
+/// How long a starting or stopping pod's status is held back, so that one write can say it all.
 const HOLD: Duration = Duration::from_secs(3);
 /// The same, once the API server has heard of the start and no container has got further since.
 const HOLD_DETAILS: Duration = Duration::from_secs(30);
@@ -179,6 +179,14 @@ fn hold_while_starting(old: &api::PodStatus, new: &api::PodStatus) -> Duration {
     }
 }
 
+fn without_generations(status: &api::PodStatus) -> api::PodStatus {
+    let mut status = api::PodStatus { observed_generation: None, ..status.clone() };
+    for condition in status.conditions.iter_mut().flatten() {
+        condition.observed_generation = None;
+    }
+    status
+}
+
 impl PodSync<'_> {
     pub(super) fn sync_status(&mut self) {
         self.refresh_status();
@@ -294,10 +302,13 @@ impl PodSync<'_> {
             )
         };
 
-        if record.lifecycle().is_active()
-            && record.tasks.any_running(advancing)
-            && !self.outbox.due_or_wake_at(since + hold_while_starting(&old, &new))
-        {
+        let hold = match record.lifecycle() {
+            Lifecycle::Active if record.tasks.any_running(advancing) => hold_while_starting(&old, &new),
+            // A deletion begins a new generation, and most containers end a moment later.
+            Lifecycle::Stopping(_) if without_generations(&old) == without_generations(&new) => HOLD,
+            _ => Duration::ZERO,
+        };
+        if !self.outbox.due_or_wake_at(since + hold) {
             return;
         }
         self.want(Step::WriteStatus, || PodAction::WriteStatus { object, old, new });

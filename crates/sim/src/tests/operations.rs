@@ -110,3 +110,17 @@ fn after_a_reboot_a_pod_is_reported_down_at_once_and_its_new_sandbox_only_with_i
         assert_eq!(sim.count("WriteStatus") - before, 2);
     });
 }
+
+#[test]
+fn the_generation_of_a_deletion_is_reported_by_itself_only_if_the_stop_is_slow() {
+    for (lingers, writes) in [(1, 1), (10, 2)] {
+        undisturbed(|sim| {
+            sim.run(&format!("web | main lingers={lingers}"));
+            sim.pass(seconds(1));
+            let before = sim.count("WriteStatus");
+            sim.delete_object("web", Some(30));
+            sim.shows("web", "gone");
+            assert_eq!(sim.count("WriteStatus") - before, writes);
+        });
+    }
+}

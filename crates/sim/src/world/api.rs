@@ -98,7 +98,10 @@ impl Api {
             let grace = if is_final(status) { 0 } else { grace.or(own).unwrap_or(30) };
             let meta = &mut object.metadata;
             meta.deletion_grace_period_seconds = Some(meta.deletion_grace_period_seconds.unwrap_or(grace).min(grace));
-            meta.deletion_timestamp.get_or_insert(Time(now));
+            if meta.deletion_timestamp.is_none() {
+                meta.deletion_timestamp = Some(Time(now));
+                meta.generation = meta.generation.map(|generation| generation + 1);
+            }
         });
     }
 
