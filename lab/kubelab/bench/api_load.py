@@ -1,5 +1,6 @@
 """What one node costs the API server, in a cluster of 5,000 Services. Only one agent runs at a time."""
 
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,8 @@ def api(rigs: Sequence[Rig], results: Results) -> None:
         yield
         time.sleep(max(0, began + seconds - time.time()))
         results.add(f"API server CPU, {case} (ms)", rig, 1000 * (cpu_seconds(server) - cpu))
-        results.add(f"API server bytes sent, {case} (KiB)", rig, (_received(rig) - received) / 1024)
+        # Bytes have no noise, and a median would leave out what is sent only now and then.
+        results.add(f"API server bytes sent, {case} (KiB)", rig, (_received(rig) - received) / 1024, statistics.mean)
 
     def connect(rig: Rig) -> None:
         rig.node.start_agent()

@@ -104,6 +104,7 @@ mod tests {
             ("address del 192.0.2.1/32 dev lo", None),
         ] {
             let before = assigned.list().unwrap();
+            // Once the link is up, IPv6 announces its address in its own time.
             assert!(expected.is_none() || Arc::ptr_eq(&before, &assigned.list().unwrap()));
             assert!(std::process::Command::new("ip").args(change.split(' ')).status().unwrap().success());
             let after = assigned.list().unwrap();

@@ -6,7 +6,6 @@ use std::{
 };
 
 use bytes::Bytes;
-
 use keelet_model::{Failure, FailureKind, Pod, api, items, launch::Volume, text::printable};
 
 use super::{
