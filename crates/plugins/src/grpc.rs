@@ -14,6 +14,8 @@ use tonic::{Code, Status};
 
 pub(crate) use self::server::{Replies, Service, listen, reply};
 
+const LARGEST_MESSAGE: usize = 16 << 20;
+
 /// A plugin, as far as calling it goes.
 #[async_trait]
 pub(crate) trait Transport: Send + Sync {
@@ -48,6 +50,10 @@ pub(crate) fn decode<M: Message + Default>(bytes: Bytes) -> Result<M, Status> {
 pub(crate) struct Socket(pub(crate) PathBuf);
 
 impl Socket {
+    fn channel(&self) -> Channel {
+        Channel::new(self.0.clone(), LARGEST_MESSAGE)
+    }
+
     /// Connects, and returns a future that ends when the connection does.
     pub(crate) async fn watch(&self) -> Result<impl Future<Output = ()> + use<>, Status> {
         watch_server(&self.0).await.map_err(|error| self.status(error))
@@ -55,7 +61,7 @@ impl Socket {
 
     /// Makes a call with an empty request, and any number of answers.
     pub(crate) async fn subscribe(&self, method: &str) -> Result<Messages, Status> {
-        Channel::new(self.0.clone()).stream(method, &[], None).await.map_err(|error| self.status(error))
+        self.channel().stream(method, &[], None).await.map_err(|error| self.status(error))
     }
 
     /// A plugin that has given no whole answer is unavailable, and may still be at work on the call.
@@ -70,7 +76,7 @@ impl Socket {
 #[async_trait]
 impl Transport for Socket {
     async fn exchange(&self, method: &str, request: Vec<u8>, timeout: Duration) -> Result<Bytes, Status> {
-        match tokio::time::timeout(timeout, Channel::new(self.0.clone()).unary(method, &request, timeout)).await {
+        match tokio::time::timeout(timeout, self.channel().unary(method, &request, timeout)).await {
             Ok(answer) => answer.map_err(|error| self.status(error)),
             Err(_) => Err(Status::deadline_exceeded("context deadline exceeded")),
         }

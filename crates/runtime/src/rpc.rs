@@ -10,6 +10,7 @@ use tonic::{Code, Status};
 
 use crate::{Observer, RuntimeSettings};
 
+const LARGEST_MESSAGE: usize = 64 << 20;
 /// Deadlines come from users' grace periods, and one that is too far off overflows the clock and the header.
 const LONGEST_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -87,7 +88,7 @@ impl Connection {
             )));
         }
         Ok(Self {
-            channel: Channel::new(socket.into()),
+            channel: Channel::new(socket.into(), LARGEST_MESSAGE),
             timeout: settings.request_timeout,
             observer: settings.observer.clone(),
         })

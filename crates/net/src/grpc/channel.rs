@@ -15,13 +15,13 @@ use tonic::{Code, Status};
 use super::{PREFIX, framed, request_head};
 use crate::{Batched, TraceParent};
 
-const LARGEST_MESSAGE: usize = 64 << 20;
 /// A full node's listing fits, and so arrives without a pause.
 const WINDOW: u32 = 4 << 20;
 
 /// Connects on first use, and again on the first call after the connection is lost.
 pub struct Channel {
     socket: PathBuf,
+    largest_message: usize,
     sender: Mutex<Option<SendRequest<Bytes>>>,
 }
 
@@ -31,6 +31,7 @@ pub struct Messages {
     status: Option<Status>,
     body: RecvStream,
     unread: BytesMut,
+    largest_message: usize,
 }
 
 /// Why a call has not succeeded.
@@ -55,8 +56,9 @@ impl From<io::Error> for Error {
 }
 
 impl Channel {
-    pub fn new(socket: PathBuf) -> Self {
-        Self { socket, sender: Mutex::default() }
+    /// An answer with a message of over `largest_message` bytes fails its call.
+    pub fn new(socket: PathBuf, largest_message: usize) -> Self {
+        Self { socket, largest_message, sender: Mutex::default() }
     }
 
     pub fn socket(&self) -> &Path {
@@ -86,7 +88,12 @@ impl Channel {
         let (response, mut body) = self.sender().await?.send_request(head, false)?;
         body.send_data(message, true)?;
         let (head, body) = response.await?.into_parts();
-        Ok(Messages { status: Status::from_header_map(&head.headers), body, unread: BytesMut::new() })
+        Ok(Messages {
+            status: Status::from_header_map(&head.headers),
+            body,
+            unread: BytesMut::new(),
+            largest_message: self.largest_message,
+        })
     }
 
     async fn sender(&self) -> Result<SendRequest<Bytes>, Error> {
@@ -132,7 +139,7 @@ impl Messages {
     /// `None` once the call has succeeded. Cancel safe.
     pub async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         loop {
-            if let Some(message) = take_message(&mut self.unread)? {
+            if let Some(message) = take_message(&mut self.unread, self.largest_message)? {
                 return Ok(Some(message));
             }
             // Nothing is read past the status: a server that refuses before it has the whole request then resets the stream.
@@ -157,11 +164,11 @@ impl Messages {
 }
 
 /// `None` until a whole message has come.
-fn take_message(unread: &mut BytesMut) -> Result<Option<Bytes>, Error> {
+fn take_message(unread: &mut BytesMut, largest: usize) -> Result<Option<Bytes>, Error> {
     let Some(&[compressed, ref length @ ..]) = unread.first_chunk::<PREFIX>() else { return Ok(None) };
     let length = u32::from_be_bytes(*length) as usize;
-    if compressed != 0 || length > LARGEST_MESSAGE {
-        return Err(Error::Transport(format!("a message is compressed, or over {} MiB", LARGEST_MESSAGE >> 20)));
+    if compressed != 0 || length > largest {
+        return Err(Error::Transport(format!("a message is compressed, or over {} MiB", largest >> 20)));
     }
     if let missing @ 1.. = (PREFIX + length).saturating_sub(unread.len()) {
         unread.reserve(missing);
@@ -186,7 +193,7 @@ mod tests {
     /// What a call makes of an answer with these headers, body and trailers. The server reads none of its large request.
     async fn answered(headers: HeaderMap, body: &'static [u8], trailers: Option<HeaderMap>) -> Result<Bytes, Error> {
         let directory = tempfile::tempdir().unwrap();
-        let channel = Channel::new(directory.path().join("socket"));
+        let channel = Channel::new(directory.path().join("socket"), 64 << 20);
         let listener = UnixListener::bind(channel.socket()).unwrap();
         tokio::spawn(async move {
             let mut connection = h2::server::handshake(listener.accept().await.unwrap().0).await.unwrap();
@@ -240,7 +247,7 @@ mod tests {
             let (mut unread, mut received) = (BytesMut::new(), Vec::new());
             for data in stream.chunks(piece) {
                 unread.extend_from_slice(data);
-                received.extend(std::iter::from_fn(|| take_message(&mut unread).unwrap()));
+                received.extend(std::iter::from_fn(|| take_message(&mut unread, 64 << 20).unwrap()));
             }
             prop_assert_eq!(received, sent);
         }
