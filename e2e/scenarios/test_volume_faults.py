@@ -167,7 +167,8 @@ def test_sub_paths_with_a_group_come_and_go_while_the_agent_is_killed_again_and_
         while_killing(pods.delete, names)
         for name in names:
             pods.gone(name)
-        until(lambda uids=uids: not any(map(node.leftovers, uids)), "nothing left of the pods")
+        until(lambda uids=uids: not node.free_lost_tasks() and not any(map(node.leftovers, uids)),
+              "nothing left of the pods")
 
 
 # Claims

@@ -146,6 +146,14 @@ class Node:
             grep -o '[^ ]*{uid}[^ ]*' /proc/1/mountinfo || true
             find /var/lib/kubelet/pods /var/log/pods -maxdepth 1 -name '*{uid}*' 2>/dev/null || true""").split()
 
+    def free_lost_tasks(self) -> bool:
+        """Restarts containerd if it has lost a task whose start was cancelled, since no CRI call removes that."""
+        is_lost = "cannot delete running task" in self.log("runtime").rpartition("starting containerd")[2]
+        if is_lost:
+            self.stop("runtime")
+            self.start_runtime()
+        return is_lost
+
     def leased_ips(self) -> list[str]:
         return [lease.name for lease in self.path("/var/lib/cni/networks/lab").glob("10.*")]
 

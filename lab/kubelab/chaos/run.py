@@ -49,8 +49,9 @@ class Run:
         try:
             until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
         except AssertionError:
-            if not self._free_a_lost_task():
+            if not self.rig.node.free_lost_tasks():
                 raise
+            self._say("containerd could not delete a task that it reported as ended, and was restarted")
             until(self._expect_nothing_left, "NothingIsLeft", CONVERGENCE_TIMEOUT, 2)
         self._mention_hidden_records()
         self.referee.verify()
@@ -164,16 +165,6 @@ class Run:
             find {ROOT}/pods /var/log/pods -mindepth 1 -prune""")
         _expect(remains.split(), [], "mounts, cgroups and directories")
         return True
-
-    def _free_a_lost_task(self) -> bool:
-        """containerd can lose track of a task whose start was cancelled. No CRI call removes it, but a restart does."""
-        node = self.rig.node
-        is_lost = "cannot delete running task" in node.log("runtime").rpartition("starting containerd")[2]
-        if is_lost:
-            self._say("containerd cannot delete a task that it reports as ended, and is restarted")
-            node.stop("runtime")
-            node.start_runtime()
-        return is_lost
 
     def _mention_hidden_records(self) -> None:
         """A runtime can keep a record that CRI does not list, and that no agent can therefore remove."""
