@@ -5,8 +5,9 @@
 //! operation that the core asks for runs as a task of its own in [`execute`], and its end is an input like any other.
 //! The node API and `keeletctl` read the core through the same channel.
 //!
-//! This crate owns that channel, the control socket and the core's checkpoint files, and may decide nothing. There is
-//! no shutdown path, since starting is recovering: on a signal, or when a standing task dies, the process just ends.
+//! This crate owns that channel, the control socket and the core's checkpoint files, and may decide nothing. Nothing
+//! is saved at the end, since starting is recovering: on a signal, or when a standing task dies, the process waits only
+//! for the starts that are under way.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +17,7 @@ mod control;
 mod execute;
 mod logging;
 mod offline;
+mod operations;
 mod preflight;
 mod report;
 mod shutdown;
@@ -79,8 +81,13 @@ fn run(Loaded { config, warnings }: Loaded) -> Result<&'static str, Failure> {
     let runtime = runtime.map_err(|error| Failure::failed(error).context("cannot start the async runtime"))?;
     let end = runtime.block_on(async {
         let told_to_stop = preflight::told_to_stop(lock, config.process.exit_on_lock_contention)?;
-        let agent = Box::pin(async { Ok(start::start(config).await?.run().await) });
-        until_stopped(agent, told_to_stop).await
+        let mut sync_loop = None;
+        let agent = Box::pin(async { Ok(sync_loop.insert(Box::new(start::start(config).await?)).run().await) });
+        let end = until_stopped(agent, told_to_stop).await;
+        if let Some(sync_loop) = &mut sync_loop {
+            sync_loop.finish_starts().await;
+        }
+        end
     });
     // A call into a dead mount may never return, and must not keep the process from ending.
     runtime.shutdown_background();

@@ -39,6 +39,7 @@ use crate::{
     control::Control,
     execute::Executor,
     offline::Offline,
+    operations::Operations,
     preflight::{self, ROOT},
     report::{Feeds, Reporter},
     shutdown::ShutdownDelay,
@@ -186,7 +187,8 @@ pub(crate) async fn start(config: Config) -> Result<SyncLoop, Failure> {
     });
     let core = Core::new(settings.core(capacity.allocatable.clone()), recovery, clock.now());
     process::notify_ready();
-    Ok(SyncLoop { core, clock, inbox, executor, events, recorder, states, changed, shutdown, traces })
+    let operations = Operations::default();
+    Ok(SyncLoop { core, clock, inbox, executor, operations, events, recorder, states, changed, shutdown, traces })
 }
 
 fn listen(config: &Config) -> Result<Vec<Listener>, Failure> {

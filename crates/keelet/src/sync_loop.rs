@@ -1,20 +1,17 @@
 //! The loop that owns the core: inputs go in, and effects come out and are carried out.
 
-use std::{collections::BTreeMap, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures::FutureExt;
-use keelet_core::{Core, Effect, Input, Milestone, Moment, NodeState, Now, Op, OpId, Work};
+use keelet_core::{Core, Effect, Input, Milestone, Moment, NodeState, Now, PodAction, Work};
 use keelet_history::Recorder;
 use keelet_host::{allocator, process, standing};
-use keelet_model::{Failure, Timestamp, event::EventSink, text::duration};
-use keelet_traces::Span;
+use keelet_model::{Failure, Timestamp, event::EventSink};
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task::AbortHandle,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout_at},
 };
 
-use crate::{execute::Executor, shutdown::ShutdownDelay, traces::Traces};
+use crate::{execute::Executor, operations::Operations, shutdown::ShutdownDelay, traces::Traces};
 
 /// How long after a burst of work its memory is handed back to the kernel.
 const TRIM_AFTER: Duration = Duration::from_secs(5);
@@ -40,6 +37,7 @@ pub(crate) struct SyncLoop {
     pub(crate) clock: Clock,
     pub(crate) inbox: mpsc::UnboundedReceiver<Message>,
     pub(crate) executor: Arc<Executor>,
+    pub(crate) operations: Operations,
     pub(crate) events: EventSink,
     pub(crate) recorder: Recorder,
     pub(crate) states: watch::Sender<NodeState>,
@@ -101,9 +99,8 @@ impl Clock {
 }
 
 impl SyncLoop {
-    /// Runs for as long as anything can send it input.
-    pub(crate) async fn run(mut self) -> &'static str {
-        let mut running = BTreeMap::<OpId, AbortHandle>::new();
+    /// Runs for as long as anything can send it input. It is cancel safe.
+    pub(crate) async fn run(&mut self) -> &'static str {
         // The watchdog is fed from this loop, so that systemd restarts an agent whose core has stopped.
         let watchdog = process::watchdog_interval();
         let mut feed_at = watchdog.map(|_| Instant::now());
@@ -111,7 +108,7 @@ impl SyncLoop {
         let mut deciding = Duration::ZERO;
         loop {
             while let Some(effect) = self.core.poll_effect() {
-                self.carry_out(effect, &mut running, deciding);
+                self.carry_out(effect, deciding);
             }
             let wait =
                 self.core.next_deadline().map_or(LONGEST_SLEEP, |moment| moment.since(Moment(self.clock.0.elapsed())));
@@ -137,14 +134,8 @@ impl SyncLoop {
                     question(&mut self.core, self.clock.now());
                 }
                 Some(Message::Input(input)) => {
-                    match &input {
-                        Input::Done(op, _) => {
-                            running.remove(&op.id);
-                        }
-                        Input::Tick => {}
-                        _ => {
-                            trim_at.get_or_insert(now + TRIM_AFTER);
-                        }
+                    if !matches!(input, Input::Done(..) | Input::Tick) {
+                        trim_at.get_or_insert(now + TRIM_AFTER);
                     }
                     self.handle(input);
                     deciding = now.elapsed();
@@ -153,7 +144,32 @@ impl SyncLoop {
         }
     }
 
+    /// Sees the starts that are under way to their end, and begins no others. The runtime would give them up as soon
+    /// as the process had gone.
+    pub(crate) async fn finish_starts(&mut self) {
+        if self.operations.starts_deadline().is_some() {
+            tracing::info!("waiting for the sandboxes and containers that are being started");
+        }
+        while let Some(deadline) = self.operations.starts_deadline()
+            && let Ok(Some(message)) = timeout_at(deadline, self.inbox.recv()).await
+        {
+            let Message::Input(input @ Input::Done(..)) = message else { continue };
+            self.handle(input);
+            while let Some(effect) = self.core.poll_effect() {
+                // The next agent would fail a run-once container that is in the checkpoint and was never started.
+                if let Effect::Start(op) = &effect
+                    && matches!(op.work, Work::Pod(_, PodAction::StartContainer { .. }))
+                {
+                    self.carry_out(effect, Duration::ZERO);
+                }
+            }
+        }
+    }
+
     fn handle(&mut self, input: Input) {
+        if let Input::Done(op, _) = &input {
+            self.operations.forget(op.id);
+        }
         let traced = match &input {
             Input::Done(op, _)
                 if self.traces.is_some()
@@ -171,17 +187,13 @@ impl SyncLoop {
     }
 
     /// `deciding` is how long the core took over the last input.
-    fn carry_out(&mut self, effect: Effect, running: &mut BTreeMap<OpId, AbortHandle>, deciding: Duration) {
+    fn carry_out(&mut self, effect: Effect, deciding: Duration) {
         match effect {
             Effect::Start(op) => {
                 let span = self.traces.as_mut().and_then(|traces| traces.span(&self.core, &op)).map(Box::new);
-                running.insert(op.id, tokio::spawn(perform(self.executor.clone(), op, span)).abort_handle());
+                self.operations.start(self.executor.clone(), op, span);
             }
-            Effect::Cancel(id) => {
-                if let Some(task) = running.remove(&id) {
-                    task.abort();
-                }
-            }
+            Effect::Cancel(id) => self.operations.cancel(id),
             Effect::Event(event) => (self.events)(event),
             Effect::Report(state) => {
                 self.recorder.note_conditions(&state.conditions);
@@ -203,40 +215,5 @@ impl SyncLoop {
                 }
             }
         }
-    }
-}
-
-/// Whatever becomes of the operation, the core hears of it.
-async fn perform(executor: Arc<Executor>, op: Box<Op>, span: Option<Box<Span>>) {
-    let work = || contain(op.timeout, executor.execute(&op));
-    let result = match span {
-        Some(span) => Box::pin(span.around(work())).await,
-        None => work().await,
-    };
-    executor.core.tell(Input::Done(op, result));
-}
-
-/// Work that panics or overruns may have done any part of its job, so its outcome is unknown.
-async fn contain<T>(limit: Duration, work: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
-    match timeout(limit, AssertUnwindSafe(work).catch_unwind()).await {
-        Ok(Ok(result)) => result,
-        Ok(Err(_panic)) => Err(Failure::unknown("a bug: the operation panicked")),
-        Err(_elapsed) => Err(Failure::unknown(format!("no answer within {}", duration(limit)))),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn an_operation_that_panics_or_overruns_ends_as_unknown() {
-        let buggy = async {
-            tokio::task::yield_now().await;
-            panic!("on purpose")
-        };
-        assert_eq!(contain::<()>(Duration::MAX, buggy).await, Err(Failure::unknown("a bug: the operation panicked")));
-        let overrun = contain::<()>(Duration::from_millis(1), std::future::pending()).await;
-        assert_eq!(overrun, Err(Failure::unknown("no answer within 1ms")));
     }
 }
