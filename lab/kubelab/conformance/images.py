@@ -29,6 +29,9 @@ TZ=UTC printf '%(%T)T.%s\\n' "${now%.*}" "${now: -6:3}"
 """
 
 
+ALPINE = b'NAME="Alpine Linux"\n'  # the spec of image volumes looks for it
+
+
 class StandIn(NamedTuple):
     files: Files
     config: dict[str, Any] = {}
@@ -87,6 +90,7 @@ STAND_INS: dict[str, Callable[[], StandIn]] = {
     "httpd": _nginx,
     "ipc-utils": lambda: StandIn(_tools("ipcmk", "ipcs")),
     "jessie-dnsutils": lambda: StandIn({**_tools("dig", "getent"), "coredns": HOME / "bin/coredns"}),
+    "kitten": lambda: _agnhost("test-webserver", **{"data.json": b'{"image": "kitten.jpg"}', "etc/os-release": ALPINE}),
     "nautilus": lambda: _agnhost("test-webserver", **{"data.json": b'{"image": "nautilus.jpg"}'}),
     "nginx": _nginx,
     "nonewprivs": lambda: StandIn({"usr/local/bin/nnp": Setuid(HOME / "nnp")}, {"Cmd": ["nnp"]}),
