@@ -2,7 +2,8 @@
 
     ./bench [--only latency,density] [--json FILE] [--check]
 
-The agents take turns, sample by sample. Each ratio is followed by the quartiles of its samples' ratios.
+The agents take turns, sample by sample. Where a figure is a median, so is its ratio: that of the samples' ratios,
+whose quartiles follow it.
 Times run from the API request to the watch event. `floor` rows are direct CRI calls, with no agent.
 `./bench growth` looks for leaks instead, and `./bench scale` for costs that grow with the node or the cluster.
 """

@@ -23,7 +23,8 @@ def bar(top: int, figure: str, share: float) -> str:
 
 
 def chart(table: dict[str, dict[str, float]]) -> str:
-    shares = {figure: row["agent"] / row["reference"] for figure in SHOWN if (row := table.get(figure))}
+    shares = {figure: row.get("ratio") or row["agent"] / row["reference"]
+              for figure in SHOWN if (row := table.get(figure))}
     width, height = LABELS + BARS + 70, 3 * MARGIN + ROW * len(shares)
     return "\n".join([
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'

@@ -24,7 +24,7 @@ def latency(rigs: Sequence[Rig], results: Results) -> None:
         time.sleep(SETTLE)
 
     def await_phase(number: int, rig: Rig, last: tuple[str, str]) -> None:
-        """A kubelet notices an end at its next relist, as it did the `last`. The samples divide that second evenly."""
+        """A kubelet notices a change at its next relist, as it did the `last`. Samples divide that second evenly."""
         time.sleep((rig.seen[last] + number * STRIDE / SAMPLES - time.time()) % 1)
 
     results.add_memory("0 pods", rigs)
@@ -32,12 +32,15 @@ def latency(rigs: Sequence[Rig], results: Results) -> None:
     for number in range(SAMPLES):
         for rig in in_order(rigs, number):
             add("start floor", rig, floor.start([container()]))
+            await_phase(number, rig, ("p" if number else "warm", "gone"))
             add("start", rig, rig.until("ready", ["p"], rig.pods.create))
         for rig in in_order(rigs, number):
             add("stop floor", rig, floor.stop())
             await_phase(number, rig, ("p" if number else "warm", "gone"))
             add("stop", rig, rig.until("gone", ["p"], rig.pods.delete))
     floor.node.destroy()
+    results.compare_with_floor("pod start")
+    results.compare_with_floor("pod stop")
 
     def start_waiter(number: int, rig: Rig) -> None:
         waiter = container(f"read word </go/{number}", volumeMounts=[mount("go")])

@@ -62,6 +62,7 @@ def realistic(rigs: Sequence[Rig], results: Results) -> None:
                     1000 * rig.until("ready", ["p"], partial(rig.pods.create, **spec)))
         rig.until("gone", ["p"], rig.pods.delete)
     floor.node.destroy()
+    results.compare_with_floor("realistic pod start")
 
 
 def crowd(rigs: Sequence[Rig], results: Results) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from .rig import Rig
 
 Summary = Callable[[list[float]], float]
-# By figure and then by column. "spread" holds the quartiles of the agent's ratio to the reference.
-Table = dict[str, dict[str, Any]]
+# By column. "ratio" is the agent's to the reference, and "spread" holds the quartiles of the samples' ratios.
+Row = dict[str, Any]
+Table = dict[str, Row]
 WINDOW, SLICE = 60, 15  # seconds
 
 
@@ -39,19 +40,30 @@ class Results:
                 millicores = 1000 * (rig.cpu(daemon) - used) / (time.time() - began)
                 self.add(f"{daemon} CPU, {case} (millicores)", rig, millicores, statistics.mean)
 
+    def compare_with_floor(self, step: str) -> None:
+        """Adds a figure in which the floor takes the reference's place."""
+        floor, agent = (self.samples[f"{figure}, median (ms)"]["agent"] for figure in (f"{step} floor", step))
+        self.samples[f"{step} over its floor"] = {"reference": floor, "agent": agent}
+        self.summaries[f"{step} over its floor"] = statistics.median
+
     def table(self) -> Table:
-        table: Table = {}
-        for figure, columns in self.samples.items():
-            table[figure] = {label: self.summaries[figure](samples) for label, samples in columns.items()}
-            pairs = zip(columns.get("agent", []), columns.get("reference", []), strict=False)
-            ratios = [ours / theirs for ours, theirs in pairs if theirs]
-            if len(ratios) > 1 and self.summaries[figure] is not max:
-                table[figure]["spread"] = statistics.quantiles(ratios, method="inclusive")[::2]
-        return table
+        return {figure: self._row(figure) for figure in self.samples}
+
+    def _row(self, figure: str) -> Row:
+        columns, summary = self.samples[figure], self.summaries[figure]
+        row: Row = {label: summary(samples) for label, samples in columns.items()}
+        ratios = [ours / theirs for ours, theirs in zip(columns["agent"], columns["reference"], strict=True) if theirs]
+        # Samples that were taken together share the machine's load and the relist's phase, which so cancel out.
+        if summary is statistics.median and ratios:
+            row["ratio"] = statistics.median(ratios)
+        elif row["reference"]:
+            row["ratio"] = row["agent"] / row["reference"]
+        if len(ratios) > 1 and summary is not max:
+            row["spread"] = statistics.quantiles(ratios, method="inclusive")[::2]
+        return row
 
 
-def line(figure: str, row: dict[str, Any]) -> str:
-    text = f"{figure:64}" + "".join(f"{value:11.1f}" for label, value in row.items() if label != "spread")
-    if "agent" in row and row.get("reference"):
-        text += f"{row['agent'] / row['reference']:8.3f}"
+def line(figure: str, row: Row) -> str:
+    text = f"{figure:64}" + "".join(f"{row[label]:11.1f}" for label in row if label not in ("ratio", "spread"))
+    text += f"{row['ratio']:8.3f}" if "ratio" in row else ""
     return text + ("  {:.3f} to {:.3f}".format(*row["spread"]) if "spread" in row else "")

@@ -1,6 +1,8 @@
 """What `./bench --check` holds keelet to."""
 
-from typing import Any
+import math
+
+from .results import Table
 
 # The API server's own work counts towards its figures, and varies by this much.
 NO_MORE = 1.05
@@ -34,14 +36,12 @@ TARGETS = {
     **{f"API server bytes sent, {case} (KiB)": 1.0 for case in ("at rest", "churn", "reconnecting")},
 }
 # As a multiple of what the runtime alone takes.
-FLOOR_TARGETS = {"pod start": 1.15, "pod stop": 1.2, "realistic pod start": 1.0}
+FLOOR_TARGETS = {"pod start over its floor": 1.15, "pod stop over its floor": 1.2,
+                 "realistic pod start over its floor": 1.0}
 
 
-def misses(table: dict[str, dict[str, Any]]) -> list[str]:
-    shares = {figure: (row["agent"], row["reference"], TARGETS[figure])
-              for figure, row in table.items() if figure in TARGETS}
-    for step, most in FLOOR_TARGETS.items():
-        if row := table.get(f"{step}, median (ms)"):
-            shares[f"{step} over its floor"] = row["agent"], table[f"{step} floor, median (ms)"]["agent"], most
-    return [f"{figure}: {value / base:.3f} > {most}" for figure, (value, base, most) in shares.items()
-            if value > most * base]
+def misses(table: Table) -> list[str]:
+    """A figure of which the reference has none has no ratio, and must be none for the agent too."""
+    ratios = {figure: row.get("ratio", math.inf if row["agent"] else 0) for figure, row in table.items()}
+    return [f"{figure}: {ratios[figure]:.3f} > {most}" for figure, most in (TARGETS | FLOOR_TARGETS).items()
+            if ratios.get(figure, 0) > most]
