@@ -1,6 +1,10 @@
 """How ./bench turns samples into ratios, and which of them miss a target."""
 
+import json
+import os
 import statistics
+import subprocess
+import sys
 from types import SimpleNamespace
 
 from kubelab.bench.results import Results, line
@@ -38,3 +42,11 @@ def test_a_cost_that_the_reference_does_not_have_misses_its_target():
     add(results := Results(), "API writes per pod start", reference=[0], agent=[1])
     add(results, "API server bytes sent, at rest (KiB)", reference=[0], agent=[0])
     assert misses(results.table()) == ["API writes per pod start: inf > 1.0"]
+
+
+def test_a_saved_run_is_drawn_outside_a_lab(tmp_path):
+    add(results := Results(), "pod start, median (ms)", reference=[500], agent=[210])
+    (saved := tmp_path / "run.json").write_text(json.dumps(results.table()))
+    outside = {name: value for name, value in os.environ.items() if not name.startswith("KUBELAB_")}
+    drawn = subprocess.check_output([sys.executable, "-m", "kubelab.bench.chart", saved], env=outside, text=True)
+    assert drawn.startswith("<svg") and ">0.42</text>" in drawn

@@ -15,9 +15,9 @@ from pathlib import Path
 from ..cluster import Cluster, Json
 from ..tools import AGENT, REFERENCE, TOOLS
 from . import api_load, plain_pods, real_pods
-from .results import Results, Table, line
+from .results import Results, line
 from .rig import Rig
-from .targets import misses
+from .targets import Table, misses
 
 PLAIN = (plain_pods.latency, plain_pods.burst, plain_pods.density, plain_pods.probes, plain_pods.churn,
          plain_pods.config)

@@ -3,14 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .rig import Rig
+from .targets import Row, Table
 
 Summary = Callable[[list[float]], float]
-# By column. "ratio" is the agent's to the reference, and "spread" holds the quartiles of the samples' ratios.
-Row = dict[str, Any]
-Table = dict[str, Row]
 WINDOW, SLICE = 60, 15  # seconds
 
 

@@ -1,8 +1,11 @@
 """What `./bench --check` holds keelet to."""
 
 import math
+from typing import Any
 
-from .results import Table
+# By column. "ratio" is the agent's to the reference, and "spread" holds the quartiles of the samples' ratios.
+Row = dict[str, Any]
+Table = dict[str, Row]
 
 # The API server's own work counts towards its figures, and varies by this much.
 NO_MORE = 1.05
