@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from kubelab import faults, pki, signer
-from kubelab.access import ADMIN, ask
+from kubelab.access import ADMIN, api_calls, ask
 from kubelab.front import Front, once
 from kubelab.node import KUBECONFIG
 from kubelab.pods import Pods, container
@@ -29,6 +29,23 @@ def renews(node, timeout):
 
     before = until(renewed, "a lease")
     until(lambda: renewed() != before, "the lease's renewal", timeout)
+
+
+def test_the_lease_is_renewed_by_updates_that_keep_what_others_wrote_and_returns_when_deleted(cluster, make_node):
+    node = make_node({"nodeLeaseDurationSeconds": 4})
+    path = f"{LEASES}/{node.name}"
+    renews(node, 20)
+    cluster.patch(path, {"metadata": {"labels": {"team": "a"}}, "spec": {"leaseTransitions": 3}})
+    for _ in range(4):
+        renews(node, 20)
+    lease = cluster.get(path)
+    assert (lease["metadata"]["labels"], lease["spec"]["leaseTransitions"]) == ({"team": "a"}, 3)
+    assert [call["verb"] for call in api_calls(node) if "/leases" in call["requestURI"]][-2:] == ["update"] * 2
+
+    cluster.request("DELETE", path)
+    renews(node, 20)
+    lease = cluster.get(path)
+    assert lease["spec"]["holderIdentity"] == lease["metadata"]["ownerReferences"][0]["name"] == node.name
 
 
 # Credentials

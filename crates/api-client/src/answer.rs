@@ -10,14 +10,17 @@ use http::StatusCode;
 use keelet_model::{Failure, FailureKind, Peer, text};
 use serde::Deserialize;
 
-use crate::transport::Reply;
+use crate::{client::Encoding, protobuf, transport::Reply};
 
 /// A whole answer, whatever its code.
 pub(crate) struct Answer {
     pub(crate) code: StatusCode,
     retry_after: Option<Duration>,
     is_authentic: bool,
+    /// In JSON.
     body: Vec<u8>,
+    /// The body as it came, if that was in protobuf.
+    protobuf: Option<Vec<u8>>,
 }
 
 /// The body of an error, or the object of a watch's `ERROR` event.
@@ -43,10 +46,14 @@ impl Answer {
             #[serde(borrow, alias = "gitVersion")]
             kind: Cow<'a, str>,
         }
-        let body = reply.rest().await?;
+        let sent = reply.rest().await?;
+        let (body, protobuf) = match reply.encoding {
+            Encoding::Json => (sent, None),
+            Encoding::Protobuf => (protobuf::object_to_json(&sent)?, Some(sent)),
+        };
         let object = serde_json::from_slice::<Object<'_>>(&body);
         let is_authentic = object.is_ok_and(|object| reply.code.is_success() || object.kind == "Status");
-        Ok(Self { code: reply.code, retry_after: reply.retry_after, is_authentic, body })
+        Ok(Self { code: reply.code, retry_after: reply.retry_after, is_authentic, body, protobuf })
     }
 
     /// Whether the API server itself has answered with this code.
@@ -77,6 +84,11 @@ impl Answer {
 
     pub(crate) fn success(self) -> Result<Vec<u8>, Failure> {
         if self.is_success() { Ok(self.body) } else { Err(self.failure()) }
+    }
+
+    /// The object, for a caller that will send it back. `None` if it came as JSON.
+    pub(crate) fn success_in_protobuf(self) -> Result<Option<Vec<u8>>, Failure> {
+        if self.is_success() { Ok(self.protobuf) } else { Err(self.failure()) }
     }
 
     /// `None` if the API server has answered with the code that the caller expects.

@@ -9,7 +9,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time;
 
-use crate::{ApiClientSettings, answer::Answer, credentials::Credentials, exchange::Lanes, kubeconfig::Endpoint};
+use crate::{
+    ApiClientSettings, answer::Answer, credentials::Credentials, exchange::Lanes, kubeconfig::Endpoint, protobuf,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// The pauses after a 403, in milliseconds. The Node authorizer learns of a pod at about the same time as the node.
@@ -123,6 +125,10 @@ impl<'a> Call<'a> {
 
     pub(crate) fn post(path: &'a str, body: &impl Serialize) -> Result<Self, Failure> {
         Ok(Self::new(Method::POST, path, encode(body)?))
+    }
+
+    pub(crate) fn put_protobuf(path: &'a str, body: Vec<u8>) -> Self {
+        Self { content_type: protobuf::MEDIA_TYPE, ..Self::new(Method::PUT, path, body) }.accepting(Encoding::Protobuf)
     }
 
     pub(crate) fn patch(path: &'a str, kind: PatchKind, body: &impl Serialize) -> Result<Self, Failure> {

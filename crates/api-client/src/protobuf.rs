@@ -1,9 +1,9 @@
 //! Answers in protobuf, which costs the API server a fraction of JSON: the Services, all of which every node reads, and
 //! the lease, which is all that a node at rest is sent.
 //!
-//! An answer is turned into the JSON of the few fields that keelet reads, so nothing else knows of the encoding.
+//! An answer is turned into the JSON of the few fields that keelet reads, so nothing else decodes it.
 
-use keelet_model::{Failure, Peer};
+use keelet_model::{Failure, Peer, Timestamp};
 use prost::Message;
 use serde::Serialize;
 
@@ -23,6 +23,8 @@ struct Envelope {
 
 #[derive(Message)]
 struct TypeMeta {
+    #[prost(string, tag = 1)]
+    api_version: String,
     #[prost(string, tag = 2)]
     kind: String,
 }
@@ -115,6 +117,27 @@ struct StatusDetails {
     retry_after_seconds: i32,
 }
 
+/// The part of a Lease that a renewal changes.
+#[derive(Message)]
+struct Lease {
+    #[prost(message, required, tag = 2)]
+    spec: LeaseSpec,
+}
+
+#[derive(Message)]
+struct LeaseSpec {
+    #[prost(message, required, tag = 4)]
+    renew_time: MicroTime,
+}
+
+#[derive(Message)]
+struct MicroTime {
+    #[prost(int64, required, tag = 1)]
+    seconds: i64,
+    #[prost(int32, required, tag = 2)]
+    nanos: i32,
+}
+
 #[derive(Serialize)]
 #[serde(tag = "kind")]
 enum Object {
@@ -126,6 +149,15 @@ enum Object {
 
 pub(crate) fn object_to_json(bytes: &[u8]) -> Result<Vec<u8>, Failure> {
     encode(&object(bytes)?)
+}
+
+/// The lease as the server sent it, with another `renewTime`. In protobuf a later field overrides an earlier one, so
+/// whatever else the lease has goes back untouched.
+pub(crate) fn renewed_lease(lease: &[u8], now: Timestamp) -> Result<Vec<u8>, Failure> {
+    let mut envelope = envelope(lease)?;
+    let renew_time = MicroTime { seconds: now.as_second(), nanos: now.subsec_microsecond() * 1000 };
+    envelope.raw.extend(Lease { spec: LeaseSpec { renew_time } }.encode_to_vec());
+    Ok([MAGIC, &envelope.encode_to_vec()].concat())
 }
 
 /// Takes the first event off a watch's stream, once all of it has come. Each has its length in front.
@@ -145,8 +177,12 @@ pub(crate) fn take_event(stream: &mut &[u8]) -> Result<Option<Vec<u8>>, Failure>
     encode(&Event { r#type: event.r#type, object: object(&event.object.raw)? }).map(Some)
 }
 
+fn envelope(bytes: &[u8]) -> Result<Envelope, Failure> {
+    decode(bytes.strip_prefix(MAGIC).ok_or_else(|| undecodable("no k8s prefix"))?)
+}
+
 fn object(bytes: &[u8]) -> Result<Object, Failure> {
-    let Envelope { type_meta, raw } = decode(bytes.strip_prefix(MAGIC).ok_or_else(|| undecodable("no k8s prefix"))?)?;
+    let Envelope { type_meta, raw } = envelope(bytes)?;
     match type_meta.kind.as_str() {
         "Lease" => Ok(Object::Lease),
         "ServiceList" => decode(&raw).map(Object::ServiceList),
@@ -202,6 +238,18 @@ mod tests {
         let status = json!({"kind": "Status", "message": "too old", "code": 410, "details": details});
         assert_eq!(next(), json!({"type": "ERROR", "object": status}));
         assert!(stream.is_empty());
+    }
+
+    #[test]
+    fn a_renewed_lease_has_the_new_time_and_all_that_it_had() {
+        let old = [field(1, &[&field(11, &[b"a label"])]), field(2, &[&field(4, &[b"\x08\x05\x10\x07"])])].concat();
+        let kind = [field(1, &[b"coordination.k8s.io/v1"]), field(2, &[b"Lease"])].concat();
+        let sent = [MAGIC, &field(1, &[&kind]), &field(2, &[&old])].concat();
+        let Envelope { type_meta, raw } =
+            envelope(&renewed_lease(&sent, Timestamp::from_second(9).unwrap()).unwrap()).unwrap();
+        let time = decode::<Lease>(&raw).unwrap().spec.renew_time;
+        assert_eq!((type_meta.encode_to_vec(), time.seconds, time.nanos), (kind, 9, 0));
+        assert!(raw.starts_with(&old));
     }
 
     proptest! {

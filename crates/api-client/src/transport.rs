@@ -221,17 +221,14 @@ impl Transport {
 }
 
 impl Reply {
-    /// The whole body, as JSON.
+    /// The whole body.
     pub(crate) async fn rest(&mut self) -> Result<Vec<u8>, Failure> {
         let announced = usize::try_from(self.body.size_hint().lower()).unwrap_or_default();
         let mut bytes = Vec::with_capacity(announced.min(1 << 20));
         while let Some(chunk) = next_chunk(&mut self.body).await? {
             append(&mut bytes, &chunk)?;
         }
-        if self.is_compressed {
-            bytes = decompress(&bytes)?;
-        }
-        if self.encoding == Encoding::Protobuf { protobuf::object_to_json(&bytes) } else { Ok(bytes) }
+        if self.is_compressed { decompress(&bytes) } else { Ok(bytes) }
     }
 
     /// More of a watch. It also ends when its connection is retired, so that it resumes with current credentials.
