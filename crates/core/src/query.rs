@@ -140,7 +140,7 @@ fn view(record: &PodRecord) -> PodView {
             .as_ref()
             .map(|api_object| api_object.object.uid.clone())
             .filter(|uid| uid != record.uid()),
-        status: status.map(|status| (**status).clone()).unwrap_or_default(),
+        status: status.cloned().unwrap_or_default(),
         observation: record.observation.clone(),
         volumes: record.provisions.volumes.iter().cloned().collect(),
     }

@@ -1,6 +1,7 @@
 //! The cgroups of the node, its QoS classes and its pods: under either driver, on cgroup v1 or v2.
 
 mod alarm;
+mod held;
 mod kill;
 mod limits;
 mod manager;
@@ -22,6 +23,7 @@ use keelet_model::{
 
 pub use self::{
     alarm::{MemoryAlarm, MemoryScope},
+    held::HeldClasses,
     manager::{CgroupManager, NodeLimits},
     usage::{Cgroup, Cpu, CpuSettings, DeviceIo, Memory, MemoryDetails, Pressure, Resource, Stall, Swap, Throttling},
 };
@@ -144,8 +146,9 @@ impl Cgroups {
     /// using, nothing is changed, since the kernel would kill the pod to meet it.
     pub async fn ensure_pod(&self, uid: &PodUid, class: QosClass, limits: &CgroupLimits) -> Result<(), Failure> {
         if let Some(wanted) = limits.memory_bytes
-            && let Some(now) = self.pod(uid, class).and_then(|cgroup| cgroup.memory())
-            && now.limit_bytes.is_none_or(|limit| wanted < limit)
+            && let Some(cgroup) = self.pod(uid, class)
+            && let Some(now) = cgroup.memory()
+            && cgroup.memory_limit().is_none_or(|limit| wanted < limit)
             && wanted < now.working_set_bytes
         {
             let usage = now.working_set_bytes;
@@ -256,12 +259,12 @@ impl Cgroups {
             CgroupDriver::Cgroupfs => (&["", "crio-"], ""),
             CgroupDriver::Systemd => (&["cri-containerd-", "crio-", "docker-"], ".scope"),
         };
-        let under = |parent: &str| {
-            prefixes.iter().map(|prefix| self.at(&format!("{parent}/{prefix}{id}{suffix}"))).find(Cgroup::exists)
+        let under = |parent: &Cgroup| {
+            prefixes.iter().map(|prefix| parent.child(&[prefix, id, suffix].concat())).find(Cgroup::exists)
         };
         match pod {
-            Some(pod) => under(pod.path()),
-            None => RUNTIME_PARENTS.into_iter().find_map(under),
+            Some(pod) => under(pod),
+            None => RUNTIME_PARENTS.into_iter().find_map(|parent| under(&self.at(parent))),
         }
     }
 

@@ -16,7 +16,11 @@ const PAGE: usize = 4096;
 
 /// Unlike `read_to_string`, this does not ask for a size that these files do not have.
 pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
-    text_of(open(CWD, path.as_ref())?, 1)
+    read_at(CWD, path.as_ref())
+}
+
+pub(crate) fn read_at(directory: impl AsFd, path: &Path) -> Option<String> {
+    text_of(open(directory, path)?, 1)
 }
 
 pub(crate) fn number(path: impl AsRef<Path>) -> Option<u64> {

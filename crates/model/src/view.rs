@@ -1,6 +1,6 @@
 //! Read-only copies of the core's records, for the node API and the statistics.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 
@@ -16,7 +16,7 @@ pub struct PodView {
     pub pod: Pod,
     /// The UID under which the API server knows a static pod.
     pub mirror_uid: Option<PodUid>,
-    pub status: api::PodStatus,
+    pub status: Arc<api::PodStatus>,
     pub observation: Observation,
     /// The volumes that are set up, by name.
     pub volumes: BTreeMap<String, Volume>,

@@ -88,7 +88,7 @@ impl Sim {
         let uid = pod.uid();
         let expect = |holds, otherwise: &str| ensure(holds, Promise::Converges, uid, otherwise);
         let Some(view) = self.core().view(uid) else { return expect(false, "it has no record") };
-        let status = &view.status;
+        let status = &*view.status;
         if self.setup.settings.sources.contains(&Source::Api) {
             let Some(object) = self.api.showing(uid) else { return expect(false, "it has no mirror") };
             if *object.status != *status {

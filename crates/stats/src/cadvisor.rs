@@ -36,6 +36,7 @@ struct Row {
     cpu: Option<Cpu>,
     cpu_settings: CpuSettings,
     memory: Memory,
+    memory_limit: Option<u64>,
     details: MemoryDetails,
     swap: Option<Swap>,
     processes: Option<u64>,
@@ -62,7 +63,7 @@ impl Stats {
         let pods = self.pods().await;
         let layers = self.layers(&pods, &disks).await;
         self.read("/metrics/cadvisor", move |node| {
-            let (mut rows, networks) = node.read_cgroups(pods, &layers);
+            let (mut rows, networks) = node.read_cgroups(&pods, &layers);
             let counters = disk_stats::read(&node.settings.host_root);
             add_node_disks(&mut rows, &disks, &counters);
             let mut text = Text::default();
@@ -79,7 +80,7 @@ impl Stats {
 }
 
 impl Node {
-    fn read_cgroups(&self, pods: Vec<PodView>, layers: &Layers) -> (Vec<Row>, Vec<Network>) {
+    fn read_cgroups(&self, pods: &[PodView], layers: &Layers) -> (Vec<Row>, Vec<Network>) {
         let cgroups = self.cgroups();
         let classes = [QosClass::Burstable, QosClass::BestEffort].into_iter().filter_map(|class| cgroups.class(class));
         let mut seen = BTreeSet::new();
@@ -92,8 +93,8 @@ impl Node {
         let host = machine::interfaces(&self.settings.host_root, 1);
         let mut networks = Vec::from_iter(host.map(|found| Network::new(labels("/", None, "", "", ""), found)));
 
-        for view in pods {
-            let Some(live) = self.live_pod(&view) else { continue };
+        for live in self.live_pods(pods) {
+            let view = live.view;
             let pod = Some(&view.pod);
             rows.extend(live.cgroup.iter().filter_map(|it| self.row(it, pod, None, Some(live.sandbox.created_at))));
             rows.extend(live.containers.iter().filter_map(|(instance, it)| {
@@ -131,6 +132,7 @@ impl Node {
             cpu: cgroup.cpu(&cpu_settings),
             cpu_settings,
             memory,
+            memory_limit: cgroup.memory_limit(),
             details: cgroup.memory_details(&memory),
             swap: cgroup.swap(&memory),
             processes: pids.as_ref().map(|pids| pids.len() as u64),

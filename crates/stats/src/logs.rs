@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use keelet_host::fs;
 use keelet_model::{Pod, PodUid, usage::DiskUsage, view::PodView};
 
-use crate::{Stats, threads::staggered};
+use crate::{Node, Stats, threads::staggered};
+
+pub(crate) const ALL_LOGS: &str = "the pods' logs";
 
 /// By pod, then by container. What could not be measured is absent.
 pub(crate) struct LogUsage(BTreeMap<PodUid, BTreeMap<String, DiskUsage>>);
@@ -18,21 +20,28 @@ impl LogUsage {
 }
 
 impl Stats {
-    /// A log directory that hangs costs only its own pod's figures for logs.
-    pub(crate) async fn measure_logs(&self, pods: &[PodView]) -> LogUsage {
-        let measurements = pods.iter().map(|view| self.measure_pod_logs(&view.pod));
+    /// One call measures all pods, since handing each to a thread costs more than measuring it. While that call is
+    /// held up, each pod has its own, so a log directory that hangs costs only its pod's figures for logs.
+    pub(crate) async fn measure_logs(&self, views: &[PodView]) -> LogUsage {
+        let (node, pods): (_, Vec<_>) = (self.0.clone(), views.iter().map(|view| view.pod.clone()).collect());
+        let measure = move || pods.iter().map(|pod| (pod.uid().clone(), node.log_usage(pod))).collect();
+        if let Ok(usage) = self.0.threads.all_logs.run(ALL_LOGS, ALL_LOGS, measure).await {
+            return LogUsage(usage);
+        }
+        let measurements = views.iter().map(|view| self.measure_pod_logs(&view.pod));
         LogUsage(staggered(measurements.collect()).await.into_iter().collect())
     }
 
     async fn measure_pod_logs(&self, pod: &Pod) -> (PodUid, BTreeMap<String, DiskUsage>) {
-        let directories: Vec<_> = pod
-            .containers()
-            .map(|(_, container)| (container.name.clone(), self.0.log_dir(pod, &container.name)))
-            .collect();
-        let measure = move || -> BTreeMap<_, _> {
-            directories.into_iter().filter_map(|(name, path)| Some((name, fs::disk_usage(&path).ok()?))).collect()
-        };
-        let uid = pod.uid();
-        (uid.clone(), self.0.threads.logs.run(uid.as_str(), uid.as_str(), measure).await.unwrap_or_default())
+        let (uid, node, pod) = (pod.uid(), self.0.clone(), pod.clone());
+        let usage = self.0.threads.logs.run(uid.as_str(), uid.as_str(), move || node.log_usage(&pod)).await;
+        (uid.clone(), usage.unwrap_or_default())
+    }
+}
+
+impl Node {
+    fn log_usage(&self, pod: &Pod) -> BTreeMap<String, DiskUsage> {
+        let names = pod.containers().map(|(_, container)| &container.name);
+        names.filter_map(|name| Some((name.clone(), fs::disk_usage(&self.log_dir(pod, name)).ok()?))).collect()
     }
 }

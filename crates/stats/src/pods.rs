@@ -43,11 +43,24 @@ impl LivePod<'_> {
 }
 
 impl Node {
+    /// For a report. Each pod's cgroups are held open, so the pods are to be read one at a time.
+    pub(crate) fn live_pods<'a>(
+        &self,
+        views: impl IntoIterator<Item = &'a PodView>,
+    ) -> impl Iterator<Item = LivePod<'a>> {
+        let classes = self.cgroups().held_classes();
+        let cgroup = move |pod: &Pod| classes.pod(pod.uid(), QosClass::of(pod));
+        views.into_iter().filter_map(move |view| self.live_pod_in(cgroup(&view.pod), view))
+    }
+
     /// `None` for a pod that has neither a ready sandbox nor a running container.
     pub(crate) fn live_pod<'a>(&self, view: &'a PodView) -> Option<LivePod<'a>> {
+        self.live_pod_in(self.cgroups().pod(view.pod.uid(), QosClass::of(&view.pod)), view)
+    }
+
+    fn live_pod_in<'a>(&self, cgroup: Option<Cgroup>, view: &'a PodView) -> Option<LivePod<'a>> {
         let (cgroups, observation) = (self.cgroups(), &view.observation);
         let sandbox = observation.latest_sandbox()?;
-        let cgroup = cgroups.pod(view.pod.uid(), QosClass::of(&view.pod));
         let instances = view.pod.containers().filter_map(|(_, container)| observation.latest_instance(&container.name));
         let mut pod = LivePod { view, sandbox, cgroup, containers: Vec::new(), without_cgroup: Vec::new() };
         for instance in instances.filter(|instance| instance.state == InstanceState::Running) {

@@ -1,13 +1,14 @@
 //! `/metrics/resource`, which metrics-server reads.
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use keelet_host::cgroup::{Cgroup, Swap};
-use keelet_model::{Failure, Timestamp, observation::ContainerInstance, usage::ContainerStats, view::PodView};
+use keelet_model::{
+    ContainerId, Failure, Timestamp, observation::ContainerInstance, usage::ContainerStats, view::PodView,
+};
 
 use crate::{
     Node, Stats,
-    runtime::Containers,
     text::{Family, Labels, NO_LABELS, Text, counter, gauge, seconds},
 };
 
@@ -59,48 +60,30 @@ impl Row {
     }
 }
 
+/// What the cgroups say.
+#[derive(Default)]
+struct Reading {
+    /// It begins with the containers' start times.
+    text: Text,
+    pods: Vec<Row>,
+    containers: Vec<Row>,
+    /// Only the runtime can measure these.
+    without_cgroup: Vec<(ContainerId, Labels)>,
+}
+
 impl Stats {
     /// `/metrics/resource`
     pub async fn resource_metrics(&self) -> Result<String, Failure> {
-        let pods = self.pods().await;
-        let from_runtime = self.runtime_containers_if_needed(&pods).await;
-        self.read("/metrics/resource", move |node| node.resource_metrics(&pods, &from_runtime)).await
-    }
-}
-
-impl Node {
-    fn resource_metrics(&self, views: &[PodView], from_runtime: &Containers) -> String {
-        let node = Row::read(Labels::default(), &self.cgroups().at("/"));
-        let unreadable = node.values.iter().take(2).any(Option::is_none);
-        let (mut pods, mut containers, mut text) = (Vec::new(), Vec::new(), Text::default());
-
-        // These series have no UID. Of two pods with one name, the newer is shown.
-        let mut live: Vec<_> = views.iter().filter_map(|view| self.live_pod(view)).collect();
-        live.sort_by_key(|pod| std::cmp::Reverse(pod.sandbox.created_at));
-        let mut names = BTreeSet::new();
-        for pod in live.iter().filter(|pod| names.insert(pod.view.pod.full_name())) {
-            let (namespace, name) = (("namespace", pod.view.pod.namespace()), ("pod", pod.view.pod.name()));
-            let labels = Labels::new(&[namespace, name]);
-            pods.push(match &pod.cgroup {
-                Some(cgroup) => Row::read(labels, cgroup),
-                None => Row::new(labels, pod.total(Cgroup::cpu_nanos), pod.working_set_bytes(), None),
-            });
-            let mut begin = |instance: &ContainerInstance| {
-                let labels = Labels::new(&[("container", &instance.name), namespace, name]);
-                if let Some(started) = instance.started_at {
-                    text.sample(&START_TIME, &labels, started.as_millisecond() as f64 / 1e3);
-                }
-                labels
-            };
-            for (instance, cgroup) in &pod.containers {
-                containers.push(Row::read(begin(instance), cgroup));
-            }
-            for instance in &pod.without_cgroup {
-                if let Some(stats) = from_runtime.get(&instance.id) {
-                    containers.push(Row::reported(begin(instance), stats));
-                }
-            }
+        let views = self.pods().await;
+        let read = move |node: &Node| (Row::read(Labels::default(), &node.cgroups().at("/")), node.read_pods(views));
+        let (node, Reading { mut text, pods, mut containers, without_cgroup }) =
+            self.read("/metrics/resource", read).await?;
+        if !without_cgroup.is_empty() {
+            let from_runtime = self.runtime_containers().await;
+            let reported = |(id, labels)| Some(Row::reported(labels, from_runtime.get(&id)?));
+            containers.extend(without_cgroup.into_iter().filter_map(reported));
         }
+        let unreadable = node.values.iter().take(2).any(Option::is_none);
         for (families, rows) in [(&CONTAINER[..], containers), (&POD, pods), (&NODE, vec![node])] {
             for (index, family) in families.iter().enumerate() {
                 for row in &rows {
@@ -111,6 +94,37 @@ impl Node {
             }
         }
         text.sample(&SCRAPE_ERROR, NO_LABELS, u8::from(unreadable));
-        text.finish()
+        Ok(text.finish())
+    }
+}
+
+impl Node {
+    fn read_pods(&self, mut views: Vec<PodView>) -> Reading {
+        let mut reading = Reading::default();
+        // These series have no UID. Of two pods with one name, the newer is shown.
+        views.sort_by_cached_key(|view| Reverse(view.observation.latest_sandbox().map(|sandbox| sandbox.created_at)));
+        let mut names = BTreeSet::new();
+        for pod in self.live_pods(&views).filter(|pod| names.insert(pod.view.pod.full_name())) {
+            let (namespace, name) = (("namespace", pod.view.pod.namespace()), ("pod", pod.view.pod.name()));
+            let labels = Labels::new(&[namespace, name]);
+            reading.pods.push(match &pod.cgroup {
+                Some(cgroup) => Row::read(labels, cgroup),
+                None => Row::new(labels, pod.total(Cgroup::cpu_nanos), pod.working_set_bytes(), None),
+            });
+            let mut begin = |instance: &ContainerInstance| {
+                let labels = Labels::new(&[("container", &instance.name), namespace, name]);
+                if let Some(started) = instance.started_at {
+                    reading.text.sample(&START_TIME, &labels, started.as_millisecond() as f64 / 1e3);
+                }
+                labels
+            };
+            for (instance, cgroup) in &pod.containers {
+                reading.containers.push(Row::read(begin(instance), cgroup));
+            }
+            for instance in &pod.without_cgroup {
+                reading.without_cgroup.push((instance.id.clone(), begin(instance)));
+            }
+        }
+        reading
     }
 }

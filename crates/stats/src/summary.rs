@@ -72,7 +72,7 @@ impl Node {
         let mut json = b"{\"node\":".to_vec();
         serde_json::to_writer(&mut json, &self.node_entity(storage))?;
         json.extend(b",\"pods\":[");
-        for (index, pod) in pods.iter().filter_map(|view| self.live_pod(view)).enumerate() {
+        for (index, pod) in self.live_pods(pods).enumerate() {
             if index > 0 {
                 json.push(b',');
             }
@@ -176,7 +176,7 @@ impl Node {
         let memory = cgroup.memory();
         let is_root = cgroup.path() == "/";
         let of_node = || self.sources.machine.memory_bytes.saturating_sub(self.cgroups().unavailable_bytes());
-        let limit = if is_root { Some(of_node()) } else { memory.and_then(|it| it.limit_bytes) };
+        let limit = if is_root { Some(of_node()) } else { cgroup.memory_limit() };
         Entity {
             start_time: started.map(Time),
             cpu: cgroup.cpu_nanos().map(|nanos| wire::Cpu { psi: psi(Resource::Cpu), ..self.cpu(key, nanos, started) }),

@@ -304,6 +304,20 @@ async fn a_pod_whose_walk_hangs_costs_only_its_own_figures() {
 }
 
 #[tokio::test]
+async fn logs_that_hang_cost_only_their_own_pods_figures() {
+    let (stats, world) = node(&["u1", "u2"], false);
+    put(world.root.path(), "logs/shop_web_u2/main/0.log", "a line");
+    let mut hung = Vec::new();
+    for (threads, subject) in [(&stats.0.threads.all_logs, logs::ALL_LOGS), (&stats.0.threads.logs, "u1")] {
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        assert!(futures::FutureExt::now_or_never(threads.run(subject, subject, move || released.recv())).is_none());
+        hung.push(release);
+    }
+    let usage = stats.measure_logs(&world.pods).await;
+    assert_eq!([0, 1].map(|pod| usage.of(&world.pods[pod].pod, "main").map(|logs| logs.inodes)), [None, Some(2)]);
+}
+
+#[tokio::test]
 async fn a_container_that_has_exited_is_no_part_of_the_pods_ephemeral_storage() {
     let (stats, world) = node(&["u1"], false);
     let mut view = world.pods[0].clone();
@@ -373,7 +387,7 @@ async fn a_containers_writable_layer_is_among_cadvisors_series_only_under_cri_o(
     for (id, expected) in [("cri-o://c1", Some(LAYER.bytes)), ("containerd://c1", None)] {
         let mut pods = world.pods.clone();
         let status = keelet_model::api::ContainerStatus { container_id: Some(id.into()), ..Default::default() };
-        pods[0].status.container_statuses = Some(vec![status]);
+        Arc::make_mut(&mut pods[0].status).container_statuses = Some(vec![status]);
         let layer = stats.layers(&pods, &disks).await.of(&ContainerId::new("c1"));
         assert_eq!(layer.map(|layer| layer.used_bytes), expected);
     }

@@ -18,7 +18,9 @@ pub(crate) struct Threads {
     pub(crate) filesystems: Bulkhead,
     /// A few for each pod's volumes, for the reports.
     pub(crate) volumes: Bulkhead,
-    /// One for each pod's logs, for the reports.
+    /// One for the logs of all pods, for the reports.
+    pub(crate) all_logs: Bulkhead,
+    /// One for each pod's logs, while that one is held up.
     pub(crate) logs: Bulkhead,
     /// One for each pod's local storage, for eviction.
     pub(crate) local_storage: Bulkhead,
@@ -30,6 +32,7 @@ impl Default for Threads {
             readings: Bulkhead::new(1, Duration::from_secs(60)),
             filesystems: Bulkhead::new(1, Duration::from_secs(3)),
             volumes: Bulkhead::new(4, WALK_TIMEOUT),
+            all_logs: Bulkhead::new(1, Duration::from_millis(500)),
             logs: Bulkhead::new(1, Duration::from_secs(2)),
             local_storage: Bulkhead::new(1, WALK_TIMEOUT),
         }

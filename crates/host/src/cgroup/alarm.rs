@@ -74,7 +74,7 @@ impl Cgroups {
         let memory = cgroup.memory()?;
         let capacity = match scope {
             MemoryScope::Node => machine()?.saturating_sub(self.unavailable_bytes()),
-            MemoryScope::Pods => memory.limit_bytes.or_else(machine)?,
+            MemoryScope::Pods => cgroup.memory_limit().or_else(machine)?,
         };
         Some((cgroup, memory, Supply { available: capacity.saturating_sub(memory.working_set_bytes), capacity }))
     }

@@ -3,13 +3,16 @@
 use std::{
     collections::BTreeSet,
     io::{self, ErrorKind},
-    os::unix::fs::MetadataExt,
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use keelet_retry::Backoff;
-use rustix::process::{Pid, Signal};
+use rustix::{
+    fs::CWD,
+    process::{Pid, Signal},
+};
 
 use super::tree::Tree;
 use crate::{fs::failed, kernel};
@@ -64,11 +67,12 @@ pub(super) fn subtree(top: PathBuf) -> Vec<PathBuf> {
 
 /// The processes directly in a cgroup. One that this PID namespace cannot see shows as 0.
 pub(super) fn members(directory: &Path) -> Vec<u32> {
-    kernel::read(directory.join("cgroup.procs"))
-        .unwrap_or_default()
-        .lines()
-        .filter_map(|pid| pid.parse().ok())
-        .collect()
+    members_at(CWD, &directory.join("cgroup.procs"))
+}
+
+/// As [`members`], from the path of a `cgroup.procs`.
+pub(super) fn members_at(directory: BorrowedFd<'_>, file: &Path) -> Vec<u32> {
+    kernel::read_at(directory, file).unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).collect()
 }
 
 /// One round of killing. Returns the processes that it found.

@@ -36,6 +36,14 @@ impl Name {
         }
     }
 
+    /// The name of its directory.
+    pub(super) fn last_step(&self, driver: CgroupDriver) -> String {
+        match driver {
+            CgroupDriver::Systemd => self.stem(self.0.len()) + SLICE,
+            CgroupDriver::Cgroupfs => self.0.last().cloned().unwrap_or_default(),
+        }
+    }
+
     /// Matches the slices of the pods directly in this cgroup.
     pub(super) fn pod_slice_pattern(&self) -> String {
         format!("{}-pod*{SLICE}", self.stem(self.0.len()))

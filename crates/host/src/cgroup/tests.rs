@@ -276,11 +276,31 @@ fn both_versions_give_the_same_figures() {
             Some(Cpu { user_nanos: 10_000_000, system_nanos: 20_000_000, throttling })
         );
         let memory = cgroup.memory().unwrap();
-        assert_eq!((memory.working_set_bytes, memory.rss_bytes, memory.limit_bytes), (70, 60, None));
+        assert_eq!((memory.working_set_bytes, memory.rss_bytes, cgroup.memory_limit()), (70, 60, None));
         assert_eq!(cgroup.swap(&memory).unwrap().usage_bytes, 5);
         assert_eq!(cgroup.io(), [((8, 0), DeviceIo { read_bytes: 512, reads: 1, ..DeviceIo::default() })].into());
         let stall = cgroups.is_v2().then_some(Stall { total_us: 77, averages: [1.5, 0.0, 0.25] });
         assert_eq!(cgroup.pressure(Resource::Cpu).map(|pressure| pressure.some), stall);
+    }
+}
+
+#[test]
+fn a_cgroup_that_is_held_open_reads_the_same() {
+    for (driver, name) in [(CgroupDriver::Cgroupfs, "crio-c1"), (CgroupDriver::Systemd, "crio-c1.scope")] {
+        for class in CLASSES {
+            let root = v1();
+            let cgroups = open(&root, driver);
+            let path = format!("{}/{name}", cgroups.pod_parent(&uid(), class));
+            let directory = |hierarchy: &str| mount(&root).join(format!("{hierarchy}{path}"));
+            put(&directory("memory"), &[("cgroup.procs", "7\n")]);
+            put(&directory("cpu,cpuacct"), &[("cpuacct.usage", "5\n")]);
+            let pod = cgroups.held_classes().pod(&uid(), class);
+            assert!(cgroups.container(pod.as_ref(), &ContainerId::new("c2")).is_none());
+            let held = cgroups.container(pod.as_ref(), &ContainerId::new("c1")).unwrap();
+            assert_eq!((held.path(), held.cpu_nanos(), held.processes()), (path.as_str(), Some(5), vec![7]));
+            put(&directory("memory"), &[("nested/cgroup.procs", "8\n")]);
+            assert_eq!(held.processes(), [8, 7]);
+        }
     }
 }
 

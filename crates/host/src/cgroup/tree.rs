@@ -16,6 +16,8 @@ pub(super) struct Tree {
     mount: PathBuf,
     /// On v1, the directories under `mount`: `memory`, `cpu,cpuacct`, `systemd`, `unified`… On v2, one empty name.
     hierarchies: Vec<String>,
+    /// On v1, each controller with its place among the hierarchies.
+    controllers: Vec<(String, usize)>,
 }
 
 impl Tree {
@@ -26,7 +28,9 @@ impl Tree {
             hierarchies = kernel::directories(&mount).map_err(|error| failed("list", &mount, error))?;
             hierarchies.retain(|name| mount.join(name).join("cgroup.procs").exists());
         }
-        let tree = Self { host_root: host_root.to_owned(), mount, hierarchies };
+        let places = hierarchies.iter().zip(0..);
+        let controllers = places.flat_map(|(name, at)| name.split(',').map(move |it| (it.to_owned(), at))).collect();
+        let tree = Self { host_root: host_root.to_owned(), mount, hierarchies, controllers };
         match ["cpu", "memory"].into_iter().find(|needed| tree.directory(needed, "/").is_none()) {
             Some(missing) => Err(failed("use", &tree.mount, io::Error::other(format!("no {missing} controller")))),
             None => Ok(tree),
@@ -52,7 +56,10 @@ impl Tree {
 
     /// Controllers with the same number share their directories.
     pub(super) fn hierarchy_of(&self, controller: &str) -> Option<usize> {
-        self.hierarchies.iter().position(|name| name.is_empty() || name.split(',').any(|each| each == controller))
+        if self.is_v2() {
+            return Some(0);
+        }
+        self.controllers.iter().find(|(name, _)| name == controller).map(|(_, place)| *place)
     }
 
     /// One of the cgroup's files.

@@ -3,15 +3,15 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    os::fd::OwnedFd,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::SystemTime,
 };
 
-use rustix::fs::{CWD, Mode, OFlags};
+use rustix::fs::CWD;
 
 use super::{
+    held::Directories,
     kill,
     tree::{Tree, controller_of},
 };
@@ -24,8 +24,8 @@ const UNLIMITED: u64 = 1 << 62;
 pub struct Cgroup {
     tree: Arc<Tree>,
     path: String,
-    /// Its directory in each hierarchy, from its first use. See [`Cgroup::held_open`].
-    directories: Option<Arc<[OnceLock<Option<OwnedFd>>]>>,
+    /// See [`Cgroup::held_open`].
+    held: Option<Arc<Directories>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -62,7 +62,6 @@ pub struct Memory {
     pub inactive_file_bytes: u64,
     pub page_faults: u64,
     pub major_page_faults: u64,
-    pub limit_bytes: Option<u64>,
     /// v1 has the first among the other figures, and v2 the second.
     swap_bytes: Option<u64>,
     kernel_bytes: Option<u64>,
@@ -119,14 +118,19 @@ pub struct Stall {
 
 impl Cgroup {
     pub(super) fn new(tree: Arc<Tree>, path: String) -> Self {
-        Self { tree, path, directories: None }
+        Self { tree, path, held: None }
     }
 
-    /// For reading many files at once: most of the cost of each is the walk down its path. The copy holds descriptors,
-    /// and does not see a cgroup that is made anew, so it is not for keeping.
+    /// For reading many files at once. The copy holds descriptors, so it is not for keeping.
     pub fn held_open(&self) -> Self {
-        let directories = (0..self.tree.hierarchy_count()).map(|_| OnceLock::new()).collect();
-        Self { directories: Some(directories), ..self.clone() }
+        let held = self.held.clone().unwrap_or_else(|| Directories::new(&self.tree, None, &self.path));
+        Self { held: Some(held), ..self.clone() }
+    }
+
+    /// It is held open if this one is.
+    pub(super) fn child(&self, name: &str) -> Self {
+        let held = self.held.clone().map(|parent| Directories::new(&self.tree, Some(parent), name));
+        Self { tree: self.tree.clone(), path: [self.path.trim_end_matches('/'), name].join("/"), held }
     }
 
     pub fn path(&self) -> &str {
@@ -134,7 +138,10 @@ impl Cgroup {
     }
 
     pub fn exists(&self) -> bool {
-        self.tree.directory("memory", &self.path).is_some_and(|directory| directory.exists())
+        match &self.held {
+            Some(held) => held.of(&self.tree, "memory").is_some(),
+            None => self.tree.directory("memory", &self.path).is_some_and(|directory| directory.exists()),
+        }
     }
 
     /// When the kernel first showed the cgroup's files.
@@ -194,11 +201,11 @@ impl Cgroup {
 
     pub fn memory(&self) -> Option<Memory> {
         let Some(stat) = self.read("memory.stat") else { return self.machine_memory() };
-        let v2 = self.tree.is_v2();
         let mut memory = Memory::default();
-        for (key, value) in stat.lines().filter_map(|line| line.split_once(' ')) {
-            // On v1, only the totals count the cgroups below.
-            let slot = match if v2 { key } else { key.strip_prefix("total_").unwrap_or_default() } {
+        // On v1, only the totals count the cgroups below.
+        let prefix = self.either("total_", "");
+        for (key, value) in stat.lines().filter_map(|line| line.strip_prefix(prefix)?.split_once(' ')) {
+            let slot = match key {
                 "anon" | "rss" => &mut memory.rss_bytes,
                 "file" | "cache" => &mut memory.cache_bytes,
                 "file_mapped" | "mapped_file" => &mut memory.mapped_file_bytes,
@@ -215,8 +222,11 @@ impl Cgroup {
         let of_root = || (self.path == "/").then_some(memory.rss_bytes.saturating_add(memory.cache_bytes));
         memory.usage_bytes = self.number(self.either("memory.usage_in_bytes", "memory.current")).or_else(of_root)?;
         memory.working_set_bytes = memory.usage_bytes.saturating_sub(memory.inactive_file_bytes);
-        memory.limit_bytes = self.limit(self.either("memory.limit_in_bytes", "memory.max"));
         Some(memory)
+    }
+
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.limit(self.either("memory.limit_in_bytes", "memory.max"))
     }
 
     /// `memory` is this cgroup's own reading.
@@ -255,6 +265,12 @@ impl Cgroup {
 
     /// The processes in it and under it.
     pub fn processes(&self) -> Vec<u32> {
+        // Each directory in it adds a link.
+        if let Some(directory) = self.held.as_ref().and_then(|held| held.of(&self.tree, "memory"))
+            && rustix::fs::fstat(directory).is_ok_and(|stat| stat.st_nlink == 2)
+        {
+            return kill::members_at(directory, Path::new("cgroup.procs"));
+        }
         let directories = self.tree.directory("memory", &self.path).into_iter().flat_map(kill::subtree);
         directories.flat_map(|directory| kill::members(&directory)).collect()
     }
@@ -361,13 +377,10 @@ impl Cgroup {
     }
 
     fn open(&self, name: &str) -> Option<File> {
-        let Some(directories) = &self.directories else { return kernel::open(CWD, &self.file(name)?) };
-        let controller = controller_of(name);
-        let directory = directories.get(self.tree.hierarchy_of(controller)?)?.get_or_init(|| {
-            let path = self.tree.directory(controller, &self.path)?;
-            rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
-        });
-        kernel::open(directory.as_ref()?, Path::new(name))
+        match &self.held {
+            Some(held) => kernel::open(held.of(&self.tree, controller_of(name))?, Path::new(name)),
+            None => kernel::open(CWD, &self.file(name)?),
+        }
     }
 
     fn limit(&self, name: &str) -> Option<u64> {

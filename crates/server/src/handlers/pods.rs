@@ -1,6 +1,6 @@
 //! `/pods` and `/runningpods`, encoded one pod at a time.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -9,7 +9,7 @@ use keelet_model::{api, meta::ObjectMeta, observation::InstanceState, view::PodV
 use crate::reply::{self, JSON, Reply};
 
 pub(super) fn assigned(views: Vec<PodView>) -> Reply {
-    pod_list(views, |view| Some(view.pod.to_object(Some(view.status))))
+    pod_list(views, |view| Some(view.pod.to_object(Some(Arc::unwrap_or_clone(view.status)))))
 }
 
 /// Names and images only, of what the runtime runs.

@@ -124,7 +124,7 @@ fn view() -> PodView {
     PodView {
         is_wanted: true,
         is_ending: false,
-        status: object.status.clone().unwrap(),
+        status: object.status.clone().unwrap().into(),
         pod: Pod::new(object).unwrap(),
         mirror_uid: PodUid::new("mirror").ok(),
         observation: Observation { sandboxes: vec![sandbox], instances: vec![instance], ..Default::default() },

@@ -17,7 +17,7 @@ pub(super) const SPEC: &[Series<Row, Option<u64>>] = &[
     (gauge("container_spec_cpu_period", "CFS period, in microseconds."), |row| row.cpu_settings.period_us),
     (gauge("container_spec_cpu_quota", "CFS quota, in microseconds."), |row| row.cpu_settings.quota_us),
     (gauge("container_spec_cpu_shares", "CPU shares."), |row| row.cpu_settings.shares),
-    (gauge("container_spec_memory_limit_bytes", "Memory limit, or 0."), |row| Some(row.memory.limit_bytes.unwrap_or(0))),
+    (gauge("container_spec_memory_limit_bytes", "Memory limit, or 0."), |row| Some(row.memory_limit.unwrap_or(0))),
     (gauge("container_spec_memory_reservation_limit_bytes", "Memory that is kept from reclaim, or 0."),
         |row| Some(row.details.reservation_bytes.unwrap_or(0))),
     (gauge("container_spec_memory_swap_limit_bytes", "Swap limit, or 0. On cgroup v1 it includes memory."),
