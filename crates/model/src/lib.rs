@@ -48,7 +48,7 @@ pub use jiff::Timestamp;
 pub use k8s_openapi::api::core::v1 as api;
 /// The `meta/v1` API types.
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1 as meta;
-pub use pod::{InvalidPod, Pod, Role, Source, annotation};
+pub use pod::{InvalidPod, Pod, Role, Source, annotation, decode_pod};
 pub use quantity::{ApiQuantity, Format, InvalidQuantity, Quantity};
 pub use restart::{AfterExit, RestartPolicy, RestartRules};
 pub use spec::SharedSpec;

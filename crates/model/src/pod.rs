@@ -67,6 +67,12 @@ pub enum InvalidPod {
     UnsafeName { field: &'static str, value: String },
 }
 
+/// Compiling this here gives every crate above the same copy of a pod's decoder, which is a third of a megabyte.
+#[inline(never)]
+pub fn decode_pod(json: &[u8]) -> serde_json::Result<api::Pod> {
+    serde_json::from_slice(json)
+}
+
 impl Pod {
     /// Drops the status and `managedFields`. Every name that reaches a path is checked to be one plain component.
     pub fn new(object: api::Pod) -> Result<Self, InvalidPod> {

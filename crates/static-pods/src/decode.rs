@@ -203,7 +203,7 @@ impl Decoder<'_> {
 
     /// Adds what ties the pod to this node and to its source.
     fn bind(&self, pod: &Value, name: PodName, uid: String) -> Result<Pod, BindError> {
-        let mut pod: api::Pod = serde_json::from_slice(&serde_json::to_vec(pod)?)?;
+        let mut pod = keelet_model::decode_pod(&serde_json::to_vec(pod)?)?;
         let (meta, spec, node) = (&mut pod.metadata, pod.spec.get_or_insert_default(), &self.settings.node_name);
         meta.uid = Some(uid.clone());
         meta.name = Some(name.name);
