@@ -38,6 +38,7 @@ class Cluster:
         self.admin = pki.kubeconfig("admin", "/O=system:masters/CN=admin")
         self.tls = ssl.create_default_context(cafile=pki.CA)
         self.tls.load_cert_chain(pki.DIR / "admin.crt", pki.DIR / "admin.key")
+        self._connected: http.client.HTTPSConnection | None = None
         self.registry = Registry()
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.commands = _commands(str(self.admin))
@@ -76,8 +77,16 @@ class Cluster:
         finally:
             restart(before)
 
+    def connect_ahead(self) -> None:
+        """For a request that is timed: the next one finds its TLS handshake done."""
+        self._connected = self._connection()
+        self._connected.connect()
+
+    def _connection(self) -> http.client.HTTPSConnection:
+        return http.client.HTTPSConnection(HUB, 6443, context=self.tls, timeout=60 * SLOWNESS)
+
     def request(self, method: str, path: str, body: object = None, kind: str = "application/json") -> Any:
-        connection = http.client.HTTPSConnection(HUB, 6443, context=self.tls, timeout=60 * SLOWNESS)
+        connection, self._connected = self._connected or self._connection(), None
         connection.request(method, path, None if body is None else json.dumps(body), {"Content-Type": kind})
         response = connection.getresponse()
         text = response.read().decode(errors="replace")

@@ -10,6 +10,7 @@ Times run from the API request to the watch event. `floor` rows are direct CRI c
 
 import argparse
 import json
+import os
 from pathlib import Path
 
 from ..cluster import Cluster, Json
@@ -44,10 +45,19 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def uncache(program: Path) -> None:
+    """How much of a program gets mapped depends on how it was written into the page cache. This is as after a boot."""
+    with program.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def main() -> None:
     options = parse_arguments()
     agents = {"reference": options.against.absolute() if options.against else REFERENCE, "agent": AGENT}
     has_old_column = not options.against and REFERENCE != USUAL_KUBELET and USUAL_KUBELET.exists()
+    for program in [*agents.values(), *[USUAL_KUBELET] * has_old_column]:
+        uncache(program)
     cluster = Cluster()
     table: Table = {}
     print(f"{'':64}" + "".join(f"{label:>11}" for label in [*agents, *["1.34"] * has_old_column]) + f"{'ratio':>8}")

@@ -27,16 +27,21 @@ def latency(rigs: Sequence[Rig], results: Results) -> None:
         """A kubelet notices a change at its next relist, as it did the `last`. Samples divide that second evenly."""
         time.sleep((rig.seen[last] + number * STRIDE / SAMPLES - time.time()) % 1)
 
+    def await_turn(number: int, rig: Rig) -> None:
+        """The floor's connection is open when its clock starts, and so is this one."""
+        rig.cluster.connect_ahead()
+        await_phase(number, rig, ("p" if number else "warm", "gone"))
+
     results.add_memory("0 pods", rigs)
     floor = Floor(rigs[0].cluster)
     for number in range(SAMPLES):
         for rig in in_order(rigs, number):
             add("start floor", rig, floor.start([container()]))
-            await_phase(number, rig, ("p" if number else "warm", "gone"))
+            await_turn(number, rig)
             add("start", rig, rig.until("ready", ["p"], rig.pods.create))
         for rig in in_order(rigs, number):
             add("stop floor", rig, floor.stop())
-            await_phase(number, rig, ("p" if number else "warm", "gone"))
+            await_turn(number, rig)
             add("stop", rig, rig.until("gone", ["p"], rig.pods.delete))
     floor.node.destroy()
     results.compare_with_floor("pod start")
