@@ -18,7 +18,7 @@ use keelet_logs::Rotator;
 use keelet_model::{
     Failure, PodUid,
     access::Reviews,
-    event::{Event, EventSink},
+    event::{Event, EventSink, Subject},
     node::{NodeObject, NodeReport},
     objects::Objects,
 };
@@ -206,7 +206,11 @@ fn event_sink(config: &Config, api_client: Option<&ApiClient>) -> EventSink {
     let (per_second, burst) = rate.map_or((0, 0), |rate| (rate.per_second, rate.burst));
     let sink = api_client.map(|api_client| api_client.events(per_second, burst));
     Arc::new(move |event: Event| {
-        tracing::debug!(subject = ?event.subject, reason = event.reason, "{}", event.message);
+        let (pod, field_path) = match &event.subject {
+            Subject::Node => (None, None),
+            Subject::Pod { name, field_path, .. } => (Some(tracing::field::display(name)), field_path.as_deref()),
+        };
+        tracing::debug!(pod, field_path, reason = event.reason, "{}", event.message);
         if let Some(sink) = &sink {
             sink(event);
         }
