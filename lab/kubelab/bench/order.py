@@ -1,11 +1,13 @@
-"""Rewrites packaging/function-order.txt from what the static agent calls during a node's everyday work."""
+"""Puts what the static agent calls during a node's everyday work at the head of packaging/function-order.txt."""
 
 import argparse
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from .. import growth
 from ..cluster import Cluster
 from ..node import MANIFESTS, Node
 from ..pods import IDLE, Pods, container, manifest
@@ -14,8 +16,10 @@ from ..workloads import config_map, mount, secret, shell, waiting
 from .real_pods import VOLUMES
 
 ROOT = Path(__file__).resolve().parents[3]
+ORDER = ROOT / "packaging/function-order.txt"
 HEADER = "# Checksums of function names, the most used first. `./bench order` writes it, for tools/link.py."
 OUTAGE = 3  # seconds
+CHURN = 330  # seconds, for all that is done every five minutes
 
 
 def constant_work(node: Node, pods: Pods) -> None:
@@ -47,6 +51,19 @@ def constant_work(node: Node, pods: Pods) -> None:
     pods.ready("probed")
     new_stretch()
     new_stretch()
+
+
+def long_churn(pods: Pods) -> None:
+    """Reaches what any node calls sooner or later: slow timers, the rebalancing of maps, and cancelled operations."""
+    end = time.monotonic() + CHURN
+
+    def come_and_go(number: int) -> None:
+        while time.monotonic() < end:
+            growth.come_and_go(pods, number)
+            number += growth.AT_A_TIME
+
+    with ThreadPoolExecutor(growth.AT_A_TIME) as pool:
+        list(pool.map(come_and_go, range(growth.AT_A_TIME)))
 
 
 def everyday_work(node: Node, pods: Pods) -> None:
@@ -102,12 +119,15 @@ def main() -> None:
     node = Node(Cluster(), agent=traced, systemd=True)
     pods = Pods(node.cluster, node.name)
     constant_work(node, pods)
+    long_churn(pods)
     everyday_work(node, pods)
     # What runs all the time goes first, so that a wake-up finds it on few pages.
     start, rest, lives, probes, other = (stretch.split() for stretch in calls.read_text().split("\n\n"))
     keys = dict.fromkeys([*rest, *probes, *lives, *start, *other])
-    (ROOT / "packaging/function-order.txt").write_text("\n".join([HEADER, *keys, ""]))
     print(f"{len(keys)} functions were called")
+    # One recording misses what only another release, or a rare race, calls.
+    earlier = ORDER.read_text().splitlines()[1:]
+    ORDER.write_text("\n".join([HEADER, *keys | dict.fromkeys(earlier), ""]))
 
 
 if __name__ == "__main__":
