@@ -17,6 +17,18 @@ const SLOTS: [u16; 41] = [
     1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 15, 18, 20, 25, 31, 36, 42, 50, 63, 72, 84, 102, 127, 146, 170, 204, 255, 292,
     340, 409, 511, 584, 682, 818, 1023, 1169, 1364, 1637, 2047, 2340,
 ];
+/// The place in [`SLOTS`] of the least that holds each number of units.
+const CLASSES: [u8; SLOTS[SLOTS.len() - 1] as usize + 1] = {
+    let (mut classes, mut units, mut class) = ([0; _], 0, 0);
+    while units < classes.len() {
+        if units > SLOTS[class] as usize {
+            class += 1;
+        }
+        classes[units] = class as u8;
+        units += 1;
+    }
+    classes
+};
 /// What musl uses of each slot.
 const HEADER: usize = 4;
 /// Enough for the probes of a full node, which fall due together.
@@ -75,9 +87,8 @@ struct Class(usize);
 impl Class {
     /// `None` for a block that is not cached.
     fn of(layout: Layout) -> Option<Self> {
-        let units = (layout.size() + HEADER).div_ceil(ALIGN);
-        let index = if units <= 10 { units - 1 } else { SLOTS.partition_point(|slot| usize::from(*slot) < units) };
-        (index < SLOTS.len() && layout.align() <= ALIGN && layout.align() <= layout.size()).then_some(Self(index))
+        let index = *CLASSES.get((layout.size() + HEADER).div_ceil(ALIGN))?;
+        (layout.align() <= ALIGN.min(layout.size())).then_some(Self(index.into()))
     }
 
     fn size(self) -> usize {

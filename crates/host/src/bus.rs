@@ -1,13 +1,26 @@
 //! D-Bus connections and calls, each with a deadline.
 
-use std::{io, path::Path, time::Duration};
+use std::{
+    os::fd::{BorrowedFd, OwnedFd},
+    path::Path,
+    time::Duration,
+};
 
+use async_trait::async_trait;
 use serde::Serialize;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{self, AsyncReadExt, AsyncWriteExt, BufReader},
     net::UnixStream,
 };
-use zbus::{Connection, DBusError, DynamicType, Message, connection::Builder};
+use zbus::{
+    Connection, DBusError, DynamicType, Message,
+    connection::{
+        Builder,
+        socket::{BoxedSplit, ReadHalf, WriteHalf},
+    },
+};
+
+use crate::{Socket, fs::cannot};
 
 pub(crate) const SYSTEM_BUS: &str = "run/dbus/system_bus_socket";
 const TIMEOUT: Duration = Duration::from_secs(25);
@@ -26,44 +39,62 @@ pub(crate) const SYSTEMD: Object<'static> = Object {
     interface: "org.freedesktop.systemd1.Manager",
 };
 
+/// One direction of a connection that passes no descriptors.
+#[derive(Debug)]
+struct Inbound {
+    stream: BufReader<io::ReadHalf<Socket>>,
+    /// On systemd's own socket, the state of [`mend_sender`].
+    recent: Option<[u8; 8]>,
+}
+
+#[derive(Debug)]
+struct Outbound(io::WriteHalf<Socket>);
+
+/// For a caller that is passed descriptors.
+pub(crate) async fn system_bus_with_descriptors(root: &Path) -> zbus::Result<Connection> {
+    let socket = root.join(SYSTEM_BUS);
+    let stream = UnixStream::connect(&socket).await.map_err(cannot("connect to", &socket))?;
+    build(Builder::unix_stream(stream.into_std()?)).await
+}
+
 pub(crate) async fn system_bus(root: &Path) -> zbus::Result<Connection> {
-    build(Builder::unix_stream(open(&root.join(SYSTEM_BUS)).await?.into_std()?)).await
+    build(open(&root.join(SYSTEM_BUS), None).await?).await
 }
 
 /// systemd's own socket, for a host that runs no bus.
 pub(crate) async fn private_socket(root: &Path) -> zbus::Result<Connection> {
-    let systemd = open(&root.join("run/systemd/private")).await?;
-    let (ours, relayed) = UnixStream::pair()?;
-    tokio::spawn(relay(systemd, relayed));
-    build(Builder::unix_stream(ours.into_std()?).p2p()).await
+    build(open(&root.join("run/systemd/private"), Some([0; 8])).await?.p2p()).await
 }
 
-async fn open(socket: &Path) -> io::Result<UnixStream> {
-    UnixStream::connect(socket).await.map_err(|error| crate::fs::failed("connect to", socket, error))
+async fn open(socket: &Path, recent: Option<[u8; 8]>) -> io::Result<Builder<'static>> {
+    let (reader, writer) = io::split(Socket::connect(socket).await.map_err(cannot("connect to", socket))?);
+    let inbound = Box::new(Inbound { stream: BufReader::new(reader), recent });
+    Ok(Builder::socket(BoxedSplit::new(inbound, Box::new(Outbound(writer)))))
 }
 
 async fn build(builder: Builder<'_>) -> zbus::Result<Connection> {
     tokio::time::timeout(TIMEOUT, Box::pin(builder.method_timeout(TIMEOUT).build())).await.map_err(io::Error::from)?
 }
 
-/// Carries bytes both ways until either side closes.
-async fn relay(mut systemd: UnixStream, mut client: UnixStream) -> io::Result<()> {
-    let ((mut replies, mut to_systemd), (mut calls, mut to_client)) = (systemd.split(), client.split());
-    let inbound = async {
-        let (mut buffer, mut recent) = ([0; 2048], [0; 8]);
-        loop {
-            let count = replies.read(&mut buffer).await?;
-            if count == 0 {
-                return Ok(());
-            }
-            let bytes = &mut buffer[..count];
-            mend_sender(bytes, &mut recent);
-            to_client.write_all(bytes).await?;
+#[async_trait]
+impl ReadHalf for Inbound {
+    async fn recvmsg(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+        let count = self.stream.read(buffer).await?;
+        if let Some(recent) = &mut self.recent {
+            mend_sender(&mut buffer[..count], recent);
         }
-    };
-    tokio::select! {
-        ended = inbound => ended,
-        ended = tokio::io::copy(&mut calls, &mut to_systemd) => ended.map(drop),
+        Ok((count, Vec::new()))
+    }
+}
+
+#[async_trait]
+impl WriteHalf for Outbound {
+    async fn sendmsg(&mut self, bytes: &[u8], _: &[BorrowedFd<'_>]) -> io::Result<usize> {
+        self.0.write(bytes).await
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        self.0.shutdown().await
     }
 }
 

@@ -175,10 +175,11 @@ impl Cgroups {
         {
             // systemd would ask a straggler to leave, and wait 90 s for it.
             let doomed = paths.clone();
-            let emptied = self.blocking(move |tree| doomed.iter().try_for_each(|path| kill::empty(tree, path)));
+            self.blocking(move |tree| doomed.iter().try_for_each(|path| kill::empty(tree, path))).await?;
             let names: Vec<_> = paths.iter().map(|path| name::last(path)).collect();
-            let (emptied, slices) = tokio::join!(emptied, systemd.units(&names));
-            for slice in emptied.and(slices)? {
+            let slices =
+                if is_there { names.into_iter().map(str::to_owned).collect() } else { systemd.units(&names).await? };
+            for slice in slices {
                 systemd.remove_slice(&slice).await?;
             }
         }

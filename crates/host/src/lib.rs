@@ -18,6 +18,7 @@ pub mod machine;
 pub mod mount;
 pub mod process;
 pub mod selinux;
+mod socket;
 pub mod standing;
 #[cfg(test)]
 mod testing;
@@ -25,7 +26,10 @@ pub mod umask;
 
 use keelet_model::Failure;
 
-pub use self::bulkhead::{Bulkhead, Unfinished};
+pub use self::{
+    bulkhead::{Bulkhead, Unfinished},
+    socket::Socket,
+};
 
 /// Runs work that may block on the pool of threads that is kept for it. Work that may never return belongs in a
 /// [`Bulkhead`].

@@ -93,7 +93,7 @@ impl Task {
 
     /// Ends when the bus or logind goes away. The lock outlasts both, so it is kept until a new one replaces it.
     async fn session(&self) -> zbus::Result<()> {
-        let connection = bus::system_bus(&self.root).await?;
+        let connection = bus::system_bus_with_descriptors(&self.root).await?;
         let mut announcements = MessageStream::for_match_rule(ANNOUNCEMENTS, &connection, None).await?;
         let mut restarts = MessageStream::for_match_rule(RESTARTS, &connection, None).await?;
         let reply = LOGIND.property(&connection, "PreparingForShutdown").await?;
@@ -195,7 +195,7 @@ mod tests {
 
     /// Stands in for logind and systemd. It gives the far end of each lock, and `None` when it is told to reload.
     async fn start_logind(root: &Path) -> (Connection, mpsc::UnboundedReceiver<Option<UnixStream>>) {
-        let connection = bus::system_bus(root).await.unwrap();
+        let connection = bus::system_bus_with_descriptors(root).await.unwrap();
         let (mut messages, logind) = (MessageStream::from(&connection), connection.clone());
         let (sender, receiver) = mpsc::unbounded_channel();
         tokio::spawn(async move {

@@ -25,7 +25,9 @@ struct Idle {
 
 impl Threads {
     pub(super) fn start(&self, work: Work) -> io::Result<()> {
-        if let Some(idle) = self.0.lock().pop() {
+        // The lock is given up first, since the thread may run at once and then want it.
+        let idle = self.0.lock().pop();
+        if let Some(idle) = idle {
             return idle.inbox.send(work).map_err(|_| io::Error::other("an idle thread has ended"));
         }
         let threads = self.clone();

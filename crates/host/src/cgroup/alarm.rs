@@ -123,16 +123,10 @@ impl MemoryAlarm {
             Vec::new()
         });
         let interest = if v2 { Interest::PRIORITY } else { Interest::READABLE };
-        self.signals = opened.into_iter().filter_map(|fd| watch(fd, interest)).collect();
+        self.signals = opened.into_iter().filter_map(|fd| crate::socket::register(fd, interest).ok()).collect();
         self.level = Some(level);
         true
     }
-}
-
-#[expect(unsafe_code, reason = "tokio cannot tell that the descriptor is owned")]
-fn watch(signal: OwnedFd, interest: Interest) -> Option<AsyncFd<OwnedFd>> {
-    // SAFETY: the `AsyncFd` owns the descriptor, and nothing here replaces it.
-    unsafe { AsyncFd::register_with_interest(signal, interest) }.ok()
 }
 
 async fn signalled(signals: &[AsyncFd<OwnedFd>]) {

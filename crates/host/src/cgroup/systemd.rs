@@ -62,27 +62,33 @@ impl Systemd {
 
     /// The loaded units that match any of the patterns, in whatever state.
     pub(super) async fn units(&self, patterns: &[&str]) -> Result<Vec<String>, Failure> {
-        let reply = self.call("ListUnitsByPatterns", &(Vec::<&str>::new(), patterns)).await;
-        let names = reply.and_then(|reply| {
-            Ok(reply.body().deserialize::<Vec<Listed<'_>>>()?.iter().map(|unit| unit.0.to_owned()).collect())
-        });
-        names.map_err(|error| failure("list", "its units", &error))
+        self.list(patterns).await.map_err(|error| failure("list", "its units", &error))
+    }
+
+    async fn list(&self, patterns: &[&str]) -> zbus::Result<Vec<String>> {
+        let reply = self.call("ListUnitsByPatterns", &(Vec::<&str>::new(), patterns)).await?;
+        Ok(reply.body().deserialize::<Vec<Listed<'_>>>()?.iter().map(|unit| unit.0.to_owned()).collect())
     }
 
     /// Stops a slice that has no processes. A failed unit in it would stay loaded for good, and the slice with it.
     pub(super) async fn remove_slice(&self, slice: &str) -> Result<(), Failure> {
         let removal = async {
+            let stopping = self.call("StopUnit", &(slice, "replace")).await;
+            // As a rule the job is over by the next call, and systemd has forgotten the slice.
+            if stopping.is_ok() && self.list(&[slice]).await?.is_empty() {
+                return Ok(());
+            }
+            unless_gone(self.finish(stopping).await)?;
             let path = unit_path(slice);
             let unit = Object { path: &path, interface: "org.freedesktop.systemd1.Unit", ..SYSTEMD };
             let members = unit.property(&self.connection().await?, "RequiredBy").await?;
             let members = Vec::<String>::try_from(members.body().deserialize::<Variant<'_>>()?)?;
-            unless_gone(self.finish(self.call("StopUnit", &(slice, "replace")).await).await)?;
             for unit in members.iter().map(String::as_str).chain([slice]) {
                 unless_gone(self.call("ResetFailedUnit", &unit).await.map(drop))?;
             }
             Ok(())
         };
-        removal.await.map_err(|error| failure("stop", slice, &error))
+        unless_gone(removal.await).map_err(|error| failure("stop", slice, &error))
     }
 
     fn properties(&self, limits: &CgroupLimits, absent: Absent) -> Properties {

@@ -171,13 +171,14 @@ async fn without_qos_cgroups_the_runtime_chooses() {
     assert_eq!(cgroups.container(None, &ContainerId::new("c1")).unwrap().path(), "/system.slice/docker-c1.scope");
 }
 
-/// Answers one connection as a systemd that has a slice with a failed scope in it, and reports each change asked of it.
-async fn serve_as_systemd(listener: UnixListener, calls: mpsc::UnboundedSender<String>) {
+/// Answers one connection as a systemd that has a slice, and reports each change asked of it.
+async fn serve_as_systemd(listener: UnixListener, has_failed_scope: bool, calls: mpsc::UnboundedSender<String>) {
     let stream = listener.accept().await.unwrap().0.into_std().unwrap();
     let builder = zbus::connection::Builder::unix_stream(stream).server(zbus::Guid::generate()).p2p();
     let mut messages: MessageStream = builder.build_message_stream().await.unwrap();
     let peer = zbus::Connection::from(&messages);
     let job = ObjectPath::try_from("/job").unwrap();
+    let mut loaded = vec![("kubepods-poda_1.slice", "", "", "", "", "", &job, 0_u32, "", &job)];
     while let Some(Ok(message)) = messages.next().await {
         let (header, body) = (message.header(), message.body());
         let refuse = async |name: &str| peer.reply_error(&header, format!("org.freedesktop.{name}"), &"no").await;
@@ -191,13 +192,12 @@ async fn serve_as_systemd(listener: UnixListener, calls: mpsc::UnboundedSender<S
                 note(&properties.iter().map(show).collect::<Vec<_>>().join(" "));
                 peer.reply(&header, &()).await
             }
-            "ListUnitsByPatterns" => {
-                peer.reply(&header, &vec![("kubepods-poda_1.slice", "", "", "", "", "", &job, 0_u32, "", &job)]).await
-            }
+            "ListUnitsByPatterns" => peer.reply(&header, &loaded).await,
             "Get" if header.path() == Some(&job) => refuse("DBus.Error.UnknownObject").await,
             "Get" => peer.reply(&header, &Variant::from(vec!["failed.scope"])).await,
             "StopUnit" => {
                 note(body.deserialize::<(&str, &str)>().unwrap().0);
+                loaded.retain(|_| has_failed_scope);
                 peer.reply(&header, &job).await
             }
             _ => {
@@ -220,7 +220,7 @@ async fn systemd_may_come_late_and_is_told_of_limits_and_removal() {
 
     put(root.path(), &[("run/systemd/system.control/kubepods-poda_1.slice.d/50-CPUWeight.conf", "")]);
     let (sender, mut calls) = mpsc::unbounded_channel();
-    tokio::spawn(serve_as_systemd(UnixListener::bind(root.path().join("run/systemd/private")).unwrap(), sender));
+    tokio::spawn(serve_as_systemd(UnixListener::bind(root.path().join("run/systemd/private")).unwrap(), true, sender));
     cgroups.ensure_pod(&uid(), QosClass::Guaranteed, &limits()).await.unwrap();
     let told = format!("CPUWeight=10 MemoryMax=67108864 CPUQuotaPerSecUSec=130000 TasksMax={}", u64::MAX);
     assert_eq!(calls.try_recv().unwrap(), format!("SetUnitProperties {told}"));
@@ -234,6 +234,18 @@ async fn systemd_may_come_late_and_is_told_of_limits_and_removal() {
         ["StopUnit kubepods-poda_1.slice", "ResetFailedUnit failed.scope", "ResetFailedUnit kubepods-poda_1.slice"]
     );
     assert!(kernel::directories(&root.path().join("run/systemd/system.control")).unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_slice_that_systemd_forgets_is_only_stopped() {
+    let root = v2();
+    put(root.path(), &[("run/systemd/", ""), ("sys/fs/cgroup/kubepods.slice/kubepods-poda_1.slice/", "")]);
+    let (sender, mut calls) = mpsc::unbounded_channel();
+    tokio::spawn(serve_as_systemd(UnixListener::bind(root.path().join("run/systemd/private")).unwrap(), false, sender));
+    let cgroups = open(&root, CgroupDriver::Systemd);
+    cgroups.remove_pod(&uid(), QosClass::Guaranteed).await.unwrap();
+    assert_eq!(std::iter::from_fn(|| calls.try_recv().ok()).collect::<Vec<_>>(), ["StopUnit kubepods-poda_1.slice"]);
+    assert_eq!(cgroups.pod_uids().await.unwrap(), BTreeSet::new());
 }
 
 #[test]

@@ -9,7 +9,8 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 use h2::{RecvStream, client::SendRequest};
-use tokio::{net::UnixStream, sync::Mutex, task::JoinHandle};
+use keelet_host::Socket;
+use tokio::{sync::Mutex, task::JoinHandle};
 use tonic::{Code, Status};
 
 use super::{PREFIX, framed, request_head};
@@ -119,7 +120,7 @@ pub async fn watch_server(socket: &Path) -> Result<impl Future<Output = ()> + us
 }
 
 async fn connect(socket: &Path) -> Result<(SendRequest<Bytes>, JoinHandle<Result<(), h2::Error>>), Error> {
-    let stream = Batched::new(UnixStream::connect(socket).await?);
+    let stream = Batched::new(Socket::connect(socket).await?);
     let mut builder = h2::client::Builder::new();
     builder.enable_push(false).initial_window_size(WINDOW).initial_connection_window_size(2 * WINDOW);
     let (sender, connection) = builder.handshake(stream).await?;
