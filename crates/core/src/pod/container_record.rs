@@ -36,6 +36,8 @@ pub(crate) struct ContainerRecord {
     pub(crate) superseded: Option<u32>,
     /// The attempt whose exit was last put among the pod's incidents.
     pub(crate) noted_exit: Option<u32>,
+    /// The attempt that ended with its sandbox while no agent ran, as in a reboot. That is no crash.
+    pub(crate) interrupted: Option<u32>,
     /// The end of the back-off that follows `latest`, once it has been worked out.
     pub(crate) restart_at: Option<Moment>,
     /// The instance whose `postStart` hook has yet to succeed.
@@ -153,6 +155,10 @@ impl ContainerRecord {
     /// Whether its latest instance dates from before a restart of all containers.
     pub(crate) fn is_superseded(&self) -> bool {
         self.latest.as_ref().is_some_and(|instance| self.supersedes(instance.attempt))
+    }
+
+    pub(crate) fn was_interrupted(&self) -> bool {
+        self.latest.as_ref().is_some_and(|instance| Some(instance.attempt) == self.interrupted)
     }
 
     pub(crate) fn ran_in(&self, sandbox: &SandboxId) -> bool {

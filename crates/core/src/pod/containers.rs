@@ -34,7 +34,8 @@ enum Progress {
 enum Occasion {
     /// Its first run, or the next after one that ended.
     Usual,
-    /// An init container that has succeeded runs again in a new sandbox.
+    /// It runs again in a new sandbox through no fault of its own: after a reboot, or as an init container that has
+    /// succeeded.
     NewSandbox,
     /// Another container's exit has restarted all of them.
     RestartOfAll,
@@ -124,6 +125,8 @@ impl PodSync<'_> {
             Occasion::NewSandbox
         } else if container_record.is_done(rules) {
             return Progress::AtRest;
+        } else if container_record.was_interrupted() {
+            Occasion::NewSandbox
         } else {
             Occasion::Usual
         };

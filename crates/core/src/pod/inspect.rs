@@ -188,6 +188,9 @@ impl PodRecord {
             let before = container_record.latest.as_ref().map(|instance| instance.id.clone());
             self.fill_started(container_record, inherited);
             self.fill_created(container_record, inherited);
+            if inherited {
+                self.note_interruption(container_record);
+            }
             let is_new = container_record.latest.as_ref().map(|instance| &instance.id) != before.as_ref();
             if inherited || (is_new && !container_record.resources_confirmed) {
                 self.confirm_resources(container_record);
@@ -200,6 +203,17 @@ impl PodRecord {
             }
         }
         self.container_records = container_records;
+    }
+
+    /// An exit that an earlier agent saw is in the checkpoint, and keeps its back-off.
+    fn note_interruption(&self, container_record: &mut ContainerRecord) {
+        let Some(latest) = container_record.latest.as_ref().filter(|latest| exit_of(latest).is_some()) else { return };
+        let checkpointed = self.checkpoint.as_ref().and_then(|it| it.instance_of(&container_record.name));
+        let was_seen = checkpointed.is_some_and(|it| it.id == latest.id && exit_of(&it).is_some());
+        let sandbox_lives = self.observation.sandboxes.iter().any(|it| it.ready && it.id == latest.sandbox);
+        if !was_seen && !sandbox_lives {
+            container_record.interrupted = Some(latest.attempt);
+        }
     }
 
     fn instances_of<'a>(&'a self, name: &'a str) -> impl DoubleEndedIterator<Item = &'a ContainerInstance> {

@@ -105,6 +105,41 @@ fn a_hung_call_holds_up_only_its_own_pod() {
 }
 
 #[test]
+fn a_reboot_is_not_a_crash() {
+    undisturbed(|sim| {
+        sim.run("web | main");
+        for restarts in 1..=3 {
+            sim.reboot(seconds(0), seconds(0));
+            sim.shows("web", &format!("Running, main/{restarts} running ready"));
+        }
+        assert!(sim.events.iter().all(|event| event.reason != "BackOff"));
+    });
+}
+
+#[test]
+fn a_back_off_that_was_under_way_outlasts_a_reboot() {
+    undisturbed(|sim| {
+        sim.create("web | main crashes=3");
+        sim.shows("web", "Running, main/2 CrashLoopBackOff");
+        sim.host.synced_checkpoints = sim.host.pod_checkpoints.clone();
+        sim.reboot(seconds(0), seconds(0));
+        sim.pass(seconds(10));
+        assert_eq!(sim.status("web"), "Running, main/2 CrashLoopBackOff");
+    });
+}
+
+#[test]
+fn a_container_whose_sandbox_keeps_dying_backs_off() {
+    undisturbed(|sim| {
+        sim.run("web | main");
+        sim.kill_sandbox("web");
+        sim.shows("web", "Running, main/1 running ready");
+        sim.kill_sandbox("web");
+        sim.shows("web", "Running, main/1 CrashLoopBackOff");
+    });
+}
+
+#[test]
 fn a_step_of_the_clock_does_not_lengthen_a_back_off() {
     crashing_everywhere(|sim| {
         sim.create("web | main crashes=2");

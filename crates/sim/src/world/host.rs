@@ -31,7 +31,7 @@ pub(crate) struct Host {
     pub(crate) directories: BTreeSet<PodUid>,
     pub(crate) pod_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     /// What is sure to be on the disk after a power cut.
-    synced_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
+    pub(crate) synced_checkpoints: BTreeMap<PodUid, PodCheckpoint>,
     pub(crate) sizes: (ResourcesByPod, ResourcesByPod),
     pub(crate) cpu_checkpoint: Option<String>,
     pub(crate) device_ledger: DeviceLedger,
