@@ -78,27 +78,30 @@ def crowd(rigs: Sequence[Rig], results: Results) -> None:
 def reboot(rigs: Sequence[Rig], results: Results) -> None:
     """From the runtime's start, since the machine's own boot is not the agent's."""
 
-    def cycle_power(rig: Rig) -> float:
+    def boot(rig: Rig, restarts: int) -> float:
         back: dict[str, float] = {}
 
         def record(_: str, pod: Json) -> None:
-            if is_ready(pod) and status(pod)["restartCount"]:
+            if is_ready(pod) and status(pod)["restartCount"] == restarts:
                 back.setdefault(pod["metadata"]["name"], time.time())
 
-        rig.until("ready", NAMES, rig.pods.create)
         rig.cluster.watch(f"{rig.pods.base}/pods", record)
-        rig.node.sh("sync")
-        rig.node.power_off()
         rig.node.power_on()
         began = time.time()
         rig.node.start_runtime()
         rig.node.start_agent()
-        ended = until(lambda: max(back[name] for name in NAMES), "every pod Ready again", 600)
+        return until(lambda: max(back[name] for name in NAMES), "every pod Ready again", 600) - began
+
+    def cut_power(rig: Rig) -> None:
+        rig.node.sh("sync")
         rig.node.power_off()
-        return ended - began
 
     for rig in rigs:
-        results.add(f"reboot to {FULL} pods Ready (s)", rig, cycle_power(rig))
+        rig.until("ready", NAMES, rig.pods.create)
+        cut_power(rig)
+    for number, rig in in_turn(rigs, 3):
+        results.add(f"reboot to {FULL} pods Ready (s)", rig, boot(rig, number + 1))
+        cut_power(rig)
 
 
 def objects(rigs: Sequence[Rig], results: Results) -> None:
