@@ -1,6 +1,7 @@
 """Puts what the static agent calls during a node's everyday work at the head of packaging/function-order.txt."""
 
 import argparse
+import runpy
 import signal
 import sys
 import time
@@ -126,7 +127,8 @@ def main() -> None:
     keys = dict.fromkeys([*rest, *probes, *lives, *start, *other])
     print(f"{len(keys)} functions were called")
     # One recording misses what only another release, or a rare race, calls.
-    earlier = ORDER.read_text().splitlines()[1:]
+    present = {function.key for function in runpy.run_path(f"{ROOT}/tools/link.py")["functions"]([str(symbols)])}
+    earlier = filter(present.__contains__, ORDER.read_text().splitlines())
     ORDER.write_text("\n".join([HEADER, *keys | dict.fromkeys(earlier), ""]))
 
 
