@@ -37,6 +37,10 @@ def pods(cluster, node):
     with namespace(node) as pods:
         secret(pods, "chap", san.CHAP, type="kubernetes.io/iscsi-chap")
         yield pods
+    # A scenario that fails after a swap must not leave the kubelet to those that follow.
+    if node.agent != AGENT:
+        node.agent = AGENT
+        node.restart_agent()
 
 
 def level(categories):
